@@ -1,0 +1,16 @@
+"""The failures that are explained to someone. Any other exception is a bug."""
+
+_QUOTED = 80
+
+
+class ClientError(Exception):
+    """Something a client asked for cannot be done. The text goes to it in an ERROR frame."""
+
+
+class StartupError(Exception):
+    """The node cannot run. The text is one plain line for the operator."""
+
+
+def quoted(text: str) -> str:
+    """A user's text, made short and printable enough for an error message."""
+    return repr(text if len(text) <= _QUOTED else text[:_QUOTED] + "...")

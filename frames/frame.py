@@ -1,0 +1,42 @@
+"""The values that the parser and the encoder share."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Version(StrEnum):
+    V1_0 = "1.0"
+    V1_1 = "1.1"
+    V1_2 = "1.2"
+
+
+# These travel before a version is agreed, so their headers are never escaped.
+HANDSHAKE_COMMANDS = frozenset({"CONNECT", "STOMP", "CONNECTED"})
+COMMANDS = HANDSHAKE_COMMANDS | {
+    *("SEND", "SUBSCRIBE", "UNSUBSCRIBE", "ACK", "NACK", "BEGIN", "COMMIT", "ABORT", "DISCONNECT"),
+    *("MESSAGE", "RECEIPT", "ERROR"),
+}
+
+
+@dataclass(slots=True)
+class Frame:
+    command: str
+    headers: dict[str, str] = field(default_factory=dict)
+    body: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """The largest frame that a parser accepts."""
+
+    body_size: int = 16 * 2**20
+    header_size: int = 64 * 2**10  # bytes before the body: the command, the headers and the blank line
+    header_count: int = 1000
+
+
+class FrameError(ValueError):
+    """The bytes are not a STOMP frame, or the frame cannot be written as one."""
+
+    def __init__(self, reason: str, receipt: str | None = None) -> None:
+        super().__init__(reason)
+        self.receipt = receipt  # the bad frame's `receipt` header, if parsing got that far

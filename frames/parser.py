@@ -1,0 +1,164 @@
+"""Bytes to frames, however the bytes are split.
+
+The parser remembers how far it has searched an unfinished frame, so each byte is looked at a fixed
+number of times, and it applies its limits to unfinished frames too.
+"""
+
+import re
+from collections.abc import Iterator
+
+from frames.escaping import unescape
+from frames.frame import COMMANDS, HANDSHAKE_COMMANDS, Frame, FrameError, Limits, Version
+
+_LINE_ENDS = re.compile(rb"[\r\n]*")
+_BLANK_LINE = re.compile(rb"\n\r?\n")
+_COMMAND_LINES = tuple(f"{command}{end}".encode() for command in COMMANDS for end in ("\n", "\r\n"))
+_LONGEST_COMMAND_LINE = max(map(len, _COMMAND_LINES))
+_QUOTED = 40  # characters of bad input that an error repeats
+_MOST_LENGTH_DIGITS = 20
+_NUL_IN_HEADERS = "a NUL byte came before the blank line that ends the headers"
+
+
+class Parser:
+    """Reads one direction of one connection. It is of no further use once it has raised FrameError."""
+
+    def __init__(self, limits: Limits | None = None, version: Version = Version.V1_2) -> None:
+        self.version = version  # may be changed between two frames, as CONNECT does
+        self._limits = limits or Limits()
+        self._buffer = bytearray()
+        self._start = 0  # where the unread bytes begin
+        self._searched = 0  # how many of them are known not to end the head or body
+        self._lines = 0  # line ends in an unfinished head
+        self._frame: Frame | None = None  # has its headers and awaits its body
+        self._length: int | None = None  # that frame's content-length
+
+    def feed(self, data: bytes) -> Iterator[Frame]:
+        """Take more bytes. Frames are parsed as they are asked for, so those before a bad one come out."""
+        del self._buffer[: self._start]
+        self._start = 0
+        self._buffer += data
+        return self._frames()
+
+    def _frames(self) -> Iterator[Frame]:
+        while (frame := self._frame or self._read_head()) and self._read_body(frame):
+            yield frame
+        # An idle connection should not keep its last frame in memory.
+        del self._buffer[: self._start]
+        self._start = 0
+
+    def _read_head(self) -> Frame | None:
+        buffer, start = self._buffer, self._start
+        if start == len(buffer):
+            return None
+        if buffer[start] in b"\r\n" and (padding := _LINE_ENDS.match(buffer, start)):
+            start = self._start = padding.end()
+        search_from = start + self._searched - 2 if self._searched > 2 else start
+        blank = _BLANK_LINE.search(buffer, search_from, start + self._limits.header_size)
+        if blank is None:
+            self._check_unfinished_head()
+            return None
+        end, self._start = blank.span()
+        self._searched = self._lines = 0
+        try:
+            head = buffer[start:end].decode()
+        except UnicodeDecodeError as error:
+            _check_command(buffer[start : start + _QUOTED])
+            raise FrameError(f"headers must be UTF-8, and byte {error.start} of the frame is not") from None
+
+        command, _, lines = head.partition("\n")
+        if command not in COMMANDS:
+            _check_command(buffer[start : start + _QUOTED])
+            command = command.removesuffix("\r")
+        if "\0" in lines:
+            raise FrameError(_NUL_IN_HEADERS)
+        if len(lines) > self._limits.header_count:
+            self._check_header_count(lines.count("\n") + 1)
+        headers = parse_headers(lines, Version.V1_0 if command in HANDSHAKE_COMMANDS else self.version)
+        self._length = self._content_length(headers) if "content-length" in headers else None
+        self._frame = Frame(command, headers)
+        return self._frame
+
+    def _check_unfinished_head(self) -> None:
+        buffer, start = self._buffer, self._start
+        if self._searched < _LONGEST_COMMAND_LINE:
+            _check_command(buffer[start : start + _QUOTED])
+        new = start + self._searched
+        if buffer.find(0, new) >= 0:
+            raise FrameError(_NUL_IN_HEADERS)
+        self._lines += buffer.count(b"\n", new)
+        self._check_header_count(self._lines - 1)
+        self._searched = len(buffer) - start
+        if self._searched >= self._limits.header_size:
+            raise FrameError(f"the headers are over the limit of {self._limits.header_size} bytes")
+
+    def _check_header_count(self, count: int) -> None:
+        if count > self._limits.header_count:
+            raise FrameError(f"the frame has more than the limit of {self._limits.header_count} headers")
+
+    def _content_length(self, headers: dict[str, str]) -> int:
+        digits = headers["content-length"].strip()
+        if not (digits.isascii() and digits.isdigit()):
+            reason = f"content-length must be a number of bytes, not {digits[:_QUOTED]!r}"
+            raise FrameError(reason, headers.get("receipt"))
+        if len(digits) > _MOST_LENGTH_DIGITS or (length := int(digits)) > self._limits.body_size:
+            raise self._body_too_large(headers)
+        return length
+
+    def _read_body(self, frame: Frame) -> bool:
+        buffer, start = self._buffer, self._start
+        if self._length is None:
+            end = buffer.find(0, start + self._searched, start + self._limits.body_size + 1)
+            if end < 0:
+                self._searched = len(buffer) - start
+                if self._searched > self._limits.body_size:
+                    raise self._body_too_large(frame.headers)
+                return False
+            self._searched = 0
+        else:
+            end = start + self._length
+            if end >= len(buffer):
+                return False
+            if buffer[end]:
+                raise FrameError(
+                    f"the body does not end after content-length {self._length}, "
+                    "which must count bytes, not characters",
+                    frame.headers.get("receipt"),
+                )
+        if end > start:
+            frame.body = bytes(memoryview(buffer)[start:end])
+        self._start = end + 1
+        self._frame = None
+        return True
+
+    def _body_too_large(self, headers: dict[str, str]) -> FrameError:
+        reason = f"the body is over the limit of {self._limits.body_size} bytes"
+        return FrameError(reason, headers.get("receipt"))
+
+
+def parse_headers(text: str, version: Version = Version.V1_2) -> dict[str, str]:
+    """Read header lines, given with no line end after the last. The first of a repeated name wins."""
+    headers: dict[str, str] = {}
+    if not text:
+        return headers
+    plain = version is not Version.V1_0 and "\\" not in text and "\r" not in text
+    for line in text.split("\n"):
+        name, colon, value = line.partition(":")
+        if not colon:
+            raise FrameError(f"the header line {line[:_QUOTED]!r} has no colon")
+        if plain:
+            pass
+        elif version is Version.V1_0:
+            value = value.removesuffix("\r").strip(" ")
+        else:
+            name, value = unescape(name, version), unescape(value.removesuffix("\r"), version)
+        if name not in headers:
+            headers[name] = value
+    return headers
+
+
+def _check_command(beginning: bytearray) -> None:
+    """Refuse what cannot become a command line, so that a stray HTTP or TLS client hears at once."""
+    if beginning.startswith(_COMMAND_LINES) or any(line.startswith(beginning) for line in _COMMAND_LINES):
+        return
+    line = beginning.partition(b"\n")[0].decode(errors="replace")
+    raise FrameError(f"{line!r} is not a STOMP command")
