@@ -1,0 +1,6 @@
+"""One typed, immutable settings object, and where its values come from."""
+
+from broker.config.loading import load_settings
+from broker.config.settings import Settings
+
+__all__ = ["Settings", "load_settings"]

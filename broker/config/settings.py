@@ -1,0 +1,94 @@
+"""Every setting, with its type and default. docs/configuration.rst explains them."""
+
+import ipaddress
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from broker import __version__
+from broker.model.units import Count, Duration, Size
+
+MOST_PREFETCH = 32_767  # ActiveMQ's limit
+
+_REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
+_AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+_Port = Annotated[Count, Field(le=65535)]
+_Positive = Field(gt=0)
+
+
+class Table(BaseModel):
+    """A table of the config file."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+
+class Settings(Table):
+    # Listening
+    host: str = "127.0.0.1"
+    port: Annotated[_Port, _Positive] = 61613
+    http_port: _Port = 8161
+    allow_anonymous: bool = False
+    server_name: str = Field(f"Hoofbeat/{__version__} (ActiveMQ compatible)", pattern=r"^[ -~]+$")
+
+    # Redis
+    redis: SecretStr | None = None  # secret, because the URL may hold a password
+    namespace: str = Field("hb", pattern=r"^[A-Za-z0-9_.:-]+$")
+    redis_timeout: Annotated[Duration, _Positive] = 10
+    lease: Annotated[Duration, Field(ge=1)] = 5
+
+    # The private Redis, which runs when `redis` is not set
+    data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Path("hoofbeat-data")
+    fsync: Annotated[Literal["always", "everysec", "no"], _AnyCase] = "always"
+    max_memory: Size | None = None  # half of the machine's
+
+    # Delivery
+    prefetch: Annotated[Count, Field(gt=0, le=MOST_PREFETCH)] = 1000
+    prefetch_size: Size = 16 * 2**20
+    idle_queue_time: Annotated[Duration, _Positive] = 15
+
+    # Limits on a connection
+    max_body_size: Annotated[Size, Field(le=256 * 2**20)] = 16 * 2**20
+    max_header_size: Size = 64 * 2**10
+    max_headers: Annotated[Count, _Positive] = 1000
+    max_name_length: Annotated[Count, _Positive] = 1024
+    max_subscriptions: Annotated[Count, _Positive] = 10_000
+    max_transactions: Annotated[Count, _Positive] = 1000
+    max_transaction_size: Annotated[Size, Field(le=512 * 2**20)] = 64 * 2**20
+    connect_timeout: Annotated[Duration, _Positive] = 10
+    heartbeat_grace: float = Field(3, ge=1, allow_inf_nan=False)
+
+    # Logs
+    log_format: Annotated[Literal["text", "json"], _AnyCase] = "text"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
+
+    @field_validator("host")
+    @classmethod
+    def _check_host(cls, host: str) -> str:
+        return "127.0.0.1" if host.lower() == "localhost" else str(ipaddress.ip_address(host.strip("[]")))
+
+    @field_validator("redis")
+    @classmethod
+    def _check_redis(cls, secret: SecretStr | None) -> SecretStr | None:
+        url = secret.get_secret_value().strip() if secret else ""
+        if url and not url.startswith(_REDIS_SCHEMES):
+            raise ValueError(f"the URL must start with one of {', '.join(_REDIS_SCHEMES)}")
+        return SecretStr(url) if url else None
+
+    @model_validator(mode="after")
+    def _check_exposure(self) -> Self:
+        if not (self.allow_anonymous or ipaddress.ip_address(self.host).is_loopback):
+            raise ValueError(
+                f"host {self.host} lets other machines in with no password; "
+                "set allow_anonymous = true if that is what you want"
+            )
+        return self
