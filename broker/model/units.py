@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, GetPydanticSchema
 
 _SECONDS_IN = {
     name: seconds
@@ -39,4 +39,10 @@ def _not_a_boolean(value: object) -> object:
 
 Duration = Annotated[float, BeforeValidator(_seconds), Field(le=100 * 365 * 86400)]  # in seconds
 Count = Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=0)]
-Size = Annotated[ByteSize, BeforeValidator(_not_a_boolean), AfterValidator(int), Field(gt=0)]  # in bytes
+Size = Annotated[  # in bytes
+    int,
+    GetPydanticSchema(lambda _, schema_of: schema_of(ByteSize)),
+    BeforeValidator(_not_a_boolean),
+    AfterValidator(int),
+    Field(gt=0),
+]
