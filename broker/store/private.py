@@ -1,0 +1,111 @@
+"""The Redis that a node runs for itself when it is given no other."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+
+import structlog
+
+from broker.config import Settings
+from broker.model.errors import StartupError
+from broker.store.machine_memory import usable_memory
+from broker.store.private_folder import SOCKET_NAME, DataFolder
+from broker.store.private_process import RedisProcess, check_version, find_program
+
+log = structlog.get_logger()
+
+# In seconds. A Redis that has answered for the longest delay counts as healthy, and restarts with none.
+_FIRST_RESTART_DELAY = 0.05
+_LONGEST_RESTART_DELAY = 2.0
+
+
+class PrivateRedis:
+    """Runs redis-server in the data folder, and runs it again whenever it exits, until `stop`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._folder = DataFolder(settings.data_dir)
+        self._command: list[str] = []
+        self._process: RedisProcess | None = None
+        self._cleanup = AsyncExitStack()
+
+    async def start(self) -> str:
+        """Return Redis's URL once it has loaded its data. Failing or cancelled, it leaves nothing running."""
+        program = find_program()
+        self._command = [program, *_arguments(self._settings)]
+        async with AsyncExitStack() as cleanup:
+            cleanup.enter_context(self._folder)
+            cleanup.push_async_callback(self._stop_process)
+            try:
+                process = await self._launch()
+            except StartupError:
+                await check_version(program)
+                raise
+            cleanup.push_async_callback(_cancel, asyncio.create_task(self._supervise(process)))
+            self._cleanup = cleanup.pop_all()
+        return self._folder.url
+
+    async def stop(self) -> None:
+        """Have Redis sync its data and exit, then release the folder. Harmless if it is not running."""
+        await self._cleanup.aclose()
+
+    async def _launch(self) -> RedisProcess:
+        try:
+            await self._folder.clear_for_redis()
+            self._process = RedisProcess(self._command, self._folder)
+        except OSError as error:
+            raise StartupError(f"cannot run {self._command[0]} in {self._folder.path}: {error}") from None
+        await self._process.wait_until_ready()
+        return self._process
+
+    async def _supervise(self, process: RedisProcess) -> None:
+        delay = 0.0
+        while True:
+            ready_at = time.monotonic()
+            ending = await process.wait()
+            exited_at = time.monotonic()
+            log.warning("private Redis exited; restarting it", reason=ending)
+            if exited_at - ready_at >= _LONGEST_RESTART_DELAY:
+                delay = 0.0
+            while True:
+                await asyncio.sleep(delay)
+                delay = min(max(2 * delay, _FIRST_RESTART_DELAY), _LONGEST_RESTART_DELAY)
+                try:
+                    process = await self._launch()
+                    break
+                except StartupError as error:
+                    log.error("private Redis did not restart", reason=str(error), retry_in=delay)
+            log.info("private Redis restarted", seconds_down=round(time.monotonic() - exited_at, 3))
+
+    async def _stop_process(self) -> None:
+        if self._process:
+            await self._process.stop()
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
+
+
+def _arguments(settings: Settings) -> list[str]:
+    # Paths are relative to the data folder, so neither its length nor its spelling matters to Redis.
+    directives: dict[str, list[object]] = {
+        "port": [0],
+        "unixsocket": [SOCKET_NAME],
+        "unixsocketperm": [600],
+        "loglevel": ["warning"],
+        "save": [""],
+        "appendonly": ["yes"],
+        "appendfsync": [settings.fsync],
+        # The default, but unknown before 7.0: an older Redis exits rather than start with no messages.
+        "appenddirname": ["appendonlydir"],
+        "aof-load-truncated": ["yes"],
+        # The other half is for the node, and for the pages that an AOF rewrite copies.
+        "maxmemory": [settings.max_memory or usable_memory() // 2],
+        "maxmemory-policy": ["noeviction"],
+        # Room for the largest body and the largest transaction that the settings allow.
+        "proto-max-bulk-len": ["1gb"],
+        "client-query-buffer-limit": ["2gb"],
+        "client-output-buffer-limit": ["pubsub", "1gb", 0, 0],
+    }
+    return [str(word) for name, values in directives.items() for word in (f"--{name}", *values)]
