@@ -29,4 +29,7 @@ def encode_headers(headers: Mapping[str, str], version: Version = Version.V1_2) 
             f"{escape_name(name, version)}:{escape_value(value, version)}\n"
             for name, value in headers.items()
         )
-    return text.encode()
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise FrameError("a header cannot hold a lone surrogate, which UTF-8 has no bytes for") from None

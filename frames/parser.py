@@ -82,10 +82,11 @@ class Parser:
         buffer, start = self._buffer, self._start
         if self._searched < _LONGEST_COMMAND_LINE:
             _check_command(buffer[start : start + _QUOTED])
-        new = start + self._searched
-        if buffer.find(0, new) >= 0:
+        # Past the limit may lie the body, whose NULs and line ends would be blamed in place of the size.
+        new, limit = start + self._searched, start + self._limits.header_size
+        if buffer.find(0, new, limit) >= 0:
             raise FrameError(_NUL_IN_HEADERS)
-        self._lines += buffer.count(b"\n", new)
+        self._lines += buffer.count(b"\n", new, limit)
         self._check_header_count(self._lines - 1)
         self._searched = len(buffer) - start
         if self._searched >= self._limits.header_size:
