@@ -14,7 +14,7 @@ from broker.model.errors import StartupError, quoted
 
 ENV_PREFIX = "HOOFBEAT_"
 # Variables that the command line reads for itself.
-_NOT_SETTINGS = frozenset({"HOOFBEAT_CONFIG"})
+_NOT_SETTINGS = frozenset({"HOOFBEAT_CONFIG", "HOOFBEAT_LOGIN", "HOOFBEAT_PASSCODE"})
 _SECRETS = frozenset({"redis"})
 
 

@@ -1,9 +1,10 @@
 """Sizes and durations, written as people write them."""
 
 import re
+from fractions import Fraction
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, GetPydanticSchema
+from pydantic import BeforeValidator, Field
 
 _SECONDS_IN = {
     name: seconds
@@ -18,6 +19,12 @@ _SECONDS_IN = {
     for name in names.split()
 }
 _PART = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([a-z]+)\s*")
+_BYTES_IN = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in {"b": 1000, "ib": 1024, "i": 1024}.items()
+}
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)")
 
 
 def _seconds(value: object) -> float:
@@ -31,6 +38,14 @@ def _seconds(value: object) -> float:
     return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
 
 
+def _bytes(value: object) -> int:
+    """Not pydantic's ByteSize, which stops at what it cannot read and so takes "1,5GB" for one byte."""
+    size = _SIZE.fullmatch(str(value).strip().lower())
+    if not size or size[2] not in _BYTES_IN:
+        raise ValueError('write a size in bytes or with its unit, such as "64KiB", "500MB" or "1.5GiB"')
+    return int(Fraction(size[1]) * _BYTES_IN[size[2]])
+
+
 def _not_a_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("a number is needed")
@@ -39,10 +54,4 @@ def _not_a_boolean(value: object) -> object:
 
 Duration = Annotated[float, BeforeValidator(_seconds), Field(le=100 * 365 * 86400)]  # in seconds
 Count = Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=0)]
-Size = Annotated[  # in bytes
-    int,
-    GetPydanticSchema(lambda _, schema_of: schema_of(ByteSize)),
-    BeforeValidator(_not_a_boolean),
-    AfterValidator(int),
-    Field(gt=0),
-]
+Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0, lt=2**63)]  # in bytes

@@ -1,0 +1,182 @@
+"""Where settings come from, and how bad ones are explained."""
+
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from broker.config import Settings, load_settings
+from broker.model.errors import StartupError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(toml=None, flags=None, **environment):
+        file = None
+        if toml is not None:
+            file = tmp_path / "hoofbeat.toml"
+            file.write_bytes(toml if isinstance(toml, bytes) else toml.encode())
+        return load_settings(file, environment, flags or {})
+
+    return load
+
+
+@pytest.fixture
+def refusal(load):
+    def refusal(*arguments, **keywords):
+        with pytest.raises(StartupError) as refused:
+            load(*arguments, **keywords)
+        assert str(refused.value).isprintable()
+        return str(refused.value)
+
+    return refusal
+
+
+def test_defaults_are_local_and_durable(load):
+    settings = load()
+    assert (settings.host, settings.port, settings.http_port) == ("127.0.0.1", 61613, 8161)
+    assert (settings.redis, settings.fsync) == (None, "always")
+
+
+def test_settings_cannot_be_changed():
+    with pytest.raises(ValidationError):
+        Settings().port = 1
+
+
+def test_flags_beat_variables_which_beat_the_file(load):
+    settings = load(
+        "port = 1\nhttp_port = 1\nprefetch = 1",
+        {"port": 3, "http_port": None},
+        HOOFBEAT_PORT="2",
+        HOOFBEAT_HTTP_PORT="2",
+    )
+    assert (settings.port, settings.http_port, settings.prefetch) == (3, 2, 1)
+
+
+def test_a_flag_of_zero_counts_as_given(load):
+    assert load("http_port = 1", {"http_port": 0}).http_port == 0
+
+
+def test_an_empty_variable_turns_the_files_redis_off(load):
+    assert load('redis = "redis://127.0.0.1"', HOOFBEAT_REDIS="").redis is None
+
+
+@pytest.mark.parametrize("variable", ["PORT", "HOOFBEAT_CONFIG", "HOOFBEAT_LOGIN", "HOOFBEAT_PASSCODE"])
+def test_variables_meant_for_something_else_are_left_alone(load, variable):
+    assert load(**{variable: "1"}) == Settings()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("redis_timeout", "500ms", 0.5),
+        ("redis_timeout", "1.5s", 1.5),
+        ("redis_timeout", "1h30m", 5400),
+        ("redis_timeout", " 2 Minutes 5 sec ", 125),
+        ("redis_timeout", "1w1d", 8 * 86400),
+        ("max_memory", "1024", 1024),
+        ("max_memory", "64KiB", 65536),
+        ("max_memory", "64kb", 64000),
+        ("max_memory", "1.5 GiB", 3 * 2**29),
+        ("max_body_size", "256MiB", 2**28),
+        ("fsync", " EverySec ", "everysec"),
+        ("allow_anonymous", "yes", True),
+        ("host", "LocalHost", "127.0.0.1"),
+        ("host", "[::1]", "::1"),
+        ("data_dir", "~/hay", Path.home() / "hay"),
+    ],
+)
+def test_values_are_written_as_people_write_them(load, name, text, value):
+    assert getattr(load(f'{name} = "{text}"'), name) == value
+    assert getattr(load(**{f"HOOFBEAT_{name.upper()}": text}), name) == value
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("lease = 5", "with its unit"),
+        ('lease = "5 fortnights"', "with its unit"),
+        ('lease = "-5s"', "with its unit"),
+        ('lease = "1h30"', "with its unit"),
+        ('lease = ["5s"]', "with its unit"),
+        ('lease = "10ms"', "greater than or equal to 1"),
+        ('redis_timeout = "0"', "greater than 0"),
+        (f'lease = "{"9" * 400}d"', "less than or equal to"),
+        ('max_memory = "lots"', "such as"),
+        ('max_memory = "1 bale"', "such as"),
+        ('max_memory = "1,5GB"', "such as"),
+        ('max_memory = "1GB 500MB"', "such as"),
+        ('max_memory = "512m"', "such as"),
+        ("max_memory = inf", "such as"),
+        (f'max_memory = "{"9" * 400}GB"', "such as"),
+        ("max_memory = 0", "greater than 0"),
+        ("max_memory = true", "such as"),
+        ('max_body_size = "257MiB"', "less than or equal to 268435456"),
+        ("port = true", "a number is needed"),
+        ("port = 65536", "less than or equal to 65535"),
+        ("port = 1.5", "integer"),
+        ('host = "stable"', "IPv4 or IPv6"),
+        ('namespace = "{hb}"', "pattern"),
+        ('fsync = "allways"', "did you mean 'always'?"),
+        ('log_level = "warn"', "did you mean 'warning'?"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_value_is_named_and_explained(refusal, line, advice):
+    message = refusal(line)
+    assert f"for '{line.split()[0]}' in " in message
+    assert advice in message
+
+
+def test_an_unknown_setting_gets_the_nearest_name(refusal):
+    assert refusal("http-port = 1").endswith("hoofbeat.toml (did you mean 'http_port'?)")
+    assert refusal(HOOFBEAT_PROT="1") == "unknown setting 'prot' from HOOFBEAT_PROT (did you mean 'port'?)"
+    assert "did you mean" not in refusal("zzz = 1")
+
+
+def test_an_error_names_the_source_that_won(refusal):
+    assert "'x' for 'port' from HOOFBEAT_PORT" in refusal("port = 1", HOOFBEAT_PORT="x")
+    assert "'-1' for 'http_port' from --http-port" in refusal(flags={"http_port": -1}, HOOFBEAT_HTTP_PORT="1")
+
+
+def test_every_mistake_is_reported_at_once(refusal):
+    message = refusal("port = 0\nleese = 1")
+    assert "'port'" in message
+    assert "'leese'" in message
+
+
+def test_listening_widely_needs_consent(load, refusal):
+    assert "allow_anonymous" in refusal(HOOFBEAT_HOST="0.0.0.0")
+    assert load(HOOFBEAT_HOST="0.0.0.0", HOOFBEAT_ALLOW_ANONYMOUS="true").host == "0.0.0.0"
+
+
+@pytest.mark.parametrize(
+    "toml",
+    [
+        'redis = "http://:hunter2@127.0.0.1"',
+        'redis = ["redis://:hunter2@127.0.0.1"]',
+        'redis_url = "redis://:hunter2@127.0.0.1"',
+        "redis = redis://:hunter2@127.0.0.1",
+        'redis = "redis://:hunter2@127.0.0.1"\nhost = "0.0.0.0"',
+        '[redis]\npassword = "hunter2"',
+    ],
+)
+def test_errors_do_not_echo_a_password(refusal, toml):
+    assert "hunter2" not in refusal(toml)
+
+
+def test_printed_settings_hide_the_redis_url(load):
+    settings = load(HOOFBEAT_REDIS="redis://:hunter2@127.0.0.1")
+    assert "hunter2" not in f"{settings} {settings!r} {settings.model_dump_json()}"
+    assert settings.redis.get_secret_value() == "redis://:hunter2@127.0.0.1"
+
+
+def test_a_file_may_begin_with_a_byte_order_mark(load):
+    assert load("port = 1".encode("utf-8-sig")).port == 1
+
+
+def test_an_unreadable_file_is_explained(refusal, tmp_path):
+    assert "line 2" in refusal("port = 1\nport\n")
+    assert "UTF-8" in refusal("port = 1".encode("utf-16"))
+    with pytest.raises(StartupError, match=r"cannot read .*absent\.toml: No such file"):
+        load_settings(tmp_path / "absent.toml", {}, {})
