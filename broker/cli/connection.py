@@ -1,0 +1,182 @@
+"""What `send` and `receive` share: their options, and a stomp.py connection that fails in one line."""
+
+import logging
+import os
+import queue
+import socket
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import Any, NoReturn, Self, TypeVar
+
+import click
+
+from broker.model.errors import quoted
+from frames import Frame
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+_CONNECT_TIMEOUT = 10  # seconds
+_READ_SIZE = 2**20  # stomp.py copies an unfinished frame at each read, so small reads are slow
+# Headers that the commands set themselves.
+_OWN_HEADERS = ("destination", "receipt", "content-length")
+
+
+def check_text(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
+    """Refuse what stomp.py would mangle: bytes that are not UTF-8, and line ends where it cannot escape."""
+    if text and any(character in "\r\n" or "\ud800" <= character <= "\udfff" for character in text):
+        raise click.BadParameter("it must be one line of UTF-8")
+    return text
+
+
+def connection_options(command: _Command) -> _Command:
+    """Add the options that `Connection` takes."""
+    options: dict[str, dict[str, Any]] = {
+        "host": {"default": "127.0.0.1", "help": "The broker's address."},
+        "port": {"default": 61613, "type": click.IntRange(1, 65535), "help": "The broker's STOMP port."},
+        "login": {"callback": check_text, "help": "A user name."},
+        "passcode": {"callback": check_text, "help": "That user's password."},
+    }
+    for name, details in reversed(options.items()):
+        variable = f"HOOFBEAT_{name.upper()}"
+        option = click.option(f"--{name}", envvar=variable, show_envvar=True, show_default=True, **details)
+        command = option(command)
+    return command
+
+
+def header_option(frame: str, reserved: Collection[str] = ()) -> Callable[[_Command], _Command]:
+    """Add a repeatable -H, which arrives as the dictionary `headers`."""
+
+    def parse(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        for text in texts:
+            check_text(context, parameter, text)
+            name, colon, value = text.partition(":")
+            if not (name and colon):
+                raise click.BadParameter(f"write NAME:VALUE, not {quoted(text)}")
+            if name in _OWN_HEADERS or name in reserved:
+                raise click.BadParameter(f"the command sets {name} itself")
+            headers[name] = value.lstrip(" ")
+        return headers
+
+    text = f"A header for the {frame} frame. Repeatable."
+    return click.option(
+        "-H", "--header", "headers", multiple=True, metavar="NAME:VALUE", callback=parse, help=text
+    )
+
+
+class Connection:
+    """A STOMP 1.2 connection, read from the calling thread. Every failure is a ClickException."""
+
+    def __init__(self, host: str, port: int, login: str | None, passcode: str | None) -> None:
+        self._host, self._port = host.strip("[]"), port
+        self._address = f"[{self._host}]:{port}" if ":" in host else f"{host}:{port}"
+        self._credentials = {"login": login, "passcode": passcode}
+        self._inbox = _Inbox()
+
+    def __enter__(self) -> Self:
+        # Dialled here, because stomp.py keeps the reason for a failure to its log.
+        try:
+            self._socket = socket.create_connection((self._host, self._port), _CONNECT_TIMEOUT)
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise click.ClickException(f"cannot reach a broker at {self._address}: {reason}") from None
+        self._socket.settimeout(None)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _keep_alive(self._socket)
+        self._protocol = _start_stomp(self._socket, self._inbox)
+        self.write("CONNECT", {"accept-version": "1.2", "host": self._host, **self._credentials})
+        self._expect("CONNECTED", _CONNECT_TIMEOUT)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # This ends stomp.py's thread, which closes the socket.
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def write(self, command: str, headers: Mapping[str, object], body: bytes = b"") -> None:
+        from stomp.exception import NotConnectedException  # type: ignore[import-untyped]
+
+        if self._inbox.failure:
+            self._fail()
+        try:
+            self._protocol.send_frame(command, dict(headers), body)
+        except (OSError, NotConnectedException, AttributeError):  # the last if the socket has just gone
+            # The broker's ERROR, if it sent one, explains more than a broken pipe does.
+            self._expect("ERROR", _CONNECT_TIMEOUT)
+
+    def read(self, timeout: float | None = None) -> Frame | None:
+        """The broker's next frame, or None after `wake`."""
+        try:
+            frame = self._inbox.frames.get(timeout=timeout)
+        except queue.Empty:
+            raise click.ClickException(f"no STOMP answer from {self._address} in {timeout} s") from None
+        if self._inbox.failure and frame is self._inbox.failure:
+            self._fail()
+        return frame
+
+    def wake(self) -> None:
+        """Make `read` return. A signal handler may call this."""
+        self._inbox.frames.put(None)
+
+    def finish(self, timeout: float | None = None) -> None:
+        """Disconnect. The RECEIPT for this vouches for every earlier frame as well."""
+        self.write("DISCONNECT", {"receipt": "finished"})
+        self._expect("RECEIPT", timeout)
+
+    def _expect(self, command: str, timeout: float | None) -> None:
+        while not (frame := self.read(timeout)) or frame.command != command:
+            pass
+
+    def _fail(self) -> NoReturn:
+        failure = self._inbox.failure
+        if not failure or failure.command != "ERROR":
+            raise click.ClickException(f"lost the connection to {self._address}")
+        text = failure.headers.get("message") or failure.body.decode(errors="replace")
+        line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+        raise click.ClickException(f"the broker says: {line}")
+
+
+class _Inbox:
+    """A stomp.py listener, which passes frames from stomp.py's thread to the command's."""
+
+    def __init__(self) -> None:
+        self.frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
+        self.failure: Frame | None = None  # an ERROR or the connection's end, queued too to keep its turn
+
+    def on_message(self, frame: Any) -> None:
+        self.frames.put(Frame(frame.cmd, frame.headers, frame.body))
+
+    on_connected = on_receipt = on_message
+
+    def on_error(self, frame: Any) -> None:
+        self._end(Frame(frame.cmd, frame.headers, frame.body))
+
+    def on_disconnected(self) -> None:
+        self._end(Frame("DISCONNECT"))
+
+    def _end(self, failure: Frame) -> None:
+        if not self.failure:
+            self.failure = failure
+            self.frames.put(failure)
+
+
+def _keep_alive(link: socket.socket) -> None:
+    """Notice a vanished host in a minute. Heart-beats would also give up on a long, slow frame."""
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}.items():
+        if hasattr(socket, name):
+            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def _start_stomp(link: socket.socket, listener: _Inbox) -> Any:
+    # Imported late, so that `serve` does not pay for it, and without its slow look-ups of our own name.
+    os.environ["STOMP_SKIP_HOSTNAME_SCAN"] = "1"
+    import stomp  # type: ignore[import-untyped]
+
+    logging.getLogger("stomp.py").disabled = True
+    transport = stomp.transport.Transport(auto_decode=False, recv_bytes=_READ_SIZE)
+    transport.socket = link
+    transport.set_listener("inbox", listener)
+    protocol = stomp.protocol.Protocol12(transport)
+    transport.start()
+    return protocol
