@@ -1,0 +1,1 @@
+"""Who gets what: subscriptions, credit, routing and transactions. It knows neither frames nor Redis."""

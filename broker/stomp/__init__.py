@@ -1,0 +1,1 @@
+"""The STOMP conversation, from sockets down to calls on a delivery client."""

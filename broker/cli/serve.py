@@ -1,0 +1,39 @@
+"""`hoofbeat serve`."""
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from broker.model.errors import StartupError
+
+
+@click.command()
+@click.option("--host", metavar="ADDRESS", help="Address to listen on.  [default: 127.0.0.1]")
+@click.option("--port", metavar="PORT", help="Port for STOMP.  [default: 61613]")
+@click.option("--http-port", metavar="PORT", help="Port for HTTP, or 0 for none.  [default: 8161]")
+@click.option("--data-dir", metavar="DIR", help="Folder of the private Redis.  [default: hoofbeat-data]")
+@click.option(
+    "--redis", metavar="URL", help="Use this Redis (redis://, rediss://, unix://), not a private one."
+)
+@click.option(
+    "--fsync", metavar="always|everysec|no", help="When the private Redis syncs.  [default: always]"
+)
+@click.option("--log-format", metavar="text|json", help="How logs are written.  [default: text]")
+@click.option("--config", type=click.Path(path_type=Path), envvar="HOOFBEAT_CONFIG", help="A TOML file.")
+def serve(config: Path | None, **flags: str | None) -> None:
+    """Run a broker.
+
+    Flags beat HOOFBEAT_* variables, which beat the config file.
+    """
+    # The other commands should not wait for Twisted and Redis to be imported.
+    from broker import logs, node
+    from broker.config import load_settings
+
+    try:
+        settings = load_settings(config, os.environ, flags)
+        logs.configure(settings)
+        sys.exit(node.run(settings))
+    except StartupError as error:
+        raise click.ClickException(str(error)) from None

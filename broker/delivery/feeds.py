@@ -1,0 +1,68 @@
+"""All the queues that this node consumes."""
+
+import asyncio
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable
+
+from broker.delivery.feed import Feed, Tap
+from broker.model.destination import Destination
+from broker.store.batch import Step
+
+# What the claims of one batch may move between them.
+_MOST_MESSAGES, _MOST_BYTES, _MOST_QUEUES = 4000, 4 * 2**20, 400
+_POLL_PERIOD, _POLLED_AT_ONCE = 1, 200
+
+
+class Feeds:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        self._feeds: OrderedDict[Destination, Feed] = OrderedDict()  # longest unpolled first
+        self._scheduled: OrderedDict[Feed, None] = OrderedDict()
+
+    def add(self, queue: Destination, tap: Tap) -> None:
+        if queue not in self._feeds:
+            self._feeds[queue] = Feed(queue, self._schedule)
+        self._feeds[queue].add(tap)
+
+    def remove(self, queue: Destination, tap: Tap) -> None:
+        if feed := self._feeds.get(queue):
+            feed.remove(tap)
+            if not feed.taps:
+                del self._feeds[queue]
+                self._scheduled.pop(feed, None)
+
+    def clear(self) -> None:
+        for queue, feed in list(self._feeds.items()):
+            for tap in list(feed.taps):
+                self.remove(queue, tap)
+
+    def stir(self, queue: Destination) -> None:
+        if feed := self._feeds.get(queue):
+            feed.stir()
+
+    def stir_all(self) -> None:
+        for feed in self._feeds.values():
+            feed.stir()
+
+    def _schedule(self, feed: Feed) -> None:
+        self._scheduled[feed] = None
+        self._wake()
+
+    def claims(self, fed: set[Destination]) -> list[Step]:
+        for queue in fed:
+            self.stir(queue)
+        count = min(len(self._scheduled), _MOST_QUEUES)
+        feeds = [self._scheduled.popitem(last=False)[0] for _ in range(count)]
+        if self._scheduled:
+            self._wake()
+        claims = (feed.claim(_MOST_MESSAGES // count, _MOST_BYTES // count) for feed in feeds)
+        return [claim for claim in claims if claim]
+
+    async def poll(self) -> None:
+        """Notices from Redis can be missed or forbidden, so each queue is also looked at now and then."""
+        while True:
+            await asyncio.sleep(_POLL_PERIOD)
+            for queue in list(itertools.islice(self._feeds, _POLLED_AT_ONCE)):
+                self._feeds.move_to_end(queue)
+                self.stir(queue)

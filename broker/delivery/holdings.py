@@ -1,0 +1,49 @@
+"""The deliveries that a connection may acknowledge, by either of their names."""
+
+import itertools
+from collections import defaultdict
+
+from broker.delivery.subscription import Delivery, Subscription
+from broker.store.envelope import Envelope
+
+
+class Holdings:
+    def __init__(self, connection_id: str) -> None:
+        # A client may ACK on a new connection what an old one gave it, so tokens never repeat.
+        self._prefix = f"{connection_id}-"
+        self._numbers = itertools.count(1)
+        self._by_token: dict[str, Delivery] = {}
+        # Most clients name deliveries by token, so this is built when it is first needed.
+        self._by_message_id: defaultdict[bytes, list[Delivery]] | None = None
+
+    def issue(self, subscription: Subscription, envelopes: list[Envelope]) -> list[Delivery]:
+        prefix = self._prefix
+        return [
+            Delivery(subscription, number, f"{prefix}{number}", envelope)
+            for envelope, number in zip(envelopes, self._numbers, strict=False)
+        ]
+
+    def add(self, delivery: Delivery) -> None:
+        self._by_token[delivery.token] = delivery
+        if self._by_message_id is not None:
+            self._by_message_id[delivery.message_id].append(delivery)
+
+    def remove(self, delivery: Delivery) -> None:
+        del self._by_token[delivery.token]
+        if self._by_message_id is not None:
+            self._by_message_id[delivery.message_id].remove(delivery)
+            if not self._by_message_id[delivery.message_id]:
+                del self._by_message_id[delivery.message_id]
+
+    def find(self, name: str, among: list[Subscription] | None) -> Delivery | None:
+        """By token, or else by message id. If several have the id, `among` tells them apart."""
+        if delivery := self._by_token.get(name):
+            return delivery
+        if name.startswith(self._prefix):
+            return None
+        if self._by_message_id is None:
+            self._by_message_id = defaultdict(list)
+            for delivery in self._by_token.values():
+                self._by_message_id[delivery.message_id].append(delivery)
+        copies = self._by_message_id.get(name.encode(), ())
+        return next((copy for copy in copies if not among or copy.subscription in among), None)

@@ -1,0 +1,29 @@
+"""What this layer needs of a connection."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from broker.model.destination import Destination
+from broker.store.envelope import Envelope
+
+
+class Sink(Protocol):
+    """Where one subscription's messages go."""
+
+    def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
+        """Each token names a delivery in ACK and NACK. There are none in `auto` mode."""
+
+    def close(self) -> None:
+        """The subscription has stopped, and holds nothing."""
+
+
+class Outlet(Protocol):
+    @property
+    def congested(self) -> bool:
+        """It has enough to write. It calls Client.drained when that is done."""
+
+    def flush(self) -> None:
+        """Write the receipts that are due and the messages delivered since the last call."""
+
+    def fail(self, reason: str, ticket: int | None = None) -> None:
+        """End the connection with an error. No frame from `ticket` on is known to have counted."""

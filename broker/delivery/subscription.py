@@ -1,0 +1,92 @@
+"""One subscription's credit, and the deliveries that it has not settled."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from broker.delivery.options import AckMode, SubscriptionOptions
+from broker.delivery.outlet import Outlet, Sink
+from broker.store.envelope import Envelope
+from broker.store.pending import Entry
+
+# In `auto` mode the socket sets the pace, and this much may be on its way to it.
+_AUTO_WINDOW, _AUTO_WINDOW_SIZE = 2000, 2**20
+
+
+class Delivery(Entry):
+    """One message on its way to, or held by, one subscription. The body is not kept."""
+
+    __slots__ = ("message_id", "nacks", "number", "size", "subscription", "token")
+
+    def __init__(self, subscription: "Subscription", number: int, token: str, envelope: Envelope) -> None:
+        self.subscription = subscription
+        self.number = number  # rises through a connection's deliveries
+        self.token = token
+        self.message_id = envelope.id
+        self.nacks = envelope.nacks
+        self.size = len(envelope.item)
+
+
+class Subscription:
+    def __init__(self, options: SubscriptionOptions, sink: Sink, outlet: Outlet, prefetch_size: int) -> None:
+        self.options = options
+        self.sink = sink
+        self.auto = options.ack is AckMode.AUTO
+        self.active = True  # it wants more messages
+        self.keeps_held = True  # what it holds may still be acknowledged
+        self.unacked: OrderedDict[str, Delivery] = OrderedDict()  # by token; in `auto` mode, unwritten
+        self.unacked_size = 0
+        self.in_transactions = 0  # deliveries whose ACK or NACK awaits a COMMIT; they use no credit
+        self.unwanted: list[Delivery] = []  # to go back to their queue, now that it has stopped
+        self.starved: list[Callable[[], None]] = []  # each is called once, when there is credit again
+        self._outlet = outlet
+        self._window = _AUTO_WINDOW if self.auto else options.prefetch
+        self._window_size = min(_AUTO_WINDOW_SIZE, prefetch_size) if self.auto else prefetch_size
+
+    @property
+    def credit(self) -> int:
+        """How many more messages it can take."""
+        if not self.active or self._outlet.congested or self.unacked_size >= self._window_size:
+            return 0
+        return max(0, self._window - len(self.unacked))
+
+    @property
+    def credit_size(self) -> int:
+        return self._window_size - self.unacked_size
+
+    @property
+    def is_spent(self) -> bool:
+        return not (self.active or self.unacked or self.in_transactions)
+
+    def hold(self, delivery: Delivery) -> None:
+        self.unacked[delivery.token] = delivery
+        self.unacked_size += delivery.size
+
+    def let_go(self, delivery: Delivery) -> None:
+        del self.unacked[delivery.token]
+        self.unacked_size -= delivery.size
+        if self.starved:
+            self.wake()
+
+    def let_go_of_all(self) -> list[Delivery]:
+        deliveries = list(self.unacked.values())
+        self.unacked.clear()
+        self.unacked_size = 0
+        self.wake()
+        return deliveries
+
+    def held_up_to(self, last: Delivery) -> list[Delivery]:
+        earlier = []
+        for delivery in self.unacked.values():
+            if delivery.number > last.number:
+                break
+            earlier.append(delivery)
+        return earlier
+
+    def restore_order(self) -> None:
+        self.unacked = OrderedDict(sorted(self.unacked.items(), key=lambda item: item[1].number))
+
+    def wake(self) -> None:
+        if self.starved and self.credit:
+            starved, self.starved = self.starved, []
+            for resume in starved:
+                resume()

@@ -1,0 +1,123 @@
+"""A connection's places at queues, and the pending lists behind them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from broker.delivery.feeds import Feeds
+from broker.delivery.subscription import Subscription
+from broker.model.destination import Destination
+from broker.model.fate import REQUEUE
+from broker.store.lane import Lane
+from broker.store.lease import Lease
+from broker.store.pending import PendingList
+from broker.store.steps import Attach, Release
+
+
+@dataclass(slots=True, eq=False)
+class Holder:
+    """The pending list that a connection's subscriptions to one queue share."""
+
+    pending: PendingList
+    taps: set["QueueTap"] = field(default_factory=set)
+
+
+@dataclass(slots=True, eq=False)
+class QueueTap:
+    subscription: Subscription
+    holder: Holder
+    on_items: Callable[["QueueTap", list[bytes]], None]
+    on_failure: Callable[[str], None]
+
+    @property
+    def pending(self) -> PendingList:
+        return self.holder.pending
+
+    def receive(self, items: list[bytes]) -> None:
+        self.on_items(self, items)
+
+    def fail(self, reason: str) -> None:
+        self.subscription.active = False
+        self.on_failure(reason)
+
+
+class Taps:
+    def __init__(
+        self,
+        lane: Lane,
+        lease: Lease,
+        feeds: Feeds,
+        on_items: Callable[[QueueTap, list[bytes]], None],
+        on_failure: Callable[[str], None],
+    ) -> None:
+        self._lane = lane
+        self._lease = lease
+        self._feeds = feeds
+        self._on_items = on_items
+        self._on_failure = on_failure
+        self._holders: dict[Destination, Holder] = {}
+        self._of: defaultdict[Subscription, dict[Destination, QueueTap]] = defaultdict(dict)
+
+    def pending_lists(self) -> list[PendingList]:
+        return [holder.pending for holder in self._holders.values()]
+
+    def open(self, subscription: Subscription, queue: Destination) -> None:
+        if queue in self._of[subscription]:
+            return
+        if queue not in self._holders:
+            self._holders[queue] = Holder(PendingList(queue, self._lease.id))
+        tap = QueueTap(subscription, self._holders[queue], self._on_items, self._on_failure)
+        tap.holder.taps.add(tap)
+        self._of[subscription][queue] = tap
+        self._attach(tap)
+
+    def _attach(self, tap: QueueTap) -> None:
+        def join_feed() -> None:
+            if tap.subscription.active:
+                self._feeds.add(tap.pending.queue, tap)
+
+        self._lane.add(Attach(tap.pending, join_feed))
+
+    def reattach(self) -> None:
+        """Start new pending lists under a new lease. The old ones are requeued with the old lease."""
+        for queue, holder in self._holders.items():
+            holder.pending = PendingList(queue, self._lease.id)
+            for tap in holder.taps:
+                self._attach(tap)
+
+    def wind_up(self, subscription: Subscription) -> None:
+        """Requeue what a stopped subscription does not want, and close its taps if it is spent."""
+        # Whether it is spent is judged now, so that its ACKs are all ahead of this in the lane.
+        self._lane.later(partial(self._wind_up, subscription, subscription.is_spent))
+
+    def _wind_up(self, subscription: Subscription, spent: bool) -> None:
+        taps = list(self._of.pop(subscription, {}).values()) if spent else []
+        for tap in taps:
+            tap.holder.taps.remove(tap)
+        abandoned = {tap.pending for tap in taps if not tap.holder.taps}
+        unwanted, subscription.unwanted = subscription.unwanted, []
+        for delivery in sorted(unwanted, key=lambda delivery: (delivery.pending.holder, delivery.number)):
+            if delivery.pending not in abandoned:
+                self._lane.settle(delivery, REQUEUE, promised=False)
+        for tap in taps:
+            if tap.pending in abandoned:
+                self._release(self._holders.pop(tap.pending.queue), [tap])
+            else:
+                self._feeds.remove(tap.pending.queue, tap)
+
+    def close(self) -> None:
+        """Requeue everything, after the steps that are already in the lane."""
+        holders, self._holders = self._holders, {}
+        self._of.clear()
+        for holder in holders.values():
+            self._release(holder, list(holder.taps))
+
+    def _release(self, holder: Holder, taps: list[QueueTap]) -> None:
+        pending = holder.pending
+
+        def leave_feed() -> None:
+            for tap in taps:
+                self._feeds.remove(pending.queue, tap)
+
+        self._lane.add(Release(pending.queue, pending.holder, len(pending), leave_feed))

@@ -1,0 +1,75 @@
+"""A connection's open transactions. Nothing in them reaches Redis before COMMIT."""
+
+from dataclasses import dataclass, field
+
+from broker.config import Settings
+from broker.delivery.subscription import Delivery
+from broker.model.destination import Destination
+from broker.model.errors import ClientError, quoted
+from broker.model.fate import Fate
+from broker.model.message import Message
+
+# Roughly the memory that each of these takes beyond its text.
+_ENTRY_SIZE, _HEADER_SIZE = 256, 64
+
+
+@dataclass(slots=True, eq=False)
+class Transaction:
+    name: str
+    sends: list[tuple[Destination, Message]] = field(default_factory=list)
+    verdicts: dict[Delivery, Fate] = field(default_factory=dict)
+    size: int = 0
+
+
+class Transactions:
+    def __init__(self, settings: Settings) -> None:
+        self.deciding: dict[Delivery, Transaction] = {}  # which one has the verdict on a delivery
+        self._settings = settings
+        self._open: dict[str, Transaction] = {}
+        self._size = 0
+
+    def begin(self, name: str) -> None:
+        if name in self._open:
+            raise ClientError(f"transaction {quoted(name)} is already open")
+        if len(self._open) >= self._settings.max_transactions:
+            raise ClientError(f"a connection may have {len(self._open)} open transactions (max_transactions)")
+        self._open[name] = Transaction(name)
+        self._charge(self._open[name], len(name))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._open
+
+    def __getitem__(self, name: str) -> Transaction:
+        if name not in self._open:
+            raise ClientError(f"transaction {quoted(name)} is not open")
+        return self._open[name]
+
+    def add_send(self, name: str, destination: Destination, message: Message) -> None:
+        headers = sum(len(key) + len(value) + _HEADER_SIZE for key, value in message.headers.items())
+        self._charge(self[name], headers + len(message.body))
+        self[name].sends.append((destination, message))
+
+    def add_verdict(self, transaction: Transaction, delivery: Delivery, fate: Fate) -> None:
+        self._charge(transaction, 0)
+        transaction.verdicts[delivery] = fate
+        self.deciding[delivery] = transaction
+        delivery.subscription.in_transactions += 1
+
+    def withdraw_verdict(self, delivery: Delivery) -> None:
+        del self.deciding.pop(delivery).verdicts[delivery]
+        delivery.subscription.in_transactions -= 1
+
+    def end(self, name: str) -> Transaction:
+        transaction = self[name]
+        del self._open[name]
+        self._size -= transaction.size
+        for delivery in transaction.verdicts:
+            del self.deciding[delivery]
+            delivery.subscription.in_transactions -= 1
+        return transaction
+
+    def _charge(self, transaction: Transaction, size: int) -> None:
+        transaction.size += size + _ENTRY_SIZE
+        self._size += size + _ENTRY_SIZE
+        if self._size > (limit := self._settings.max_transaction_size):
+            raise ClientError(f"open transactions are over the limit of {limit} bytes (max_transaction_size)")

@@ -1,0 +1,83 @@
+"""ActiveMQ's wildcards. A name is split at dots; `*` is one segment, and `>` is the rest, if any."""
+
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+from broker.model.destination import Destination
+
+ANY_SEGMENT, THE_REST = "*", ">"
+
+T = TypeVar("T")
+
+
+def segments(name: str) -> list[str]:
+    """Whatever follows `>` adds nothing, and is left out."""
+    parts = name.split(".")
+    return parts[: parts.index(THE_REST) + 1] if THE_REST in parts else parts
+
+
+def is_wildcard(destination: Destination) -> bool:
+    return not {ANY_SEGMENT, THE_REST}.isdisjoint(destination.name.split("."))
+
+
+class _Node(Generic[T]):
+    __slots__ = ("children", "values")
+
+    def __init__(self) -> None:
+        self.children: dict[str, _Node[T]] = {}
+        self.values: dict[T, None] = {}
+
+
+class PatternIndex(Generic[T]):
+    """Values filed under patterns. A look-up visits only the branches that could match."""
+
+    def __init__(self) -> None:
+        self._root: _Node[T] = _Node()
+
+    def __bool__(self) -> bool:
+        return bool(self._root.children)
+
+    def add(self, pattern: Destination, value: T) -> None:
+        node = self._root
+        for segment in (pattern.kind, *segments(pattern.name)):
+            node = node.children.get(segment) or node.children.setdefault(segment, _Node())
+        node.values[value] = None
+
+    def discard(self, pattern: Destination, value: T) -> None:
+        path, node = [], self._root
+        for segment in (pattern.kind, *segments(pattern.name)):
+            if segment not in node.children:
+                return
+            path.append((node, segment))
+            node = node.children[segment]
+        node.values.pop(value, None)
+        for parent, segment in reversed(path):
+            if node.values or node.children:
+                break
+            del parent.children[segment]
+            node = parent
+
+    def match(self, destination: Destination) -> list[T]:
+        """Each value once, however many of its patterns match."""
+        return list({value: None for node in self._matching(destination) for value in node.values})
+
+    def _matching(self, destination: Destination) -> Iterator[_Node[T]]:
+        top = self._root.children.get(destination.kind)
+        nodes = [top] if top else []
+        for segment in destination.name.split("."):
+            if not nodes:
+                return
+            yield from _children(nodes, {THE_REST})
+            nodes = _children(nodes, {segment, ANY_SEGMENT} - {THE_REST})
+        yield from nodes
+        yield from _children(nodes, {THE_REST})
+
+
+def _children(nodes: list[_Node[T]], names: set[str]) -> list[_Node[T]]:
+    return [node.children[name] for node in nodes for name in names if name in node.children]
+
+
+def matches(pattern: Destination, destination: Destination) -> bool:
+    index: PatternIndex[bool] = PatternIndex()
+    index.add(pattern, True)
+    return bool(index.match(destination))

@@ -1,0 +1,141 @@
+"""Builds a node, starts it, and stops it in order."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+import structlog
+import uvloop
+from twisted.internet.asyncioreactor import AsyncioSelectorReactor
+from twisted.internet.error import CannotListenError
+from twisted.internet.main import installReactor
+from twisted.internet.protocol import Factory
+
+from broker import __version__
+from broker.admin.http import site
+from broker.config import Settings
+from broker.delivery.hub import Hub
+from broker.model.errors import StartupError
+from broker.stomp.sessions import Sessions
+from broker.stomp.tcp import StompFactory
+from broker.store.private import PrivateRedis
+from broker.store.store import Store
+
+log = structlog.get_logger()
+
+_BACKLOG = 4096
+_DRAIN_PATIENCE, _GOODBYE_PATIENCE = 10, 0.5  # seconds
+
+
+def run(settings: Settings) -> int:
+    """Serve until SIGTERM or SIGINT, and return the exit status. Raises StartupError."""
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    return uvloop.run(Node(settings).serve())
+
+
+class Node:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._reactor: Any
+        self._ports: list[Any] = []
+        self._jobs: set[asyncio.Task[None]] = set()
+        self._stop = asyncio.Event()
+        self._status = 0
+
+    async def serve(self) -> int:
+        loop = asyncio.get_running_loop()
+        self._reactor = AsyncioSelectorReactor(loop)
+        installReactor(self._reactor)
+        self._reactor.startRunning(installSignalHandlers=False)
+        async with contextlib.AsyncExitStack() as stack:
+            starting = asyncio.create_task(self._start(stack))
+            for number in (signal.SIGTERM, signal.SIGINT):
+                loop.add_signal_handler(number, self._on_signal, starting)
+            with contextlib.suppress(asyncio.CancelledError):
+                await starting
+            await self._stop.wait()
+            log.info("stopping")
+        log.info("stopped")
+        return self._status
+
+    def _on_signal(self, starting: asyncio.Task[None]) -> None:
+        starting.cancel()
+        self._stop.set()
+
+    async def _start(self, stack: contextlib.AsyncExitStack) -> None:
+        """Whatever is started here is stopped by the stack, last first."""
+        settings = self._settings
+        if settings.redis:
+            url = settings.redis.get_secret_value()
+        else:
+            private = PrivateRedis(settings)
+            stack.push_async_callback(private.stop)
+            url = await private.start()
+
+        store = Store(url, settings)
+        stack.push_async_callback(store.server.close)
+        await store.connect()
+        hub = Hub(settings, store)
+        sessions = Sessions(hub)
+        stack.push_async_callback(self._drain, sessions, store)
+        await store.start(hub, self._spawn, alone=not settings.redis)
+        self._spawn(hub.feeds.poll())
+
+        if settings.http_port:
+            self._listen("HTTP", settings.http_port, site(lambda: store.commits.outage))
+        self._listen("STOMP", settings.port, StompFactory(sessions))
+        # What exists now lives for good, and messages come and go by the thousand without cycles.
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
+        log.info(
+            "ready",
+            version=__version__,
+            stomp=f"{settings.host}:{settings.port}",
+            http=f"{settings.host}:{settings.http_port}" if settings.http_port else None,
+            redis=store.server.address if settings.redis else f"private, in {settings.data_dir.absolute()}",
+        )
+
+    def _listen(self, purpose: str, port: int, factory: Factory[Any]) -> None:
+        host = self._settings.host
+        try:
+            self._ports.append(self._reactor.listenTCP(port, factory, backlog=_BACKLOG, interface=host))
+        except CannotListenError as error:
+            cause = error.socketError.strerror
+            raise StartupError(f"cannot listen for {purpose} on {host}:{port}: {cause}") from None
+
+    def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(job)
+        self._jobs.add(task)
+        task.add_done_callback(self._job_ended)
+
+    def _job_ended(self, task: asyncio.Task[None]) -> None:
+        self._jobs.discard(task)
+        if not task.cancelled() and task.exception():
+            # The messages are safe in Redis, and a node that cannot trust itself should not hold them.
+            log.error("a background job crashed", exc_info=task.exception())
+            self._status = 1
+            self._stop.set()
+
+    async def _drain(self, sessions: Sessions, store: Store) -> None:
+        for port in self._ports:
+            port.stopListening()
+        try:
+            async with asyncio.timeout(0 if self._status else _DRAIN_PATIENCE):
+                await sessions.close()
+                await store.resign()
+        except TimeoutError:
+            log.warning("stopping without Redis", effect="held messages return when the lease lapses")
+        await self._cancel_jobs()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GOODBYE_PATIENCE):
+                await sessions.wait_for_sockets()
+
+    async def _cancel_jobs(self) -> None:
+        for job in self._jobs:
+            job.cancel()
+        await asyncio.gather(*self._jobs, return_exceptions=True)

@@ -1,0 +1,40 @@
+"""Typed values from a frame's control headers. Spaces around them do not count."""
+
+from collections.abc import Mapping
+
+from broker.model.errors import ClientError, quoted
+from frames import Frame
+
+_LARGEST = 2**53 - 1  # what Lua can hold exactly
+
+
+def required(frame: Frame, name: str) -> str:
+    value = frame.headers.get(name, "").strip()
+    if not value:
+        raise ClientError(f"{frame.command} needs the header {name!r}")
+    return value
+
+
+def optional(headers: Mapping[str, str], name: str) -> str | None:
+    return headers.get(name, "").strip() or None
+
+
+def flag(headers: Mapping[str, str], name: str, default: bool = False) -> bool:
+    text = headers.get(name, "").strip().lower()
+    if text not in ("", "true", "false", "1", "0"):
+        raise ClientError(f"{name} must be true or false, not {quoted(text)}")
+    return text in ("true", "1") if text else default
+
+
+def number(headers: Mapping[str, str], name: str, least: int = 0) -> int | None:
+    """A whole number, or None if the header is absent or empty. One too large to matter is capped."""
+    text = headers.get(name, "").strip()
+    if not text:
+        return None
+    digits = text.removeprefix("-").removesuffix(".0")
+    if not (digits.isascii() and digits.isdigit() and len(digits) <= 20):
+        raise ClientError(f"{name} must be a whole number, not {quoted(text)}")
+    value = min(int(digits), _LARGEST) * (-1 if text[0] == "-" else 1)
+    if value < least:
+        raise ClientError(f"{name} must be at least {least}, not {value}")
+    return value

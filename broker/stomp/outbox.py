@@ -1,0 +1,92 @@
+"""What waits to be written to one connection."""
+
+import itertools
+from collections import deque
+from typing import Protocol
+
+from broker.stomp.heartbeat import Watchdog
+from frames import Version
+from frames.escaping import escape_value
+
+_CONGESTED_AT = 2**20
+_RECEIPT_SIZE = 24  # beyond its id
+
+
+class Wire(Protocol):
+    """A transport, as a session sees it."""
+
+    peer: str
+
+    def send(self, frames: list[bytes]) -> None: ...
+
+    def set_reading(self, reading: bool) -> None: ...
+
+    def finish(self) -> None:
+        """Close, after what has been sent."""
+
+
+class Outbox:
+    def __init__(self, wire: Wire) -> None:
+        self.version = Version.V1_0
+        self.congested = False
+        self.receipt_bytes = 0  # of receipts that are not yet in the socket
+        self.heartbeat = Watchdog(self._beat)
+        self._wire = wire
+        self._receipts: deque[tuple[int, str]] = deque()  # ticket and id
+        self._messages: dict[object, list[bytes]] = {}  # by subscription
+        self._unsent = 0
+        self._unsent_receipt_bytes = 0
+
+    def add_receipt(self, ticket: int, receipt: str) -> None:
+        self._receipts.append((ticket, receipt))
+        self.receipt_bytes += len(receipt) + _RECEIPT_SIZE
+
+    def add_messages(self, subscription: object, frames: list[bytes]) -> None:
+        self._messages.setdefault(subscription, []).extend(frames)
+
+    def withhold_receipts(self, ticket: int) -> str | None:
+        """Drop the receipts from this ticket on. Returns that of the ticket's own frame, if any."""
+        own = None
+        while self._receipts and self._receipts[-1][0] >= ticket:
+            last, receipt = self._receipts.pop()
+            own = receipt if last == ticket else None
+        return own
+
+    def flush(self, first_unfinished: float) -> None:
+        """Write the receipts that are due, then messages, taking turns among the subscriptions."""
+        frames, receipts, version = [], self._receipts, self.version
+        while receipts and receipts[0][0] < first_unfinished:
+            receipt = receipts.popleft()[1]
+            self._unsent_receipt_bytes += len(receipt) + _RECEIPT_SIZE
+            frames.append(f"RECEIPT\nreceipt-id:{escape_value(receipt, version)}\n\n\0".encode())
+        if len(self._messages) == 1:
+            frames += self._messages.popitem()[1]
+        elif self._messages:
+            frames += _in_turns(list(self._messages.values()))
+            self._messages.clear()
+        if frames:
+            self.write(frames)
+
+    def write(self, frames: list[bytes]) -> None:
+        self._unsent += sum(map(len, frames))
+        self.congested = self._unsent > _CONGESTED_AT
+        self.heartbeat.active = True
+        self._wire.send(frames)
+
+    def drained(self) -> None:
+        self.receipt_bytes -= self._unsent_receipt_bytes
+        self._unsent = self._unsent_receipt_bytes = 0
+        self.congested = False
+
+    def _beat(self) -> None:
+        if not self._unsent:
+            self.write([b"\n"])
+
+
+def _in_turns(runs: list[list[bytes]]) -> list[bytes]:
+    frames: list[bytes] = []
+    for turn in itertools.count():
+        if not (runs := [run for run in runs if len(run) > turn]):
+            break
+        frames += [run[turn] for run in runs]
+    return frames

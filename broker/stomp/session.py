@@ -1,0 +1,225 @@
+"""One connection's life: the handshake, frames in order, flow control and the end.
+
+Handlers raise, and `receive` alone answers. A client's mistake is explained to it. The broker's own
+is logged in full and masked on the wire.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+import structlog
+
+from broker.delivery.hub import Hub
+from broker.model.errors import ClientError, quoted
+from broker.stomp import heartbeat
+from broker.stomp.commands import Commands
+from broker.stomp.headers import optional
+from broker.stomp.outbox import Outbox, Wire
+from frames import Frame, FrameError, Limits, Parser, Version, encode
+
+log = structlog.get_logger()
+
+# Reading pauses while this much waits for Redis, or this many bytes of receipts for the client.
+# Unread messages never pause it: the client may be blocked writing the ACKs that would relieve it.
+_MOST_WAITING, _MOST_RECEIPTS = 2 * 2**20, 8 * 2**20
+_WRITE_PATIENCE = 1  # seconds that a closing connection gets to take its last `auto` messages
+
+
+class Session:
+    def __init__(self, wire: Wire, hub: Hub, on_end: Callable[["Session"], None]) -> None:
+        settings = self._settings = hub.settings
+        self._wire = wire
+        self._on_end = on_end
+        self._parser = Parser(Limits(settings.max_body_size, settings.max_header_size, settings.max_headers))
+        self._outbox = Outbox(wire)
+        self._client = hub.admit(self)
+        self._lane = self._client.lane
+        self._handlers = {"CONNECT": self._connect, "STOMP": self._connect}
+        self._silence = heartbeat.Watchdog(self._on_silence)
+        self._reading = True
+        self._closing = False  # no more frames are taken
+        self._released = False  # the client has been closed
+        self._ended = False  # the last frame has been written
+        self._error: Frame | None = None
+        self._timer = asyncio.get_running_loop().call_later(
+            settings.connect_timeout, self.fail, f"no CONNECT came within {settings.connect_timeout:g} s"
+        )
+
+    # From the wire
+
+    def receive(self, data: bytes) -> None:
+        if self._closing:
+            return
+        self._silence.active = True
+        lane = self._lane
+        try:
+            for frame in self._parser.feed(data):
+                lane.ticket += 1
+                if "receipt" in frame.headers:
+                    self._outbox.add_receipt(lane.ticket, frame.headers.pop("receipt").strip())
+                self._handlers.get(frame.command, self._refuse_command)(frame)
+                if self._closing:
+                    return
+        except FrameError as error:
+            lane.ticket += 1
+            if error.receipt is not None:
+                self._outbox.add_receipt(lane.ticket, error.receipt)
+            self.fail(str(error), lane.ticket)
+        except ClientError as error:
+            self.fail(str(error), lane.ticket)
+        except Exception:
+            log.exception("a frame's handler crashed", connection=self._client.id)
+            self.fail("internal error; see the broker's log", lane.ticket)
+        # Steps that the broker records between frames must not hold back an earlier frame's receipt.
+        lane.ticket += 1
+        self.flush()
+
+    def drained(self) -> None:
+        was_congested = self._outbox.congested
+        self._outbox.drained()
+        self._client.drained(was_congested=was_congested)
+        if self._closing:
+            self._release()
+        self._regulate()
+
+    def input_ended(self) -> None:
+        """The client has sent all it will, and may still be reading."""
+        self._close("the client closed the socket")
+
+    def lost(self, reason: str) -> None:
+        self._close(reason)
+        self._release()
+
+    # The handshake
+
+    def _connect(self, frame: Frame) -> None:
+        offered = {part.strip() for part in (optional(frame.headers, "accept-version") or "1.0").split(",")}
+        shared = [version for version in Version if version in offered]
+        if not shared:
+            reason = (
+                f"no STOMP version in {quoted(frame.headers['accept-version'])} is one of 1.0, 1.1 and 1.2"
+            )
+            self.fail(reason, self._lane.ticket, version=",".join(Version))
+            return
+        sends_ms, expects_ms = heartbeat.negotiate(frame.headers.get("heart-beat", ""))
+        self._timer.cancel()
+        self._parser.version = self._outbox.version = shared[-1]
+        headers = {
+            "version": shared[-1],
+            "server": self._settings.server_name,
+            "session": self._client.id,
+            "heart-beat": f"{sends_ms},{expects_ms}",
+        }
+        if (receipt := self._outbox.withhold_receipts(self._lane.ticket)) is not None:
+            headers["receipt-id"] = receipt
+        self._outbox.write([encode(Frame("CONNECTED", headers))])
+        # The broker beats at about half the agreed interval, since clients allow little slack.
+        if sends_ms:
+            self._outbox.heartbeat.start(sends_ms / 4000, ticks=1)
+        if expects_ms:
+            self._silence.start(expects_ms / 2000, ticks=2 * self._settings.heartbeat_grace)
+
+        commands = Commands(self._client, self._outbox, self._settings)
+        self._handlers = {
+            "SEND": commands.send,
+            "SUBSCRIBE": commands.subscribe,
+            "UNSUBSCRIBE": commands.unsubscribe,
+            "ACK": commands.ack,
+            "NACK": commands.nack,
+            "BEGIN": commands.begin,
+            "COMMIT": commands.commit,
+            "ABORT": commands.abort,
+            "DISCONNECT": self._disconnect,
+        }
+        log.debug("connection opened", connection=self._client.id, peer=self._wire.peer, version=shared[-1])
+
+    def _refuse_command(self, frame: Frame) -> None:
+        if "CONNECT" in self._handlers:
+            raise ClientError(f"the first frame must be CONNECT, not {frame.command}")
+        if frame.command in ("CONNECT", "STOMP"):
+            raise ClientError("the connection is already open")
+        raise ClientError(f"{frame.command} is a frame that only a broker sends")
+
+    def _on_silence(self) -> None:
+        if self._reading:
+            self.fail("missed heart-beats: the client sent nothing for longer than it promised")
+
+    # The client's outlet
+
+    @property
+    def congested(self) -> bool:
+        return self._outbox.congested
+
+    def flush(self) -> None:
+        if self._ended:
+            return
+        if self._closing and not self._released:
+            return  # the DISCONNECT's receipt has to wait for the requeue
+        self._outbox.flush(self._lane.first_unfinished)
+        if self._released and self._lane.is_idle:
+            self._end()
+        else:
+            self._regulate()
+
+    def fail(self, reason: str, ticket: int | None = None, **more: str) -> None:
+        if self._closing and ticket is None:
+            return
+        # Redis may refuse a frame that came before the one the session has already failed on.
+        headers = {"message": reason, **more, "content-type": "text/plain", "content-length": ""}
+        if ticket is not None and (receipt := self._outbox.withhold_receipts(ticket)) is not None:
+            headers["receipt-id"] = receipt
+        self._error = Frame("ERROR", headers, f"{reason}\n".encode())
+        if self._closing:
+            log.warning("frames failed after the close", connection=self._client.id, reason=reason)
+        self._close(reason)
+
+    def _regulate(self) -> None:
+        # A closing connection is read too: closing with unread input would reset it and lose the ERROR.
+        reading = self._closing or (
+            self._lane.weight < _MOST_WAITING and self._outbox.receipt_bytes < _MOST_RECEIPTS
+        )
+        if reading != self._reading:
+            self._reading = reading
+            self._silence.reset()
+            self._wire.set_reading(reading)
+
+    # The end
+
+    def _disconnect(self, frame: Frame) -> None:
+        self._close("DISCONNECT")
+
+    def _close(self, reason: str) -> None:
+        """Take no more frames. Those already read are finished, and then what is held is requeued."""
+        if self._closing:
+            return
+        self._closing = True
+        report = log.warning if self._error else log.info
+        report("connection closed", connection=self._client.id, peer=self._wire.peer, reason=reason)
+        self._silence.stop()
+        self._timer.cancel()
+        self._client.stop()
+        self._regulate()
+        if self._client.has_unwritten_messages:
+            self._timer = asyncio.get_running_loop().call_later(_WRITE_PATIENCE, self._release)
+        else:
+            self._release()
+
+    def _release(self) -> None:
+        if self._released:
+            return
+        self._released = True
+        self._timer.cancel()
+        self._client.close()
+        # While Redis is away the requeue waits in the lane, and the socket need not wait with it.
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(2 * self._settings.redis_timeout, self._end)
+        loop.call_soon(self.flush)
+
+    def _end(self) -> None:
+        self._ended = True
+        self._timer.cancel()
+        self._outbox.heartbeat.stop()
+        if self._error:
+            self._outbox.write([encode(self._error, self._outbox.version)])
+        self._wire.finish()
+        self._on_end(self)

@@ -1,0 +1,35 @@
+"""A node's sessions, whatever carries them."""
+
+import asyncio
+
+from broker.delivery.hub import Hub
+from broker.stomp.outbox import Wire
+from broker.stomp.session import Session
+
+
+class Sessions:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        # A session can outlive its socket, finishing its frames, and a socket its session, lingering.
+        self._sessions: set[Session] = set()
+        self._wires: set[Wire] = set()
+
+    def open(self, wire: Wire) -> Session:
+        session = Session(wire, self._hub, self._sessions.discard)
+        self._sessions.add(session)
+        self._wires.add(wire)
+        return session
+
+    def socket_closed(self, wire: Wire) -> None:
+        self._wires.discard(wire)
+
+    async def close(self) -> None:
+        """Finish the frames that were read, requeue, and say goodbye."""
+        for session in list(self._sessions):
+            session.fail("the broker is shutting down")
+        while self._sessions:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+    async def wait_for_sockets(self) -> None:
+        while self._wires:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)

@@ -1,0 +1,98 @@
+"""Gives back what dead nodes held, and repairs the indexes."""
+
+import asyncio
+from typing import Any
+
+import structlog
+
+from broker.model.destination import Destination
+from broker.model.errors import ClientError
+from broker.store.commit import CommitLoop
+from broker.store.keys import Keys, queue_of
+from broker.store.link import REDIS_TROUBLE, Server
+from broker.store.pending import lease_of
+from broker.store.steps import Call, Release
+from broker.store.timing import Alarm
+
+log = structlog.get_logger()
+
+_PAGE = 250
+_SCAN_PAUSE = 0.5  # seconds between pages, which keeps a walk of a large Redis cheap
+
+
+class Janitor:
+    def __init__(self, server: Server, keys: Keys, commits: CommitLoop, period: float) -> None:
+        self.scan_alarm = Alarm(2 * period)
+        self._redis: Any = server.client
+        self._keys = keys
+        self._commits = commits
+        self._lapsed: set[str] = set()
+        self._lapse_heard = asyncio.Event()
+
+    def note_lapsed(self, leases: set[str]) -> None:
+        self._lapsed |= leases
+        self._lapse_heard.set()
+
+    async def clear_lapsed_leases(self) -> None:
+        while True:
+            await self._lapse_heard.wait()
+            self._lapse_heard.clear()
+            while self._lapsed:
+                try:
+                    await self.clear(self._lapsed.pop())
+                except (*REDIS_TROUBLE, ClientError) as trouble:
+                    log.debug("lease not cleared yet", cause=str(trouble))  # each renewal names it again
+
+    async def clear(self, lease: str) -> None:
+        """Give back everything in a lapsed lease's record. Several nodes may do so at once."""
+        record, cursor = self._keys.lease(lease), None
+        while cursor != 0:
+            cursor, fields = await self._redis.hscan(record, cursor or 0, count=_PAGE)
+            held = [field.partition(b":") for field in fields]
+            queues = [queue_of(name) for kind, _, name in held if kind == b"queue"]
+            await self._release_orphans([queue for queue in queues if queue])
+        await self._commits.call("forget", {"lease_key": record}, lease=lease)
+
+    async def scan_forever(self) -> None:
+        """Walk the keys themselves, since an index is only a hint."""
+        while True:
+            try:
+                await self._scan()
+            except (*REDIS_TROUBLE, ClientError) as trouble:
+                log.debug("scan cut short", cause=str(trouble))
+            await self.scan_alarm.wait()
+
+    async def _scan(self) -> None:
+        cursor = 0
+        while True:
+            cursor, names = await self._redis.scan(cursor, self._keys.of_any_queue, _PAGE)
+            found = [parsed for name in names if (parsed := self._keys.parse(name))]
+            # A queue with holders is in use, and is tended when the last of them goes.
+            in_use = {queue for role, queue, _ in found if role == "holders"}
+            others = {queue for role, queue, _ in found if role in ("queue", "delayed", "meta")}
+            await self._commits.perform(*(Call("tend", queue=queue) for queue in others))
+            lists = [(queue, holder) for role, queue, holder in found if role == "pending"]
+            await self._release_orphans(list(in_use), lists)
+            if not cursor:
+                return
+            await asyncio.sleep(_SCAN_PAUSE)
+
+    async def _release_orphans(
+        self, queues: list[Destination], lists: list[tuple[Destination, str]] | None = None
+    ) -> None:
+        """Release the holders of these queues, and these pending lists, whose lease is not live."""
+        # The leases are read last: one that is missing after its holder was seen is gone for good.
+        async with self._redis.pipeline(transaction=False) as pipeline:
+            for queue in queues:
+                pipeline.hkeys(self._keys.queue(queue).holders)
+            pipeline.hkeys(self._keys.nodes)
+            *holders, leases = await pipeline.execute()
+        live = {lease.decode() for lease in leases}
+        held = {
+            (queue, name.decode()) for queue, names in zip(queues, holders, strict=True) for name in names
+        }
+        # Newest first, so that what the oldest consumer held ends up at the front.
+        orphans = sorted(held.union(lists or ()), key=lambda pair: (len(pair[1]), pair[1]), reverse=True)
+        await self._commits.perform(
+            *(Release(queue, holder, held=100) for queue, holder in orphans if lease_of(holder) not in live)
+        )

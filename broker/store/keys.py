@@ -1,0 +1,76 @@
+"""The names of Redis keys and channels."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from broker.model.destination import Destination, Kind
+
+FORMAT_VERSION = 1
+
+# Braces would end the hash tag, and a leading ~ marks the broker's own queues. A % is escaped only
+# where it looks like one of these escapes, so that native producers can write most names as they are.
+_NEEDS_ESCAPE = re.compile(r"[{}]|^~|%(?=7B|7D|7E|25)")
+_ESCAPED = re.compile(r"%(7B|7D|7E|25)")
+
+
+def tag_of(queue: Destination) -> str:
+    """The text between the braces of a queue's keys."""
+    name = _NEEDS_ESCAPE.sub(lambda match: f"%{ord(match[0]):02X}", queue.name)
+    return name if queue.kind is Kind.QUEUE else f"~{queue.kind}/{name}"
+
+
+def queue_of(tag: bytes) -> Destination | None:
+    """The queue with this tag, or None if there can be none: anyone may have made the key."""
+    try:
+        name, kind = tag.decode(), Kind.QUEUE
+        if name.startswith("~"):
+            prefix, _, name = name[1:].partition("/")
+            kind = Kind(prefix)
+    except ValueError:
+        return None
+    queue = Destination(kind, _ESCAPED.sub(lambda match: chr(int(match[1], 16)), name))
+    return queue if name and tag_of(queue).encode() == tag else None
+
+
+class QueueKeys(NamedTuple):
+    """In the order that queue.lua expects."""
+
+    ready: str
+    holders: str
+    delayed: str
+    meta: str
+    demand: str
+
+
+class Keys:
+    def __init__(self, namespace: str) -> None:
+        self.namespace = namespace
+        self.format = f"{namespace}:format"
+        self.nodes = f"{namespace}:nodes"
+        self.lapsed = f"{namespace}:lapsed"
+        self.queues = f"{namespace}:queues"
+        self.due = f"{namespace}:due"
+        self.wake_channel = f"{namespace}:wake"
+        self.ready_prefix = f"{namespace}:queue:"
+        self.of_any_queue = f"{namespace}:*:{{*"
+        self._queue_key = re.compile(rb"%b:([a-z]+):\{(.*)\}(?::(.+))?" % re.escape(namespace).encode(), re.S)
+        self.queue = lru_cache(maxsize=4096)(self._queue)
+
+    def lease(self, lease: str) -> str:
+        return f"{self.namespace}:lease:{lease}"
+
+    def pending(self, queue: Destination, holder: str) -> str:
+        return f"{self.namespace}:pending:{{{tag_of(queue)}}}:{holder}"
+
+    def _queue(self, queue: Destination) -> QueueKeys:
+        tag = tag_of(queue)
+        roles = ("queue", *QueueKeys._fields[1:])
+        return QueueKeys(*(f"{self.namespace}:{role}:{{{tag}}}" for role in roles))
+
+    def parse(self, key: bytes) -> tuple[str, Destination, str] | None:
+        """A queue's key as (role, queue, suffix), such as ("pending", queue, holder)."""
+        match = self._queue_key.fullmatch(key)
+        if match and (queue := queue_of(match[2])):
+            return match[1].decode(), queue, (match[3] or b"").decode(errors="replace")
+        return None

@@ -1,0 +1,192 @@
+"""One connection's steps, in the order that Redis must apply them."""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from broker.model.destination import Destination
+from broker.model.fate import CONSUME, Fate
+from broker.store.batch import OVERHEAD, Step
+from broker.store.pending import Entry
+from broker.store.steps import Atomic, Publish, Settle
+
+_HEAVIEST_RUN = 2**20  # a run of sends or ACKs is cut here, so that batches can be
+_ACK_WEIGHT = 64
+
+
+class LaneOwner(Protocol):
+    def lane_advanced(self) -> None:
+        """Some steps have finished."""
+
+    def lane_failed(self, ticket: int, reason: str) -> None:
+        """The step with this ticket failed or may have. None recorded after it will run, bar clean-up."""
+
+
+class LaneHost(Protocol):
+    def lane_has_work(self, lane: "Lane") -> None: ...
+
+    def retry_soon(self, step: Step) -> None:
+        """Keep trying a clean-up step that was refused, without holding up its lane."""
+
+
+class _Later(Step):
+    def __init__(self, record: Callable[[], None]) -> None:
+        self.record = record
+
+
+class Lane:
+    """Recording is synchronous and cheap: a run of like frames becomes one step."""
+
+    def __init__(self, owner: LaneOwner, host: LaneHost) -> None:
+        self.ticket = 0  # given to the steps now being recorded; the owner advances it
+        self.weight = 0  # of the steps that wait
+        self.failed = False
+        self._owner = owner
+        self._host = host
+        self._waiting: deque[Step] = deque()
+        self._in_flight: deque[Step] = deque()
+        self._run: Step | None = None  # the last step, while more may join it
+
+    @property
+    def first_unfinished(self) -> float:
+        """Every frame with a lower ticket has been applied."""
+        return min(
+            self._in_flight[0].ticket if self._in_flight else math.inf,
+            self._waiting[0].ticket if self._waiting else math.inf,
+        )
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._waiting or self._in_flight)
+
+    # Recording
+
+    def add(self, step: Step) -> None:
+        if self.failed and not step.cleanup:
+            return
+        step.ticket = self.ticket
+        self.weight += step.weight
+        self._waiting.append(step)
+        self._run = None
+        self._host.lane_has_work(self)
+
+    def publish(self, queue: Destination, item: bytes) -> None:
+        run = self._run
+        if not (isinstance(run, Publish) and run.queue == queue and run.weight < _HEAVIEST_RUN):
+            self.add(run := Publish(queue))
+            self._run = run
+        run.items.append(item)
+        weight = len(item) + OVERHEAD
+        run.weight += weight
+        self.weight += weight
+
+    def settle(self, entry: Entry, fate: Fate, *, promised: bool) -> None:
+        """`promised` means that a client asked for it, and must be told if the outcome is unknown."""
+        run = self._run
+        if not (
+            isinstance(run, Settle)
+            and run.pending is entry.pending
+            and (run.fate is fate or run.fate == fate)
+            and run.repeatable is not promised
+            and run.weight < _HEAVIEST_RUN
+        ):
+            self.add(run := Settle(entry.pending, fate, promised))
+            self._run = run
+        run.entries.append(entry)
+        weight = _ACK_WEIGHT if fate is CONSUME else OVERHEAD
+        run.weight += weight
+        self.weight += weight
+
+    def later(self, record: Callable[[], None]) -> None:
+        """Keep a place for steps that depend on the batch in flight. `record` is called once it is over."""
+        self.add(_Later(record))
+
+    @contextlib.contextmanager
+    def atomic(self) -> Iterator[None]:
+        """Make the steps recorded in the block all or nothing."""
+        with self._aside() as steps:
+            yield
+        if steps:
+            self.add(Atomic(list(steps)))
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[deque[Step]]:
+        waiting, weight = self._waiting, self.weight
+        self._waiting, self._run = deque(), None
+        try:
+            yield self._waiting
+        finally:
+            self._waiting, self.weight, self._run = waiting, weight, None
+
+    # For the commit loop
+
+    def take(self, room: int, lease: str) -> list[Step]:
+        """Seal and return the next steps, of about this weight in all."""
+        self._run = None
+        waiting, taken = self._waiting, self._in_flight
+        while waiting and room > 0:
+            # Clean-up may need further batches, and what follows it has to wait for them.
+            if taken and taken[-1].cleanup and not waiting[0].cleanup:
+                break
+            step = waiting.popleft()
+            self.weight -= step.weight
+            if isinstance(step, _Later):
+                self._expand(step)
+            else:
+                step.seal(lease)
+                taken.append(step)
+                room -= step.weight
+        return list(taken)
+
+    def _expand(self, later: _Later) -> None:
+        ticket, self.ticket = self.ticket, later.ticket
+        with self._aside() as steps:
+            later.record()
+        self.ticket = ticket
+        self._put_back(list(steps))
+
+    def conclude(self, outcomes: list[object]) -> None:
+        """Take the outcome of each step in flight, as lua/commit.lua gives them."""
+        again, refusal = [], None
+        for step, outcome in zip(self._in_flight, outcomes, strict=True):
+            if isinstance(outcome, list):
+                if step.finish(outcome):
+                    again.append(step)
+            elif isinstance(outcome, bytes):
+                refusal = refusal or (step.ticket, outcome.decode(errors="replace"))
+                if step.cleanup:
+                    self._host.retry_soon(step)
+        self._in_flight.clear()
+        self._put_back(again)
+        if refusal:
+            self._fail(*refusal)
+        self._owner.lane_advanced()
+
+    def give_up(self, reason: str, *, waiting_too: bool = False) -> None:
+        """The batch in flight has no known outcome. Fail, unless its steps can just run again."""
+        doubtful = [*self._in_flight, *(self._waiting if waiting_too else ())]
+        self._put_back(list(self._in_flight))
+        self._in_flight.clear()
+        if not all(step.repeatable or isinstance(step, _Later) for step in doubtful):
+            self._fail(doubtful[0].ticket, reason)
+            self._owner.lane_advanced()
+
+    def _put_back(self, steps: list[Step]) -> None:
+        if steps:
+            self._waiting.extendleft(reversed(steps))
+            self.weight += sum(step.weight for step in steps)
+            self._host.lane_has_work(self)
+
+    def _fail(self, ticket: int, reason: str) -> None:
+        self._waiting = deque(step for step in self._waiting if step.cleanup)
+        self.weight = sum(step.weight for step in self._waiting)
+        self._run = None
+        if not self.failed:
+            self.failed = True
+            self._owner.lane_failed(ticket, reason)

@@ -1,0 +1,54 @@
+-- The start of the commit script: what every step may use. script.py joins the files in order.
+-- KEYS: the five below, then whatever the steps name by position.
+-- ARGV: the batch as JSON, then payloads that the steps name by position.
+
+local batch = cjson.decode(ARGV[1])
+local keys = {nodes = KEYS[1], lease = KEYS[2], lapsed = KEYS[3], queues = KEYS[4], due = KEYS[5]}
+
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- One run moves about this much, so that no client keeps Redis from the others.
+local SLICE_ITEMS, SLICE_BYTES = 512, 4 * 2 ^ 20
+-- `unpack` fails at 8,000 values.
+local MOST_ARGUMENTS = 4000
+
+-- A step is {check = function(op), run = function(op)}. `check` is optional, writes nothing, and
+-- returns a reason to refuse. Scripts do not roll back, so `run` must not fail once checks pass.
+local steps = {}
+
+local read = redis.call
+local changed = false
+
+local function write(...)
+  changed = true
+  return redis.call(...)
+end
+
+-- What the node should hear of besides its steps' results: a list of {event, details...}.
+local news = {}
+
+local function report(...)
+  news[#news + 1] = {...}
+end
+
+-- Lua would write large numbers with an exponent.
+local function integer(number)
+  return string.format('%d', number)
+end
+
+local function as_table(fields_and_values)
+  local result = {}
+  for i = 1, #fields_and_values, 2 do
+    result[fields_and_values[i]] = fields_and_values[i + 1]
+  end
+  return result
+end
+
+-- Returns a reason to refuse if `key` holds another type.
+local function wrong_type(key, wanted)
+  local found = read('TYPE', key).ok
+  if found ~= wanted and found ~= 'none' then
+    return 'the Redis key ' .. key .. ' holds a ' .. found .. ', not a ' .. wanted
+  end
+end

@@ -1,0 +1,47 @@
+-- The end of the commit script: runs a batch.
+--
+-- A batch is a list of units, each {lane, ops, cleanup}. A unit is all or nothing. Once one is
+-- refused, later units of its lane are skipped, unless they are clean-up.
+--
+-- The lease's serial number rises with each batch that changes anything, and a batch runs only if
+-- it names the current one. That fences a node whose lease has lapsed, a batch that arrives after
+-- the node gave up on it, and a node that remembers more than Redis does.
+--
+-- Returns {"fenced"}, having done nothing, or {"ok", serial, outcomes, news}. A unit's outcome is
+-- the list of its ops' results, or the reason for which it was refused, or 0 if it was skipped.
+
+if read('HEXISTS', keys.nodes, batch.lease) == 0
+  or tonumber(read('HGET', keys.lease, 'serial')) ~= batch.serial then
+  return {'fenced'}
+end
+
+local function run_unit(ops)
+  for _, op in ipairs(ops) do
+    local check = steps[op.op].check
+    local refusal = check and check(op)
+    if refusal then return refusal end
+  end
+  local results = {}
+  for i, op in ipairs(ops) do
+    results[i] = steps[op.op].run(op) or 0
+  end
+  return results
+end
+
+local outcomes, stopped = {}, {}
+for i, unit in ipairs(batch.units) do
+  if stopped[unit.lane] and not unit.cleanup then
+    outcomes[i] = 0
+  else
+    -- A key that someone has damaged should fail one client, not the whole batch.
+    local ran, outcome = pcall(run_unit, unit.ops)
+    if not ran then
+      outcome = 'Redis failed part of the way: ' .. (type(outcome) == 'table' and outcome.err or outcome)
+    end
+    outcomes[i] = outcome
+    stopped[unit.lane] = stopped[unit.lane] or type(outcome) == 'string'
+  end
+end
+
+local serial = changed and not batch.resigned and redis.call('HINCRBY', keys.lease, 'serial', 1) or batch.serial
+return {'ok', serial, outcomes, news}

@@ -1,0 +1,66 @@
+-- attach: register a pending list, so that it may claim. Safe to run twice.
+-- op: queue; holder, the list's id.
+
+steps.attach = {}
+
+function steps.attach.check(op)
+  return Queue.open(op.queue):check()
+end
+
+function steps.attach.run(op)
+  local queue = Queue.open(op.queue)
+  queue:enrol()
+  write('HSET', keys.lease, 'queue:' .. queue.tag, 1)
+  if write('HSETNX', queue.holders, op.holder, 'open') == 1 then
+    demand.count_holders(queue, batch.lease, 1)
+  end
+end
+
+-- release: return a slice of a pending list to the front of its queue, newest first, and forget
+-- the list once it is empty. Any node may run it, on its own list or on a lapsed lease's.
+-- op: queue; holder; pending, the list's key; lease and lease_key, of the holder.
+-- Returns 1 if it must run again.
+
+steps.release = {check = steps.attach.check}
+
+function steps.release.run(op)
+  local queue, pending = Queue.open(op.queue), KEYS[op.pending]
+  local state = read('HGET', queue.holders, op.holder)
+  local items, bytes, returned = 0, 0, 0
+  while items < 4 * SLICE_ITEMS and bytes < SLICE_BYTES do
+    local item = read('LINDEX', pending, 0)
+    if not item then break end
+    if item ~= '' then
+      queue:put_back(envelope.is_whole(item) and envelope.returned(item, 0) or item)
+      returned = returned + 1
+    end
+    write('LTRIM', pending, 1, -1)
+    items, bytes = items + 1, bytes + #item
+  end
+  if returned > 0 then queue:count('returned', returned) end
+
+  if read('EXISTS', pending) == 1 then
+    -- Claims wait meanwhile, or they would take the newer messages ahead of the older.
+    if state == 'open' then
+      write('HSET', queue.holders, op.holder, 'closing')
+      queue:count('closing', 1)
+    end
+    return 1
+  end
+  if not state then return 0 end
+
+  if state == 'closing' then
+    queue:count('closing', -1)
+    queue:report_filled()
+  end
+  write('HDEL', queue.holders, op.holder)
+  if demand.count_holders(queue, op.lease, -1) <= 0 then
+    write('HDEL', KEYS[op.lease_key], 'queue:' .. queue.tag)
+  end
+  demand.wake_rivals(queue)
+  if read('EXISTS', queue.holders) == 0 then
+    write('HSET', queue.meta, 'used', integer(now))
+    queue:tend_by(now + batch.idle_ms)
+  end
+  return 0
+end

@@ -1,0 +1,83 @@
+"""The node's picture of a pending list.
+
+A pending list has one writer, so the node knows where each message is. Settling in order trims the
+list. Settling out of order leaves blanks, which are squeezed out once they outnumber the messages.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from broker.model.destination import Destination
+
+_BLANKS_TOLERATED = 64
+_numbers = itertools.count(1)
+
+
+class Entry:
+    """A message in a pending list."""
+
+    __slots__ = ("pending", "slot")
+
+    pending: "PendingList"
+    slot: int
+
+
+class Removal(NamedTuple):
+    """How to take entries out of the list in Redis. steps/settle.lua explains the fields."""
+
+    length: int
+    positions: list[int]
+    trim: int
+    holes: list[int]
+    compact: bool
+
+
+class PendingList:
+    """What one connection holds from one queue, under one lease."""
+
+    def __init__(self, queue: Destination, lease: str) -> None:
+        self.queue = queue
+        self.lease = lease
+        self.holder = f"{lease}.{next(_numbers)}"
+        self._entries: dict[int, Entry] = {}  # by slot, oldest first
+        self._first = 0  # the slot at position 0
+        self._end = 0
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._entries.values())
+
+    def add(self, entry: Entry) -> None:
+        entry.pending = self
+        entry.slot = self._end
+        self._entries[self._end] = entry
+        self._end += 1
+
+    def remove(self, entries: list[Entry]) -> Removal:
+        live, first, end = self._entries, self._first, self._end
+        positions = sorted([entry.slot - first for entry in entries])
+        for entry in entries:
+            del live[entry.slot]
+        oldest = first
+        while oldest < end and oldest not in live:
+            oldest += 1
+        self._first = oldest
+        trim = oldest - first
+        holes = [position - trim for position in positions if position > trim]
+        compact = end - oldest > 2 * len(live) + _BLANKS_TOLERATED
+        if compact:
+            self._renumber()
+        return Removal(end - first, positions, trim, holes, compact)
+
+    def _renumber(self) -> None:
+        entries, self._entries = self._entries, {}
+        self._first = self._end = 0
+        for entry in entries.values():
+            self.add(entry)
+
+
+def lease_of(holder: str) -> str:
+    return holder.partition(".")[0]

@@ -1,0 +1,98 @@
+"""The store's parts, started and stopped in order."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+import structlog
+from redis.exceptions import BusyLoadingError
+
+from broker.config import Settings
+from broker.model.destination import Destination
+from broker.model.errors import ClientError, StartupError
+from broker.store import envelope
+from broker.store.commit import CommitLoop, Dispatcher
+from broker.store.janitor import Janitor
+from broker.store.keys import Keys, queue_of
+from broker.store.lease import FormatError
+from broker.store.link import REDIS_TROUBLE, Server
+from broker.store.listener import Listener
+from broker.store.review import review
+from broker.store.steps import Call
+from broker.store.timing import Alarm
+from broker.store.watch import LeaseWatch
+
+log = structlog.get_logger()
+
+Spawn = Callable[[Coroutine[Any, Any, None]], object]
+
+_TENDED_AT_ONCE = 16
+
+
+class Consumers(Dispatcher, Protocol):
+    def stir(self, queue: Destination) -> None:
+        """The queue may have messages to claim."""
+
+    def stir_all(self) -> None: ...
+
+
+class Store:
+    def __init__(self, url: str, settings: Settings) -> None:
+        self.keys = Keys(settings.namespace)
+        self.server = Server(url, settings.redis_timeout)
+        self.commits = CommitLoop(self.server, self.keys, settings)
+        self.message_ids = envelope.message_ids()
+        self.due_alarm = Alarm(1)  # the period finds what other nodes left undone
+        self._janitor = Janitor(self.server, self.keys, self.commits, settings.lease)
+        self._watch = LeaseWatch(self.commits, settings.lease, self._janitor.note_lapsed)
+
+    async def connect(self) -> None:
+        try:
+            for warning in review(await self.server.client.info()):
+                log.warning("Redis may lose messages", cause=warning)
+            while True:
+                with contextlib.suppress(BusyLoadingError):
+                    return await self.commits.connect()
+                await asyncio.sleep(0.1)
+        except REDIS_TROUBLE as trouble:
+            raise StartupError(f"cannot use Redis at {self.server.address}: {trouble}") from None
+        except FormatError as error:
+            raise StartupError(str(error)) from None
+
+    async def start(self, consumers: Consumers, spawn: Spawn, *, alone: bool) -> None:
+        """`alone` says that no other node can be running, so their leases need not be waited out."""
+
+        def on_gap() -> None:
+            self._watch.alarm.ring()  # finds a dead connection before a client's frame does
+            consumers.stir_all()
+
+        spawn(self.commits.run(consumers))
+        if alone:
+            for lease in await self._watch.revoke_others():
+                await self._janitor.clear(lease)
+        spawn(Listener(self.server, self.keys, consumers.stir, on_gap).run())
+        spawn(self._watch.run())
+        spawn(self._janitor.clear_lapsed_leases())
+        spawn(self._janitor.scan_forever())
+        spawn(self._tend_due_queues())
+
+    def reconnected(self) -> None:
+        self._watch.alarm.ring()
+        self._janitor.scan_alarm.ring()
+        self.due_alarm.ring()
+
+    async def resign(self) -> None:
+        """Give up the lease, once every connection has released what it held."""
+        await self.commits.call("resign")
+
+    async def _tend_due_queues(self) -> None:
+        while True:
+            try:
+                tags = await self.commits.call("due", count=_TENDED_AT_ONCE)
+                await self.commits.perform(
+                    *(Call("tend", queue=queue) for queue in map(queue_of, tags) if queue)
+                )
+            except ClientError as error:
+                log.error("cannot tend queues", cause=str(error))
+            await self.due_alarm.wait()

@@ -1,0 +1,56 @@
+"""Renews this node's lease, and revokes the leases that stand still."""
+
+import asyncio
+from collections.abc import Callable
+
+import structlog
+
+from broker.store.commit import CommitLoop
+from broker.store.timing import Alarm
+
+log = structlog.get_logger()
+
+_RENEWALS_PER_PERIOD = 5
+
+
+class LeaseWatch:
+    def __init__(self, commits: CommitLoop, period: float, on_lapsed: Callable[[set[str]], None]) -> None:
+        self.alarm = Alarm(period / _RENEWALS_PER_PERIOD)
+        self._commits = commits
+        self._period = period
+        self._on_lapsed = on_lapsed
+        self._still_since: dict[tuple[str, int], float] = {}  # by lease and beat
+        self._last_look = 0.0
+
+    async def run(self) -> None:
+        while True:
+            await self._look()
+            await self.alarm.wait()
+
+    async def revoke_others(self) -> set[str]:
+        """For a node that knows itself to be the only one. Returns the leases to be cleared."""
+        beats, lapsed = await self._renew()
+        for lease in beats:
+            await self._commits.call("revoke", lease=lease, beat=False)
+        return lapsed.union(beats)
+
+    async def _renew(self) -> tuple[dict[str, int], set[str]]:
+        nodes, lapsed = await self._commits.call("renew")
+        beats = {lease.decode(): int(beat) for lease, beat in zip(nodes[::2], nodes[1::2], strict=True)}
+        beats.pop(self._commits.lease.id, None)
+        return beats, {lease.decode() for lease in lapsed}
+
+    async def _look(self) -> None:
+        beats, lapsed = await self._renew()
+        now = asyncio.get_running_loop().time()
+        # After a gap the others may have been as unable to reach Redis as this node was.
+        if now - self._last_look > self._period / 2:
+            self._still_since.clear()
+        self._last_look = now
+        self._still_since = {seen: self._still_since.get(seen, now) for seen in beats.items()}
+        for (lease, beat), since in self._still_since.items():
+            if now - since >= self._period and await self._commits.call("revoke", lease=lease, beat=beat):
+                log.warning("lease lapsed", lease=lease, effect="its messages are requeued")
+                lapsed.add(lease)
+        if lapsed:
+            self._on_lapsed(lapsed)

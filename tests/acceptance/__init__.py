@@ -1,0 +1,1 @@
+"""What users of ActiveMQ Classic rely on over STOMP, as black-box tests."""
