@@ -1,0 +1,46 @@
+"""A queue's name goes into its keys and comes back out."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from broker.model.destination import Destination, Kind
+from broker.store.keys import Keys, queue_of, tag_of
+
+PIECES = st.sampled_from(["{", "}", "~", "%", "7B", "7D", "7E", "25", "/", ":", *map(str, Kind)])
+NAMES = st.lists(PIECES | st.text(min_size=1, max_size=2), min_size=1, max_size=8).map("".join)
+QUEUES = st.builds(Destination, st.sampled_from(Kind), NAMES)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
+
+
+@seeded
+@given(QUEUES)
+def test_a_tag_has_no_braces_and_leads_back_to_its_queue(queue):
+    tag = tag_of(queue)
+
+    assert not {"{", "}"} & set(tag)
+    assert queue_of(tag.encode()) == queue
+
+
+@seeded
+@given(NAMES.map(str.encode) | st.binary(max_size=8))
+def test_a_queue_has_one_tag_only(tag):
+    queue = queue_of(tag)
+
+    assert queue is None or tag_of(queue).encode() == tag
+
+
+@seeded
+@given(QUEUES)
+def test_keys_lead_back_to_their_queue_within_their_namespace(queue):
+    keys = Keys("hb")
+    ready, pending = keys.queue(queue).ready.encode(), keys.pending(queue, "lease.1").encode()
+
+    assert keys.parse(ready) == ("queue", queue, "")
+    assert keys.parse(pending) == ("pending", queue, "lease.1")
+    assert Keys("other").parse(ready) is None
+
+
+@pytest.mark.parametrize("name", ["orders", "a/b.c", "50% off", "a~b", "größe"])
+def test_native_producers_can_write_ordinary_names_as_they_are(name):
+    assert Keys("hb").queue(Destination(Kind.QUEUE, name)).ready == f"hb:queue:{{{name}}}"
