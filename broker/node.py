@@ -17,7 +17,7 @@ from twisted.internet.protocol import Factory
 
 from broker import __version__
 from broker.admin.http import site
-from broker.config import Settings
+from broker.config import Policies, Settings
 from broker.delivery.hub import Hub
 from broker.model.errors import StartupError
 from broker.stomp.sessions import Sessions
@@ -77,14 +77,15 @@ class Node:
             stack.push_async_callback(private.stop)
             url = await private.start()
 
-        store = Store(url, settings)
+        policies = Policies(settings.queues)
+        store = Store(url, settings, policies, self._spawn)
         stack.push_async_callback(store.server.close)
         await store.connect()
-        hub = Hub(settings, store)
+        hub = Hub(settings, policies, store)
         sessions = Sessions(hub)
-        stack.push_async_callback(self._drain, sessions, store)
-        await store.start(hub, self._spawn, alone=not settings.redis)
-        self._spawn(hub.feeds.poll())
+        stack.push_async_callback(self._drain, sessions, hub)
+        await store.start(hub, alone=not settings.redis)
+        hub.start()
 
         if settings.http_port:
             self._listen("HTTP", settings.http_port, site(lambda: store.commits.outage))
@@ -121,13 +122,14 @@ class Node:
             self._status = 1
             self._stop.set()
 
-    async def _drain(self, sessions: Sessions, store: Store) -> None:
+    async def _drain(self, sessions: Sessions, hub: Hub) -> None:
         for port in self._ports:
             port.stopListening()
         try:
             async with asyncio.timeout(0 if self._status else _DRAIN_PATIENCE):
                 await sessions.close()
-                await store.resign()
+                await hub.stop()
+                await hub.store.resign()
         except TimeoutError:
             log.warning("stopping without Redis", effect="held messages return when the lease lapses")
         await self._cancel_jobs()
@@ -136,6 +138,7 @@ class Node:
                 await sessions.wait_for_sockets()
 
     async def _cancel_jobs(self) -> None:
-        for job in self._jobs:
-            job.cancel()
-        await asyncio.gather(*self._jobs, return_exceptions=True)
+        while self._jobs:  # on Python 3.11 a library's `wait_for` can swallow a cancellation
+            for job in self._jobs:
+                job.cancel()
+            await asyncio.wait(self._jobs, timeout=0.1)

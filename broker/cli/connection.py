@@ -1,9 +1,11 @@
 """What `send` and `receive` share: their options, and a stomp.py connection that fails in one line."""
 
 import logging
+import math
 import os
 import queue
 import socket
+import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn, Self, TypeVar
@@ -16,6 +18,7 @@ from frames import Frame
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 _CONNECT_TIMEOUT = 10  # seconds
+_SIGNAL_CHECK = 0.1  # seconds
 _READ_SIZE = 2**20  # stomp.py copies an unfinished frame at each read, so small reads are slow
 # Headers that the commands set themselves.
 _OWN_HEADERS = ("destination", "receipt", "content-length")
@@ -106,10 +109,14 @@ class Connection:
 
     def read(self, timeout: float | None = None) -> Frame | None:
         """The broker's next frame, or None after `wake`."""
-        try:
-            frame = self._inbox.frames.get(timeout=timeout)
-        except queue.Empty:
-            raise click.ClickException(f"no STOMP answer from {self._address} in {timeout} s") from None
+        deadline = time.monotonic() + (timeout or math.inf)
+        while True:
+            # A signal that lands on stomp.py's thread is handled only when this one stops waiting.
+            with suppress(queue.Empty):
+                frame = self._inbox.frames.get(timeout=_SIGNAL_CHECK)
+                break
+            if time.monotonic() > deadline:
+                raise click.ClickException(f"no STOMP answer from {self._address} in {timeout} s")
         if self._inbox.failure and frame is self._inbox.failure:
             self._fail()
         return frame

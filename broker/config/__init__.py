@@ -1,6 +1,7 @@
 """One typed, immutable settings object, and where its values come from."""
 
 from broker.config.loading import load_settings
+from broker.config.policy import Policies
 from broker.config.settings import Settings
 
-__all__ = ["Settings", "load_settings"]
+__all__ = ["Policies", "Settings", "load_settings"]

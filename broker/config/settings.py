@@ -1,14 +1,12 @@
 """Every setting, with its type and default. docs/configuration.rst explains them."""
 
 import ipaddress
+import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
+from zoneinfo import ZoneInfo
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     SecretStr,
     field_validator,
@@ -16,20 +14,15 @@ from pydantic import (
 )
 
 from broker import __version__
+from broker.config.policy import PolicyTable
+from broker.config.table import AnyCase, Table
 from broker.model.units import Count, Duration, Size
 
 MOST_PREFETCH = 32_767  # ActiveMQ's limit
 
 _REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
-_AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Port = Annotated[Count, Field(le=65535)]
 _Positive = Field(gt=0)
-
-
-class Table(BaseModel):
-    """A table of the config file."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
 
 
 class Settings(Table):
@@ -38,6 +31,7 @@ class Settings(Table):
     port: Annotated[_Port, _Positive] = 61613
     http_port: _Port = 8161
     allow_anonymous: bool = False
+    broker_name: str = Field("localhost", pattern=r"^[\w.-]+$")
     server_name: str = Field(f"Hoofbeat/{__version__} (ActiveMQ compatible)", pattern=r"^[ -~]+$")
 
     # Redis
@@ -47,14 +41,17 @@ class Settings(Table):
     lease: Annotated[Duration, Field(ge=1)] = 5
 
     # The private Redis, which runs when `redis` is not set
-    data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Path("hoofbeat-data")
-    fsync: Annotated[Literal["always", "everysec", "no"], _AnyCase] = "always"
-    max_memory: Size | None = None  # half of the machine's
+    data_dir: Path = Path("hoofbeat-data")
+    fsync: Annotated[Literal["always", "everysec", "no"], AnyCase] = "always"
+    max_memory: Annotated[Size, Field(ge=2 * 2**20)] | None = None  # half of the machine's
 
     # Delivery
     prefetch: Annotated[Count, Field(gt=0, le=MOST_PREFETCH)] = 1000
     prefetch_size: Size = 16 * 2**20
     idle_queue_time: Annotated[Duration, _Positive] = 15
+    reply_style: Annotated[Literal["activemq", "rabbitmq"], AnyCase] = "activemq"
+    timezone: ZoneInfo = ZoneInfo("UTC")
+    queues: tuple[PolicyTable, ...] = ()
 
     # Limits on a connection
     max_body_size: Annotated[Size, Field(le=256 * 2**20)] = 16 * 2**20
@@ -68,13 +65,20 @@ class Settings(Table):
     heartbeat_grace: float = Field(3, ge=1, allow_inf_nan=False)
 
     # Logs
-    log_format: Annotated[Literal["text", "json"], _AnyCase] = "text"
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
+    log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
 
     @field_validator("host")
     @classmethod
     def _check_host(cls, host: str) -> str:
         return "127.0.0.1" if host.lower() == "localhost" else str(ipaddress.ip_address(host.strip("[]")))
+
+    @field_validator("data_dir", mode="before")
+    @classmethod
+    def _check_data_dir(cls, folder: object) -> object:
+        if isinstance(folder, str) and not folder.strip():
+            raise ValueError("name a folder")
+        return os.path.expanduser(folder) if isinstance(folder, str) else folder
 
     @field_validator("redis")
     @classmethod

@@ -1,23 +1,27 @@
 """What one connection can do. Every method is synchronous, and records its work in the lane."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
-from broker.config import Settings
+from broker.config import Policies, Settings
+from broker.delivery.advisories import Advisories
+from broker.delivery.deliveries import Deliveries
 from broker.delivery.feeds import Feeds
 from broker.delivery.holdings import Holdings
-from broker.delivery.options import AckMode, SubscriptionOptions
+from broker.delivery.names import Names
+from broker.delivery.options import Durable, SubscriptionOptions
 from broker.delivery.outlet import Outlet, Sink
+from broker.delivery.publisher import Publisher, Sender
+from broker.delivery.sources import Sources
 from broker.delivery.subscription import Delivery, Subscription
-from broker.delivery.taps import QueueTap, Taps
-from broker.delivery.transactions import Transaction, Transactions
+from broker.delivery.taps import Taps
+from broker.delivery.topics import Lag, Topics
+from broker.delivery.transactions import Transactions
+from broker.delivery.wildcards import Wildcards
 from broker.model.destination import Destination
-from broker.model.errors import ClientError, quoted
-from broker.model.fate import CONSUME, DeadLetter, Fate
+from broker.model.errors import ClientError
 from broker.model.message import Message
-from broker.model.retry import RetryRule
-from broker.store import envelope
-from broker.store.envelope import Envelope, Flag
 from broker.store.store import Store
 
 
@@ -25,115 +29,120 @@ class Surroundings(Protocol):
     """What a node's clients share."""
 
     settings: Settings
+    policies: Policies
     store: Store
     feeds: Feeds
-
-    def retry_rule(self, queue: Destination) -> RetryRule: ...
+    topics: Topics
+    wildcards: Wildcards
+    publisher: Publisher
+    advisories: Advisories
 
     def flush_soon(self, outlet: Outlet) -> None: ...
+
+    def is_open(self, client: "Client") -> bool: ...
 
     def forget(self, client: "Client") -> None: ...
 
 
 class Client:
     def __init__(self, connection_id: str, outlet: Outlet, hub: Surroundings) -> None:
+        commits = hub.store.commits
         self.id = connection_id
-        self.lane = hub.store.commits.lane(self)
+        self.client_id = self.user = ""
+        self.lane = commits.lane(self)
+        self.names = Names(connection_id, self.lane, commits)
+        self.lag = Lag(outlet.fail)
+        self.subscriptions: set[Subscription] = set()  # until they are spent
         self._outlet = outlet
         self._hub = hub
-        self._subscriptions: set[Subscription] = set()  # until they are spent
-        self._awaiting_drain: set[Subscription] = set()
+        self._sender = Sender(self.lane, connection_id)
+        self._durables: set[Durable] = set()  # in use, and not shared
         self._holdings = Holdings(connection_id)
         self._transactions = Transactions(hub.settings)
-        self._taps = Taps(self.lane, hub.store.commits.lease, hub.feeds, self._receive, outlet.fail)
+        self._deliveries = Deliveries(
+            self._holdings, self._transactions, self.lane, hub.policies, self._wind_up
+        )
+        self._taps = Taps(self.lane, commits.lease, hub.feeds, self._deliveries.claimed, outlet.fail)
+        self._sources = Sources(
+            hub.store,
+            hub.topics,
+            hub.wildcards,
+            hub.advisories,
+            self._sender,
+            outlet,
+            self._taps,
+            self._deliveries,
+            self.lag,
+        )
+
+    def introduce(self, user: str, client_id: str) -> None:
+        self.user = user
+        self.client_id = self._sender.client_id = client_id
+        if client_id:
+            self.names.take_client_id(client_id)
+            self.lane.later(self._announce)
+        else:
+            self._announce()
+
+    def _announce(self) -> None:
+        if self._hub.is_open(self):
+            self._hub.advisories.connection_opened(self)
 
     # Sending
 
-    def send(self, destination: Destination, message: Message, transaction: str | None = None) -> None:
+    def send(
+        self, destinations: Sequence[Destination], message: Message, transaction: str | None = None
+    ) -> None:
         if transaction is None:
-            self.lane.publish(destination, envelope.pack(message, next(self._hub.store.message_ids)))
+            self._hub.publisher.send(self._sender, destinations, message)
         else:
-            self._transactions.add_send(transaction, destination, message)
+            self._transactions.add_send(transaction, destinations, message)
 
     # Subscribing
 
     def subscribe(self, options: SubscriptionOptions, sink: Sink) -> Subscription:
-        settings = self._hub.settings
-        if len(self._subscriptions) >= settings.max_subscriptions:
-            limit = settings.max_subscriptions
+        settings, advisories = self._hub.settings, self._hub.advisories
+        if len(self.subscriptions) >= (limit := settings.max_subscriptions):
             raise ClientError(f"a connection may have {limit} subscriptions (max_subscriptions)")
         subscription = Subscription(options, sink, self._outlet, settings.prefetch_size)
-        self._subscriptions.add(subscription)
-        self._taps.open(subscription, options.destination)
+        if (durable := options.durable) and not durable.shared:
+            if durable in self._durables:
+                raise ClientError("the durable subscription is already in use on this connection")
+            self._durables.add(durable)
+            subscription.on_stop.append(partial(self._durables.remove, durable))
+        self.subscriptions.add(subscription)
+        self._sources.open(subscription)
+        advisories.consumer_changed(self, subscription)
+        subscription.on_stop.append(partial(advisories.consumer_changed, self, subscription))
         return subscription
 
     def unsubscribe(self, subscription: Subscription, *, drain: bool = False) -> None:
         """With `drain`, it keeps what it holds until that is acknowledged or it is unsubscribed again."""
-        subscription.active = False
+        subscription.stop()
         if not (drain or subscription.auto):
-            subscription.keeps_held = False
-            self._disown(subscription.let_go_of_all())
+            self._deliveries.disown(subscription)
         self._wind_up(subscription)
 
-    def _disown(self, deliveries: Iterable[Delivery]) -> None:
-        for delivery in deliveries:
-            self._holdings.remove(delivery)
-            delivery.subscription.unwanted.append(delivery)
+    def remove_durable(self, durable: Durable) -> None:
+        for subscription in [each for each in self.subscriptions if each.options.durable == durable]:
+            self.unsubscribe(subscription)
+        self._sources.remove_durable(durable)
 
     def _wind_up(self, subscription: Subscription) -> None:
         self._taps.wind_up(subscription)
-        if subscription.is_spent and subscription in self._subscriptions:
-            self._subscriptions.remove(subscription)
+        if subscription.is_spent and subscription in self.subscriptions:
+            self.subscriptions.remove(subscription)
             subscription.sink.close()
-
-    # Receiving
-
-    def _receive(self, tap: QueueTap, items: list[bytes]) -> None:
-        subscription, pending = tap.subscription, tap.pending
-        envelopes = list(map(envelope.unpack, items))
-        deliveries = self._holdings.issue(subscription, envelopes)
-        for delivery in deliveries:
-            pending.add(delivery)
-        if not subscription.active:
-            subscription.unwanted += deliveries
-            return
-        fit, tokens = [], []
-        for message, delivery in zip(envelopes, deliveries, strict=True):
-            if message.flags and (fate := self._objection(pending.queue, message)):
-                self.lane.settle(delivery, fate, promised=False)
-                continue
-            fit.append(message)
-            subscription.hold(delivery)
-            if not subscription.auto:
-                self._holdings.add(delivery)
-                tokens.append(delivery.token)
-        if fit:
-            subscription.sink.deliver(pending.queue, fit, tokens)
-            self._hub.flush_soon(self._outlet)
-            if subscription.auto:
-                self._awaiting_drain.add(subscription)
-
-    def _objection(self, queue: Destination, message: Envelope) -> Fate | None:
-        """What to do with a claimed message instead of delivering it."""
-        dead_letters = self._hub.retry_rule(queue).dead_letters
-        if dead_letters and message.flags & Flag.DAMAGED:
-            return DeadLetter(dead_letters, "malformed: the item began like an envelope and was not one")
-        return None
 
     @property
     def has_unwritten_messages(self) -> bool:
-        return bool(self._awaiting_drain)
+        return bool(self._deliveries.unwritten)
 
     def drained(self, *, was_congested: bool) -> None:
         """Everything delivered so far has been written to the socket."""
-        written, self._awaiting_drain = self._awaiting_drain, set()
-        for subscription in written:
-            for delivery in subscription.let_go_of_all():
-                self.lane.settle(delivery, CONSUME, promised=False)
-            if not subscription.active:
-                self._wind_up(subscription)
+        self._deliveries.written()
         if was_congested:
-            for subscription in self._subscriptions:
+            for subscription in list(self.subscriptions):
                 subscription.wake()
 
     # Acknowledging
@@ -142,43 +151,10 @@ class Client:
         return self._holdings.find(name, among)
 
     def ack(self, delivery: Delivery | None, transaction: str | None) -> None:
-        self._answer(delivery, transaction, None)
+        self._deliveries.answer(delivery, transaction, None)
 
     def nack(self, delivery: Delivery | None, transaction: str | None, *, requeue: bool) -> None:
-        self._answer(delivery, transaction, requeue)
-
-    def _answer(self, named: Delivery | None, transaction_name: str | None, requeue: bool | None) -> None:
-        transaction = None if transaction_name is None else self._transactions[transaction_name]
-        if named is None:
-            return  # real clients ACK twice, or too late, and should not lose the connection for it
-        subscription = named.subscription
-        if self._transactions.deciding:
-            self._reopen(named, transaction)
-        cumulative = subscription.options.ack is AckMode.CUMULATIVE
-        for delivery in subscription.held_up_to(named) if cumulative else (named,):
-            fate = CONSUME if requeue is None else self._fate_after_nack(delivery, requeue)
-            subscription.let_go(delivery)
-            if transaction:
-                self._transactions.add_verdict(transaction, delivery, fate)
-            else:
-                self._holdings.remove(delivery)
-                self.lane.settle(delivery, fate, promised=True)
-        if not subscription.active and subscription.is_spent:
-            self._wind_up(subscription)
-
-    def _reopen(self, delivery: Delivery, transaction: Transaction | None) -> None:
-        """Make way for a second answer to a delivery that an open transaction has answered."""
-        if earlier := self._transactions.deciding.get(delivery):
-            if transaction not in (None, earlier):
-                raise ClientError(f"the message is already answered in transaction {quoted(earlier.name)}")
-            self._transactions.withdraw_verdict(delivery)
-            delivery.subscription.hold(delivery)
-            if delivery.subscription.options.ack is AckMode.CUMULATIVE:
-                delivery.subscription.restore_order()
-
-    def _fate_after_nack(self, delivery: Delivery, requeue: bool) -> Fate:
-        rule = delivery.subscription.options.adjust(self._hub.retry_rule(delivery.pending.queue))
-        return rule.after_nack(delivery.nacks, requeue=requeue)
+        self._deliveries.answer(delivery, transaction, requeue)
 
     # Transactions
 
@@ -189,37 +165,30 @@ class Client:
         transaction = self._transactions.end(name)
         with self.lane.atomic():
             for delivery, fate in transaction.verdicts.items():
-                self._holdings.remove(delivery)
-                self.lane.settle(delivery, fate, promised=True)
-            for destination, message in transaction.sends:
-                self.send(destination, message)
+                self._deliveries.settle(delivery, fate)
+            for destinations, message in transaction.sends:
+                self.send(destinations, message)
         for subscription in {delivery.subscription for delivery in transaction.verdicts}:
             if subscription.is_spent:
                 self._wind_up(subscription)
 
     def abort(self, name: str) -> None:
-        """What it answered stays with its consumer, to be answered again."""
-        if name not in self._transactions:
-            return
-        deliveries = self._transactions.end(name).verdicts
-        for delivery in deliveries:
-            delivery.subscription.hold(delivery)
-        for subscription in {delivery.subscription for delivery in deliveries}:
-            subscription.restore_order()
-            if not subscription.keeps_held:
-                self.unsubscribe(subscription)
+        if name in self._transactions:
+            self._deliveries.take_back(self._transactions.end(name).verdicts)
 
     # Ending
 
     def stop(self) -> None:
         """Deliver nothing more."""
-        for subscription in self._subscriptions:
-            subscription.active = False
+        for subscription in self.subscriptions:
+            subscription.stop()
 
     def close(self) -> None:
         self.stop()
-        self._awaiting_drain.clear()
+        self._deliveries.unwritten.clear()
         self._taps.close()
+        self.names.give_back()
+        self._hub.advisories.connection_closed(self)
         self._hub.forget(self)
 
     def change_lease(self) -> None:
@@ -228,6 +197,7 @@ class Client:
         if any(isinstance(entry, Delivery) and not entry.subscription.auto for entry in held):
             self._outlet.fail("the broker lost its place in Redis; unacknowledged messages were requeued")
         else:
+            self.names.take_again()
             self._taps.reattach()
 
     # The lane's owner

@@ -1,136 +1,199 @@
-"""One queue as this node consumes it: who is next, and when to ask Redis."""
+"""One queue as this node consumes it: when to ask Redis, and for what."""
 
 import asyncio
 import heapq
 import itertools
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Any
 
+from broker.delivery.chooser import Bookmarks, Choice, Chooser
+from broker.delivery.rota import Rota, Tap, Tier
 from broker.delivery.subscription import Subscription
 from broker.model.destination import Destination
-from broker.store.batch import Step
-from broker.store.pending import PendingList
-from broker.store.steps import Claim, Claimed, Taker, Want
+from broker.store import claims
+from broker.store.batch import Batch, Op, Step
+from broker.store.claims import Claimed, Items, Peeked, Request, Standing, Taker, Want, Window
 
 # A claim names only as many consumers as it is likely to have messages for.
 _FEWEST_TAKERS, _MOST_TAKERS = 8, 256
 _RIVALS_PATIENCE = 0.1  # seconds that messages are left for other nodes
 
 
-class Tap(Protocol):
-    """One subscription's place at one queue."""
-
-    subscription: Subscription
-
-    @property
-    def pending(self) -> PendingList: ...
-
-    def receive(self, items: list[bytes]) -> None: ...
-
-    def fail(self, reason: str) -> None: ...
-
-
 class Feed:
     def __init__(self, queue: Destination, schedule: Callable[["Feed"], None]) -> None:
         self.queue = queue
-        self.taps: set[Tap] = set()
-        self._schedule = schedule  # asks for `claim` to be called for the next batch
-        self._hungry: OrderedDict[Tap, None] = OrderedDict()  # longest unserved first
+        self.rota = Rota(self._on_hungry)
+        self._schedule = schedule  # asks for `steps` to be called for the next batch
         self._may_have_messages = True
         self._breadth = _FEWEST_TAKERS
+        self._reserved: list[tuple[Subscription, int]] = []  # credit that the batch in flight may use
+        # For selectors and groups.
+        self._has_groups = False
+        self._chooser = Chooser()
+        self._choice: Choice | None = None  # made, and not yet taken
+        self._look_is_void = False
+        # For sharing with other nodes.
         self._contested = False
-        self._posted = Want()
-        self._insist_at: int | None = None
+        self._posted: Want | None = None
+        self._insist_at = -1
         self._insistence: asyncio.TimerHandle | None = None
 
+    @property
+    def _is_choosy(self) -> bool:
+        return self._has_groups or self.rota.selective > 0
+
     def add(self, tap: Tap) -> None:
-        self.taps.add(tap)
-        self._hungry[tap] = None
+        self.rota.add(tap)
         self.stir()
 
     def remove(self, tap: Tap) -> None:
-        self.taps.discard(tap)
-        self._hungry.pop(tap, None)
-        self._schedule_if_useful()
+        self.rota.remove(tap)
+        self._chooser.forget(tap)
+        self.stir()
 
     def stir(self) -> None:
         self._may_have_messages = True
         self._schedule_if_useful()
 
-    def _offer(self, tap: Tap) -> None:
-        if tap in self.taps:
-            self._hungry[tap] = None
-            self._schedule_if_useful()
+    def abandon_batch(self) -> None:
+        """The batch in flight will have no results."""
+        self._release_credit()
+        self._chooser.rewinds, self._choice, self._posted = -1, None, None
 
-    def _want(self) -> Want:
-        return Want(weight=len(self._hungry))
-
-    def _has_news_for_rivals(self) -> bool:
-        return self._contested and bool(self._hungry) != bool(self._posted.weight)
+    def _on_hungry(self) -> None:
+        self._may_have_messages |= self._is_choosy
+        self._schedule_if_useful()
 
     def _schedule_if_useful(self) -> None:
-        if (self._hungry and self._may_have_messages) or self._has_news_for_rivals():
+        wants_more = (self._may_have_messages or self._chooser.behind) and self.rota.tiers()
+        if wants_more or self._choice or self._has_news_for_rivals():
             self._schedule(self)
 
-    def _park(self, tap: Tap) -> None:
-        del self._hungry[tap]
-        tap.subscription.starved.append(partial(self._offer, tap))
+    def _has_news_for_rivals(self) -> bool:
+        if self._posted is None:
+            return True
+        if not (self._contested or self._posted.exclusive):
+            return False
+        want, posted = self.rota.want(), self._posted
+        return bool(want.weight) != bool(posted.weight) or want[1:3] != posted[1:3]
+
+    def steps(self, most: int, size: int) -> list[Step]:
+        if self._is_choosy:
+            steps = self._take_and_peek()
+        else:
+            self._choice = None
+            self._chooser.behind.clear()
+            taps = self._next_taps() if self._may_have_messages else []
+            steps = [self._claim(taps, most, size)] if taps else []
+        if not steps and self._has_news_for_rivals():
+            steps = [self._claim([], 0, 0)]
+        self._insist_at = -1
+        return steps
+
+    def _request(self, arguments: Callable[[Batch], Op], on_result: Callable[..., None]) -> Step:
+        def conclude(standing: Standing, *results: Any) -> None:
+            self._release_credit(then=partial(on_result, standing, *results))
+            self._contested = bool(standing.contested)
+            self._schedule_if_useful()
+
+        self._posted = self.rota.want()
+        want = self._posted._replace(insist_at=self._insist_at)
+        return Request(self.queue, want, arguments, conclude, self._refuse)
+
+    def _reserve(self, tap: Tap, count: int) -> None:
+        tap.subscription.reserved += count
+        self._reserved.append((tap.subscription, count))
+
+    def _release_credit(self, then: Callable[[], None] = lambda: None) -> None:
+        reserved, self._reserved = self._reserved, []
+        for subscription, count in reserved:
+            subscription.reserved -= count
+        then()
+        for subscription, _ in reserved:
+            subscription.wake()
+
+    def _refuse(self, reason: str) -> None:
+        self._release_credit()
+        for tap in list(self.rota.taps):
+            tap.fail(reason)
+
+    def _leave_for_rivals(self, standing: Standing) -> None:
+        def insist() -> None:
+            self._insistence, self._insist_at = None, standing.dispatched
+            self.stir()
+
+        if not self._insistence:
+            self._insistence = asyncio.get_running_loop().call_later(_RIVALS_PATIENCE, insist)
+
+    # Plain claims
 
     def _next_taps(self) -> list[Tap]:
         """The least loaded of those whose turn is near."""
-        while True:
-            near = list(itertools.islice(self._hungry, 2 * self._breadth))
-            full = [tap for tap in near if not tap.subscription.credit]
-            for tap in full:
-                self._park(tap)
-            if not full:
+        while tiers := self.rota.tiers():
+            near = list(itertools.islice(tiers[0], 2 * self._breadth))
+            if not sum(map(self.rota.park_if_full, near)):
                 return heapq.nsmallest(self._breadth, near, key=lambda tap: len(tap.subscription.unacked))
+        return []
 
-    def claim(self, most: int, size: int) -> Step | None:
-        taps = self._next_taps()
-        if not taps and not self._has_news_for_rivals():
-            return None
-        self._may_have_messages &= not taps
-        self._posted = self._want()
-        insist_at, self._insist_at = self._insist_at, None
-        return Claim(
-            self.queue,
-            [Taker(tap.pending, tap.subscription.credit, tap.subscription.credit_size) for tap in taps],
-            self._posted,
-            most=most,
-            size=size,
-            insist_at=insist_at,
-            on_claimed=partial(self._hand_out, taps),
-            on_refused=partial(self._refuse, taps),
-        )
-
-    def _hand_out(self, taps: list[Tap], claimed: Claimed) -> None:
-        served = 0
-        for tap, items in zip(taps, claimed.items, strict=True):
-            if isinstance(items, int):
-                tap.fail("Redis no longer knows this subscription; what it held may be delivered again")
-            elif items:
-                served += 1
-                tap.receive(items)
-                if tap in self._hungry:
-                    self._hungry.move_to_end(tap)
-                    if not tap.subscription.credit:
-                        self._park(tap)
-        self._breadth = min(max(_FEWEST_TAKERS, (4 if claimed.left else 2) * served), _MOST_TAKERS)
-        self._contested = bool(claimed.contested)
-        self._may_have_messages |= bool(claimed.left or (claimed.withheld and not self._hungry))
-        if claimed.withheld and not self._insistence:
-            loop = asyncio.get_running_loop()
-            self._insistence = loop.call_later(_RIVALS_PATIENCE, self._insist, claimed.dispatched)
-        self._schedule_if_useful()
-
-    def _insist(self, dispatched: int) -> None:
-        self._insistence, self._insist_at = None, dispatched
-        self.stir()
-
-    def _refuse(self, taps: list[Tap], reason: str) -> None:
+    def _claim(self, taps: list[Tap], most: int, size: int) -> Step:
+        takers = []
         for tap in taps:
-            tap.fail(reason)
-        self.stir()
+            takers.append(Taker(tap.pending, tap.credit, tap.subscription.credit_size))
+            self._reserve(tap, takers[-1].most)
+        self._may_have_messages &= not taps
+        return self._request(partial(claims.claim, takers, most, size), partial(self._on_claimed, taps))
+
+    def _on_claimed(self, taps: list[Tap], standing: Standing, *results: Any) -> None:
+        claimed = Claimed(*results)
+        served = self.rota.hand_out(taps, claimed.items)
+        self._breadth = min(max(_FEWEST_TAKERS, (4 if claimed.left else 2) * served), _MOST_TAKERS)
+        self._has_groups |= bool(claimed.met_group)
+        if taps:
+            self._may_have_messages |= bool(claimed.left)
+            if claimed.withheld:
+                self._leave_for_rivals(standing)
+
+    # Choosy claims
+
+    def _hungry_tiers(self) -> list[Tier]:
+        for tier in self.rota.tiers():
+            for tap in list(tier):
+                self.rota.park_if_full(tap)
+        return self.rota.tiers()
+
+    def _take_and_peek(self) -> list[Step]:
+        chooser, steps, tiers = self._chooser, [], self._hungry_tiers()
+        choice, self._choice, self._look_is_void = self._choice, None, False
+        if choice and all(tap in self.rota.taps and tap.credit >= n for tap, n in choice.counts.items()):
+            for tap, count in choice.counts.items():
+                self._reserve(tap, count)
+            take = partial(
+                claims.take, [Taker(tap.pending) for tap in choice.takers], choice.picks, chooser.rewinds
+            )
+            steps.append(self._request(take, partial(self._on_taken, choice)))
+        elif choice:
+            chooser.undo(choice)
+        if self._may_have_messages:
+            self._may_have_messages = False
+            chooser.behind.update((tap, None) for tier in tiers for tap in tier)
+        if (bookmarks := chooser.next_bookmarks(tiers)) is not None:
+            peek = partial(claims.peek, bookmarks, chooser.rewinds, chooser.width)
+            steps.append(self._request(peek, partial(self._on_peeked, bookmarks)))
+        return steps
+
+    def _on_taken(self, choice: Choice, standing: Standing, portions: list[Items]) -> None:
+        self.rota.hand_out(list(choice.takers), portions)
+        if sum(len(items) for items in portions if isinstance(items, list)) < len(choice.picks):
+            self._chooser.undo(choice)
+            self._look_is_void = True  # the look that follows in this batch began too far on
+
+    def _on_peeked(self, asked: Bookmarks, standing: Standing, *results: Any) -> None:
+        if self._look_is_void:
+            return
+        share, rewinds, more, windows = results
+        peeked = Peeked(share, rewinds, bool(more), [Window(*window) for window in windows])
+        choice = self._chooser.choose(asked, peeked, self._hungry_tiers())
+        self._choice = choice if choice.picks else None
+        if choice.withheld:
+            self._leave_for_rivals(standing)

@@ -5,7 +5,8 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable
 
-from broker.delivery.feed import Feed, Tap
+from broker.delivery.feed import Feed
+from broker.delivery.rota import Tap
 from broker.model.destination import Destination
 from broker.store.batch import Step
 
@@ -19,6 +20,7 @@ class Feeds:
         self._wake = wake
         self._feeds: OrderedDict[Destination, Feed] = OrderedDict()  # longest unpolled first
         self._scheduled: OrderedDict[Feed, None] = OrderedDict()
+        self._in_flight: list[Feed] = []
 
     def add(self, queue: Destination, tap: Tap) -> None:
         if queue not in self._feeds:
@@ -28,13 +30,13 @@ class Feeds:
     def remove(self, queue: Destination, tap: Tap) -> None:
         if feed := self._feeds.get(queue):
             feed.remove(tap)
-            if not feed.taps:
+            if not feed.rota.taps:
                 del self._feeds[queue]
                 self._scheduled.pop(feed, None)
 
     def clear(self) -> None:
         for queue, feed in list(self._feeds.items()):
-            for tap in list(feed.taps):
+            for tap in list(feed.rota.taps):
                 self.remove(queue, tap)
 
     def stir(self, queue: Destination) -> None:
@@ -46,8 +48,9 @@ class Feeds:
             feed.stir()
 
     def _schedule(self, feed: Feed) -> None:
-        self._scheduled[feed] = None
-        self._wake()
+        if feed.rota.taps:
+            self._scheduled[feed] = None
+            self._wake()
 
     def claims(self, fed: set[Destination]) -> list[Step]:
         for queue in fed:
@@ -56,8 +59,12 @@ class Feeds:
         feeds = [self._scheduled.popitem(last=False)[0] for _ in range(count)]
         if self._scheduled:
             self._wake()
-        claims = (feed.claim(_MOST_MESSAGES // count, _MOST_BYTES // count) for feed in feeds)
-        return [claim for claim in claims if claim]
+        self._in_flight = feeds
+        return [step for feed in feeds for step in feed.steps(_MOST_MESSAGES // count, _MOST_BYTES // count)]
+
+    def abandon_batch(self) -> None:
+        for feed in self._in_flight:
+            feed.abandon_batch()
 
     async def poll(self) -> None:
         """Notices from Redis can be missed or forbidden, so each queue is also looked at now and then."""

@@ -23,10 +23,11 @@ class Holdings:
             for envelope, number in zip(envelopes, self._numbers, strict=False)
         ]
 
-    def add(self, delivery: Delivery) -> None:
-        self._by_token[delivery.token] = delivery
+    def add(self, deliveries: list[Delivery]) -> None:
+        self._by_token.update({delivery.token: delivery for delivery in deliveries})
         if self._by_message_id is not None:
-            self._by_message_id[delivery.message_id].append(delivery)
+            for delivery in deliveries:
+                self._by_message_id[delivery.message_id].append(delivery)
 
     def remove(self, delivery: Delivery) -> None:
         del self._by_token[delivery.token]

@@ -1,30 +1,56 @@
 """What a node's clients share, and where the store reports to."""
 
+import asyncio
 import itertools
 from typing import Any
 
-from broker.config import Settings
+from broker.config import Policies, Settings
+from broker.delivery.advisories import Advisories
 from broker.delivery.client import Client
 from broker.delivery.feeds import Feeds
 from broker.delivery.outlet import Outlet
+from broker.delivery.publisher import Publisher
+from broker.delivery.routes import Routes
+from broker.delivery.scheduler import Scheduler
+from broker.delivery.statistics import Statistics
+from broker.delivery.topics import Topics
+from broker.delivery.wildcards import Wildcards
 from broker.model.destination import Destination, Kind
-from broker.model.retry import RetryRule
+from broker.model.fate import Cause
 from broker.store.batch import Step
 from broker.store.envelope import new_incarnation
 from broker.store.keys import queue_of
 from broker.store.store import Store
 
-DEAD_LETTERS = Destination(Kind.QUEUE, "ActiveMQ.DLQ")
-
 
 class Hub:
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, policies: Policies, store: Store) -> None:
         self.settings = settings
+        self.policies = policies
         self.store = store
         self.feeds = Feeds(store.commits.wake)
+        self.topics = Topics(policies)
+        self.wildcards = Wildcards(store)
+        self._routes = Routes(policies)
+        self._scheduler = Scheduler(self, settings.timezone)
+        self.publisher = Publisher(store, self._routes, self.topics)
+        self.publisher.postpone = self._scheduler.postpone
+        self.publisher.handlers[Kind.STATISTICS] = Statistics(store, self.publisher, settings).request
+        self.advisories = Advisories(store, self._routes, self.publisher, settings)
         self._clients: set[Client] = set()
         self._connection_ids = map(f"{new_incarnation()}.{{}}".format, itertools.count(1))
         self._to_flush: dict[Outlet, None] = {}
+
+    def start(self) -> None:
+        self._scheduler.start()
+        self.store.spawn(self.feeds.poll())
+        self.store.spawn(self.wildcards.tidy_forever(self.settings.idle_queue_time))
+        self.store.spawn(self.advisories.publish_forever())
+
+    async def stop(self) -> None:
+        client = self._scheduler.stop()
+        while client and not client.lane.is_idle:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
 
     # For connections
 
@@ -33,14 +59,23 @@ class Hub:
         self._clients.add(client)
         return client
 
+    def is_open(self, client: Client) -> bool:
+        return client in self._clients
+
     def forget(self, client: Client) -> None:
         self._clients.discard(client)
 
-    def retry_rule(self, queue: Destination) -> RetryRule:
-        return RetryRule(1000, 60_000, 2, 6, None if queue == DEAD_LETTERS else DEAD_LETTERS)
-
     def flush_soon(self, outlet: Outlet) -> None:
+        """One socket write for each connection, whatever a batch or a relay had for it."""
+        if not self._to_flush:
+            asyncio.get_running_loop().call_soon(self.flush)
         self._to_flush[outlet] = None
+
+    def flush(self) -> None:
+        while self._to_flush:
+            outlets, self._to_flush = self._to_flush, {}
+            for outlet in outlets:
+                outlet.flush()
 
     # For the store
 
@@ -49,27 +84,42 @@ class Hub:
 
     def stir(self, queue: Destination) -> None:
         self.feeds.stir(queue)
+        self.wildcards.touched(queue)
 
     def stir_all(self) -> None:
         self.feeds.stir_all()
+        self.wildcards.note_gap()
+
+    def relayed(self, payload: bytes) -> None:
+        self.topics.relayed(payload)
 
     def hear(self, event: str, details: list[Any]) -> None:
+        commits = self.store.commits
         if event == "due":
             self.store.due_alarm.ring_within(details[0] / 1000)
-        elif event == "filled" and (queue := queue_of(details[0])):
-            self.feeds.stir(queue)
-
-    def batch_finished(self) -> None:
-        """One socket write for each connection, whatever the batch had for it."""
-        while self._to_flush:
-            outlets, self._to_flush = self._to_flush, {}
-            for outlet in outlets:
-                outlet.flush()
+        elif event == "bindings":
+            commits.bindings_version, afresh, changes = details
+            self._routes.apply(changes, afresh=afresh)
+            commits.advise = self._routes.has_advisory_listeners
+        elif not (queue := queue_of(details[0])):
+            return
+        elif event == "filled":
+            self.stir(queue)
+        elif event in ("created", "deleted"):
+            self.advisories.queue_changed(queue, exists=event == "created")
+        else:
+            _, message_id, buried = details
+            expired = event == Cause.EXPIRED
+            self.advisories.gave_up(
+                queue, message_id.decode(errors="replace"), expired=expired, buried=buried
+            )
 
     def reconnected(self, *, lease_changed: bool) -> None:
+        self.feeds.abandon_batch()
+        self.store.reconnected(lease_changed=lease_changed)
         if lease_changed:
             self.feeds.clear()
+            self.store.spawn(self.advisories.post_wants())
             for client in list(self._clients):
                 client.change_lease()
-        self.feeds.stir_all()
-        self.store.reconnected()
+        self.stir_all()

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from urllib.parse import quote
 
-from broker.model.destination import Destination
+from broker.delivery.selector import Selector
+from broker.model.destination import Destination, Kind
 from broker.model.retry import RetryRule
 
 
@@ -14,12 +16,46 @@ class AckMode(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Durable:
+    """A subscription that collects while nobody is connected."""
+
+    queue: Destination
+    shared: bool  # several consumers may use it at once, and it may have several topics
+
+    @staticmethod
+    def of_client(client_id: str, name: str) -> "Durable":
+        return Durable(_durable_queue("client", client_id, name), shared=False)
+
+    @staticmethod
+    def of_topic(topic: str, subscription_id: str) -> "Durable":
+        return Durable(_durable_queue("id", subscription_id, topic), shared=True)
+
+    @staticmethod
+    def named(name: str) -> "Durable":
+        return Durable(_durable_queue("shared", name), shared=True)
+
+
+def _durable_queue(*parts: str) -> Destination:
+    return Destination(Kind.DURABLE, "/".join(quote(part, safe=" :@") for part in parts))
+
+
+@dataclass(frozen=True, slots=True)
 class SubscriptionOptions:
-    destination: Destination
+    destinations: tuple[Destination, ...]
     ack: AckMode
     prefetch: int
     redelivery_delay_ms: int | None = None
     max_redeliveries: int | None = None
+    selector_text: str = ""
+    selector: Selector | None = None
+    exclusive: bool = False
+    priority: int = 0
+    no_local: bool = False
+    retroactive: bool = False
+    durable: Durable | None = None
+    browser: bool = False
+    since: int = 0  # a browser's, in ms since 1970
+    limit: int | None = None  # a browser's
 
     def adjust(self, rule: RetryRule) -> RetryRule:
         """A queue's rule, with this subscriber's overrides."""

@@ -1,10 +1,24 @@
 """What this layer needs of a connection."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Protocol
 
 from broker.model.destination import Destination
 from broker.store.envelope import Envelope
+
+
+class Shared(list[Envelope]):
+    """Messages that go to many subscribers, with the work that is the same for all."""
+
+    @cached_property
+    def headers(self) -> list[dict[str, str]]:
+        return [message.all_headers() for message in self]
+
+    @cached_property
+    def rendered(self) -> dict[object, list[bytes]]:
+        """For sinks to keep their encodings in."""
+        return {}
 
 
 class Sink(Protocol):
@@ -12,6 +26,8 @@ class Sink(Protocol):
 
     def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
         """Each token names a delivery in ACK and NACK. There are none in `auto` mode."""
+
+    def end_of_browsing(self) -> None: ...
 
     def close(self) -> None:
         """The subscription has stopped, and holds nothing."""

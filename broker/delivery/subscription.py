@@ -1,5 +1,6 @@
 """One subscription's credit, and the deliveries that it has not settled."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from broker.store.pending import Entry
 
 # In `auto` mode the socket sets the pace, and this much may be on its way to it.
 _AUTO_WINDOW, _AUTO_WINDOW_SIZE = 2000, 2**20
+_numbers = itertools.count(1)
 
 
 class Delivery(Entry):
@@ -29,7 +31,12 @@ class Delivery(Entry):
 class Subscription:
     def __init__(self, options: SubscriptionOptions, sink: Sink, outlet: Outlet, prefetch_size: int) -> None:
         self.options = options
+        self.number = next(_numbers)
         self.sink = sink
+        # A durable subscription's selector has been applied by the time messages are in its queue.
+        self.selector = None if options.durable else options.selector
+        self.on_stop: list[Callable[[], None]] = []
+        self.reserved = 0  # credit that claims in flight may use
         self.auto = options.ack is AckMode.AUTO
         self.active = True  # it wants more messages
         self.keeps_held = True  # what it holds may still be acknowledged
@@ -47,7 +54,7 @@ class Subscription:
         """How many more messages it can take."""
         if not self.active or self._outlet.congested or self.unacked_size >= self._window_size:
             return 0
-        return max(0, self._window - len(self.unacked))
+        return max(0, self._window - len(self.unacked) - self.reserved)
 
     @property
     def credit_size(self) -> int:
@@ -57,9 +64,17 @@ class Subscription:
     def is_spent(self) -> bool:
         return not (self.active or self.unacked or self.in_transactions)
 
-    def hold(self, delivery: Delivery) -> None:
-        self.unacked[delivery.token] = delivery
-        self.unacked_size += delivery.size
+    def stop(self) -> None:
+        self.active = False
+        actions, self.on_stop = self.on_stop, []
+        for action in actions:
+            action()
+
+    def hold(self, deliveries: list[Delivery]) -> None:
+        unacked = self.unacked
+        for delivery in deliveries:
+            unacked[delivery.token] = delivery
+            self.unacked_size += delivery.size
 
     def let_go(self, delivery: Delivery) -> None:
         del self.unacked[delivery.token]

@@ -14,6 +14,10 @@ from broker.store.lease import Lease
 from broker.store.pending import PendingList
 from broker.store.steps import Attach, Release
 
+OnItems = Callable[[Subscription, PendingList, list[bytes]], None]
+
+_LEAST_APPETITE = 16
+
 
 @dataclass(slots=True, eq=False)
 class Holder:
@@ -27,18 +31,28 @@ class Holder:
 class QueueTap:
     subscription: Subscription
     holder: Holder
-    on_items: Callable[["QueueTap", list[bytes]], None]
+    on_items: OnItems
     on_failure: Callable[[str], None]
+    roaming: bool  # a wildcard found it, and it is closed when idle
+    appetite: int  # the most it claims at once, if it shares its subscription's credit with others
+    used: bool = True
 
     @property
     def pending(self) -> PendingList:
         return self.holder.pending
 
+    @property
+    def credit(self) -> int:
+        return min(self.subscription.credit, self.appetite) if self.appetite else self.subscription.credit
+
     def receive(self, items: list[bytes]) -> None:
-        self.on_items(self, items)
+        self.used = True
+        if self.appetite:
+            self.appetite = max(_LEAST_APPETITE, 2 * len(items))
+        self.on_items(self.subscription, self.holder.pending, items)
 
     def fail(self, reason: str) -> None:
-        self.subscription.active = False
+        self.subscription.stop()
         self.on_failure(reason)
 
 
@@ -48,7 +62,7 @@ class Taps:
         lane: Lane,
         lease: Lease,
         feeds: Feeds,
-        on_items: Callable[[QueueTap, list[bytes]], None],
+        on_items: OnItems,
         on_failure: Callable[[str], None],
     ) -> None:
         self._lane = lane
@@ -62,22 +76,39 @@ class Taps:
     def pending_lists(self) -> list[PendingList]:
         return [holder.pending for holder in self._holders.values()]
 
-    def open(self, subscription: Subscription, queue: Destination) -> None:
-        if queue in self._of[subscription]:
+    def open(self, subscription: Subscription, queue: Destination, *, roaming: bool = False) -> None:
+        if not subscription.active or queue in self._of[subscription]:
             return
         if queue not in self._holders:
             self._holders[queue] = Holder(PendingList(queue, self._lease.id))
-        tap = QueueTap(subscription, self._holders[queue], self._on_items, self._on_failure)
+        appetite = _LEAST_APPETITE if roaming or len(subscription.options.destinations) > 1 else 0
+        tap = QueueTap(
+            subscription, self._holders[queue], self._on_items, self._on_failure, roaming, appetite
+        )
         tap.holder.taps.add(tap)
         self._of[subscription][queue] = tap
         self._attach(tap)
 
     def _attach(self, tap: QueueTap) -> None:
-        def join_feed() -> None:
-            if tap.subscription.active:
+        def join_feed() -> int:
+            if tap.subscription.active and tap in tap.holder.taps:
                 self._feeds.add(tap.pending.queue, tap)
+            return len(tap.holder.taps)
 
         self._lane.add(Attach(tap.pending, join_feed))
+
+    def close_idle(self, subscription: Subscription) -> list[Destination]:
+        """Close the roaming taps that have had nothing since the last call. Only for `Lane.later`."""
+        taps = self._of.get(subscription, {})
+        idle = {queue: tap for queue, tap in taps.items() if tap.roaming and not (tap.used or tap.pending)}
+        for tap in taps.values():
+            tap.used = False
+        for queue, tap in idle.items():
+            del taps[queue]
+            tap.holder.taps.remove(tap)
+            self._feeds.remove(queue, tap)
+        self._leave(list(idle.values()))
+        return list(idle)
 
     def reattach(self) -> None:
         """Start new pending lists under a new lease. The old ones are requeued with the old lease."""
@@ -100,11 +131,16 @@ class Taps:
         for delivery in sorted(unwanted, key=lambda delivery: (delivery.pending.holder, delivery.number)):
             if delivery.pending not in abandoned:
                 self._lane.settle(delivery, REQUEUE, promised=False)
+        self._leave(taps)
+
+    def _leave(self, taps: list[QueueTap]) -> None:
+        """For taps that their holders no longer list."""
         for tap in taps:
-            if tap.pending in abandoned:
-                self._release(self._holders.pop(tap.pending.queue), [tap])
-            else:
+            if tap.holder.taps:
                 self._feeds.remove(tap.pending.queue, tap)
+                self._attach(tap)  # for the count of consumers
+            else:
+                self._release(self._holders.pop(tap.pending.queue), [tap])
 
     def close(self) -> None:
         """Requeue everything, after the steps that are already in the lane."""

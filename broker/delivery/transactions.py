@@ -1,5 +1,6 @@
 """A connection's open transactions. Nothing in them reaches Redis before COMMIT."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from broker.config import Settings
@@ -16,7 +17,7 @@ _ENTRY_SIZE, _HEADER_SIZE = 256, 64
 @dataclass(slots=True, eq=False)
 class Transaction:
     name: str
-    sends: list[tuple[Destination, Message]] = field(default_factory=list)
+    sends: list[tuple[Sequence[Destination], Message]] = field(default_factory=list)
     verdicts: dict[Delivery, Fate] = field(default_factory=dict)
     size: int = 0
 
@@ -44,10 +45,10 @@ class Transactions:
             raise ClientError(f"transaction {quoted(name)} is not open")
         return self._open[name]
 
-    def add_send(self, name: str, destination: Destination, message: Message) -> None:
+    def add_send(self, name: str, destinations: Sequence[Destination], message: Message) -> None:
         headers = sum(len(key) + len(value) + _HEADER_SIZE for key, value in message.headers.items())
-        self._charge(self[name], headers + len(message.body))
-        self[name].sends.append((destination, message))
+        self._charge(self[name], (headers + len(message.body)) * len(destinations))
+        self[name].sends.append((destinations, message))
 
     def add_verdict(self, transaction: Transaction, delivery: Delivery, fate: Fate) -> None:
         self._charge(transaction, 0)
@@ -56,7 +57,10 @@ class Transactions:
         delivery.subscription.in_transactions += 1
 
     def withdraw_verdict(self, delivery: Delivery) -> None:
-        del self.deciding.pop(delivery).verdicts[delivery]
+        transaction = self.deciding.pop(delivery)
+        del transaction.verdicts[delivery]
+        transaction.size -= _ENTRY_SIZE
+        self._size -= _ENTRY_SIZE
         delivery.subscription.in_transactions -= 1
 
     def end(self, name: str) -> Transaction:

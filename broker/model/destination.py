@@ -6,6 +6,32 @@ from typing import NamedTuple
 
 class Kind(StrEnum):
     QUEUE = "queue"
+    TOPIC = "topic"
+    # A temporary name begins with its connection's secret token and a dot.
+    TEMP_QUEUE = "remote-temp-queue"
+    TEMP_TOPIC = "remote-temp-topic"
+    # Clients spell these two as a topic and a queue. Apart, they match no ordinary wildcard.
+    ADVISORY = "advisory"
+    STATISTICS = "statistics"
+    # Queues that clients cannot name.
+    DURABLE = "durable"
+    SYSTEM = "system"
+
+    @property
+    def is_stored(self) -> bool:
+        return self in _STORED
+
+    @property
+    def is_topic(self) -> bool:
+        return self in _TOPICS
+
+
+_STORED = frozenset({Kind.QUEUE, Kind.TEMP_QUEUE, Kind.DURABLE, Kind.SYSTEM})
+_TOPICS = frozenset({Kind.TOPIC, Kind.TEMP_TOPIC, Kind.ADVISORY})
+_SPELT_AS = {Kind.ADVISORY: Kind.TOPIC, Kind.STATISTICS: Kind.QUEUE}
+
+ADVISORY_PREFIX = "ActiveMQ.Advisory."
+STATISTICS_PREFIX = "ActiveMQ.Statistics."
 
 
 class Destination(NamedTuple):
@@ -13,4 +39,30 @@ class Destination(NamedTuple):
     name: str
 
     def __str__(self) -> str:
-        return f"/{self.kind}/{self.name}"
+        return f"/{_SPELT_AS.get(self.kind, self.kind)}/{self.name}"
+
+    @property
+    def path(self) -> str:
+        """A spelling for the broker's own use, from which `at` gets it back."""
+        return f"{self.kind}/{self.name}"
+
+    @staticmethod
+    def at(path: str) -> "Destination":
+        kind, _, name = path.partition("/")
+        return Destination(Kind(kind), name)
+
+
+def queue_named(name: str) -> Destination:
+    return Destination(Kind.STATISTICS if name.startswith(STATISTICS_PREFIX) else Kind.QUEUE, name)
+
+
+def topic_named(name: str) -> Destination:
+    return Destination(Kind.ADVISORY if name.startswith(ADVISORY_PREFIX) else Kind.TOPIC, name)
+
+
+def virtual_topic_of(queue: Destination) -> Destination | None:
+    """The topic, or pattern of topics, that a queue named Consumer.<group>.VirtualTopic.<name> collects."""
+    match queue.name.split(".", 3):
+        case ["Consumer", group, "VirtualTopic", rest] if queue.kind is Kind.QUEUE and group not in "*>":
+            return Destination(Kind.TOPIC, f"VirtualTopic.{rest}")
+    return None

@@ -1,6 +1,7 @@
 """What becomes of a message that a consumer stops holding."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from broker.model.destination import Destination
 
@@ -22,15 +23,25 @@ class Retry:
     delay_ms: int
 
 
+class Cause(StrEnum):
+    """Each is also the name of the queue's counter."""
+
+    DEAD = "dead_lettered"
+    EXPIRED = "expired"
+
+
 @dataclass(frozen=True, slots=True)
-class DeadLetter:
-    """It goes to its queue's dead-letter queue."""
+class GiveUp:
+    """It goes to a dead-letter queue, or if there is none it is dropped."""
 
-    queue: Destination
+    cause: Cause
+    graveyard: Destination | None
     reason: str
+    as_body: bool = False  # the stored item is unsound, and becomes the body of a new message
 
 
-Fate = Consume | Requeue | Retry | DeadLetter
+Fate = Consume | Requeue | Retry | GiveUp
 
+EXPIRED_REASON = "expired before it was delivered"
 CONSUME = Consume()
 REQUEUE = Requeue()

@@ -3,8 +3,22 @@
 import time
 from dataclasses import dataclass
 
+from broker.model.destination import Destination
+from broker.model.schedule import Schedule
+
 DEFAULT_PRIORITY = 4
 HIGHEST_PRIORITY = 9
+LATEST_TIME = 2**53 - 1  # what Lua can hold exactly
+GROUP_HEADER = "JMSXGroupID"
+
+
+class Flag:
+    """Bits that spare the broker from reading a stored message's headers."""
+
+    DAMAGED = 1  # the body is an item that began like an envelope and was not one
+    GROUPED = 2
+    CLOSES_GROUP = 4
+    MAP = 8  # the body is a JMS map in XML, which a subscriber may ask to have as JSON
 
 
 @dataclass(slots=True)
@@ -13,6 +27,11 @@ class Message:
     body: bytes = b""
     priority: int = DEFAULT_PRIORITY
     expires: int = 0  # ms since 1970, or 0 for never
+    flags: int = 0
+    # These say how to send it, and are not stored.
+    schedule: Schedule | None = None
+    retain: bool = False
+    reply_to: tuple[Destination, ...] = ()  # if the broker itself is to reply
 
 
 def now_ms() -> int:

@@ -1,9 +1,11 @@
 """ActiveMQ's wildcards. A name is split at dots; `*` is one segment, and `>` is the rest, if any."""
 
+import fnmatch
+import itertools
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from broker.model.destination import Destination
+from broker.model.destination import Destination, Kind
 
 ANY_SEGMENT, THE_REST = "*", ">"
 
@@ -16,8 +18,35 @@ def segments(name: str) -> list[str]:
     return parts[: parts.index(THE_REST) + 1] if THE_REST in parts else parts
 
 
-def is_wildcard(destination: Destination) -> bool:
-    return not {ANY_SEGMENT, THE_REST}.isdisjoint(destination.name.split("."))
+class Pattern:
+    def __init__(self, destination: Destination) -> None:
+        self.destination = destination
+        self._segments = segments(destination.name)
+        literal = list(itertools.takewhile(lambda part: part not in (ANY_SEGMENT, THE_REST), self._segments))
+        self.prefix = ".".join(literal)  # every name that matches begins with it
+        self.is_literal = literal == self._segments or destination.kind in (Kind.TEMP_QUEUE, Kind.SYSTEM)
+
+    def matches(self, destination: Destination) -> bool:
+        wanted, found = self._segments, destination.name.split(".")
+        if wanted[-1] == THE_REST:
+            wanted, found = wanted[:-1], found[: len(wanted) - 1]
+        return (
+            destination.kind is self.destination.kind
+            and len(wanted) == len(found)
+            and all(map(self._segment_matches, found, wanted))
+        )
+
+    @staticmethod
+    def _segment_matches(found: str, wanted: str) -> bool:
+        return wanted in (found, ANY_SEGMENT)
+
+
+class GlobPattern(Pattern):
+    """For the config file, where a segment may also be a glob such as `users/*`."""
+
+    @staticmethod
+    def _segment_matches(found: str, wanted: str) -> bool:
+        return found == wanted or fnmatch.fnmatchcase(found, wanted)
 
 
 class _Node(Generic[T]):
@@ -36,6 +65,9 @@ class PatternIndex(Generic[T]):
 
     def __bool__(self) -> bool:
         return bool(self._root.children)
+
+    def has_kind(self, kind: Kind) -> bool:
+        return kind in self._root.children
 
     def add(self, pattern: Destination, value: T) -> None:
         node = self._root
@@ -75,9 +107,3 @@ class PatternIndex(Generic[T]):
 
 def _children(nodes: list[_Node[T]], names: set[str]) -> list[_Node[T]]:
     return [node.children[name] for node in nodes for name in names if name in node.children]
-
-
-def matches(pattern: Destination, destination: Destination) -> bool:
-    index: PatternIndex[bool] = PatternIndex()
-    index.add(pattern, True)
-    return bool(index.match(destination))

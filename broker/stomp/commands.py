@@ -1,32 +1,17 @@
 """The frames of an open session, each turned into calls on its client."""
 
-from collections.abc import Callable, Sequence
-
 from broker.config import Settings
 from broker.delivery.client import Client
+from broker.delivery.options import Durable
 from broker.delivery.subscription import Delivery, Subscription
-from broker.model.destination import Destination
+from broker.model.destination import Kind
 from broker.model.errors import ClientError, quoted
-from broker.stomp import dialect, render
+from broker.stomp import dialect
+from broker.stomp.addresses import Addresses
 from broker.stomp.headers import optional, required
 from broker.stomp.outbox import Outbox
-from broker.store.envelope import Envelope
+from broker.stomp.sink import MessageSink
 from frames import Frame, Version
-
-
-class MessageSink:
-    """Writes one subscription's messages."""
-
-    def __init__(self, outbox: Outbox, headers: dict[str, str], on_close: Callable[[], None]) -> None:
-        self._outbox = outbox
-        self._opening = render.opening(headers, outbox.version)
-        self._on_close = on_close
-
-    def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
-        self._outbox.add_messages(self, render.render(self._opening, envelopes, tokens, self._outbox.version))
-
-    def close(self) -> None:
-        self._on_close()
 
 
 class Commands:
@@ -34,22 +19,36 @@ class Commands:
         self._client = client
         self._outbox = outbox
         self._settings = settings
+        self._addresses = Addresses(settings, client.names.take_token)
         # By id, or by destination in STOMP 1.0 if there is none. Any that are draining come first.
         self._subscriptions: dict[str, list[Subscription]] = {}
 
     def send(self, frame: Frame) -> None:
         headers = frame.headers
-        text = headers.pop("destination", None) or required(frame, "destination")
-        destination = dialect.read_destination(text, self._settings.max_name_length)
+        destinations = self._addresses.to_send_to(
+            headers.pop("destination", "") or required(frame, "destination")
+        )
         transaction = headers.pop("transaction").strip() or None if "transaction" in headers else None
-        self._client.send(destination, dialect.read_message(frame), transaction)
+        message = dialect.read_message(frame)
+        if reply_to := headers.get("reply-to"):
+            self._prepare_for_reply(headers)
+            if any(destination.kind is Kind.STATISTICS for destination in destinations):
+                message.reply_to = self._addresses.to_send_to(reply_to)
+        self._client.send(destinations, message, transaction)
+
+    def _prepare_for_reply(self, headers: dict[str, str]) -> None:
+        own = headers["reply-to"].strip()
+        if public := self._addresses.for_others(own):
+            headers["reply-to"] = public
+            if self._settings.reply_style == "rabbitmq" and own not in self._subscriptions:
+                self.subscribe(Frame("SUBSCRIBE", {"id": own, "destination": own}))
 
     def subscribe(self, frame: Frame) -> None:
-        options = dialect.read_subscription(frame, self._settings)
-        headers = {"destination": required(frame, "destination")}
-        if self._outbox.version is not Version.V1_0 or optional(frame.headers, "id"):
-            headers["subscription"] = self._name(frame, "id")
-        key = headers.get("subscription", headers["destination"])
+        text = required(frame, "destination")
+        destinations = self._addresses.to_subscribe_to(text)
+        options = dialect.read_subscription(frame, destinations, self._client.client_id, self._settings)
+        has_id = self._outbox.version is not Version.V1_0 or optional(frame.headers, "id")
+        key = self._name(frame, "id") if has_id else text
         namesakes = self._subscriptions.setdefault(key, [])
         if namesakes and namesakes[-1].active:
             raise ClientError(f"subscription {quoted(key)} already exists on this connection")
@@ -59,21 +58,36 @@ class Commands:
             if not namesakes:
                 del self._subscriptions[key]
 
-        subscription = self._client.subscribe(options, MessageSink(self._outbox, headers, forget))
+        sole_source = destinations[0] if len(destinations) == 1 else None
+        json_maps = dialect.wants_json_maps(frame)
+        sink = MessageSink(
+            self._outbox, key if has_id else None, text, sole_source, forget, json_maps=json_maps
+        )
+        subscription = self._client.subscribe(options, sink)
         namesakes.append(subscription)
 
     def unsubscribe(self, frame: Frame) -> None:
-        drain = dialect.wants_drain(frame)
-        for subscription in self._to_unsubscribe(frame):
+        drain, subscriptions = dialect.wants_drain(frame), self._to_unsubscribe(frame)
+        durable = self._to_remove(frame, subscriptions)
+        for subscription in subscriptions:
             self._client.unsubscribe(subscription, drain=drain)
+        if durable and not drain:
+            self._client.remove_durable(durable)
 
     def _to_unsubscribe(self, frame: Frame) -> list[Subscription]:
         """None, if the id is unknown: relays pass on ids that the broker never saw."""
         if optional(frame.headers, "id") or not optional(frame.headers, "destination"):
             return list(self._subscriptions.get(required(frame, "id"), ()))
-        destination = dialect.read_destination(frame.headers["destination"], self._settings.max_name_length)
+        destinations = self._addresses.read(frame.headers["destination"])
         everyone = (each for namesakes in self._subscriptions.values() for each in namesakes)
-        return [each for each in everyone if each.options.destination == destination]
+        return [each for each in everyone if each.options.destinations == destinations]
+
+    def _to_remove(self, frame: Frame, subscriptions: list[Subscription]) -> Durable | None:
+        """An UNSUBSCRIBE only pauses a durable subscription, unless it has the headers that made it."""
+        named = dialect.read_durable(frame.headers, self._client.client_id)
+        if named and named.shared and subscriptions:
+            return subscriptions[-1].options.durable  # the frame need not repeat the destination
+        return named
 
     def ack(self, frame: Frame) -> None:
         self._client.ack(self._named_delivery(frame), optional(frame.headers, "transaction"))

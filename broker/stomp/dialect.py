@@ -1,53 +1,116 @@
-"""Turns ActiveMQ's and RabbitMQ's headers into typed options. Nothing behind it knows their spelling."""
+"""Turns ActiveMQ's and RabbitMQ's headers into typed options. Nothing behind it knows their spelling.
 
-import re
-from functools import lru_cache
+docs/headers.rst lists them all.
+"""
+
+from collections.abc import Callable
+from urllib.parse import parse_qsl
 
 from broker.config.settings import MOST_PREFETCH, Settings
-from broker.delivery.options import AckMode, SubscriptionOptions
+from broker.delivery.options import AckMode, Durable, SubscriptionOptions
+from broker.delivery.selector import parse_selector
+from broker.model import jms_map
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, quoted
-from broker.model.message import DEFAULT_PRIORITY, HIGHEST_PRIORITY, Message
-from broker.model.pattern import is_wildcard
-from broker.stomp.headers import flag, number, optional, required
+from broker.model.message import GROUP_HEADER, HIGHEST_PRIORITY, LATEST_TIME, Flag, Message, now_ms
+from broker.model.schedule import FOREVER, Schedule, next_cron_time
+from broker.stomp.addresses import OPTIONS
+from broker.stomp.headers import first_of, flag, moment, number, optional
 from frames import Frame
 
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-_UNSUPPORTED_PREFIXES = ("/topic/", "/temp-queue/", "/temp-topic/", "/remote-temp-", "/stream/", "/exchange/")
+Headers = dict[str, str]
 
-# The broker writes these itself. A relay sends them back with the rest, and they are dropped.
-_BROKER_OWNED = frozenset(
-    {"message-id", "subscription", "ack", "redelivered", "delivery-count", "browser", "JMSXUserID"}
-)
-_UNSUPPORTED_ON_SEND = frozenset(
-    {
-        *("AMQ_SCHEDULED_DELAY", "AMQ_SCHEDULED_PERIOD", "AMQ_SCHEDULED_REPEAT", "AMQ_SCHEDULED_CRON"),
-        *("AMQ_SCHEDULED_TIME", "x-delay", "expires", "expiration", "JMSXGroupID", "ActiveMQ.Retain"),
-        *("broadcast", "dedupe-id", "_AMQ_DUPL_ID", "x-max-length", "x-message-ttl"),
-    }
-)
-_UNSUPPORTED_ON_SUBSCRIBE = frozenset(
-    {
-        *("selector", "browser", "activemq.exclusive", "activemq.priority", "activemq.subscriptionName"),
-        *("ack-timeout", "x-max-length", "x-message-ttl", "group", "offset", "x-stream-offset"),
-    }
-)
-_NEEDS_A_LOOK = _BROKER_OWNED | _UNSUPPORTED_ON_SEND | {"priority", "timestamp", "amq-msg-type"}
+# SEND
 
 
-@lru_cache(maxsize=4096)
-def read_destination(text: str, longest: int) -> Destination:
-    text = text.strip()
-    name = text.removeprefix("/queue/")
-    if not name:
-        raise ClientError("the destination has no name")
-    if len(name) > longest:
-        raise ClientError(f"the destination's name is over {longest} characters (max_name_length)")
-    if _CONTROL_CHARACTER.search(name):
-        raise ClientError(f"the destination {quoted(text)} holds a control character")
-    if text.startswith(_UNSUPPORTED_PREFIXES) or "," in name:
-        raise ClientError(f"the destination {quoted(text)} is not supported: name one queue")
-    return Destination(Kind.QUEUE, name)
+def _read_priority(headers: Headers, message: Message) -> None:
+    if (priority := number(headers, "priority")) is not None:
+        message.priority = min(priority, HIGHEST_PRIORITY)
+
+
+def _read_timestamp(headers: Headers, message: Message) -> None:
+    if (timestamp := number(headers, "timestamp")) is not None:
+        message.headers["timestamp"] = str(timestamp)
+
+
+def _read_expiry(headers: Headers, message: Message) -> None:
+    """`expires` is a time and `expiration` a lifetime. The earlier counts."""
+    times = [number(headers, "expires") or 0]
+    if (lifetime := number(headers, "expiration")) is not None:
+        times.append(min(now_ms() + lifetime, LATEST_TIME))
+        message.headers["expiration"] = str(lifetime)
+    message.expires = min(filter(None, times), default=0)
+
+
+def _read_schedule(headers: Headers, message: Message) -> None:
+    # RabbitMQ marks a delay that has been served with a minus sign.
+    delay = number(headers, "AMQ_SCHEDULED_DELAY") or max(
+        0, number(headers, "x-delay", least=-LATEST_TIME) or 0
+    )
+    schedule = Schedule(
+        at=number(headers, "AMQ_SCHEDULED_TIME") or 0,
+        delay=delay,
+        period=number(headers, "AMQ_SCHEDULED_PERIOD") or 0,
+        repeat=number(headers, "AMQ_SCHEDULED_REPEAT", least=FOREVER) or 0,
+        cron=optional(headers, "AMQ_SCHEDULED_CRON") or "",
+    )
+    if schedule.repeat == FOREVER and (schedule.cron or not schedule.period):
+        raise ClientError("AMQ_SCHEDULED_REPEAT:-1 needs an AMQ_SCHEDULED_PERIOD, and no AMQ_SCHEDULED_CRON")
+    if schedule.cron:
+        next_cron_time(schedule.cron, min(schedule.at, now_ms()) or now_ms())
+    if schedule.at or schedule.delay or not schedule.is_once:
+        message.schedule = schedule
+
+
+def _read_group(headers: Headers, message: Message) -> None:
+    if (sequence := number(headers, "JMSXGroupSeq", least=-LATEST_TIME)) is not None:
+        message.headers["JMSXGroupSeq"] = str(sequence)
+    if group := optional(headers, GROUP_HEADER):
+        message.headers[GROUP_HEADER] = group
+        message.flags |= Flag.GROUPED | (Flag.CLOSES_GROUP if (sequence or 0) < 0 else 0)
+
+
+def _read_retain(headers: Headers, message: Message) -> None:
+    message.retain = flag(headers, "ActiveMQ.Retain")
+
+
+def _read_body_type(headers: Headers, message: Message) -> None:
+    """Consumers tell bytes from text by whether there is a content-length."""
+    kind = headers["amq-msg-type"].strip().lower()
+    if kind == "bytes":
+        message.headers["content-length"] = str(len(message.body))
+    elif kind == "text" and b"\0" not in message.body:
+        message.headers.pop("content-length", None)
+
+
+def _drop(headers: Headers, message: Message) -> None:
+    """The broker writes these itself, and a relay sends them back with the rest."""
+
+
+def _refuse(headers: Headers, message: Message) -> None:
+    _refuse_unsupported(headers, _UNSUPPORTED_ON_SEND)
+
+
+_UNSUPPORTED_ON_SEND = (
+    *("AMQ_SCHEDULER_ACTION", "broadcast", "dedupe-id", "_AMQ_DUPL_ID", "x-max-length", "x-message-ttl"),
+)
+# These headers are taken out of a message and given to their reader, which may put them back.
+_READERS: dict[str, Callable[[Headers, Message], None]] = {
+    "priority": _read_priority,
+    "timestamp": _read_timestamp,
+    **dict.fromkeys(("expires", "expiration"), _read_expiry),
+    **dict.fromkeys(
+        (f"AMQ_SCHEDULED_{x}" for x in ("DELAY", "PERIOD", "REPEAT", "CRON", "TIME")), _read_schedule
+    ),
+    "x-delay": _read_schedule,
+    **dict.fromkeys((GROUP_HEADER, "JMSXGroupSeq"), _read_group),
+    "ActiveMQ.Retain": _read_retain,
+    "amq-msg-type": _read_body_type,
+    **dict.fromkeys(("message-id", "subscription", "ack", "redelivered", "delivery-count"), _drop),
+    **dict.fromkeys(("browser", "ActiveMQ.Retained", "JMSXUserID"), _drop),
+    **dict.fromkeys(_UNSUPPORTED_ON_SEND, _refuse),
+}
+_HAS_A_READER = frozenset(_READERS)
 
 
 def read_message(frame: Frame) -> Message:
@@ -58,40 +121,74 @@ def read_message(frame: Frame) -> Message:
         headers["content-length"] = str(len(frame.body))
     if headers.get("persistent", "true") != "true" and headers.pop("persistent").strip().lower() == "true":
         headers["persistent"] = "true"  # and never "false": some clients only test for the header
-    if _NEEDS_A_LOOK.isdisjoint(headers):
-        return message
-
-    _refuse_unsupported(headers, _UNSUPPORTED_ON_SEND)
-    priority = number(headers, "priority")
-    message.priority = DEFAULT_PRIORITY if priority is None else min(priority, HIGHEST_PRIORITY)
-    if (timestamp := number(headers, "timestamp")) is None:
-        headers.pop("timestamp", None)
-    else:
-        headers["timestamp"] = str(timestamp)
-    # Consumers tell bytes from text by whether there is a content-length.
-    kind = headers.pop("amq-msg-type", "").strip().lower()
-    if kind == "bytes":
-        headers["content-length"] = str(len(frame.body))
-    elif kind == "text" and b"\0" not in frame.body:
-        headers.pop("content-length", None)
-    for name in (*_BROKER_OWNED, "priority", "expires"):
-        headers.pop(name, None)
+    if not _HAS_A_READER.isdisjoint(headers):
+        taken = {name: headers.pop(name) for name in list(headers) if name in _READERS}
+        for reader in dict.fromkeys(map(_READERS.__getitem__, taken)):
+            reader(taken, message)
     return message
 
 
-def read_subscription(frame: Frame, settings: Settings) -> SubscriptionOptions:
-    headers = frame.headers
-    destination = read_destination(required(frame, "destination"), settings.max_name_length)
-    if is_wildcard(destination):
-        raise ClientError("wildcard subscriptions are not supported")
+# SUBSCRIBE and UNSUBSCRIBE
+
+_UNSUPPORTED_ON_SUBSCRIBE = (
+    "ack-timeout",
+    "x-max-length",
+    "x-message-ttl",
+    "group",
+    "offset",
+    "x-stream-offset",
+)
+_DURABLE_NAMES = (
+    "activemq.subscriptionName",
+    "activemq.subcriptionName",  # a misspelling that ActiveMQ accepts and clients send
+    "durable-subscription-name",
+)
+
+
+def read_subscription(
+    frame: Frame, destinations: tuple[Destination, ...], client_id: str, settings: Settings
+) -> SubscriptionOptions:
+    headers = {**_destination_options(frame.headers["destination"]), **frame.headers}
     _refuse_unsupported(headers, _UNSUPPORTED_ON_SUBSCRIBE)
+    selector = first_of(headers, "selector", "activemq.selector") or ""
+    browser = flag(headers, "browser")
+    if browser and not all(destination.kind.is_stored for destination in destinations):
+        raise ClientError("only a queue can be browsed")
     return SubscriptionOptions(
-        destination=destination,
+        destinations=destinations,
         ack=_ack_mode(headers),
         prefetch=_prefetch(headers, settings.prefetch),
         redelivery_delay_ms=number(headers, "activemq.redeliveryDelay"),
         max_redeliveries=number(headers, "activemq.maximumRedeliveries", least=-1),
+        selector_text=selector,
+        selector=parse_selector(selector) if selector else None,
+        exclusive=flag(headers, "activemq.exclusive"),
+        priority=_consumer_priority(headers),
+        no_local=flag(headers, "activemq.noLocal") or flag(headers, "no-local"),
+        retroactive=flag(headers, "activemq.retroactive"),
+        durable=_durable_for(destinations, headers, client_id, settings.max_name_length),
+        browser=browser,
+        since=(moment(headers, "since") or 0) if browser else 0,
+        limit=number(headers, "limit") if browser else None,
     )
+
+
+def read_durable(headers: Headers, client_id: str) -> Durable | None:
+    """The durable subscription that a SUBSCRIBE or UNSUBSCRIBE names, in either dialect."""
+    name = first_of(headers, *_DURABLE_NAMES)
+    if name and client_id:
+        return Durable.of_client(client_id, name)
+    if (flag(headers, "durable") or flag(headers, "persistent")) and not flag(headers, "auto-delete", True):
+        if shared_name := optional(headers, "x-queue-name"):
+            return Durable.named(shared_name)
+        return Durable.of_topic(optional(headers, "destination") or "", optional(headers, "id") or "")
+    if name:
+        raise ClientError("a durable subscription needs a client-id on CONNECT")
+    return None
+
+
+def wants_json_maps(subscribe: Frame) -> bool:
+    return (optional(subscribe.headers, "transformation") or "").lower() in (jms_map.JSON, "jms-json")
 
 
 def wants_requeue(nack: Frame) -> bool:
@@ -102,7 +199,30 @@ def wants_drain(unsubscribe: Frame) -> bool:
     return flag(unsubscribe.headers, "drain")
 
 
-def _ack_mode(headers: dict[str, str]) -> AckMode:
+def _durable_for(
+    destinations: tuple[Destination, ...], headers: Headers, client_id: str, longest: int
+) -> Durable | None:
+    if not all(destination.kind in (Kind.TOPIC, Kind.ADVISORY) for destination in destinations):
+        # A client that speaks both dialects at once sends these for queues too, which are durable anyway.
+        if first_of(headers, *_DURABLE_NAMES) and "durable" not in headers:
+            raise ClientError("a durable subscription needs a topic; a queue is durable already")
+        return None
+    if len(first_of(headers, *_DURABLE_NAMES, "x-queue-name") or "") > longest:
+        raise ClientError(f"the durable subscription's name is over {longest} characters (max_name_length)")
+    durable = read_durable(headers, client_id)
+    if not durable and optional(headers, "x-queue-name"):
+        raise ClientError("x-queue-name on a topic needs durable:true and auto-delete:false")
+    return durable
+
+
+def _destination_options(destination: str) -> Headers:
+    """`?consumer.x=y` after a name means the header `activemq.x:y`."""
+    _, found, rest = destination.strip().partition(OPTIONS)
+    pairs = parse_qsl(found[1:] + rest)
+    return {name.replace("consumer.", "activemq.", 1): value for name, value in pairs if "consumer." in name}
+
+
+def _ack_mode(headers: Headers) -> AckMode:
     text = optional(headers, "ack") or AckMode.AUTO
     try:
         return AckMode(text.lower())
@@ -110,7 +230,7 @@ def _ack_mode(headers: dict[str, str]) -> AckMode:
         raise ClientError(f"ack must be auto, client or client-individual, not {quoted(text)}") from None
 
 
-def _prefetch(headers: dict[str, str], default: int) -> int:
+def _prefetch(headers: Headers, default: int) -> int:
     if (size := number(headers, "activemq.prefetchSize")) is not None:
         return min(size or 1, MOST_PREFETCH)  # 0 asks ActiveMQ for polling, which STOMP cannot do
     if (count := number(headers, "prefetch-count")) is not None:
@@ -118,7 +238,12 @@ def _prefetch(headers: dict[str, str], default: int) -> int:
     return default
 
 
-def _refuse_unsupported(headers: dict[str, str], names: frozenset[str]) -> None:
-    for name in names.intersection(headers):
-        if headers[name].strip().lower() not in ("", "0", "false"):
+def _consumer_priority(headers: Headers) -> int:
+    name = "activemq.priority" if "activemq.priority" in headers else "x-priority"
+    return min(number(headers, name, least=-(2**31)) or 0, 2**31)
+
+
+def _refuse_unsupported(headers: Headers, names: tuple[str, ...]) -> None:
+    for name in names:
+        if headers.get(name, "").strip().lower() not in ("", "false"):
             raise ClientError(f"the header {name!r} is not supported")

@@ -1,11 +1,11 @@
 """Typed values from a frame's control headers. Spaces around them do not count."""
 
 from collections.abc import Mapping
+from datetime import UTC, datetime
 
 from broker.model.errors import ClientError, quoted
+from broker.model.message import LATEST_TIME
 from frames import Frame
-
-_LARGEST = 2**53 - 1  # what Lua can hold exactly
 
 
 def required(frame: Frame, name: str) -> str:
@@ -17,6 +17,10 @@ def required(frame: Frame, name: str) -> str:
 
 def optional(headers: Mapping[str, str], name: str) -> str | None:
     return headers.get(name, "").strip() or None
+
+
+def first_of(headers: Mapping[str, str], *names: str) -> str | None:
+    return next(filter(None, (optional(headers, name) for name in names)), None)
 
 
 def flag(headers: Mapping[str, str], name: str, default: bool = False) -> bool:
@@ -34,7 +38,19 @@ def number(headers: Mapping[str, str], name: str, least: int = 0) -> int | None:
     digits = text.removeprefix("-").removesuffix(".0")
     if not (digits.isascii() and digits.isdigit() and len(digits) <= 20):
         raise ClientError(f"{name} must be a whole number, not {quoted(text)}")
-    value = min(int(digits), _LARGEST) * (-1 if text[0] == "-" else 1)
+    value = min(int(digits), LATEST_TIME) * (-1 if text[0] == "-" else 1)
     if value < least:
         raise ClientError(f"{name} must be at least {least}, not {value}")
     return value
+
+
+def moment(headers: Mapping[str, str], name: str) -> int | None:
+    """Milliseconds since 1970, from that number or from an ISO time, which is UTC unless it says."""
+    text = headers.get(name, "").strip()
+    if not text or text.isdigit():
+        return number(headers, name)
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise ClientError(f"{name} must be ms since 1970 or an ISO time, not {quoted(text)}") from None
+    return max(0, round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1000))

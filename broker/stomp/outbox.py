@@ -2,11 +2,11 @@
 
 import itertools
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 from broker.stomp.heartbeat import Watchdog
-from frames import Version
-from frames.escaping import escape_value
+from frames import Version, escape_value
 
 _CONGESTED_AT = 2**20
 _RECEIPT_SIZE = 24  # beyond its id
@@ -26,12 +26,14 @@ class Wire(Protocol):
 
 
 class Outbox:
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: Wire, flush_soon: Callable[[], None]) -> None:
         self.version = Version.V1_0
         self.congested = False
         self.receipt_bytes = 0  # of receipts that are not yet in the socket
         self.heartbeat = Watchdog(self._beat)
         self._wire = wire
+        self._flush_soon = flush_soon
+        self._greeting: tuple[int, bytes] | None = None  # CONNECTED, and its ticket
         self._receipts: deque[tuple[int, str]] = deque()  # ticket and id
         self._messages: dict[object, list[bytes]] = {}  # by subscription
         self._unsent = 0
@@ -43,10 +45,17 @@ class Outbox:
 
     def add_messages(self, subscription: object, frames: list[bytes]) -> None:
         self._messages.setdefault(subscription, []).extend(frames)
+        self._note_unsent(frames)
+        self._flush_soon()
+
+    def greet(self, ticket: int, connected: bytes) -> None:
+        self._greeting = ticket, connected
 
     def withhold_receipts(self, ticket: int) -> str | None:
         """Drop the receipts from this ticket on. Returns that of the ticket's own frame, if any."""
         own = None
+        if self._greeting and self._greeting[0] >= ticket:
+            self._greeting = None
         while self._receipts and self._receipts[-1][0] >= ticket:
             last, receipt = self._receipts.pop()
             own = receipt if last == ticket else None
@@ -55,23 +64,35 @@ class Outbox:
     def flush(self, first_unfinished: float) -> None:
         """Write the receipts that are due, then messages, taking turns among the subscriptions."""
         frames, receipts, version = [], self._receipts, self.version
+        if self._greeting and self._greeting[0] < first_unfinished:
+            frames.append(self._greeting[1])
+            self._greeting = None
         while receipts and receipts[0][0] < first_unfinished:
             receipt = receipts.popleft()[1]
             self._unsent_receipt_bytes += len(receipt) + _RECEIPT_SIZE
             frames.append(f"RECEIPT\nreceipt-id:{escape_value(receipt, version)}\n\n\0".encode())
+        self._note_unsent(frames)
         if len(self._messages) == 1:
             frames += self._messages.popitem()[1]
         elif self._messages:
             frames += _in_turns(list(self._messages.values()))
             self._messages.clear()
         if frames:
-            self.write(frames)
+            self.heartbeat.active = True
+            self._wire.send(frames)
 
-    def write(self, frames: list[bytes]) -> None:
+    def write(self, frame: bytes) -> None:
+        self._note_unsent([frame])
+        self.heartbeat.active = True
+        self._wire.send([frame])
+
+    def _note_unsent(self, frames: list[bytes]) -> None:
         self._unsent += sum(map(len, frames))
         self.congested = self._unsent > _CONGESTED_AT
-        self.heartbeat.active = True
-        self._wire.send(frames)
+
+    @property
+    def has_unflushed_messages(self) -> bool:
+        return bool(self._messages)
 
     def drained(self) -> None:
         self.receipt_bytes -= self._unsent_receipt_bytes
@@ -79,8 +100,8 @@ class Outbox:
         self.congested = False
 
     def _beat(self) -> None:
-        if not self._unsent:
-            self.write([b"\n"])
+        if not (self._unsent or self._greeting):
+            self.write(b"\n")
 
 
 def _in_turns(runs: list[list[bytes]]) -> list[bytes]:

@@ -6,6 +6,7 @@ is logged in full and masked on the wire.
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 import structlog
 
@@ -31,7 +32,7 @@ class Session:
         self._wire = wire
         self._on_end = on_end
         self._parser = Parser(Limits(settings.max_body_size, settings.max_header_size, settings.max_headers))
-        self._outbox = Outbox(wire)
+        self._outbox = Outbox(wire, partial(hub.flush_soon, self))
         self._client = hub.admit(self)
         self._lane = self._client.lane
         self._handlers = {"CONNECT": self._connect, "STOMP": self._connect}
@@ -75,6 +76,9 @@ class Session:
         self.flush()
 
     def drained(self) -> None:
+        if self._outbox.has_unflushed_messages:
+            self._write_what_is_due()
+            return  # they have to be written too, and this is called again when they are
         was_congested = self._outbox.congested
         self._outbox.drained()
         self._client.drained(was_congested=was_congested)
@@ -102,17 +106,21 @@ class Session:
             self.fail(reason, self._lane.ticket, version=",".join(Version))
             return
         sends_ms, expects_ms = heartbeat.negotiate(frame.headers.get("heart-beat", ""))
+        client_id = optional(frame.headers, "client-id") or ""
+        if len(client_id) > (longest := self._settings.max_name_length):
+            raise ClientError(f"client-id is over {longest} characters (max_name_length)")
+        self._client.introduce(optional(frame.headers, "login") or "", client_id)
         self._timer.cancel()
         self._parser.version = self._outbox.version = shared[-1]
         headers = {
             "version": shared[-1],
             "server": self._settings.server_name,
-            "session": self._client.id,
+            "session": client_id or self._client.id,
             "heart-beat": f"{sends_ms},{expects_ms}",
         }
         if (receipt := self._outbox.withhold_receipts(self._lane.ticket)) is not None:
             headers["receipt-id"] = receipt
-        self._outbox.write([encode(Frame("CONNECTED", headers))])
+        self._outbox.greet(self._lane.ticket, encode(Frame("CONNECTED", headers)))
         # The broker beats at about half the agreed interval, since clients allow little slack.
         if sends_ms:
             self._outbox.heartbeat.start(sends_ms / 4000, ticks=1)
@@ -153,13 +161,17 @@ class Session:
     def flush(self) -> None:
         if self._ended:
             return
-        if self._closing and not self._released:
-            return  # the DISCONNECT's receipt has to wait for the requeue
-        self._outbox.flush(self._lane.first_unfinished)
+        self._write_what_is_due()
         if self._released and self._lane.is_idle:
             self._end()
         else:
             self._regulate()
+
+    def _write_what_is_due(self) -> None:
+        due_before = self._lane.first_unfinished
+        if self._closing and not self._released:  # a DISCONNECT's receipt has to wait for the requeue
+            due_before = min(due_before, self._lane.ticket)
+        self._outbox.flush(due_before)
 
     def fail(self, reason: str, ticket: int | None = None, **more: str) -> None:
         if self._closing and ticket is None:
@@ -194,7 +206,8 @@ class Session:
             return
         self._closing = True
         report = log.warning if self._error else log.info
-        report("connection closed", connection=self._client.id, peer=self._wire.peer, reason=reason)
+        lost = {"lost_to_lag": dropped} if (dropped := self._client.lag.dropped) else {}
+        report("connection closed", connection=self._client.id, peer=self._wire.peer, reason=reason, **lost)
         self._silence.stop()
         self._timer.cancel()
         self._client.stop()
@@ -220,6 +233,6 @@ class Session:
         self._timer.cancel()
         self._outbox.heartbeat.stop()
         if self._error:
-            self._outbox.write([encode(self._error, self._outbox.version)])
+            self._outbox.write(encode(self._error, self._outbox.version))
         self._wire.finish()
         self._on_end(self)

@@ -4,9 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from broker.config import Policies
 from broker.model.destination import Destination
 from broker.store.keys import Keys
 from broker.store.link import Argument
+from frames import Version, escape_value
 
 Op = dict[str, object]  # the arguments of one Lua step, with its name under "op"
 
@@ -25,6 +27,8 @@ class Step:
     repeatable = False
     # It runs even after an earlier step of its lane has failed, and may take several batches.
     cleanup = False
+    # If it is refused it is tried again now and then, since nothing else would.
+    insistent = False
 
     def seal(self, lease: str) -> None:
         """Called when it joins a batch, by which time every earlier batch has finished."""
@@ -42,14 +46,17 @@ class Step:
 
 
 class Batch:
-    def __init__(self, keys: Keys, lease: str, *, full: bool = False) -> None:
+    def __init__(self, keys: Keys, policies: Policies, lease: str, *, full: bool = False) -> None:
         self.names = keys
+        self.policies = policies
         self.lease = lease
         self.full = full  # Redis has no room, so payloads need not travel
         self.grows = False  # it must not run in a Redis that has no room
+        self.routed = False  # it must not run if the bindings have changed
         self.fed: set[Destination] = set()  # queues that it adds to
         # In the order that batch.lua expects.
         self.keys = [keys.nodes, keys.lease(lease), keys.lapsed, keys.queues, keys.due]
+        self.keys += [keys.locks, keys.bindings, keys.bindings_log]
         self.units: list[Op] = []
         self._payloads: list[bytes] = []
         self._places: dict[str | Destination, int] = {}
@@ -68,17 +75,29 @@ class Batch:
         """Declare a queue's keys, and return the place of the first."""
         if queue not in self._places:
             self._places[queue] = len(self.keys) + 1
-            self.keys += self.names.queue(queue)
+            *keys, ranks = self.names.queue(queue)
+            self.keys += [*keys, *ranks]
         return self._places[queue]
 
-    def payloads(self, items: list[bytes]) -> tuple[int, int]:
-        """Add items that are to be stored, and return the places in ARGV of the first and last."""
+    def pending(self, queue: Destination, holder: str) -> Op:
+        return {"holder": holder, "pending": self.key(self.names.pending(queue, holder))}
+
+    def burial(self, origin: Destination, graveyard: Destination | None, reason: str) -> Op:
+        """Where and how a queue's dead go. See Queue:give_up in queue.lua."""
+        return {
+            "queue": self.queue(graveyard) if graveyard else False,
+            "origin": escape_value(str(origin), Version.V1_2),
+            "reason": escape_value(reason, Version.V1_2),
+        }
+
+    def payloads(self, items: list[bytes], *, stored: bool = True) -> Op:
+        """Add items, and return the places in ARGV of the first and last."""
         first = len(self._payloads) + 2
-        if not self.full:
-            self.grows = True
+        if not (stored and self.full):
+            self.grows |= stored
             self._payloads += items
-        return first, first + len(items) - 1
+        return {"first": first, "last": first + len(items) - 1}
 
     def arguments(self, **header: object) -> list[Argument]:
-        header.update(lease=self.lease, full=self.full, units=self.units)
+        header.update(lease=self.lease, full=self.full, routed=self.routed, units=self.units)
         return [_to_json(header), *self._payloads]

@@ -5,14 +5,15 @@ the whole batch.
 """
 
 import asyncio
+import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from typing import Any, Protocol
 
 import structlog
 from redis.exceptions import OutOfMemoryError
 
-from broker.config import Settings
+from broker.config import Policies, Settings
 from broker.model.destination import Destination
 from broker.model.errors import ClientError
 from broker.store.batch import Batch, Step
@@ -24,6 +25,8 @@ from broker.store.script import COMMIT, COMMIT_IF_ROOM
 from broker.store.steps import Call
 
 log = structlog.get_logger()
+
+Spawn = Callable[[Coroutine[Any, Any, None]], None]
 
 _BATCH_WEIGHT = 4 * 2**20
 _LEAST_LANE_WEIGHT = 2**16
@@ -39,18 +42,25 @@ class Dispatcher(Protocol):
     def hear(self, event: str, details: list[Any]) -> None:
         """News from the commit script."""
 
-    def batch_finished(self) -> None: ...
+    def flush(self) -> None:
+        """Write what the batch had for each connection."""
 
     def reconnected(self, *, lease_changed: bool) -> None: ...
 
 
 class CommitLoop:
-    def __init__(self, server: Server, keys: Keys, settings: Settings) -> None:
-        self.lease = Lease(keys)
+    def __init__(
+        self, server: Server, keys: Keys, settings: Settings, policies: Policies, spawn: Spawn
+    ) -> None:
+        self.lease = Lease(keys, settings.lease)
         self.outage: str | None = None  # why Redis cannot be used just now
+        self.spawn = spawn
+        self.bindings_version = -1  # of the node's copy of the table; negative asks for all of it
+        self.advise = False  # whether anyone wants news of each message that is given up on
         self._server = server
+        self._policies = policies
         self._keys = keys
-        self._header = {"idle_ms": round(settings.idle_queue_time * 1000), "wake_channel": keys.wake_channel}
+        self._header = {"idle_ms": round(settings.idle_queue_time * 1000), "channels": keys.channels}
         self._link: Link
         self._dispatcher: Dispatcher
         self._waiting: dict[Lane, None] = {}  # in turn order
@@ -65,12 +75,21 @@ class CommitLoop:
         """The dispatcher has claims to make."""
         self._work.set()
 
-    async def perform(self, *steps: Step) -> None:
-        """Run steps in a lane of their own, and wait for them. Raises ClientError if one is refused."""
-        await _Errand(self, steps).done
+    @contextlib.asynccontextmanager
+    async def errand(self) -> AsyncIterator[Lane]:
+        """A lane to record in, which is awaited at the end. Raises ClientError if a step fails."""
+        errand = _Errand(self)
+        yield errand.lane
+        errand.lane_advanced()
+        await errand.done
 
-    async def call(self, op: str, keys: dict[str, str] | None = None, **arguments: object) -> Any:
-        await self.perform(call := Call(op, keys, **arguments))
+    async def perform(self, *steps: Step) -> None:
+        async with self.errand() as lane:
+            for step in steps:
+                lane.add(step)
+
+    async def call(self, op: str, **arguments: Any) -> Any:
+        await self.perform(call := Call(op, **arguments))
         return call.result
 
     def lane_has_work(self, lane: Lane) -> None:
@@ -78,7 +97,12 @@ class CommitLoop:
         self._work.set()
 
     def retry_soon(self, step: Step) -> None:
-        asyncio.get_running_loop().call_later(1, lambda: _Errand(self, [step]).done.cancel())
+        async def retry() -> None:
+            await asyncio.sleep(1)
+            with contextlib.suppress(ClientError):  # a second refusal brings it here again
+                await self.perform(step)
+
+        self.spawn(retry())
 
     async def connect(self) -> None:
         self._link = await self._server.connect()
@@ -104,23 +128,21 @@ class CommitLoop:
     async def _commit(self) -> None:
         self._gather()
         batch = self._encode(self._in_flight.values())
-        claims = [[claim] for claim in self._dispatcher.claims(batch.fed)]
-        for number, (claim,) in enumerate(claims, len(self._in_flight)):
+        claims = self._dispatcher.claims(batch.fed)
+        for number, claim in enumerate(claims, len(self._in_flight)):
             batch.add(number, claim)
-        outcomes, news = await self._send(batch, [*self._in_flight.values(), *claims])
+        outcomes = await self._send(batch, [*self._in_flight.values(), *([claim] for claim in claims)])
 
         # Receipts come first, so that a SUBSCRIBE's is ahead of its first MESSAGE.
         lanes, self._in_flight = self._in_flight, {}
         for lane, steps in lanes.items():
             lane.conclude(list(itertools.islice(outcomes, len(steps))))
-        for (claim,), outcome in zip(claims, outcomes, strict=True):
+        for claim, outcome in zip(claims, outcomes, strict=True):
             if isinstance(outcome, bytes):
                 claim.refused(outcome.decode(errors="replace"))
             else:
                 claim.finish(outcome)
-        for event, *details in news:
-            self._dispatcher.hear(event.decode(), details)
-        self._dispatcher.batch_finished()
+        self._dispatcher.flush()
 
     def _gather(self) -> None:
         room = _BATCH_WEIGHT
@@ -137,30 +159,42 @@ class CommitLoop:
             self._work.set()
 
     def _encode(self, lanes: Iterable[list[Step]], *, full: bool = False) -> Batch:
-        batch = Batch(self._keys, self.lease.id, full=full)
+        batch = Batch(self._keys, self._policies, self.lease.id, full=full)
         for number, steps in enumerate(lanes):
             for step in steps:
                 batch.add(number, step)
         return batch
 
-    async def _send(self, batch: Batch, lanes: list[list[Step]]) -> tuple[Any, Any]:
+    async def _send(self, batch: Batch, lanes: list[list[Step]]) -> Iterator[Any]:
+        """Returns each step's outcome. A batch that Redis turns away whole is encoded and sent again."""
         if not any(unit["ops"] for unit in batch.units):
-            return iter([[] for _ in batch.units]), []
-        try:
-            reply = await self._run(batch)
-            if batch.grows:
-                self._note_fullness(False)
-        except OutOfMemoryError:  # raised before the script starts, so nothing has run
-            self._note_fullness(True)
-            reply = await self._run(self._encode(lanes, full=True))
-        if reply[0] == b"fenced":
-            raise Fenced
-        _, self.lease.serial, outcomes, news = reply
-        return iter(outcomes), news
-
-    async def _run(self, batch: Batch) -> Any:
-        arguments = batch.arguments(serial=self.lease.serial, **self._header)
-        return await self._link.run(COMMIT_IF_ROOM if batch.grows else COMMIT, batch.keys, arguments)
+            return iter([[] for _ in batch.units])
+        while True:
+            arguments = batch.arguments(
+                serial=self.lease.serial,
+                bindings_version=self.bindings_version,
+                advise=self.advise,
+                **self._header,
+            )
+            try:
+                script = COMMIT_IF_ROOM if batch.grows else COMMIT
+                status, *reply = await self._link.run(script, batch.keys, arguments)
+            except OutOfMemoryError:  # raised before the script starts
+                if batch.full:
+                    raise
+                self._note_fullness(True)
+                batch = self._encode(lanes, full=True)
+                continue
+            if status == b"fenced":
+                raise Fenced
+            for event, *details in reply.pop():
+                self._dispatcher.hear(event.decode(), details)
+            if status == b"ok":
+                if batch.grows:
+                    self._note_fullness(False)
+                self.lease.serial, outcomes = reply
+                return iter(list[Any](outcomes))
+            batch = self._encode(lanes, full=batch.full)
 
     def _note_fullness(self, full: bool) -> None:
         if full and not self._full:
@@ -179,22 +213,23 @@ class CommitLoop:
         lanes, self._in_flight = self._in_flight, {}
         for lane in lanes:
             lane.give_up(f"the broker lost Redis, so frames with no RECEIPT may not have counted: {trouble}")
-        self._dispatcher.batch_finished()
+        self._dispatcher.flush()
 
         delay = _FIRST_RETRY
         while not await self._try_to_connect():
             if loop.time() - began > self._server.timeout:
                 for lane in list(self._waiting):
                     lane.give_up("Redis is unavailable, so the frame was not applied", waiting_too=True)
-                self._dispatcher.batch_finished()
+                self._dispatcher.flush()
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LAST_RETRY)
 
         self.outage = None
+        self.bindings_version = -1
         lease_changed = self.lease.id != old_lease
         log.info("Redis is back", after_seconds=round(loop.time() - began, 2), new_lease=lease_changed)
         self._dispatcher.reconnected(lease_changed=lease_changed)
-        self._dispatcher.batch_finished()
+        self._dispatcher.flush()
         self._work.set()
         await asyncio.sleep(_FIRST_RETRY)  # a fault that recurs at once must not spin
 
@@ -212,15 +247,12 @@ class CommitLoop:
 class _Errand:
     """The owner of a lane that no connection has."""
 
-    def __init__(self, loop: CommitLoop, steps: Iterable[Step]) -> None:
+    def __init__(self, loop: CommitLoop) -> None:
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._lane = loop.lane(self)
-        for step in steps:
-            self._lane.add(step)
-        self.lane_advanced()
+        self.lane = loop.lane(self)
 
     def lane_advanced(self) -> None:
-        if not (self._lane.has_work or self.done.done()):
+        if self.lane.is_idle and not self.done.done():
             self.done.set_result(None)
 
     def lane_failed(self, ticket: int, reason: str) -> None:

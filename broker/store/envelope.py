@@ -5,22 +5,19 @@ escaping, is already the tail of a MESSAGE frame.
 """
 
 import itertools
+import re
 import secrets
 import struct
 from collections.abc import Iterator
-from enum import IntFlag
 from typing import NamedTuple
 
 from broker.model.message import Message, now_ms
-from frames import encode_headers, parse_headers
+from frames import FrameError, encode_headers, parse_headers
 
 _SIGNATURE = b"\x89HOOF\x01"  # ends with the format's version
 _FIXED = struct.Struct(">6s26sBBQQIIII")
 FIXED_SIZE = _FIXED.size
-
-
-class Flag(IntFlag):
-    DAMAGED = 1  # the body is an item that began like an envelope and was not one
+_SOUND_HEAD = re.compile(rb".{6}[0-9a-f-]{26}.{34}(?:[^:\n\0]*+:[^\n\0]*+\n)*+", re.S)
 
 
 def new_incarnation() -> str:
@@ -39,7 +36,16 @@ def pack(message: Message, message_id: bytes) -> bytes:
         headers = b"timestamp:%d\n%b" % (now, headers)
     body = message.body
     fixed = _FIXED.pack(
-        _SIGNATURE, message_id, 0, message.priority, now, message.expires, 0, 0, len(headers), len(body)
+        _SIGNATURE,
+        message_id,
+        message.flags,
+        message.priority,
+        now,
+        message.expires,
+        0,
+        0,
+        len(headers),
+        len(body),
     )
     return b"".join((fixed, headers, b"\n", body))
 
@@ -58,9 +64,32 @@ class Envelope(NamedTuple):
     item: bytes  # all of it, as stored
 
     def headers(self) -> dict[str, str]:
-        """Raises FrameError if the lines have been tampered with."""
-        lines = self.item[FIXED_SIZE : FIXED_SIZE + self.header_size - 1]
-        return parse_headers(lines.decode(errors="replace"))
+        """Those that are stored as lines, or none if the lines have been tampered with."""
+        try:
+            return parse_headers(self.item[FIXED_SIZE : FIXED_SIZE + self.header_size - 1].decode())
+        except (FrameError, UnicodeDecodeError):
+            return {}
+
+    def all_headers(self) -> dict[str, str]:
+        """As a consumer would see them, bar those that depend on its subscription."""
+        headers = self.headers()
+        headers["message-id"] = self.id.decode(errors="replace")
+        headers["expires"] = str(self.expires)
+        headers["priority"] = str(self.priority)
+        if self.deliveries:
+            headers["redelivered"] = "true"
+            headers["delivery-count"] = str(self.deliveries + 1)
+        return headers
+
+    def message(self) -> Message:
+        return Message(self.headers(), self.body(), self.priority, self.expires, self.flags)
+
+    def is_sound(self) -> bool:
+        """Lua checks only sizes. This is whether the id and header lines can go into a frame."""
+        return _SOUND_HEAD.fullmatch(self.item, 0, FIXED_SIZE + self.header_size) is not None
+
+    def has_expired(self) -> bool:
+        return 0 < self.expires <= now_ms()
 
     def body(self) -> bytes:
         return self.item[FIXED_SIZE + self.header_size + 1 :]
@@ -69,3 +98,18 @@ class Envelope(NamedTuple):
 def unpack(item: bytes) -> Envelope:
     """Read an envelope that the commit script has found whole."""
     return tuple.__new__(Envelope, (*_FIXED.unpack_from(item), item))
+
+
+def split(items: bytes) -> list[Envelope]:
+    """Read envelopes that were joined end to end. Raises ValueError if they are not whole."""
+    envelopes, start = [], 0
+    while start < len(items):
+        if not items.startswith(_SIGNATURE, start) or start + FIXED_SIZE > len(items):
+            raise ValueError("not an envelope")
+        *_, header_size, body_size = _FIXED.unpack_from(items, start)
+        end = start + FIXED_SIZE + header_size + 1 + body_size
+        if end > len(items):
+            raise ValueError("a truncated envelope")
+        envelopes.append(unpack(items[start:end]))
+        start = end
+    return envelopes

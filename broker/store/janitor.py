@@ -1,6 +1,7 @@
 """Gives back what dead nodes held, and repairs the indexes."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 import structlog
@@ -11,7 +12,7 @@ from broker.store.commit import CommitLoop
 from broker.store.keys import Keys, queue_of
 from broker.store.link import REDIS_TROUBLE, Server
 from broker.store.pending import lease_of
-from broker.store.steps import Call, Release
+from broker.store.steps import Call, Key, Release, Tend
 from broker.store.timing import Alarm
 
 log = structlog.get_logger()
@@ -38,20 +39,27 @@ class Janitor:
             await self._lapse_heard.wait()
             self._lapse_heard.clear()
             while self._lapsed:
-                try:
-                    await self.clear(self._lapsed.pop())
-                except (*REDIS_TROUBLE, ClientError) as trouble:
-                    log.debug("lease not cleared yet", cause=str(trouble))  # each renewal names it again
+                await self.clear(self._lapsed.pop())
 
     async def clear(self, lease: str) -> None:
-        """Give back everything in a lapsed lease's record. Several nodes may do so at once."""
-        record, cursor = self._keys.lease(lease), None
-        while cursor != 0:
-            cursor, fields = await self._redis.hscan(record, cursor or 0, count=_PAGE)
-            held = [field.partition(b":") for field in fields]
-            queues = [queue_of(name) for kind, _, name in held if kind == b"queue"]
-            await self._release_orphans([queue for queue in queues if queue])
-        await self._commits.call("forget", {"lease_key": record}, lease=lease)
+        """Give back everything in a lapsed lease's record. Several nodes may do so at once.
+
+        If some of it cannot be done yet, the lease stays on the list, and the next renewal names it again.
+        """
+        record, cursor, whole = self._keys.lease(lease), None, True
+        try:
+            while cursor != 0:
+                cursor, fields = await self._redis.hscan(record, cursor or 0, count=_PAGE)
+                held = [field.partition(b":") for field in fields]
+                queues = [queue_of(name) for kind, _, name in held if kind == b"queue"]
+                whole &= await self._release_orphans([queue for queue in queues if queue])
+                names = [name.decode() for kind, _, name in held if kind == b"lock"]
+                await self._commits.perform(*(Call("unlock", name=name, owner=lease) for name in names))
+            await self._commits.call("listen", lease=lease, routes={})
+            if whole:
+                await self._commits.call("forget", lease=lease, lease_key=Key(record))
+        except (*REDIS_TROUBLE, ClientError) as trouble:
+            log.debug("lease not cleared yet", cause=str(trouble))
 
     async def scan_forever(self) -> None:
         """Walk the keys themselves, since an index is only a hint."""
@@ -70,7 +78,7 @@ class Janitor:
             # A queue with holders is in use, and is tended when the last of them goes.
             in_use = {queue for role, queue, _ in found if role == "holders"}
             others = {queue for role, queue, _ in found if role in ("queue", "delayed", "meta")}
-            await self._commits.perform(*(Call("tend", queue=queue) for queue in others))
+            await self._commits.perform(*(Tend(queue) for queue in others))
             lists = [(queue, holder) for role, queue, holder in found if role == "pending"]
             await self._release_orphans(list(in_use), lists)
             if not cursor:
@@ -78,21 +86,35 @@ class Janitor:
             await asyncio.sleep(_SCAN_PAUSE)
 
     async def _release_orphans(
-        self, queues: list[Destination], lists: list[tuple[Destination, str]] | None = None
-    ) -> None:
-        """Release the holders of these queues, and these pending lists, whose lease is not live."""
+        self, queues: list[Destination], lists: Sequence[tuple[Destination, str]] = ()
+    ) -> bool:
+        """Release the holders of these queues, and these pending lists, whose lease is not live.
+
+        Returns whether all went well. One damaged queue does not hold up the others.
+        """
         # The leases are read last: one that is missing after its holder was seen is gone for good.
         async with self._redis.pipeline(transaction=False) as pipeline:
             for queue in queues:
                 pipeline.hkeys(self._keys.queue(queue).holders)
             pipeline.hkeys(self._keys.nodes)
-            *holders, leases = await pipeline.execute()
-        live = {lease.decode() for lease in leases}
-        held = {
-            (queue, name.decode()) for queue, names in zip(queues, holders, strict=True) for name in names
+            *replies, leases = await pipeline.execute(raise_on_error=False)
+        if isinstance(leases, Exception):
+            raise leases
+        holders = {
+            queue: names for queue, names in zip(queues, replies, strict=True) if isinstance(names, list)
         }
+        held = {(queue, name.decode()) for queue, names in holders.items() for name in names}.union(lists)
+        live = {lease.decode() for lease in leases}
         # Newest first, so that what the oldest consumer held ends up at the front.
-        orphans = sorted(held.union(lists or ()), key=lambda pair: (len(pair[1]), pair[1]), reverse=True)
-        await self._commits.perform(
-            *(Release(queue, holder, held=100) for queue, holder in orphans if lease_of(holder) not in live)
-        )
+        orphans = sorted(held, key=lambda pair: (len(pair[1]), pair[1]), reverse=True)
+        try:
+            await self._commits.perform(
+                *(
+                    Release(queue, holder, held=100)
+                    for queue, holder in orphans
+                    if lease_of(holder) not in live
+                )
+            )
+        except ClientError:
+            return False
+        return len(holders) == len(queues)

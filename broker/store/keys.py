@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from broker.model.destination import Destination, Kind
+from broker.model.message import DEFAULT_PRIORITY
 
 FORMAT_VERSION = 1
 
@@ -30,7 +31,7 @@ def queue_of(tag: bytes) -> Destination | None:
     except ValueError:
         return None
     queue = Destination(kind, _ESCAPED.sub(lambda match: chr(int(match[1], 16)), name))
-    return queue if name and tag_of(queue).encode() == tag else None
+    return queue if name and kind.is_stored and tag_of(queue).encode() == tag else None
 
 
 class QueueKeys(NamedTuple):
@@ -41,6 +42,8 @@ class QueueKeys(NamedTuple):
     delayed: str
     meta: str
     demand: str
+    groups: str
+    ranks: tuple[str, ...]  # a ready list for each priority; the default's is `ready`
 
 
 class Keys:
@@ -51,7 +54,16 @@ class Keys:
         self.lapsed = f"{namespace}:lapsed"
         self.queues = f"{namespace}:queues"
         self.due = f"{namespace}:due"
-        self.wake_channel = f"{namespace}:wake"
+        self.locks = f"{namespace}:locks"
+        self.bindings = f"{namespace}:bindings"
+        self.bindings_log = f"{namespace}:bindings:log"
+        self.retained = f"{namespace}:retained"
+        # A node listens to the last two with its lease after them.
+        self.channels = {
+            "wake": f"{namespace}:wake",
+            "topics": f"{namespace}:topics:",
+            "peers": f"{namespace}:peers:",
+        }
         self.ready_prefix = f"{namespace}:queue:"
         self.of_any_queue = f"{namespace}:*:{{*"
         self._queue_key = re.compile(rb"%b:([a-z]+):\{(.*)\}(?::(.+))?" % re.escape(namespace).encode(), re.S)
@@ -65,8 +77,12 @@ class Keys:
 
     def _queue(self, queue: Destination) -> QueueKeys:
         tag = tag_of(queue)
-        roles = ("queue", *QueueKeys._fields[1:])
-        return QueueKeys(*(f"{self.namespace}:{role}:{{{tag}}}" for role in roles))
+        roles = ("queue", "holders", "delayed", "meta", "demand", "groups")
+        ready, holders, delayed, meta, demand, groups = (
+            f"{self.namespace}:{role}:{{{tag}}}" for role in roles
+        )
+        ranks = tuple(ready if rank == DEFAULT_PRIORITY else f"{ready}:{rank}" for rank in range(10))
+        return QueueKeys(ready, holders, delayed, meta, demand, groups, ranks)
 
     def parse(self, key: bytes) -> tuple[str, Destination, str] | None:
         """A queue's key as (role, queue, suffix), such as ("pending", queue, holder)."""

@@ -3,17 +3,20 @@
 import contextlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any, Protocol, TypeVar
 
-from broker.model.destination import Destination
+from broker.model.errors import ClientError
 from broker.model.fate import CONSUME, Fate
 from broker.store.batch import OVERHEAD, Step
+from broker.store.link import REDIS_TROUBLE
 from broker.store.pending import Entry
-from broker.store.steps import Atomic, Publish, Settle
+from broker.store.steps import Atomic, Run, Settle
 
 _HEAVIEST_RUN = 2**20  # a run of sends or ACKs is cut here, so that batches can be
 _ACK_WEIGHT = 64
+
+K = TypeVar("K")
 
 
 class LaneOwner(Protocol):
@@ -27,6 +30,8 @@ class LaneOwner(Protocol):
 class LaneHost(Protocol):
     def lane_has_work(self, lane: "Lane") -> None: ...
 
+    def spawn(self, job: Coroutine[Any, Any, None]) -> None: ...
+
     def retry_soon(self, step: Step) -> None:
         """Keep trying a clean-up step that was refused, without holding up its lane."""
 
@@ -34,6 +39,11 @@ class LaneHost(Protocol):
 class _Later(Step):
     def __init__(self, record: Callable[[], None]) -> None:
         self.record = record
+
+
+class _Job(Step):
+    def __init__(self, work: Callable[[], Awaitable[object]]) -> None:
+        self.work = work
 
 
 class Lane:
@@ -47,23 +57,25 @@ class Lane:
         self._host = host
         self._waiting: deque[Step] = deque()
         self._in_flight: deque[Step] = deque()
+        self._job: _Job | None = None  # the one that is running
         self._run: Step | None = None  # the last step, while more may join it
 
     @property
     def first_unfinished(self) -> float:
         """Every frame with a lower ticket has been applied."""
         return min(
+            self._job.ticket if self._job else math.inf,
             self._in_flight[0].ticket if self._in_flight else math.inf,
             self._waiting[0].ticket if self._waiting else math.inf,
         )
 
     @property
     def has_work(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._waiting) and not self._job
 
     @property
     def is_idle(self) -> bool:
-        return not (self._waiting or self._in_flight)
+        return not (self._waiting or self._in_flight or self._job)
 
     # Recording
 
@@ -76,13 +88,16 @@ class Lane:
         self._run = None
         self._host.lane_has_work(self)
 
-    def publish(self, queue: Destination, item: bytes) -> None:
+    def publish(self, kind: K, start: Callable[[K], Run], item: bytes, expires: int) -> None:
+        """Add an item to the last step if that is a run of this kind, or else to one that `start` makes."""
         run = self._run
-        if not (isinstance(run, Publish) and run.queue == queue and run.weight < _HEAVIEST_RUN):
-            self.add(run := Publish(queue))
-            self._run = run
+        if not (isinstance(run, Run) and run.kind == kind and run.weight < _HEAVIEST_RUN):
+            self.add(run := start(kind))
+            self._run, run.kind = run, kind
         run.items.append(item)
-        weight = len(item) + OVERHEAD
+        if expires:
+            run.expires = min(run.expires or expires, expires)
+        weight = (len(item) + OVERHEAD) * run.copies
         run.weight += weight
         self.weight += weight
 
@@ -107,13 +122,27 @@ class Lane:
         """Keep a place for steps that depend on the batch in flight. `record` is called once it is over."""
         self.add(_Later(record))
 
+    def wait_for(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Run `work` once all before it has finished, and hold all after it until it has.
+
+        It is for what takes several round trips. If it raises ClientError, the lane fails.
+        """
+        self.add(_Job(work))
+
     @contextlib.contextmanager
     def atomic(self) -> Iterator[None]:
-        """Make the steps recorded in the block all or nothing."""
+        """Make the steps recorded in the block all or nothing. Its jobs follow them."""
         with self._aside() as steps:
             yield
-        if steps:
-            self.add(Atomic(list(steps)))
+        jobs = [step for step in steps if isinstance(step, _Job)]
+        if len(jobs) < len(steps):
+            self.add(Atomic([step for step in steps if not isinstance(step, _Job)]))
+        for job in jobs:
+            self.add(job)
+
+    def atomic_if(self, needed: bool) -> contextlib.AbstractContextManager[None]:
+        """A step on its own is atomic anyway, and may then be joined by the next."""
+        return self.atomic() if needed else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[deque[Step]]:
@@ -130,14 +159,19 @@ class Lane:
         """Seal and return the next steps, of about this weight in all."""
         self._run = None
         waiting, taken = self._waiting, self._in_flight
-        while waiting and room > 0:
+        while waiting and room > 0 and not self._job:
             # Clean-up may need further batches, and what follows it has to wait for them.
             if taken and taken[-1].cleanup and not waiting[0].cleanup:
+                break
+            if taken and isinstance(waiting[0], _Job):
                 break
             step = waiting.popleft()
             self.weight -= step.weight
             if isinstance(step, _Later):
                 self._expand(step)
+            elif isinstance(step, _Job):
+                self._job = step
+                self._host.spawn(self._work(step))
             else:
                 step.seal(lease)
                 taken.append(step)
@@ -151,6 +185,16 @@ class Lane:
         self.ticket = ticket
         self._put_back(list(steps))
 
+    async def _work(self, job: _Job) -> None:
+        try:
+            await job.work()
+        except ClientError as error:
+            self._fail(job.ticket, str(error))
+        except REDIS_TROUBLE as trouble:
+            self._fail(job.ticket, f"Redis is unavailable: {trouble}")
+        self._job = None
+        self._host.lane_has_work(self)
+
     def conclude(self, outcomes: list[object]) -> None:
         """Take the outcome of each step in flight, as lua/commit.lua gives them."""
         again, refusal = [], None
@@ -160,7 +204,7 @@ class Lane:
                     again.append(step)
             elif isinstance(outcome, bytes):
                 refusal = refusal or (step.ticket, outcome.decode(errors="replace"))
-                if step.cleanup:
+                if step.insistent:
                     self._host.retry_soon(step)
         self._in_flight.clear()
         self._put_back(again)

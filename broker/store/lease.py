@@ -16,18 +16,20 @@ class FormatError(Exception):
 
 
 class Lease:
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: Keys, period: float) -> None:
         self.id = ""
         self.serial = 0  # as of the last batch whose reply came
         self._keys = keys
+        self._period_ms = round(period * 1000)
 
     async def take(self, link: Link) -> None:
         """Keep the lease if Redis is just as this node last saw it, and otherwise take a new one."""
+        await link.call("PING")  # attempts must not pile up in a stalled Redis, to be run when it wakes
         keys, fresh = self._keys, new_incarnation()
         lease, number = await link.run(
             TAKE_LEASE,
             [keys.format, keys.nodes, keys.lapsed, keys.lease(self.id), keys.lease(fresh)],
-            [FORMAT_VERSION, self.id, self.serial, fresh],
+            [FORMAT_VERSION, self.id, self.serial, fresh, self._period_ms],
         )
         if lease == b"format":
             raise FormatError(

@@ -22,6 +22,11 @@ class Entry:
     pending: "PendingList"
     slot: int
 
+    @property
+    def stored(self) -> bool:
+        """False for a message of a plain topic, which is in no list."""
+        return hasattr(self, "pending")
+
 
 class Removal(NamedTuple):
     """How to take entries out of the list in Redis. steps/settle.lua explains the fields."""

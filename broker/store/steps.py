@@ -1,14 +1,12 @@
 """The steps that move messages. Each has a Lua counterpart of the same name under lua/steps/."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from broker.model.destination import Destination
-from broker.model.fate import Consume, DeadLetter, Fate, Requeue, Retry
+from broker.model.fate import EXPIRED_REASON, Consume, Fate, GiveUp, Requeue, Retry
 from broker.store.batch import OVERHEAD, Batch, Op, Step
 from broker.store.pending import Entry, PendingList, Removal, lease_of
-from frames import Version
-from frames.escaping import escape_value
 
 
 class Atomic(Step):
@@ -35,17 +33,84 @@ class Atomic(Step):
             start += count
 
 
-class Publish(Step):
-    """Add envelopes to the back of a queue."""
+class Run(Step):
+    """A step that later messages of the same kind may join, until it is sealed."""
 
-    def __init__(self, queue: Destination) -> None:
-        self.queue = queue
+    kind: object  # equal for messages that may share a step
+    copies = 1  # how many times Redis stores each
+
+    def __init__(self) -> None:
         self.items: list[bytes] = []
+        self.expires = 0  # the earliest among the items, or 0
+
+
+class Publish(Run):
+    """Add envelopes to the back of a queue: now, after `delay` ms, or `at` a time."""
+
+    def __init__(self, queue: Destination, when: dict[str, int] | None = None) -> None:
+        super().__init__()
+        self._queue = queue
+        self._when = when or {}
 
     def encode(self, batch: Batch) -> list[Op]:
-        batch.fed.add(self.queue)
-        first, last = batch.payloads(self.items)
-        return [{"op": "publish", "queue": batch.queue(self.queue), "first": first, "last": last}]
+        return [publish_op(batch, self._queue, batch.payloads(self.items), self.expires) | self._when]
+
+
+def publish_op(batch: Batch, queue: Destination, payloads: Op, expires: int) -> Op:
+    batch.fed.add(queue)
+    ranked = batch.policies.of(queue).priority
+    return {"op": "publish", "queue": batch.queue(queue), **payloads, "expires": expires, "ranked": ranked}
+
+
+class FanOut(Run):
+    """Pass a topic's messages to bound queues and other nodes, and then to this node's subscribers."""
+
+    def __init__(
+        self,
+        topic: Destination,
+        route: Callable[[list[bytes]], dict[Destination, list[bytes]]],
+        on_done: Callable[[list[bytes]], None],
+        copies: int,
+    ) -> None:
+        super().__init__()
+        self.copies = 1 + copies
+        self._topic = topic
+        self._route = route
+        self._on_done = on_done
+
+    def encode(self, batch: Batch) -> list[Op]:
+        batch.routed = True
+        copies = self._route(self.items)
+        places = {id(items): batch.payloads(items) for items in {id(x): x for x in copies.values()}.values()}
+        ops = [
+            publish_op(batch, queue, places[id(items)], self.expires) | {"bound": True}
+            for queue, items in copies.items()
+        ]
+        relayed = places.get(id(self.items)) or batch.payloads(self.items, stored=False)
+        return [*ops, {"op": "relay", "topic": self._topic.path, **relayed}]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        self._on_done(self.items)
+
+
+class Retain(Step):
+    """Keep a topic's message for later subscribers, or with None forget the one that is kept."""
+
+    def __init__(self, topic: Destination, item: bytes | None) -> None:
+        self._topic = topic
+        self._item = item
+        self.weight = OVERHEAD + len(item or b"")
+
+    def encode(self, batch: Batch) -> list[Op]:
+        item = batch.payloads([self._item])["first"] if self._item else False
+        return [
+            {
+                "op": "retain",
+                "retained": batch.key(batch.names.retained),
+                "topic": self._topic.name,
+                "item": item,
+            }
+        ]
 
 
 class Settle(Step):
@@ -69,7 +134,7 @@ class Settle(Step):
         op: Op = {
             "op": "settle",
             "queue": batch.queue(pending.queue),
-            **_naming(batch, pending.queue, pending.holder),
+            **batch.pending(pending.queue, pending.holder),
             "count": len(self.entries),
             **removal._asdict(),
         }
@@ -80,33 +145,31 @@ class Settle(Step):
                 op.update(fate="requeue")
             case Retry(delay_ms):
                 op.update(fate="retry", delay=delay_ms)
-            case DeadLetter(queue, reason):
-                op.update(
-                    fate="dead",
-                    dead_letters=batch.queue(queue),
-                    origin=escape_value(str(pending.queue), Version.V1_2),
-                    reason=escape_value(reason, Version.V1_2),
-                )
+            case GiveUp(cause, graveyard, reason, as_body):
+                burial = batch.burial(pending.queue, graveyard, reason)
+                op.update(fate="give_up", cause=cause, burial=burial, as_body=as_body)
         return [op]
 
 
 class Attach(Step):
-    """Register a pending list. A claim in the same batch may already use it."""
+    """Register a pending list and its number of consumers. A claim in the same batch may already use it."""
 
     repeatable = True
 
-    def __init__(self, pending: PendingList, on_sealed: Callable[[], None]) -> None:
+    def __init__(self, pending: PendingList, count_consumers: Callable[[], int]) -> None:
         self._pending = pending
-        self._on_sealed = on_sealed
+        self._count_consumers = count_consumers  # called when it is sealed
+        self._consumers = 0
 
     def seal(self, lease: str) -> None:
-        if self._pending.lease == lease:
-            self._on_sealed()
+        self._consumers = self._count_consumers() if self._pending.lease == lease else 0
 
     def encode(self, batch: Batch) -> list[Op]:
-        if self._pending.lease != batch.lease:
+        pending = self._pending
+        if not self._consumers:
             return []
-        return [{"op": "attach", "queue": batch.queue(self._pending.queue), "holder": self._pending.holder}]
+        queue = batch.queue(pending.queue)
+        return [{"op": "attach", "queue": queue, "holder": pending.holder, "consumers": self._consumers}]
 
 
 class Release(Step):
@@ -120,6 +183,7 @@ class Release(Step):
         self._queue = queue
         self._holder = holder
         self._on_done = on_done
+        self.insistent = on_done is not None  # the janitor comes back to its own
         self.weight = OVERHEAD * (1 + held)
 
     def encode(self, batch: Batch) -> list[Op]:
@@ -128,7 +192,7 @@ class Release(Step):
             {
                 "op": "release",
                 "queue": batch.queue(self._queue),
-                **_naming(batch, self._queue, self._holder),
+                **batch.pending(self._queue, self._holder),
                 "lease": lease,
                 "lease_key": batch.key(batch.names.lease(lease)),
             }
@@ -141,94 +205,55 @@ class Release(Step):
         return unfinished
 
 
-class Taker(NamedTuple):
-    """A consumer's part in a claim."""
-
-    pending: PendingList
-    most: int
-    size: int
-
-
-class Want(NamedTuple):
-    """What a node tells the others about its consumers of a queue. See lua/demand.lua."""
-
-    weight: int = 0
-
-
-class Claimed(NamedTuple):
-    left: int  # ready, and this node may take them
-    withheld: int  # ready, and left for other nodes
-    contested: bool  # other nodes consume the queue too
-    dispatched: int  # how many the queue has ever handed out
-    items: list[list[bytes] | int]  # for each taker its envelopes, or a number if its list is gone
-
-
-class Claim(Step):
-    """Move ready messages to the takers' pending lists."""
-
-    def __init__(
-        self,
-        queue: Destination,
-        takers: list[Taker],
-        want: Want,
-        *,
-        most: int,
-        size: int,
-        insist_at: int | None,
-        on_claimed: Callable[[Claimed], None],
-        on_refused: Callable[[str], None],
-    ) -> None:
-        self._queue = queue
-        self._takers = takers
-        self._want = want._asdict() if insist_at is None else {**want._asdict(), "insist_at": insist_at}
-        self._most = most
-        self._size = size
-        self._on_claimed = on_claimed
-        self._on_refused = on_refused
-
-    def encode(self, batch: Batch) -> list[Op]:
-        takers = [
-            {**_naming(batch, self._queue, taker.pending.holder), "count": taker.most, "size": taker.size}
-            for taker in self._takers
-        ]
-        return [
-            {
-                "op": "claim",
-                "queue": batch.queue(self._queue),
-                "want": self._want,
-                "count": self._most,
-                "size": self._size,
-                "takers": takers,
-            }
-        ]
-
-    def finish(self, results: Sequence[Any]) -> None:
-        self._on_claimed(Claimed(*results[0]))
-
-    def refused(self, reason: str) -> None:
-        self._on_refused(reason)
-
-
-class Call(Step):
-    """One op whose result is awaited. Queues among the arguments are declared as keys."""
+class Tend(Step):
+    """Do a slice of whatever time has made due on a queue."""
 
     repeatable = True
 
-    def __init__(self, op: str, keys: dict[str, str] | None = None, **arguments: object) -> None:
+    def __init__(self, queue: Destination) -> None:
+        self._queue = queue
+
+    def encode(self, batch: Batch) -> list[Op]:
+        burial = batch.burial(self._queue, batch.policies.of(self._queue).expired_go_to, EXPIRED_REASON)
+        return [{"op": "tend", "queue": batch.queue(self._queue), "burial": burial}]
+
+
+class Unlock(Step):
+    """Free a name that a connection may have taken."""
+
+    repeatable = cleanup = True
+
+    def __init__(self, name: str, connection: str) -> None:
+        self._name = name
+        self._connection = connection
+
+    def encode(self, batch: Batch) -> list[Op]:
+        return [{"op": "unlock", "name": self._name, "owner": f"{batch.lease} {self._connection}"}]
+
+
+class Key(str):
+    """An argument of a Call that names a Redis key."""
+
+
+class Call(Step):
+    """Any one op that is safe to run twice. Queues and keys among its arguments are declared."""
+
+    repeatable = True
+
+    def __init__(self, op: str, on_result: Callable[[Any], None] | None = None, **arguments: object) -> None:
         self._op = {"op": op, **arguments}
-        self._keys = keys or {}
+        self._on_result = on_result
         self.result: Any = None
 
     def encode(self, batch: Batch) -> list[Op]:
-        op = {
-            name: batch.queue(value) if isinstance(value, Destination) else value
-            for name, value in self._op.items()
-        }
-        return [op | {name: batch.key(key) for name, key in self._keys.items()}]
+        def declared(value: object) -> object:
+            if isinstance(value, Destination):
+                return batch.queue(value)
+            return batch.key(value) if isinstance(value, Key) else value
+
+        return [{name: declared(value) for name, value in self._op.items()}]
 
     def finish(self, results: Sequence[Any]) -> None:
         (self.result,) = results
-
-
-def _naming(batch: Batch, queue: Destination, holder: str) -> Op:
-    return {"holder": holder, "pending": batch.key(batch.names.pending(queue, holder))}
+        if self._on_result:
+            self._on_result(self.result)

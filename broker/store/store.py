@@ -2,30 +2,29 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
-from typing import Any, Protocol
+from typing import Protocol
 
 import structlog
 from redis.exceptions import BusyLoadingError
 
-from broker.config import Settings
+from broker.config import Policies, Settings
 from broker.model.destination import Destination
 from broker.model.errors import ClientError, StartupError
 from broker.store import envelope
-from broker.store.commit import CommitLoop, Dispatcher
+from broker.store.catalogue import Catalogue
+from broker.store.commit import CommitLoop, Dispatcher, Spawn
 from broker.store.janitor import Janitor
 from broker.store.keys import Keys, queue_of
 from broker.store.lease import FormatError
 from broker.store.link import REDIS_TROUBLE, Server
 from broker.store.listener import Listener
+from broker.store.peers import Peers
 from broker.store.review import review
-from broker.store.steps import Call
+from broker.store.steps import Tend
 from broker.store.timing import Alarm
 from broker.store.watch import LeaseWatch
 
 log = structlog.get_logger()
-
-Spawn = Callable[[Coroutine[Any, Any, None]], object]
 
 _TENDED_AT_ONCE = 16
 
@@ -36,16 +35,23 @@ class Consumers(Dispatcher, Protocol):
 
     def stir_all(self) -> None: ...
 
+    def relayed(self, payload: bytes) -> None:
+        """Topic messages from another node, as the `relay` step sends them."""
+
 
 class Store:
-    def __init__(self, url: str, settings: Settings) -> None:
+    def __init__(self, url: str, settings: Settings, policies: Policies, spawn: Spawn) -> None:
         self.keys = Keys(settings.namespace)
         self.server = Server(url, settings.redis_timeout)
-        self.commits = CommitLoop(self.server, self.keys, settings)
+        self.commits = CommitLoop(self.server, self.keys, settings, policies, spawn)
+        self.catalogue = Catalogue(self.server, self.keys, self.commits)
+        self.peers = Peers(self.server, self.keys, self.commits)
+        self.listener = Listener(self.server, self.keys, self.commits.lease)
+        self.spawn = spawn
         self.message_ids = envelope.message_ids()
         self.due_alarm = Alarm(1)  # the period finds what other nodes left undone
         self._janitor = Janitor(self.server, self.keys, self.commits, settings.lease)
-        self._watch = LeaseWatch(self.commits, settings.lease, self._janitor.note_lapsed)
+        self._watch = LeaseWatch(self.keys, self.commits, settings.lease, self._janitor.note_lapsed)
 
     async def connect(self) -> None:
         try:
@@ -60,24 +66,31 @@ class Store:
         except FormatError as error:
             raise StartupError(str(error)) from None
 
-    async def start(self, consumers: Consumers, spawn: Spawn, *, alone: bool) -> None:
+    async def start(self, consumers: Consumers, *, alone: bool) -> None:
         """`alone` says that no other node can be running, so their leases need not be waited out."""
 
         def on_gap() -> None:
             self._watch.alarm.ring()  # finds a dead connection before a client's frame does
             consumers.stir_all()
 
+        spawn, listener = self.spawn, self.listener
+        listener.on_touched, listener.on_gap = consumers.stir, on_gap
+        listener.on_topics, listener.on_peers = consumers.relayed, self.peers.hear
+        spawn(listener.run())
         spawn(self.commits.run(consumers))
         if alone:
             for lease in await self._watch.revoke_others():
                 await self._janitor.clear(lease)
-        spawn(Listener(self.server, self.keys, consumers.stir, on_gap).run())
         spawn(self._watch.run())
         spawn(self._janitor.clear_lapsed_leases())
         spawn(self._janitor.scan_forever())
         spawn(self._tend_due_queues())
+        await listener.ready.wait()
 
-    def reconnected(self) -> None:
+    def reconnected(self, *, lease_changed: bool) -> None:
+        if lease_changed:
+            self.listener.ready.clear()
+            self.spawn(self.listener.restart())
         self._watch.alarm.ring()
         self._janitor.scan_alarm.ring()
         self.due_alarm.ring()
@@ -90,9 +103,7 @@ class Store:
         while True:
             try:
                 tags = await self.commits.call("due", count=_TENDED_AT_ONCE)
-                await self.commits.perform(
-                    *(Call("tend", queue=queue) for queue in map(queue_of, tags) if queue)
-                )
+                await self.commits.perform(*(Tend(queue) for queue in map(queue_of, tags) if queue))
             except ClientError as error:
                 log.error("cannot tend queues", cause=str(error))
             await self.due_alarm.wait()

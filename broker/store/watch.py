@@ -6,6 +6,8 @@ from collections.abc import Callable
 import structlog
 
 from broker.store.commit import CommitLoop
+from broker.store.keys import Keys
+from broker.store.steps import Key
 from broker.store.timing import Alarm
 
 log = structlog.get_logger()
@@ -14,8 +16,11 @@ _RENEWALS_PER_PERIOD = 5
 
 
 class LeaseWatch:
-    def __init__(self, commits: CommitLoop, period: float, on_lapsed: Callable[[set[str]], None]) -> None:
+    def __init__(
+        self, keys: Keys, commits: CommitLoop, period: float, on_lapsed: Callable[[set[str]], None]
+    ) -> None:
         self.alarm = Alarm(period / _RENEWALS_PER_PERIOD)
+        self._keys = keys
         self._commits = commits
         self._period = period
         self._on_lapsed = on_lapsed
@@ -49,8 +54,14 @@ class LeaseWatch:
         self._last_look = now
         self._still_since = {seen: self._still_since.get(seen, now) for seen in beats.items()}
         for (lease, beat), since in self._still_since.items():
-            if now - since >= self._period and await self._commits.call("revoke", lease=lease, beat=beat):
+            if now - since >= self._period and await self._revoke(lease, beat, now - since):
                 log.warning("lease lapsed", lease=lease, effect="its messages are requeued")
                 lapsed.add(lease)
         if lapsed:
             self._on_lapsed(lapsed)
+
+    async def _revoke(self, lease: str, beat: int, waited: float) -> bool:
+        record = Key(self._keys.lease(lease))
+        return bool(
+            await self._commits.call("revoke", lease=lease, beat=beat, lease_key=record, waited=waited * 1000)
+        )

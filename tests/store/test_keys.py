@@ -9,7 +9,7 @@ from broker.store.keys import Keys, queue_of, tag_of
 
 PIECES = st.sampled_from(["{", "}", "~", "%", "7B", "7D", "7E", "25", "/", ":", *map(str, Kind)])
 NAMES = st.lists(PIECES | st.text(min_size=1, max_size=2), min_size=1, max_size=8).map("".join)
-QUEUES = st.builds(Destination, st.sampled_from(Kind), NAMES)
+QUEUES = st.builds(Destination, st.sampled_from([kind for kind in Kind if kind.is_stored]), NAMES)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
 

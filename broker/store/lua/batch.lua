@@ -1,12 +1,21 @@
 -- The start of the commit script: what every step may use. script.py joins the files in order.
--- KEYS: the five below, then whatever the steps name by position.
+-- KEYS: those named below, then whatever the steps name by position.
 -- ARGV: the batch as JSON, then payloads that the steps name by position.
 
 local batch = cjson.decode(ARGV[1])
-local keys = {nodes = KEYS[1], lease = KEYS[2], lapsed = KEYS[3], queues = KEYS[4], due = KEYS[5]}
+local keys = {
+  nodes = KEYS[1], lease = KEYS[2], lapsed = KEYS[3], queues = KEYS[4], due = KEYS[5],
+  locks = KEYS[6], bindings = KEYS[7], bindings_log = KEYS[8],
+}
 
 local clock = redis.call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local microseconds = clock[1] * 1000000 + clock[2]
+local now = math.floor(microseconds / 1000)
+
+-- `now` is rounded down, and a wait must never end early.
+local function after(delay)
+  return now + delay + math.min(delay, 1)
+end
 
 -- One run moves about this much, so that no client keeps Redis from the others.
 local SLICE_ITEMS, SLICE_BYTES = 512, 4 * 2 ^ 20

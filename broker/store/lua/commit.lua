@@ -7,13 +7,15 @@
 -- it names the current one. That fences a node whose lease has lapsed, a batch that arrives after
 -- the node gave up on it, and a node that remembers more than Redis does.
 --
--- Returns {"fenced"}, having done nothing, or {"ok", serial, outcomes, news}. A unit's outcome is
+-- Returns {"ok", serial, outcomes, news}. Having done nothing, it returns {"fenced"}, or
+-- {"stale", news} if the batch was routed by bindings that have changed. A unit's outcome is
 -- the list of its ops' results, or the reason for which it was refused, or 0 if it was skipped.
 
 if read('HEXISTS', keys.nodes, batch.lease) == 0
   or tonumber(read('HGET', keys.lease, 'serial')) ~= batch.serial then
   return {'fenced'}
 end
+if batch.routed and bindings.report_changes() then return {'stale', news} end
 
 local function run_unit(ops)
   for _, op in ipairs(ops) do
@@ -43,5 +45,6 @@ for i, unit in ipairs(batch.units) do
   end
 end
 
+bindings.report_changes()
 local serial = changed and not batch.resigned and redis.call('HINCRBY', keys.lease, 'serial', 1) or batch.serial
 return {'ok', serial, outcomes, news}

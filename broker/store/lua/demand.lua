@@ -2,12 +2,15 @@
 --
 -- A node's claim travels with its sends, so left alone it would always get there first. Each node
 -- with consumers therefore keeps an entry in the queue's demand hash, under its lease:
---   holders  its pending lists on the queue; the entry goes with the last
---   weight   its consumers that have credit
---   served   messages taken per such consumer; the node that is behind goes next
+--   holders    its pending lists on the queue; the entry goes with the last
+--   consumers  its subscriptions to the queue
+--   weight     those that have credit, no selector, and the highest `priority` among such
+--   exclusive  a number for its oldest exclusive consumer, or 0; `since` is when it was first posted
+--   served     messages taken per unit of weight; the node that is behind goes next
 
 local demand = {}
 do
+  local NEW = '{"holders":0,"consumers":0,"weight":0,"priority":0,"exclusive":0,"served":0}'
   -- A node that was busy for a while does not get to make up for more than this.
   local GREATEST_LEAD = 64
 
@@ -18,13 +21,22 @@ do
   -- Other nodes learn of pushes by key tracking. This is for changes that touch no ready list.
   function demand.wake_rivals(queue)
     if read('EXISTS', queue.demand) == 1 and queue:length() > 0 then
-      redis.call('PUBLISH', batch.wake_channel, queue.tag)
+      redis.pcall('PUBLISH', batch.channels.wake, queue.tag)
     end
   end
 
-  function demand.count_holders(queue, lease, change)
-    local entry = cjson.decode(read('HGET', queue.demand, lease) or '{"holders":0,"weight":0,"served":0}')
-    entry.holders = entry.holders + change
+  function demand.entries(queue)
+    local entries = as_table(read('HGETALL', queue.demand))
+    for lease, json in pairs(entries) do
+      entries[lease] = cjson.decode(json)
+    end
+    return entries
+  end
+
+  -- Adds to a node's counts, and returns how many holders it has left.
+  function demand.adjust(queue, lease, holders, consumers)
+    local entry = cjson.decode(read('HGET', queue.demand, lease) or NEW)
+    entry.holders, entry.consumers = entry.holders + holders, entry.consumers + consumers
     if entry.holders > 0 then
       save(queue, lease, entry)
     else
@@ -45,47 +57,73 @@ do
     return math.max(0, math.min(available, is_next and math.ceil(share) or math.floor(share)))
   end
 
-  -- Posts this node's `want` and returns its turn: {share = how many of the `available` messages it
-  -- may take, contested = whether other nodes consume too}. Pass the turn to `demand.finish`.
-  function demand.begin(queue, want, available)
-    local mine, rivals = nil, {}
-    for lease, json in pairs(as_table(read('HGETALL', queue.demand))) do
-      if lease == batch.lease then mine = cjson.decode(json) else rivals[lease] = cjson.decode(json) end
+  local function is_shut_out(mine, rivals)
+    for lease, rival in pairs(rivals) do
+      if rival.exclusive > 0 and (mine.exclusive == 0 or rival.since .. lease < mine.since .. batch.lease) then
+        return true
+      end
     end
-    if not mine then return {share = 0} end
-    local turn = {mine = mine, share = available, contested = next(rivals) ~= nil}
+  end
 
-    local was_hungry, is_hungry = mine.weight > 0, want.weight > 0
-    -- A node that is alone spares the writes; its entry is corrected at its first contested claim.
-    turn.stale = was_hungry ~= is_hungry or (turn.contested and mine.weight ~= want.weight)
-    mine.weight = want.weight
-    if not turn.contested then return turn end
-    if was_hungry and not is_hungry then demand.wake_rivals(queue) end
-
-    -- Rivals that have left their share untouched since the node last looked are dead or stuck.
-    local insist = want.insist_at and want.insist_at == (queue:get('dispatched') or 0)
+  local function share_among_hungry(queue, mine, rivals, available, was_hungry, insist)
     local peers, least, most = {}, math.huge, -math.huge
     for lease, rival in pairs(rivals) do
       if rival.weight > 0 and insist then
         rival.weight = 0
         save(queue, lease, rival)
-      elseif rival.weight > 0 then
+      elseif rival.weight > 0 and rival.priority > mine.priority then
+        return 0
+      elseif rival.weight > 0 and rival.priority == mine.priority then
         peers[#peers + 1] = rival
         least, most = math.min(least, rival.served), math.max(most, rival.served)
       end
     end
-    if #peers > 0 and is_hungry then
-      mine.served = was_hungry and math.max(mine.served, most - GREATEST_LEAD) or least
-      turn.share = fair_share(mine, peers, available)
+    if #peers == 0 then return available end
+    mine.served = was_hungry and math.max(mine.served, most - GREATEST_LEAD) or least
+    return fair_share(mine, peers, available)
+  end
+
+  -- Posts this node's `want`, {weight, priority, exclusive, insist_at}, and returns its turn:
+  --   available  how many messages are ready, or 0 if another node's exclusive consumer has them
+  --   share      how many of them it may take now
+  --   contested  whether other nodes consume too
+  -- Pass the turn to `demand.finish`.
+  function demand.begin(queue, want)
+    local rivals = demand.entries(queue)
+    local mine = rivals[batch.lease]
+    if not mine then return {available = 0, share = 0} end
+    rivals[batch.lease] = nil
+    local available = queue:available()
+    local turn = {mine = mine, available = available, share = available, contested = next(rivals) ~= nil}
+
+    local was_hungry = mine.weight > 0
+    local reshaped = was_hungry ~= (want.weight > 0) or mine.priority ~= want.priority
+      or mine.exclusive ~= want.exclusive
+    -- A node that is alone spares the writes; its weight is corrected at its first contested claim.
+    turn.stale = reshaped or (turn.contested and mine.weight ~= want.weight)
+    if mine.exclusive ~= want.exclusive then mine.since = integer(microseconds) end
+    mine.weight, mine.priority, mine.exclusive = want.weight, want.priority, want.exclusive
+    if not turn.contested then return turn end
+    if reshaped then demand.wake_rivals(queue) end
+
+    if is_shut_out(mine, rivals) then
+      turn.available, turn.share = 0, 0
+    elseif mine.exclusive == 0 and mine.weight > 0 then
+      -- Rivals that have left their share untouched since the node last looked are dead or stuck.
+      local insist = want.insist_at == (queue:get('dispatched') or 0)
+      turn.share = share_among_hungry(queue, mine, rivals, available, was_hungry, insist)
     end
     return turn
   end
 
+  -- Returns {1 if the queue is contested, its `dispatched` counter}.
   function demand.finish(queue, turn, taken)
     if turn.contested and taken > 0 then
       turn.mine.served = turn.mine.served + taken / math.max(1, turn.mine.weight)
       turn.stale = true
     end
     if turn.stale then save(queue, batch.lease, turn.mine) end
+    local dispatched = taken > 0 and queue:count('dispatched', taken) or queue:get('dispatched') or 0
+    return {turn.contested and 1 or 0, dispatched}
   end
 end

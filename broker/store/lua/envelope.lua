@@ -1,16 +1,44 @@
 -- Reads and rewrites stored messages. envelope.py describes the format.
 
-local envelope = {}
+local envelope = {DEFAULT_PRIORITY = 4, BLANK = '\137HOOF\0'}
 do
   local SIGNATURE, VERSION = '\137HOOF', 1
-  local LAYOUT, FIXED_SIZE, SIZES_AT = '>c5Bc26BBI8I8I4I4I4I4', 66, 59
-  local DEFAULT_PRIORITY, DAMAGED = 4, 1
+  local LAYOUT, FIXED_SIZE = '>c5Bc26BBI8I8I4I4I4I4', 66
+  local FLAGS_AT, PRIORITY_AT, EXPIRES_AT, SIZES_AT = 33, 34, 43, 59
+  local DAMAGED, GROUPED, CLOSES_GROUP = 1, 2, 4
 
-  function envelope.is_whole(item)
+  -- Returns whether the item is a whole envelope, and whether it has a group.
+  function envelope.inspect(item)
     if #item <= FIXED_SIZE or string.sub(item, 1, 6) ~= '\137HOOF\1' then return false end
     local header_size, body_size = struct.unpack('>I4I4', item, SIZES_AT)
-    return #item == FIXED_SIZE + header_size + 1 + body_size
+    local whole = #item == FIXED_SIZE + header_size + 1 + body_size
       and string.byte(item, FIXED_SIZE + header_size + 1) == 10
+    return whole, whole and string.byte(item, FLAGS_AT) % 4 >= GROUPED
+  end
+
+  function envelope.priority(item)
+    return envelope.inspect(item) and math.min(9, string.byte(item, PRIORITY_AT)) or envelope.DEFAULT_PRIORITY
+  end
+
+  function envelope.expiry(item)
+    return envelope.inspect(item) and struct.unpack('>I8', item, EXPIRES_AT) or 0
+  end
+
+  -- An item with no envelope has no id until it is claimed, and goes by a digest until then.
+  function envelope.identity(item)
+    return envelope.inspect(item) and string.sub(item, 7, 32) or string.sub(redis.sha1hex(item), 1, 26)
+  end
+
+  -- A whole envelope without its body.
+  function envelope.head(item)
+    return string.sub(item, 1, FIXED_SIZE + struct.unpack('>I4', item, SIZES_AT))
+  end
+
+  -- Returns the item's group, if it has one, and whether this message ends it.
+  function envelope.group(item)
+    if not select(2, envelope.inspect(item)) then return nil end
+    local group = string.match('\n' .. string.sub(envelope.head(item), FIXED_SIZE + 1), '\nJMSXGroupID:([^\n]*)')
+    return group, group and bit.band(string.byte(item, FLAGS_AT), CLOSES_GROUP) > 0
   end
 
   -- The fixed fields of a whole envelope.
@@ -36,12 +64,17 @@ do
   end
 
   -- Gives an envelope to an item that has none: a native producer's body, or a damaged envelope.
-  function envelope.wrap(item)
-    local id = string.format('%s-%011x', batch.lease, write('HINCRBY', keys.lease, 'ids', 1))
+  function envelope.wrap(item, id)
+    id = id or string.format('%s-%011x', batch.lease, write('HINCRBY', keys.lease, 'ids', 1))
     local flags = string.sub(item, 1, #SIGNATURE) == SIGNATURE and DAMAGED or 0
     local headers = 'timestamp:' .. integer(now) .. '\ncontent-length:' .. #item .. '\n'
-    return pack({id = id, flags = flags, priority = DEFAULT_PRIORITY, enqueued = now, expires = 0,
+    return pack({id = id, flags = flags, priority = envelope.DEFAULT_PRIORITY, enqueued = now, expires = 0,
       deliveries = 0, nacks = 0}, headers, item)
+  end
+
+  -- Any item as an envelope, for a reader that changes nothing.
+  function envelope.view(item)
+    return envelope.inspect(item) and item or envelope.wrap(item, envelope.identity(item))
   end
 
   -- `item` after a delivery that was not acknowledged.
@@ -61,7 +94,11 @@ do
     }
     local lines = {}
     for name, value in string.gmatch(envelope.headers(item, m), '([^:\n]*):([^\n]*)\n') do
-      if not added[name] then lines[#lines + 1] = name .. ':' .. value .. '\n' end
+      if name == 'destination' then -- a durable subscription's copy names its topic
+        added['original-destination'], added['original-queue'] = value, origin
+      elseif not added[name] and name ~= 'original-queue' then
+        lines[#lines + 1] = name .. ':' .. value .. '\n'
+      end
     end
     for name, value in pairs(added) do
       lines[#lines + 1] = name .. ':' .. value .. '\n'

@@ -1,4 +1,8 @@
--- One queue's keys, and the ways into it.
+-- One queue's keys, and the ways in and out of its ready lists.
+--
+-- A queue has one ready list, or once it is `ranked`, one for each priority. Position 0 of a list is
+-- its front. A list's `shift` counts removals less additions at the front, so position + shift is a
+-- bookmark that survives other consumers. `rewinds` rises when what lies before a bookmark may be new.
 
 local Queue = {}
 Queue.__index = Queue
@@ -8,25 +12,17 @@ do
   -- The queue whose keys begin at KEYS[at], in the order of QueueKeys in keys.py.
   function Queue.open(at)
     opened[at] = opened[at] or setmetatable({
+      at = at,
       ready = KEYS[at],
       holders = KEYS[at + 1],
       delayed = KEYS[at + 2],
       meta = KEYS[at + 3],
       demand = KEYS[at + 4],
+      groups = KEYS[at + 5],
       tag = string.match(KEYS[at], '{(.*)}$'),
     }, Queue)
     return opened[at]
   end
-end
-
--- Returns a reason to refuse. The ready list is public, so another program may have misused its key.
-function Queue:check()
-  if not self.checked then
-    self.checked = true
-    self.problem = wrong_type(self.ready, 'list') or wrong_type(self.delayed, 'zset')
-      or wrong_type(self.meta, 'hash')
-  end
-  return self.problem
 end
 
 -- A number from the meta hash, or nil.
@@ -38,8 +34,79 @@ function Queue:count(counter, amount)
   return write('HINCRBY', self.meta, counter, amount)
 end
 
+-- The ready lists in the order of delivery, each {key, rank}.
+function Queue:lists()
+  if not self.known_lists then
+    self.known_lists = {{key = self.ready, rank = envelope.DEFAULT_PRIORITY}}
+    if self:get('ranked') then
+      for rank = 9, 0, -1 do
+        self.known_lists[10 - rank] = {key = KEYS[self.at + 6 + rank], rank = rank}
+      end
+    end
+  end
+  return self.known_lists
+end
+
+function Queue:list_of_rank(rank)
+  local lists = self:lists()
+  return #lists > 1 and lists[10 - rank] or lists[1]
+end
+
+-- A queue stays ranked until it is deleted, so that a change of policy strands nothing.
+function Queue:rank()
+  if #self:lists() == 1 then
+    write('HSET', self.meta, 'ranked', 1)
+    self.known_lists = nil
+  end
+end
+
+local index_problem
+
+local function check_indexes()
+  if index_problem == nil then
+    index_problem = wrong_type(keys.queues, 'zset') or wrong_type(keys.due, 'zset') or false
+  end
+  return index_problem
+end
+
+-- Returns a reason to refuse. Ready lists are public, so another program may have misused a key.
+function Queue:check()
+  if not self.checked then
+    self.checked = true
+    self.problem = wrong_type(self.meta, 'hash') or wrong_type(self.delayed, 'zset')
+      or wrong_type(self.holders, 'hash') or wrong_type(self.demand, 'hash') or check_indexes()
+    for _, list in ipairs(self.problem and {} or self:lists()) do
+      self.problem = self.problem or wrong_type(list.key, 'list')
+    end
+  end
+  return self.problem
+end
+
 function Queue:length()
-  return read('LLEN', self.ready)
+  local length = 0
+  for _, list in ipairs(self:lists()) do
+    length = length + read('LLEN', list.key)
+  end
+  return length
+end
+
+-- Nothing is handed out while a pending list is half requeued, or newer messages would overtake older.
+function Queue:available()
+  return (self:get('closing') or 0) == 0 and self:length() or 0
+end
+
+function Queue:shift(list)
+  return self:get('shift:' .. list.rank) or 0
+end
+
+function Queue:note_removed(list, count)
+  if count ~= 0 then self:count('shift:' .. list.rank, count) end
+end
+
+function Queue:rewind()
+  if not self.rewound then self:count('rewinds', 1) end
+  self.rewound = true
+  self:report_filled()
 end
 
 -- Lists the queue in the index if it is new.
@@ -49,6 +116,7 @@ function Queue:enrol()
   if not self:get('created') then
     write('ZADD', keys.queues, 0, self.tag)
     write('HSET', self.meta, 'created', integer(now))
+    report('created', self.tag)
   end
 end
 
@@ -60,6 +128,14 @@ function Queue:tend_by(time)
   report('due', time - now)
 end
 
+-- Notes that a ready message expires at `time`; 0 is never.
+function Queue:note_expiry(time)
+  if time > 0 and time < (self:get('expires') or math.huge) then
+    write('HSET', self.meta, 'expires', integer(time))
+    self:tend_by(math.max(time, self:get('sweep_after') or 0))
+  end
+end
+
 -- For additions that the node could not foresee, so that its own consumers are served.
 function Queue:report_filled()
   if not self.filled then report('filled', self.tag) end
@@ -68,15 +144,25 @@ end
 
 -- Adds items[first..last] to the back.
 function Queue:append(items, first, last)
-  for from = first, last, MOST_ARGUMENTS do
-    write('LPUSH', self.ready, unpack(items, from, math.min(last, from + MOST_ARGUMENTS - 1)))
+  if #self:lists() > 1 then
+    for i = first, last do
+      write('LPUSH', self:list_of_rank(envelope.priority(items[i])).key, items[i])
+    end
+  else
+    for from = first, last, MOST_ARGUMENTS do
+      write('LPUSH', self.ready, unpack(items, from, math.min(last, from + MOST_ARGUMENTS - 1)))
+    end
   end
+  self:count('enqueued', last - first + 1)
 end
 
--- Puts an envelope at the front, as the next to be delivered.
+-- Puts an item at the front, as the next of its priority to be delivered.
 function Queue:put_back(item)
-  write('RPUSH', self.ready, item)
-  self:report_filled()
+  local list = self:list_of_rank(envelope.priority(item))
+  write('RPUSH', list.key, item)
+  self:note_removed(list, -1)
+  self:note_expiry(envelope.expiry(item))
+  self:rewind()
 end
 
 -- A sequence number leads the member, so that equal bodies stay distinct and equal times keep order.
@@ -86,17 +172,68 @@ function Queue:delay(item, time)
   self:tend_by(time)
 end
 
--- Takes in a message that another queue gave up on.
-function Queue:bury(item, origin, reason)
-  self:enrol()
-  self:append({envelope.dead(item, origin, reason)}, 1, 1)
-  self:count('enqueued', 1)
-  self:report_filled()
+-- Removes the items at these positions, which are in rising order.
+function Queue:remove(list, positions)
+  local count = #positions
+  if count == 0 then return end
+  if positions[count] == count - 1 then
+    write('LTRIM', list.key, 0, -1 - count)
+  else
+    for _, position in ipairs(positions) do
+      write('LSET', list.key, -1 - position, envelope.BLANK)
+    end
+    local nearer_the_back = read('LLEN', list.key) - positions[1] < positions[count]
+    write('LREM', list.key, nearer_the_back and count or -count, envelope.BLANK)
+  end
+  self:note_removed(list, count)
 end
 
+-- Disposes of an envelope that has left this queue for a `cause`, which is also the counter's name.
+-- `burial` is {queue, origin, reason}; with no queue in it, the message is dropped.
+function Queue:give_up(item, cause, burial)
+  if burial.queue then
+    local graveyard = Queue.open(burial.queue)
+    graveyard:enrol()
+    graveyard:append({envelope.dead(item, burial.origin, burial.reason)}, 1, 1)
+    graveyard:report_filled()
+  end
+  self:count(cause, 1)
+  if batch.advise then report(cause, self.tag, envelope.fields(item).id, burial.queue and 1 or 0) end
+end
+
+-- Only for a queue with no holders.
 function Queue:delete()
-  write('UNLINK', self.ready, self.delayed, self.meta)
+  if self:get('created') then report('deleted', self.tag) end
+  for _, list in ipairs(self:lists()) do
+    write('UNLINK', list.key)
+  end
+  write('UNLINK', self.delayed, self.meta, self.groups)
   write('ZREM', keys.queues, self.tag)
   write('ZREM', keys.due, self.tag)
-  self.enrolled, self.tended_by = nil, nil
+  self.enrolled, self.tended_by, self.known_lists, self.deleted = nil, nil, nil, true
+end
+
+-- The holders hash has a number of consumers for each pending list, or "closing".
+local function is_open(queue, holder)
+  return tonumber(read('HGET', queue.holders, holder)) ~= nil
+end
+
+local function lease_of(holder)
+  return string.match(holder, '^[^.]*')
+end
+
+-- Up to `count` items of any list from `position` on, and no more once they pass `size` bytes.
+-- Returns them and their size. Their sizes are unknown beforehand, so it reads a few at a time.
+local function read_from(key, position, count, size)
+  local items, bytes, chunk = {}, 0, 4
+  while #items < count and bytes < size do
+    local from, wanted = position + #items, math.min(chunk, count - #items)
+    local found = read('LRANGE', key, -from - wanted, -from - 1)
+    for i = #found, 1, -1 do
+      items[#items + 1], bytes = found[i], bytes + #found[i]
+    end
+    if #found < wanted then break end
+    chunk = math.max(1, math.min(2 * chunk, 64, math.floor(SLICE_BYTES * #items / (bytes + 1))))
+  end
+  return items, bytes
 end

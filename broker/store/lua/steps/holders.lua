@@ -1,5 +1,5 @@
 -- attach: register a pending list, so that it may claim. Safe to run twice.
--- op: queue; holder, the list's id.
+-- op: queue; holder, the list's id; consumers, how many subscriptions share it.
 
 steps.attach = {}
 
@@ -11,9 +11,9 @@ function steps.attach.run(op)
   local queue = Queue.open(op.queue)
   queue:enrol()
   write('HSET', keys.lease, 'queue:' .. queue.tag, 1)
-  if write('HSETNX', queue.holders, op.holder, 'open') == 1 then
-    demand.count_holders(queue, batch.lease, 1)
-  end
+  local before = tonumber(read('HGET', queue.holders, op.holder))
+  write('HSET', queue.holders, op.holder, op.consumers)
+  demand.adjust(queue, batch.lease, before and 0 or 1, op.consumers - (before or 0))
 end
 
 -- release: return a slice of a pending list to the front of its queue, newest first, and forget
@@ -26,12 +26,13 @@ steps.release = {check = steps.attach.check}
 function steps.release.run(op)
   local queue, pending = Queue.open(op.queue), KEYS[op.pending]
   local state = read('HGET', queue.holders, op.holder)
+  local consumers = tonumber(state) or 0
   local items, bytes, returned = 0, 0, 0
   while items < 4 * SLICE_ITEMS and bytes < SLICE_BYTES do
     local item = read('LINDEX', pending, 0)
     if not item then break end
     if item ~= '' then
-      queue:put_back(envelope.is_whole(item) and envelope.returned(item, 0) or item)
+      queue:put_back(envelope.inspect(item) and envelope.returned(item, 0) or item)
       returned = returned + 1
     end
     write('LTRIM', pending, 1, -1)
@@ -40,25 +41,27 @@ function steps.release.run(op)
   if returned > 0 then queue:count('returned', returned) end
 
   if read('EXISTS', pending) == 1 then
-    -- Claims wait meanwhile, or they would take the newer messages ahead of the older.
-    if state == 'open' then
+    if state and state ~= 'closing' then
       write('HSET', queue.holders, op.holder, 'closing')
       queue:count('closing', 1)
+      demand.adjust(queue, op.lease, 0, -consumers)
     end
     return 1
   end
   if not state then return 0 end
 
-  if state == 'closing' then
-    queue:count('closing', -1)
-    queue:report_filled()
+  if state == 'closing' then queue:count('closing', -1) end
+  if queue:length() > 0 then
+    if read('EXISTS', queue.groups) == 1 then queue:rewind() end -- its groups are free again
+    queue:report_filled() -- it may have been exclusive, or been holding up claims
   end
   write('HDEL', queue.holders, op.holder)
-  if demand.count_holders(queue, op.lease, -1) <= 0 then
+  if demand.adjust(queue, op.lease, -1, -consumers) <= 0 then
     write('HDEL', KEYS[op.lease_key], 'queue:' .. queue.tag)
   end
   demand.wake_rivals(queue)
   if read('EXISTS', queue.holders) == 0 then
+    write('UNLINK', queue.groups)
     write('HSET', queue.meta, 'used', integer(now))
     queue:tend_by(now + batch.idle_ms)
   end

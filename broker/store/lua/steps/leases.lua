@@ -10,7 +10,8 @@ function steps.renew.run()
 end
 
 -- revoke: end a lease, unless it has been renewed since it was last seen.
--- op: lease; beat, as last seen, or false to end it regardless.
+-- op: lease; beat, as last seen, or false to end it regardless;
+--     lease_key and waited (ms), since its node may have a longer period than this one.
 -- Returns 1 if it ended the lease.
 
 steps.revoke = {}
@@ -18,6 +19,7 @@ steps.revoke = {}
 function steps.revoke.run(op)
   local beat = read('HGET', keys.nodes, op.lease)
   if not beat or (op.beat and tonumber(beat) ~= op.beat) then return 0 end
+  if op.beat and op.waited < (tonumber(read('HGET', KEYS[op.lease_key], 'period')) or 0) then return 0 end
   write('SADD', keys.lapsed, op.lease)
   return write('HDEL', keys.nodes, op.lease)
 end
@@ -38,7 +40,7 @@ end
 steps.resign = {}
 
 function steps.resign.run()
-  write('HDEL', keys.lease, 'serial', 'ids')
+  write('HDEL', keys.lease, 'serial', 'ids', 'period')
   if read('EXISTS', keys.lease) == 1 then write('SADD', keys.lapsed, batch.lease) end
   write('HDEL', keys.nodes, batch.lease)
   batch.resigned = true

@@ -2,7 +2,7 @@
 -- op: queue; holder; pending; length, what the node believes the list's to be; count, of messages;
 --     trim, how many of the oldest entries to drop; holes, positions to blank after that;
 --     compact, whether to remove blanks then; fate; and unless that is "consume", positions.
---     "retry" takes delay (ms). "dead" takes dead_letters (a queue), origin and reason.
+--     "retry" takes delay (ms). "give_up" takes cause and burial (see Queue:give_up), and as_body.
 -- Position 0 is the oldest entry. pending.py works the positions out.
 
 local verified = {}
@@ -17,17 +17,15 @@ end
 
 function fates.retry(queue, items, op)
   for _, item in ipairs(items) do
-    -- `now` is rounded down, and a retry is never early.
-    queue:delay(envelope.returned(item, 1), now + op.delay + math.min(op.delay, 1))
+    queue:delay(envelope.returned(item, 1), after(op.delay))
   end
   queue:count('retried', #items)
 end
 
-function fates.dead(queue, items, op)
+function fates.give_up(queue, items, op)
   for _, item in ipairs(items) do
-    Queue.open(op.dead_letters):bury(item, op.origin, op.reason)
+    queue:give_up(op.as_body and envelope.wrap(item) or item, op.cause, op.burial)
   end
-  queue:count('dead_lettered', #items)
 end
 
 steps.settle = {}
@@ -36,12 +34,13 @@ function steps.settle.check(op)
   local queue = Queue.open(op.queue)
   -- Only the first step on a list in a batch sees it as the node last did.
   if not verified[op.pending] then
-    if read('HGET', queue.holders, op.holder) ~= 'open' or read('LLEN', KEYS[op.pending]) ~= op.length then
+    if lease_of(op.holder) ~= batch.lease or not is_open(queue, op.holder)
+      or read('LLEN', KEYS[op.pending]) ~= op.length then
       return 'Redis no longer has the messages that this connection held; they may be delivered again'
     end
     verified[op.pending] = true
   end
-  return op.positions and queue:check() or op.dead_letters and Queue.open(op.dead_letters):check()
+  return op.positions and queue:check() or op.burial and op.burial.queue and Queue.open(op.burial.queue):check()
 end
 
 function steps.settle.run(op)

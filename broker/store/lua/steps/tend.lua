@@ -1,8 +1,10 @@
 -- tend: do a slice of whatever time has made due on a queue, and note when to come back.
 -- It also repairs the queue's entries in the indexes. Safe to run at any time, on any node.
--- op: queue.
+-- op: queue; burial, for expired messages; see Queue:give_up.
 
 local SEQUENCE_SIZE, CHUNK = 16, 32
+-- A sweep for expired messages reads the whole queue, so it paces itself and then rests.
+local SWEEP_PAUSE_MS, LEAST_REST_MS, REST_MS_PER_MESSAGE = 10, 50, 0.05
 
 -- Each chore returns when it is next due, or nothing.
 
@@ -15,18 +17,72 @@ local function promote_delayed(queue)
       bytes = bytes + #member
     end
   until #members < CHUNK or #items >= SLICE_ITEMS or bytes >= SLICE_BYTES
-  for i = #items, 1, -1 do
-    queue:put_back(items[i])
+  -- A retry has already waited its turn, and a scheduled message has not.
+  local retries = {}
+  for i, item in ipairs(items) do
+    if envelope.inspect(item) and envelope.fields(item).deliveries > 0 then
+      retries[#retries + 1] = item
+    else
+      queue:append(items, i, i)
+      queue:note_expiry(envelope.expiry(item))
+      queue:report_filled()
+    end
+  end
+  for i = #retries, 1, -1 do
+    queue:put_back(retries[i])
   end
   if #items > 0 then write('ZREMRANGEBYRANK', queue.delayed, 0, #items - 1) end
   return tonumber(read('ZRANGE', queue.delayed, 0, 0, 'WITHSCORES')[2])
 end
 
+-- Returns where the next slice begins, or nothing at the end of the list.
+local function sweep_slice(queue, list, bookmark, burial)
+  local shift = queue:shift(list)
+  local from, positions, earliest = math.max(0, (bookmark or shift) - shift), {}, math.huge
+  local items = read_from(list.key, from, SLICE_ITEMS, SLICE_BYTES)
+  for i, item in ipairs(items) do
+    local expiry = envelope.expiry(item)
+    if expiry > now then
+      earliest = math.min(earliest, expiry)
+    elseif expiry > 0 then
+      queue:give_up(item, 'expired', burial)
+      positions[#positions + 1] = from + i - 1
+    end
+  end
+  local is_last = from + #items >= read('LLEN', list.key)
+  queue:remove(list, positions)
+  if #positions > 0 then queue:count('unclaimed', #positions) end
+  if earliest < math.huge then queue:note_expiry(earliest) end
+  return not is_last and shift + from + #items or nil
+end
+
+local function sweep_expired(queue, op)
+  local place, bookmark = queue:get('sweep_list'), queue:get('sweep_at')
+  if not place then
+    local start = math.max(queue:get('expires') or math.huge, queue:get('sweep_after') or 0)
+    if start > now then return start end
+    write('HDEL', queue.meta, 'expires') -- the sweep finds the next one
+  end
+  for i = place or 1, #queue:lists() do
+    bookmark = sweep_slice(queue, queue:lists()[i], bookmark, op.burial)
+    if bookmark then
+      write('HSET', queue.meta, 'sweep_list', i, 'sweep_at', integer(bookmark))
+      return queue:get('expires') and now + SWEEP_PAUSE_MS or now
+    end
+  end
+  local rested = now + LEAST_REST_MS + math.floor(queue:length() * REST_MS_PER_MESSAGE)
+  write('HDEL', queue.meta, 'sweep_list', 'sweep_at')
+  write('HSET', queue.meta, 'sweep_after', integer(rested))
+  return math.max(queue:get('expires') or math.huge, rested)
+end
+
 local function forget_if_idle(queue)
-  if read('EXISTS', queue.holders, queue.delayed) > 0 or queue:length() > 0 then
+  local temporary, abandoned = locks.is_temporary(queue)
+  if abandoned and read('EXISTS', queue.holders) == 0 then return queue:delete() end
+  if read('EXISTS', queue.holders, queue.delayed) > 0 or queue:length() > 0 or queue:get('bound') then
     queue:enrol()
     if not read('ZSCORE', keys.queues, queue.tag) then write('ZADD', keys.queues, 0, queue.tag) end
-    return
+    return temporary and now + batch.idle_ms or nil
   end
   local time = (queue:get('used') or queue:get('created') or 0) + batch.idle_ms
   if time > now then return time end
@@ -38,13 +94,14 @@ steps.tend = {}
 function steps.tend.run(op)
   local queue = Queue.open(op.queue)
   local next_due = math.huge
-  if queue:check() then
+  if queue:check() or op.burial.queue and Queue.open(op.burial.queue):check() then
     -- Someone has to remove a key by hand first.
     next_due = now + 1000
   else
-    for _, chore in ipairs({promote_delayed, forget_if_idle}) do
-      next_due = math.min(next_due, chore(queue) or math.huge)
+    for _, chore in ipairs({promote_delayed, sweep_expired, forget_if_idle}) do
+      next_due = math.min(next_due, chore(queue, op) or math.huge)
     end
+    if read('EXISTS', queue.meta) == 0 then next_due = math.huge end
   end
   if next_due ~= (tonumber(read('ZSCORE', keys.due, queue.tag)) or math.huge) then
     write('ZREM', keys.due, queue.tag)

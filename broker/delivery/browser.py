@@ -1,0 +1,65 @@
+"""Shows a subscriber what is in a queue, and removes nothing."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from broker.delivery.outlet import Outlet
+from broker.delivery.subscription import Subscription
+from broker.model.destination import Destination
+from broker.model.errors import ClientError
+from broker.model.pattern import Pattern
+from broker.store.catalogue import Catalogue
+from broker.store.envelope import Envelope
+from broker.store.link import REDIS_TROUBLE
+
+# A browser in a client mode will ACK what it is shown. This names no delivery, so that is ignored.
+_TOKEN = "browsed"
+
+
+async def browse(subscription: Subscription, catalogue: Catalogue, outlet: Outlet) -> None:
+    options = subscription.options
+    left = options.limit
+    try:
+        async for queue, envelopes in _slices(options.destinations, catalogue):
+            await _until_uncongested(subscription)
+            if not subscription.active:
+                return
+            shown = [message for message in envelopes if _is_wanted(subscription, message)][:left]
+            subscription.sink.deliver(queue, shown, [] if subscription.auto else [_TOKEN] * len(shown))
+            outlet.flush()
+            if left is not None and (left := left - len(shown)) == 0:
+                break
+    except (ClientError, *REDIS_TROUBLE) as trouble:
+        outlet.fail(f"browsing was cut short: {trouble}")
+    if subscription.active:
+        subscription.sink.end_of_browsing()
+        outlet.flush()
+
+
+async def _slices(
+    destinations: tuple[Destination, ...], catalogue: Catalogue
+) -> AsyncIterator[tuple[Destination, list[Envelope]]]:
+    for destination in destinations:
+        async for queues in catalogue.matching(Pattern(destination)):
+            for queue in queues:
+                async for envelopes in catalogue.messages(queue):
+                    yield queue, envelopes
+
+
+def _is_wanted(subscription: Subscription, message: Envelope) -> bool:
+    selector = subscription.selector
+    return (
+        message.enqueued >= subscription.options.since
+        and not message.has_expired()
+        and (not selector or selector(message.all_headers()))
+    )
+
+
+async def _until_uncongested(subscription: Subscription) -> None:
+    if subscription.active and not subscription.credit:
+        resumed = asyncio.Event()
+        subscription.starved.append(resumed.set)
+        subscription.on_stop.append(resumed.set)
+        await resumed.wait()
+        if subscription.active:
+            subscription.on_stop.remove(resumed.set)

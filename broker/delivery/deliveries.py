@@ -1,0 +1,161 @@
+"""A connection's messages, from their arrival for a subscription to their ACK or NACK."""
+
+from collections.abc import Callable, Iterable
+
+from broker.config import Policies
+from broker.delivery.holdings import Holdings
+from broker.delivery.options import AckMode
+from broker.delivery.subscription import Delivery, Subscription
+from broker.delivery.transactions import Transaction, Transactions
+from broker.model.destination import Destination
+from broker.model.errors import ClientError, quoted
+from broker.model.fate import CONSUME, EXPIRED_REASON, Cause, Fate, GiveUp
+from broker.model.message import Flag
+from broker.store import envelope
+from broker.store.envelope import Envelope
+from broker.store.lane import Lane
+from broker.store.pending import PendingList
+
+_MALFORMED = "malformed: the item began like an envelope and was not one"
+
+
+class Deliveries:
+    def __init__(
+        self,
+        holdings: Holdings,
+        transactions: Transactions,
+        lane: Lane,
+        policies: Policies,
+        wind_up: Callable[[Subscription], None],
+    ) -> None:
+        self.unwritten: set[Subscription] = set()  # `auto` ones, with messages on their way to the socket
+        self._holdings = holdings
+        self._transactions = transactions
+        self._lane = lane
+        self._policies = policies
+        self._wind_up = wind_up  # for a stopped subscription that has let go of something
+
+    # Arriving
+
+    def claimed(self, subscription: Subscription, pending: PendingList, items: list[bytes]) -> None:
+        envelopes = list(map(envelope.unpack, items))
+        deliveries = self._holdings.issue(subscription, envelopes)
+        for delivery in deliveries:
+            pending.add(delivery)
+        if not subscription.active:
+            subscription.unwanted += deliveries
+            return
+        fit, kept = [], []
+        for message, delivery in zip(envelopes, deliveries, strict=True):
+            unusual = message.flags or message.expires or message.deliveries or not message.is_sound()
+            if unusual and (fate := self._objection(pending.queue, message)):
+                self._lane.settle(delivery, fate, promised=False)
+            else:
+                fit.append(message)
+                kept.append(delivery)
+        if fit:
+            self._hand_over(subscription, pending.queue, fit, kept)
+            if subscription.auto:
+                self.unwritten.add(subscription)
+
+    def published(self, subscription: Subscription, topic: Destination, envelopes: list[Envelope]) -> None:
+        """Messages that Redis does not hold, whose ACKs only return credit."""
+        deliveries = [] if subscription.auto else self._holdings.issue(subscription, envelopes)
+        self._hand_over(subscription, topic, envelopes, deliveries)
+
+    def _hand_over(
+        self, subscription: Subscription, source: Destination, envelopes: list[Envelope], held: list[Delivery]
+    ) -> None:
+        subscription.hold(held)
+        tokens = []
+        if not subscription.auto:
+            self._holdings.add(held)
+            tokens = [delivery.token for delivery in held]
+        subscription.sink.deliver(source, envelopes, tokens)
+
+    def _objection(self, queue: Destination, message: Envelope) -> Fate | None:
+        """What to do with a claimed message instead of delivering it."""
+        policy = self._policies.of(queue)
+        if not message.is_sound():
+            return GiveUp(Cause.DEAD, policy.retry.dead_letters or queue, _MALFORMED, as_body=True)
+        if message.has_expired():
+            return GiveUp(Cause.EXPIRED, policy.expired_go_to, EXPIRED_REASON)
+        if not (dead_letters := policy.retry.dead_letters):
+            return None
+        if message.flags & Flag.DAMAGED:
+            return GiveUp(Cause.DEAD, dead_letters, _MALFORMED)
+        if 0 < policy.max_deliveries <= message.deliveries:
+            reason = f"delivered {message.deliveries} times with no ACK, which is the limit (max_deliveries)"
+            return GiveUp(Cause.DEAD, dead_letters, reason)
+        return None
+
+    def written(self) -> None:
+        """Everything delivered so far has gone to the socket."""
+        subscriptions, self.unwritten = self.unwritten, set()
+        for subscription in subscriptions:
+            for delivery in subscription.let_go_of_all():
+                self._lane.settle(delivery, CONSUME, promised=False)
+            if not subscription.active:
+                self._wind_up(subscription)
+
+    # Answering
+
+    def answer(self, named: Delivery | None, transaction_name: str | None, requeue: bool | None) -> None:
+        """An ACK if `requeue` is None, and otherwise a NACK."""
+        transaction = None if transaction_name is None else self._transactions[transaction_name]
+        if named is None:
+            return  # real clients ACK twice, or too late, and should not lose the connection for it
+        subscription = named.subscription
+        if self._transactions.deciding:
+            self._reopen(named, transaction)
+        cumulative = subscription.options.ack is AckMode.CUMULATIVE
+        for delivery in subscription.held_up_to(named) if cumulative else (named,):
+            fate = CONSUME if requeue is None else self._fate_after_nack(delivery, requeue)
+            subscription.let_go(delivery)
+            if transaction:
+                self._transactions.add_verdict(transaction, delivery, fate)
+            else:
+                self.settle(delivery, fate)
+        if not subscription.active and subscription.is_spent:
+            self._wind_up(subscription)
+
+    def settle(self, delivery: Delivery, fate: Fate) -> None:
+        self._holdings.remove(delivery)
+        if delivery.stored:
+            self._lane.settle(delivery, fate, promised=True)
+
+    def _reopen(self, delivery: Delivery, transaction: Transaction | None) -> None:
+        """Make way for a second answer to a delivery that an open transaction has answered."""
+        if earlier := self._transactions.deciding.get(delivery):
+            if transaction not in (None, earlier):
+                raise ClientError(f"the message is already answered in transaction {quoted(earlier.name)}")
+            self._transactions.withdraw_verdict(delivery)
+            delivery.subscription.hold([delivery])
+            if delivery.subscription.options.ack is AckMode.CUMULATIVE:
+                delivery.subscription.restore_order()
+
+    def _fate_after_nack(self, delivery: Delivery, requeue: bool) -> Fate:
+        if not delivery.stored:
+            return CONSUME
+        rule = delivery.subscription.options.adjust(self._policies.of(delivery.pending.queue).retry)
+        return rule.after_nack(delivery.nacks, requeue=requeue)
+
+    def take_back(self, deliveries: Iterable[Delivery]) -> None:
+        """What an aborted transaction answered stays with its consumer, to be answered again."""
+        subscriptions = set()
+        for delivery in deliveries:
+            delivery.subscription.hold([delivery])
+            subscriptions.add(delivery.subscription)
+        for subscription in subscriptions:
+            subscription.restore_order()
+            if not subscription.keeps_held:
+                self.disown(subscription)
+                self._wind_up(subscription)
+
+    def disown(self, subscription: Subscription) -> None:
+        """What it holds can no longer be answered, and is to be requeued."""
+        subscription.keeps_held = False
+        for delivery in subscription.let_go_of_all():
+            self._holdings.remove(delivery)
+            if delivery.stored:
+                subscription.unwanted.append(delivery)

@@ -1,0 +1,167 @@
+"""Messages for later.
+
+A single delivery to a queue waits in that queue's delayed set. Anything else is a job, which waits in
+the scheduler's own queue. Every node consumes that queue, and fires a job in a transaction that ACKs
+it, sends its copy and schedules its next turn. So a job fires once, however many nodes run or die.
+"""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import tzinfo
+from functools import partial
+from typing import Protocol
+
+import structlog
+
+from broker.delivery.client import Client
+from broker.delivery.options import AckMode, SubscriptionOptions
+from broker.delivery.outlet import Outlet
+from broker.delivery.publisher import Sender
+from broker.model.destination import Destination, Kind
+from broker.model.errors import ClientError
+from broker.model.message import LATEST_TIME, Message, now_ms
+from broker.model.schedule import FOREVER, Schedule, next_cron_time
+from broker.store import envelope
+from broker.store.envelope import Envelope
+from broker.store.steps import Publish
+
+log = structlog.get_logger()
+
+JOBS = Destination(Kind.SYSTEM, "scheduler")
+_JOB_HEADER, _JOB_ID_HEADER = "hoofbeat-job", "scheduledJobId"
+_PREFETCH = 500
+_RESTART_DELAY = 1  # seconds
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    destinations: list[str]
+    schedule: dict[str, int | str]
+    due: int
+    lifetime: int  # ms that each copy has before it expires, or 0
+    retain: bool
+    flags: int
+
+
+class Host(Protocol):
+    def admit(self, outlet: Outlet) -> Client: ...
+
+
+class Scheduler:
+    congested = False
+
+    def __init__(self, host: Host, zone: tzinfo) -> None:
+        self._host = host
+        self._zone = zone
+        self._client: Client | None = None
+        self._restart: asyncio.TimerHandle | None = None
+        self._last_trouble = ""
+
+    # Scheduling
+
+    def postpone(
+        self, sender: Sender, destinations: Sequence[Destination], message: Message, message_id: bytes
+    ) -> None:
+        schedule, now = message.schedule, now_ms()
+        assert schedule is not None
+        if any(destination.kind is Kind.STATISTICS for destination in destinations):
+            raise ClientError("a request for statistics cannot be scheduled")
+        # As in ActiveMQ, the wait does not count against a message's lifetime.
+        lifetime = message.expires and ((message.expires - now) or -1)
+        message = replace(message, headers={_JOB_ID_HEADER: message_id.decode(), **message.headers})
+        if schedule.cron:
+            when = {"at": next_cron_time(schedule.cron, max(now, schedule.at), self._zone)}
+        else:
+            when = {"at": schedule.at} if schedule.at else {"delay": schedule.delay}
+        due = when.get("at") or now + schedule.delay
+
+        if schedule.is_once and all(destination.kind.is_stored for destination in destinations):
+            message = _copy_for(max(now, due), message, lifetime)
+        else:
+            paths = [destination.path for destination in destinations]
+            job = _Job(paths, asdict(schedule), due, lifetime, message.retain, message.flags)
+            message.headers[_JOB_HEADER] = json.dumps(asdict(job))
+            message.expires, message.flags, destinations = 0, 0, [JOBS]
+        item = envelope.pack(message, message_id)
+        with sender.lane.atomic_if(len(destinations) > 1):
+            for queue in destinations:
+                sender.lane.publish((queue, when), partial(_delayed, queue, when), item, 0)
+
+    # Firing
+
+    def start(self) -> None:
+        self._client = self._host.admit(self)
+        self._client.subscribe(SubscriptionOptions((JOBS,), AckMode.INDIVIDUAL, _PREFETCH), self)
+
+    def stop(self) -> Client | None:
+        """Returns the client whose lane may still be busy."""
+        client, self._client = self._client, None
+        if self._restart:
+            self._restart.cancel()
+        if client:
+            client.close()
+        return client
+
+    def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
+        if not (client := self._client):
+            return
+        for stored, token in zip(envelopes, tokens, strict=True):
+            try:
+                sends = self._firing(stored)
+            except (ValueError, KeyError, TypeError, ClientError):
+                client.nack(client.find(token, None), None, requeue=False)
+                continue
+            with client.lane.atomic():
+                client.ack(client.find(token, None), None)
+                for destinations, message in sends:
+                    client.send(destinations, message)
+
+    def _firing(self, stored: Envelope) -> list[tuple[list[Destination], Message]]:
+        """What to send now that a job is due: a copy, its next turn, or both."""
+        message, now = stored.message(), now_ms()
+        job = _Job(**json.loads(message.headers.pop(_JOB_HEADER)))
+        schedule = Schedule(**job.schedule)  # type: ignore[arg-type]
+        message = _copy_for(now, replace(message, retain=job.retain, flags=job.flags), job.lifetime)
+
+        turns: list[Schedule | None] = [None]
+        if schedule.cron:
+            rest = replace(schedule, at=0, cron="")
+            turns = [rest if rest.delay or rest.repeat else None, replace(schedule, at=job.due)]
+        elif schedule.repeat:
+            # Turns that were missed while no node ran are not made up in a burst.
+            due = job.due + schedule.period if job.due + schedule.period > now else now + schedule.period
+            repeat = FOREVER if schedule.repeat == FOREVER else schedule.repeat - 1
+            turns.append(replace(schedule, at=due, delay=0, repeat=repeat))
+        destinations = [Destination.at(path) for path in job.destinations]
+        return [(destinations, replace(message, schedule=turn)) for turn in turns]
+
+    # As the sink and outlet of its own client
+
+    def end_of_browsing(self) -> None:
+        """It never browses."""
+
+    def close(self) -> None:
+        """Its subscription ends only with its client."""
+
+    def flush(self) -> None:
+        """It has nothing to write."""
+
+    def fail(self, reason: str, ticket: int | None = None) -> None:
+        if self.stop():
+            if reason != self._last_trouble:
+                log.warning("scheduled messages are held up", cause=reason)
+            self._last_trouble = reason
+            self._restart = asyncio.get_running_loop().call_later(_RESTART_DELAY, self.start)
+
+
+def _delayed(queue: Destination, when: dict[str, int], _kind: object) -> Publish:
+    return Publish(queue, when)
+
+
+def _copy_for(time: int, message: Message, lifetime: int) -> Message:
+    expires = lifetime and min(max(1, time + lifetime), LATEST_TIME)
+    return replace(
+        message, headers={**message.headers, "timestamp": str(time)}, expires=expires, schedule=None
+    )

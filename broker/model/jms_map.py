@@ -1,0 +1,35 @@
+"""A JMS MapMessage, in the two forms that ActiveMQ gives STOMP clients."""
+
+import json
+from collections.abc import Mapping
+from xml.etree import ElementTree
+
+XML, JSON = "jms-map-xml", "jms-map-json"
+
+
+class Percentage(int):
+    """Java's `int`, where other whole numbers are `long`."""
+
+
+_TAGS = {str: "string", int: "long", float: "double", Percentage: "int"}
+
+
+def to_xml(entries: Mapping[str, str | int | float]) -> bytes:
+    root = ElementTree.Element("map")
+    for key, value in entries.items():
+        entry = ElementTree.SubElement(root, "entry")
+        ElementTree.SubElement(entry, "string").text = key
+        ElementTree.SubElement(entry, _TAGS[type(value)]).text = str(value)
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode").encode()
+
+
+def xml_to_json(xml: bytes) -> bytes:
+    """A text value shares an array with its key, since both are under "string"."""
+    entries = [
+        {"string": [key.text, value.text or ""]}
+        if value.tag == "string"
+        else {"string": key.text, value.tag: json.loads(value.text or "0")}
+        for key, value in ElementTree.fromstring(xml)
+    ]
+    return json.dumps({"map": {"entry": entries}}, separators=(",", ":")).encode()

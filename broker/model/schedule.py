@@ -1,0 +1,36 @@
+"""When a message is to be delivered, if not now."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, tzinfo
+
+from cronsim import CronSim, CronSimError
+
+from broker.model.errors import ClientError, quoted
+
+FOREVER = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """Times are in ms. With `cron`, each of its times starts the rest of the schedule afresh."""
+
+    at: int = 0  # since 1970; if 0, `delay` counts
+    delay: int = 0
+    period: int = 0
+    repeat: int = 0  # deliveries after the first, or FOREVER
+    cron: str = ""
+
+    @property
+    def is_once(self) -> bool:
+        return not (self.repeat or self.cron)
+
+
+def next_cron_time(cron: str, after_ms: int, zone: tzinfo = UTC) -> int:
+    try:
+        if len(cron.split()) != 5:
+            raise CronSimError("it needs five fields")
+        return round(next(CronSim(cron, datetime.fromtimestamp(after_ms / 1000, zone))).timestamp() * 1000)
+    except (CronSimError, ValueError) as error:
+        raise ClientError(f"{quoted(cron)} is not a cron entry: {str(error).lower()}") from None
+    except StopIteration:
+        raise ClientError(f"the cron entry {quoted(cron)} never comes due") from None

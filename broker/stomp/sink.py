@@ -1,0 +1,104 @@
+"""Writes one subscription's messages as MESSAGE frames, mostly by concatenation."""
+
+from collections.abc import Callable, Sequence
+
+from broker.delivery.outlet import Shared
+from broker.model import jms_map
+from broker.model.destination import Destination, Kind
+from broker.model.message import Flag, now_ms
+from broker.stomp.addresses import spell
+from broker.stomp.outbox import Outbox
+from broker.store import envelope
+from broker.store.envelope import FIXED_SIZE, Envelope
+from frames import Frame, Version, encode, encode_headers
+
+_REST = b"%bmessage-id:%b\nexpires:%d\npriority:%d\n%b%b\0"
+_REDELIVERED = b"redelivered:true\ndelivery-count:%d\n"
+# Messages from these carry their own destination header.
+_SELF_ADDRESSED = (Kind.TOPIC, Kind.ADVISORY, Kind.DURABLE)
+
+
+class MessageSink:
+    def __init__(
+        self,
+        outbox: Outbox,
+        subscription_id: str | None,
+        subscribed_to: str,
+        sole_source: Destination | None,
+        on_close: Callable[[], None],
+        *,
+        json_maps: bool = False,
+    ) -> None:
+        self.close = on_close
+        self._outbox = outbox
+        self._headers = {"subscription": subscription_id} if subscription_id else {}
+        self._subscribed_to = subscribed_to
+        self._sole_source = sole_source  # which is named as the client spelt it
+        self._json_maps = json_maps
+        self._last_opening: tuple[Destination | None, bytes] = None, b""
+
+    def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
+        version, opening = self._outbox.version, self._opening(source)
+        if self._json_maps:
+            envelopes = [_as_json(message) if message.flags & Flag.MAP else message for message in envelopes]
+        if tokens and version is Version.V1_2:
+            frames = _render(
+                [b"%back:%b\n" % (opening, token.encode()) for token in tokens], envelopes, version
+            )
+        elif isinstance(envelopes, Shared):
+            if version not in envelopes.rendered:
+                envelopes.rendered[version] = _render([b""] * len(envelopes), envelopes, version)
+            frames = [opening + rest for rest in envelopes.rendered[version]]
+        else:
+            frames = _render([opening] * len(envelopes), envelopes, version)
+        self._outbox.add_messages(self, frames)
+
+    def end_of_browsing(self) -> None:
+        headers = {
+            **self._headers,
+            "destination": self._subscribed_to,
+            "message-id": "0",
+            "ack": "0",
+            "browser": "end",
+            "timestamp": str(now_ms()),
+        }
+        self._outbox.add_messages(self, [encode(Frame("MESSAGE", headers), self._outbox.version)])
+
+    def _opening(self, source: Destination) -> bytes:
+        """What every frame from this source begins with."""
+        if source != self._last_opening[0]:
+            headers = dict(self._headers)
+            if source.kind not in _SELF_ADDRESSED:
+                headers["destination"] = self._subscribed_to if source == self._sole_source else spell(source)
+            self._last_opening = source, b"MESSAGE\n" + encode_headers(headers, self._outbox.version)
+        return self._last_opening[1]
+
+
+def _render(openings: list[bytes], envelopes: Sequence[Envelope], version: Version) -> list[bytes]:
+    modern = version is Version.V1_2
+    return [
+        _REST
+        % (
+            opening,
+            message.id,
+            message.expires,
+            message.priority,
+            _REDELIVERED % (message.deliveries + 1) if message.deliveries else b"",
+            message.item[FIXED_SIZE:] if modern else _tail_in(version, message),
+        )
+        for opening, message in zip(openings, envelopes, strict=True)
+    ]
+
+
+def _tail_in(version: Version, message: Envelope) -> bytes:
+    """The headers and body for an older version. They differ only where something is escaped."""
+    if message.item.find(b"\\", FIXED_SIZE, FIXED_SIZE + message.header_size) < 0:
+        return message.item[FIXED_SIZE:]
+    return b"%b\n%b" % (encode_headers(message.headers(), version), message.body())
+
+
+def _as_json(stored: Envelope) -> Envelope:
+    message = stored.message()
+    message.body = jms_map.xml_to_json(message.body)
+    message.headers["transformation"] = jms_map.JSON
+    return envelope.unpack(envelope.pack(message, stored.id))._replace(deliveries=stored.deliveries)

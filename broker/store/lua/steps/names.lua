@@ -1,0 +1,101 @@
+-- lock: take a name for a connection, if no other has it. Safe to run twice.
+-- op: name; connection.
+-- Returns 1 if the connection has it.
+
+steps.lock = {}
+
+function steps.lock.run(op)
+  local mine = batch.lease .. ' ' .. op.connection
+  if (locks.owner(op.name) or mine) ~= mine then return 0 end
+  write('HSET', keys.lease, 'lock:' .. op.name, 1)
+  write('HSET', keys.locks, op.name, mine)
+  return 1
+end
+
+-- unlock: free a name, if its owner begins with `owner`: a lease, or a lease and a connection.
+-- op: name; owner.
+
+steps.unlock = {}
+
+function steps.unlock.run(op)
+  local owner = (read('HGET', keys.locks, op.name) or '') .. ' '
+  if string.sub(owner, 1, #op.owner + 1) == op.owner .. ' ' then
+    write('HDEL', keys.locks, op.name)
+    write('HDEL', keys.lease, 'lock:' .. op.name)
+  end
+end
+
+local IN_USE = 'the durable subscription is in use by another consumer, so it cannot be changed or removed'
+
+local function differs(old, new)
+  for pattern, route in pairs(old) do
+    if new[pattern] ~= route then return true end
+  end
+  for pattern in pairs(new) do
+    if not old[pattern] then return true end
+  end
+  return false
+end
+
+local function starts_afresh(queue, op)
+  local old = bindings.routes(queue.tag)
+  return op.sole and next(old) and differs(old, op.routes)
+end
+
+-- bind: have a queue take copies of topics.
+-- op: queue; routes, by topic pattern; sole, if they replace its others, emptying it if they differ.
+-- Returns 1 if the queue had no routes, or was emptied.
+
+steps.bind = {}
+
+function steps.bind.check(op)
+  local queue = Queue.open(op.queue)
+  return queue:check() or starts_afresh(queue, op) and read('EXISTS', queue.holders) == 1 and IN_USE
+end
+
+function steps.bind.run(op)
+  local queue = Queue.open(op.queue)
+  local old, routes = bindings.routes(queue.tag), bindings.routes(queue.tag)
+  local afresh = starts_afresh(queue, op)
+  if afresh then
+    queue:delete()
+    routes = {}
+  end
+  for pattern, route in pairs(op.routes) do
+    routes[pattern] = route
+  end
+  queue:enrol()
+  if differs(old, routes) then
+    write('HSET', queue.meta, 'bound', 1)
+    bindings.save(queue.tag, routes)
+  end
+  return (afresh or not next(old)) and 1 or 0
+end
+
+-- unbind: remove a queue's routes, and the queue.
+-- op: queue.
+
+steps.unbind = {}
+
+function steps.unbind.check(op)
+  local queue = Queue.open(op.queue)
+  return queue:check() or read('EXISTS', queue.holders) == 1 and IN_USE
+end
+
+function steps.unbind.run(op)
+  local queue = Queue.open(op.queue)
+  bindings.save(queue.tag, {})
+  queue:delete()
+end
+
+-- listen: say which advisories a node's subscribers want, so that others are not made at all.
+-- op: lease; routes, which may be none.
+
+steps.listen = {}
+
+function steps.listen.run(op)
+  if op.lease == batch.lease then
+    if next(op.routes) then write('HSET', keys.lease, 'listens', 1) else write('HDEL', keys.lease, 'listens') end
+  end
+  bindings.save('~listener/' .. op.lease, op.routes)
+end

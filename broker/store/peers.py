@@ -1,0 +1,58 @@
+"""Questions to the other nodes, about what only they know: their connections and subscriptions."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from broker.model.errors import ClientError
+from broker.store.commit import CommitLoop
+from broker.store.keys import Keys
+from broker.store.link import REDIS_TROUBLE, Server
+
+_PATIENCE = 1  # seconds for a node that is connected to Redis and does not answer
+
+
+class Peers:
+    def __init__(self, server: Server, keys: Keys, commits: CommitLoop) -> None:
+        self.answerers: dict[str, Callable[..., Awaitable[Any]]] = {}  # by question
+        self._redis: Any = server.client
+        self._keys = keys
+        self._commits = commits
+        self._numbers = itertools.count()
+        self._open: dict[int, asyncio.Queue[Any]] = {}
+
+    async def ask_others(self, question: str, **arguments: object) -> list[Any]:
+        """The answers of the nodes that give one in time. Arguments and answers are JSON."""
+        own, number = self._commits.lease.id, next(self._numbers)
+        inbox = self._open[number] = asyncio.Queue()
+        message = {"question": question, "arguments": arguments, "number": number, "from": own}
+        answers: list[Any] = []
+        try:
+            others = {lease.decode() for lease in await self._redis.hkeys(self._keys.nodes)} - {own}
+            expected = sum([await self._tell(lease, message) for lease in others])
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    while len(answers) < expected:
+                        answers.append(await inbox.get())
+        finally:
+            del self._open[number]
+        return answers
+
+    def hear(self, payload: bytes) -> None:
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # anyone can publish to a channel
+            message = json.loads(payload)
+            if "question" in message:
+                answer = self.answerers[message["question"]](**message["arguments"])
+                self._commits.spawn(self._reply(message["from"], message["number"], answer))
+            else:
+                self._open[message["number"]].put_nowait(message["answer"])
+
+    async def _reply(self, asker: str, number: int, answer: Awaitable[Any]) -> None:
+        with contextlib.suppress(ClientError, *REDIS_TROUBLE):
+            await self._tell(asker, {"number": number, "answer": await answer})
+
+    async def _tell(self, lease: str, message: object) -> bool:
+        return bool(await self._redis.publish(self._keys.channels["peers"] + lease, json.dumps(message)))
