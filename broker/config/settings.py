@@ -15,7 +15,7 @@ from pydantic import (
 
 from broker import __version__
 from broker.config.policy import PolicyTable
-from broker.config.table import AnyCase, Table
+from broker.config.table import AnyCase, CommaSeparated, Table
 from broker.model.units import Count, Duration, Size
 
 MOST_PREFETCH = 32_767  # ActiveMQ's limit
@@ -28,8 +28,16 @@ _Positive = Field(gt=0)
 class Settings(Table):
     # Listening
     host: str = "127.0.0.1"
-    port: Annotated[_Port, _Positive] = 61613
+    port: _Port = 61613  # any port may be 0, for none
     http_port: _Port = 8161
+    ws_port: _Port = 0
+    ws_origins: Annotated[tuple[str, ...], CommaSeparated] = ()  # allowed besides loopback ones
+    tls_port: _Port = 0
+    wss_port: _Port = 0
+    https_port: _Port = 0
+    tls_cert: Path | None = None
+    tls_key: Path | None = None  # if it is not in the certificate's file
+    tls_client_ca: Path | None = None  # if set, clients must show a certificate that it signed
     allow_anonymous: bool = False
     broker_name: str = Field("localhost", pattern=r"^[\w.-]+$")
     server_name: str = Field(f"Hoofbeat/{__version__} (ActiveMQ compatible)", pattern=r"^[ -~]+$")
@@ -51,6 +59,8 @@ class Settings(Table):
     idle_queue_time: Annotated[Duration, _Positive] = 15
     reply_style: Annotated[Literal["activemq", "rabbitmq"], AnyCase] = "activemq"
     timezone: ZoneInfo = ZoneInfo("UTC")
+    dedupe_window: Annotated[Duration, _Positive] = 600
+    max_queues: Annotated[Count, _Positive] = 1_000_000
     queues: tuple[PolicyTable, ...] = ()
 
     # Limits on a connection
@@ -87,6 +97,16 @@ class Settings(Table):
         if url and not url.startswith(_REDIS_SCHEMES):
             raise ValueError(f"the URL must start with one of {', '.join(_REDIS_SCHEMES)}")
         return SecretStr(url) if url else None
+
+    @model_validator(mode="after")
+    def _check_ports(self) -> Self:
+        if not (self.port or self.ws_port or self.tls_port or self.wss_port):
+            raise ValueError("port is 0 and no other port for STOMP is set")
+        if (self.tls_port or self.wss_port or self.https_port) and not self.tls_cert:
+            raise ValueError("tls_port, wss_port and https_port need tls_cert")
+        if self.tls_cert and not (self.tls_port or self.wss_port or self.https_port):
+            raise ValueError("tls_cert is set, but none of tls_port, wss_port and https_port is")
+        return self
 
     @model_validator(mode="after")
     def _check_exposure(self) -> Self:

@@ -3,6 +3,7 @@
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+CommaSeparated = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
 
 
 class Table(BaseModel):
