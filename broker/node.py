@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import resource
 import signal
 from collections.abc import Coroutine
 from typing import Any
@@ -11,30 +10,25 @@ from typing import Any
 import structlog
 import uvloop
 from twisted.internet.asyncioreactor import AsyncioSelectorReactor
-from twisted.internet.error import CannotListenError
 from twisted.internet.main import installReactor
-from twisted.internet.protocol import Factory
 
-from broker import __version__
+from broker import __version__, descriptors
 from broker.admin.http import site
 from broker.config import Policies, Settings
 from broker.delivery.hub import Hub
-from broker.model.errors import StartupError
+from broker.listeners import Listeners
 from broker.stomp.sessions import Sessions
-from broker.stomp.tcp import StompFactory
 from broker.store.private import PrivateRedis
 from broker.store.store import Store
 
 log = structlog.get_logger()
 
-_BACKLOG = 4096
 _DRAIN_PATIENCE, _GOODBYE_PATIENCE = 10, 0.5  # seconds
 
 
 def run(settings: Settings) -> int:
     """Serve until SIGTERM or SIGINT, and return the exit status. Raises StartupError."""
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    descriptors.raise_limit()
     return uvloop.run(Node(settings).serve())
 
 
@@ -42,7 +36,7 @@ class Node:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._reactor: Any
-        self._ports: list[Any] = []
+        self._listeners: Listeners
         self._jobs: set[asyncio.Task[None]] = set()
         self._stop = asyncio.Event()
         self._status = 0
@@ -70,6 +64,7 @@ class Node:
     async def _start(self, stack: contextlib.AsyncExitStack) -> None:
         """Whatever is started here is stopped by the stack, last first."""
         settings = self._settings
+        self._listeners = Listeners(self._reactor, settings)  # a bad certificate stops it before Redis starts
         if settings.redis:
             url = settings.redis.get_secret_value()
         else:
@@ -87,27 +82,16 @@ class Node:
         await store.start(hub, alone=not settings.redis)
         hub.start()
 
-        if settings.http_port:
-            self._listen("HTTP", settings.http_port, site(lambda: store.commits.outage))
-        self._listen("STOMP", settings.port, StompFactory(sessions))
+        self._listeners.open(sessions, lambda: site(lambda: store.commits.outage))
         # What exists now lives for good, and messages come and go by the thousand without cycles.
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
         log.info(
             "ready",
             version=__version__,
-            stomp=f"{settings.host}:{settings.port}",
-            http=f"{settings.host}:{settings.http_port}" if settings.http_port else None,
+            **self._listeners.addresses,
             redis=store.server.address if settings.redis else f"private, in {settings.data_dir.absolute()}",
         )
-
-    def _listen(self, purpose: str, port: int, factory: Factory[Any]) -> None:
-        host = self._settings.host
-        try:
-            self._ports.append(self._reactor.listenTCP(port, factory, backlog=_BACKLOG, interface=host))
-        except CannotListenError as error:
-            cause = error.socketError.strerror
-            raise StartupError(f"cannot listen for {purpose} on {host}:{port}: {cause}") from None
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(job)
@@ -123,8 +107,7 @@ class Node:
             self._stop.set()
 
     async def _drain(self, sessions: Sessions, hub: Hub) -> None:
-        for port in self._ports:
-            port.stopListening()
+        self._listeners.close()
         try:
             async with asyncio.timeout(0 if self._status else _DRAIN_PATIENCE):
                 await sessions.close()

@@ -13,6 +13,12 @@ from broker.model.errors import StartupError
 @click.option("--host", metavar="ADDRESS", help="Address to listen on.  [default: 127.0.0.1]")
 @click.option("--port", metavar="PORT", help="Port for STOMP.  [default: 61613]")
 @click.option("--http-port", metavar="PORT", help="Port for HTTP, or 0 for none.  [default: 8161]")
+@click.option("--ws-port", metavar="PORT", help="Port for STOMP over WebSocket.")
+@click.option("--tls-port", metavar="PORT", help="Port for STOMP over TLS.")
+@click.option("--wss-port", metavar="PORT", help="Port for STOMP over WebSocket over TLS.")
+@click.option("--https-port", metavar="PORT", help="Port for HTTP over TLS.")
+@click.option("--tls-cert", metavar="FILE", help="PEM certificate, followed by its chain.")
+@click.option("--tls-key", metavar="FILE", help="PEM private key, if it is not in that file.")
 @click.option("--data-dir", metavar="DIR", help="Folder of the private Redis.  [default: hoofbeat-data]")
 @click.option(
     "--redis", metavar="URL", help="Use this Redis (redis://, rediss://, unix://), not a private one."

@@ -1,4 +1,4 @@
-"""Sessions over Twisted's TCP transport."""
+"""Sessions over TCP, with or without TLS."""
 
 import asyncio
 from typing import Any
@@ -71,11 +71,14 @@ class StompProtocol(Protocol):
             (self.transport.resumeProducing if reading else self.transport.pauseProducing)()
 
     def finish(self) -> None:
-        """Close the writing side only: a full close with unread input would discard the last frames."""
         if self.transport.connected:
             self.transport.unregisterProducer()
-            self.transport.loseWriteConnection()
+            self._end_output()
             self._linger = asyncio.get_running_loop().call_later(_LINGER, self.transport.abortConnection)
+
+    def _end_output(self) -> None:
+        """Close the writing side only: a full close with unread input would discard the last frames."""
+        self.transport.loseWriteConnection()
 
 
 class StompFactory(ServerFactory):

@@ -1,0 +1,44 @@
+"""The process's supply of file descriptors."""
+
+import contextlib
+import math
+import os
+import resource
+import time
+
+import structlog
+
+log = structlog.get_logger()
+
+_SPARE = 24  # kept from clients, for reconnecting to Redis and reading files
+_WARNING_INTERVAL = 60  # seconds
+
+
+def raise_limit() -> None:
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+class Descriptors:
+    def __init__(self) -> None:
+        self._warned_at = -math.inf
+
+    def admit_client(self) -> bool:
+        """Whether a socket that was just accepted may stay open."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if limit == resource.RLIM_INFINITY or _lowest_free() < limit - _SPARE:
+            return True
+        if time.monotonic() - self._warned_at >= _WARNING_INTERVAL:
+            self._warned_at = time.monotonic()
+            log.warning("out of file descriptors", limit=limit, effect="new connections are closed")
+        return False
+
+
+def _lowest_free() -> float:
+    """Descriptors are handed out lowest first, so all below this one are in use."""
+    try:
+        descriptor = os.open(os.devnull, os.O_RDONLY)
+    except OSError:
+        return math.inf
+    os.close(descriptor)
+    return descriptor

@@ -1,0 +1,1 @@
+"""TLS for any listener."""
