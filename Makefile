@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint format redis clean
+.PHONY: run test lint format redis browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
 
-test: lint redis
+test: lint redis browser
 	$(BIN)/pytest -n 3 $(ARGS)
 
 lint: .venv/installed-dev
@@ -21,6 +21,10 @@ format: .venv/installed-dev
 
 redis:
 	@sh scripts/install-redis
+
+browser: .venv/installed-dev
+	@sh scripts/install-chromium
+	@sh scripts/install-stompjs .venv/stompjs
 
 clean:
 	rm -rf .venv build dist *.egg-info .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
