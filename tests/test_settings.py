@@ -140,7 +140,7 @@ def test_an_error_names_the_source_that_won(refusal):
 
 
 def test_every_mistake_is_reported_at_once(refusal):
-    message = refusal("port = 0\nleese = 1")
+    message = refusal("port = -1\nleese = 1")
     assert "'port'" in message
     assert "'leese'" in message
 

@@ -3,18 +3,19 @@
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from broker.config.table import AnyCase, Table
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, stream_and_group
 from broker.model.pattern import THE_REST, GlobPattern
 from broker.model.retry import RetryRule
 from broker.model.units import Count, Duration, Size
 
 SHARED_DEAD_LETTERS = "ActiveMQ.DLQ"
 _OWN_NAME = "<name>"
+_NOT_FOR_STREAMS = frozenset({"max_bytes", "overflow", "expire_after", "format", "priority"})
 
 
 class PolicyTable(Table):
@@ -28,6 +29,15 @@ class PolicyTable(Table):
     dead_letter_queue: str = SHARED_DEAD_LETTERS
     expired: Annotated[Literal["dead-letter", "drop"], AnyCase] = "dead-letter"
     priority: bool = False
+    ack_timeout: Duration = 0
+    format: Annotated[Literal["envelope", "raw"], AnyCase] = "envelope"
+
+    max_length: Count = 0
+    max_bytes: Size | None = None
+    overflow: Annotated[Literal["reject", "drop-oldest", "dead-letter"], AnyCase] = "reject"
+    max_message_size: Size | None = None
+    message_ttl: Duration = 0
+    expire_after: Duration = 0
 
     max_lag: Size = 64 * 2**20
     on_lag: Annotated[Literal["close", "drop-oldest"], AnyCase] = "close"
@@ -37,7 +47,7 @@ class PolicyTable(Table):
     def _check_match(cls, pattern: str) -> str:
         if not pattern.startswith("/"):
             pattern = f"/queue/{pattern}"
-        if not re.fullmatch(r"/(queue|topic)/[^,]+", pattern):
+        if not re.fullmatch(r"/(queue|topic|stream)/[^,]+", pattern):
             raise ValueError('write one pattern, such as "/queue/orders.>" or "/topic/prices.*"')
         return pattern
 
@@ -49,6 +59,17 @@ class PolicyTable(Table):
             raise ValueError(f'name one queue, such as "{SHARED_DEAD_LETTERS}" or "DLQ.{_OWN_NAME}"')
         return name
 
+    @model_validator(mode="after")
+    def _check_that_all_applies(self) -> Self:
+        given = self.model_fields_set
+        if self.match.startswith("/stream/") and (useless := sorted(given & _NOT_FOR_STREAMS)):
+            raise ValueError(f"{useless[0]} does not apply to streams, which keep max_length and message_ttl")
+        if self.format == "raw" and (
+            useless := sorted(given & {"message_ttl", "priority", "max_deliveries"})
+        ):
+            raise ValueError(f'{useless[0]} needs an envelope, so it does not go with format = "raw"')
+        return self
+
     def applies_to(self, destination: Destination) -> bool:
         return GlobPattern(Destination.at(self.match[1:])).matches(destination)
 
@@ -59,22 +80,42 @@ class PolicyTable(Table):
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """Durations are in ms, and 0 means no limit."""
+
     retry: RetryRule
-    max_deliveries: int  # 0 for no limit
+    max_deliveries: int
+    ack_timeout_ms: int
     expired_go_to: Destination | None
     priority: bool
+    raw: bool
+    max_length: int
+    max_bytes: int
+    overflow: str  # empty if the config file sets no cap and does not say, for a client's cap to decide
+    max_message_size: int
+    ttl_ms: int
+    expire_after_ms: int
     max_lag: int
     drops_when_lagging: bool
+
+    @property
+    def shapes_storage(self) -> bool:
+        return bool(self.priority or self.raw or self.overflow or self.ttl_ms or self.expire_after_ms)
 
 
 class Policies:
     def __init__(self, tables: tuple[PolicyTable, ...]) -> None:
+        self._topics: dict[Destination, Destination] = {}
+        self.of = lru_cache(maxsize=4096)(self._resolve)
+        self._merged = lru_cache(maxsize=256)(self._merge)
+        self.replace(tables)
+
+    def replace(self, tables: tuple[PolicyTable, ...]) -> None:
         # Later tables override earlier ones: the most precise, and among equals the first in the file.
         self._tables = sorted(tables, key=lambda table: table.precision, reverse=True)[::-1]
         names = {SHARED_DEAD_LETTERS, *(table.dead_letter_queue for table in tables)}
         self._dead_letter_names = re.compile("|".join(re.escape(n).replace(_OWN_NAME, ".+") for n in names))
-        self._topics: dict[Destination, Destination] = {}
-        self.of = lru_cache(maxsize=4096)(self._resolve)
+        self._merged.cache_clear()
+        self.of.cache_clear()
 
     def follow_topic(self, durable: Destination, topic: Destination | None) -> None:
         """A durable subscription's queue has the policy of its topic."""
@@ -84,12 +125,18 @@ class Policies:
             self._topics.pop(durable, None)
         self.of.cache_clear()
 
+    def _merge(self, numbers: tuple[int, ...]) -> PolicyTable:
+        table = PolicyTable.model_construct(match="")
+        for number in numbers:
+            table = table.model_copy(update=self._tables[number].model_dump(exclude_unset=True))
+        return table
+
     def _resolve(self, destination: Destination) -> Policy:
         subject = self._topics.get(destination, destination)
-        table = PolicyTable.model_construct(match="")
-        for override in self._tables:
-            if override.applies_to(subject):
-                table = table.model_copy(update=override.model_dump(exclude_unset=True))
+        if destination.kind is Kind.GROUP:
+            subject = stream_and_group(destination)[0]
+        table = self._merged(tuple(n for n, each in enumerate(self._tables) if each.applies_to(subject)))
+        decides_overflow = table.max_length or table.max_bytes or "overflow" in table.model_fields_set
         dead_letters: Destination | None = None
         if not (destination.kind is Kind.QUEUE and self._dead_letter_names.fullmatch(destination.name)):
             dead_letters = Destination(Kind.QUEUE, table.dead_letter_queue.replace(_OWN_NAME, subject.name))
@@ -104,7 +151,15 @@ class Policies:
             ),
             max_deliveries=table.max_deliveries,
             expired_go_to=dead_letters if keeps_expired else None,
+            ack_timeout_ms=round(table.ack_timeout * 1000),
             priority=table.priority,
+            raw=table.format == "raw" and destination.kind is Kind.QUEUE,
+            max_length=table.max_length,
+            max_bytes=table.max_bytes or 0,
+            overflow=table.overflow if decides_overflow else "",
+            max_message_size=table.max_message_size or 0,
+            ttl_ms=round(table.message_ttl * 1000),
+            expire_after_ms=round(table.expire_after * 1000),
             max_lag=table.max_lag,
             drops_when_lagging=table.on_lag == "drop-oldest",
         )

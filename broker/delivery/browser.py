@@ -1,6 +1,5 @@
 """Shows a subscriber what is in a queue, and removes nothing."""
 
-import asyncio
 from collections.abc import AsyncIterator
 
 from broker.delivery.outlet import Outlet
@@ -21,7 +20,7 @@ async def browse(subscription: Subscription, catalogue: Catalogue, outlet: Outle
     left = options.limit
     try:
         async for queue, envelopes in _slices(options.destinations, catalogue):
-            await _until_uncongested(subscription)
+            await subscription.wait_for_credit()
             if not subscription.active:
                 return
             shown = [message for message in envelopes if _is_wanted(subscription, message)][:left]
@@ -53,13 +52,3 @@ def _is_wanted(subscription: Subscription, message: Envelope) -> bool:
         and not message.has_expired()
         and (not selector or selector(message.all_headers()))
     )
-
-
-async def _until_uncongested(subscription: Subscription) -> None:
-    if subscription.active and not subscription.credit:
-        resumed = asyncio.Event()
-        subscription.starved.append(resumed.set)
-        subscription.on_stop.append(resumed.set)
-        await resumed.wait()
-        if subscription.active:
-            subscription.on_stop.remove(resumed.set)

@@ -13,6 +13,7 @@ from broker.delivery.names import Names
 from broker.delivery.options import Durable, SubscriptionOptions
 from broker.delivery.outlet import Outlet, Sink
 from broker.delivery.publisher import Publisher, Sender
+from broker.delivery.readers import Readers
 from broker.delivery.sources import Sources
 from broker.delivery.subscription import Delivery, Subscription
 from broker.delivery.taps import Taps
@@ -34,6 +35,7 @@ class Surroundings(Protocol):
     feeds: Feeds
     topics: Topics
     wildcards: Wildcards
+    readers: Readers
     publisher: Publisher
     advisories: Advisories
 
@@ -55,7 +57,7 @@ class Client:
         self.subscriptions: set[Subscription] = set()  # until they are spent
         self._outlet = outlet
         self._hub = hub
-        self._sender = Sender(self.lane, connection_id)
+        self._sender = Sender(self.lane, connection_id, annotate=outlet.annotate)
         self._durables: set[Durable] = set()  # in use, and not shared
         self._holdings = Holdings(connection_id)
         self._transactions = Transactions(hub.settings)
@@ -67,6 +69,7 @@ class Client:
             hub.store,
             hub.topics,
             hub.wildcards,
+            hub.readers,
             hub.advisories,
             self._sender,
             outlet,
@@ -95,6 +98,8 @@ class Client:
     ) -> None:
         if transaction is None:
             self._hub.publisher.send(self._sender, destinations, message)
+        elif message.broadcast:
+            raise ClientError("a broadcast is sent in slices, so it cannot be part of a transaction")
         else:
             self._transactions.add_send(transaction, destinations, message)
 
@@ -132,6 +137,7 @@ class Client:
         self._taps.wind_up(subscription)
         if subscription.is_spent and subscription in self.subscriptions:
             self.subscriptions.remove(subscription)
+            subscription.stop_clock()
             subscription.sink.close()
 
     @property
@@ -185,6 +191,8 @@ class Client:
 
     def close(self) -> None:
         self.stop()
+        for subscription in self.subscriptions:
+            subscription.stop_clock()
         self._deliveries.unwritten.clear()
         self._taps.close()
         self.names.give_back()

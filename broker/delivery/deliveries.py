@@ -1,6 +1,9 @@
 """A connection's messages, from their arrival for a subscription to their ACK or NACK."""
 
+import asyncio
+import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from broker.config import Policies
 from broker.delivery.holdings import Holdings
@@ -16,6 +19,7 @@ from broker.store.envelope import Envelope
 from broker.store.lane import Lane
 from broker.store.pending import PendingList
 
+_TIMEOUT_STEP = 0.05  # seconds; each check looks at all that a subscription holds
 _MALFORMED = "malformed: the item began like an envelope and was not one"
 
 
@@ -57,6 +61,8 @@ class Deliveries:
             self._hand_over(subscription, pending.queue, fit, kept)
             if subscription.auto:
                 self.unwritten.add(subscription)
+            else:
+                self._start_clock(subscription, pending.queue, kept)
 
     def published(self, subscription: Subscription, topic: Destination, envelopes: list[Envelope]) -> None:
         """Messages that Redis does not hold, whose ACKs only return credit."""
@@ -98,6 +104,43 @@ class Deliveries:
             if not subscription.active:
                 self._wind_up(subscription)
 
+    # Timing out
+
+    def _start_clock(
+        self, subscription: Subscription, queue: Destination, deliveries: list[Delivery]
+    ) -> None:
+        timeout = subscription.options.ack_timeout_ms
+        if timeout := self._policies.of(queue).ack_timeout_ms if timeout is None else timeout:
+            deadline = asyncio.get_running_loop().time() + timeout / 1000
+            for delivery in deliveries:
+                delivery.deadline = deadline
+            self._check_by(subscription, deadline)
+
+    def _check_by(self, subscription: Subscription, deadline: float) -> None:
+        if deadline < subscription.next_check:
+            subscription.stop_clock()
+            subscription.next_check = deadline
+            subscription.ack_timer = asyncio.get_running_loop().call_at(
+                deadline, self._time_out, subscription
+            )
+
+    def _time_out(self, subscription: Subscription) -> None:
+        """Treat as NACKed what has been held too long."""
+        now, subscription.next_check = asyncio.get_running_loop().time(), math.inf
+        overdue = [delivery for delivery in subscription.unacked.values() if delivery.deadline <= now]
+        for delivery in overdue:
+            fate = self._fate_after_nack(delivery, requeue=True)
+            if isinstance(fate, GiveUp):
+                fate = replace(fate, reason=f"held past the ack timeout, and so {fate.reason}")
+            subscription.let_go(delivery)
+            self._holdings.remove(delivery)
+            self._lane.settle(delivery, fate, promised=False)
+        subscription.timeouts += len(overdue)
+        following = min((delivery.deadline for delivery in subscription.unacked.values()), default=math.inf)
+        self._check_by(subscription, max(following, now + _TIMEOUT_STEP))
+        if overdue and subscription.is_spent:
+            self._wind_up(subscription)
+
     # Answering
 
     def answer(self, named: Delivery | None, transaction_name: str | None, requeue: bool | None) -> None:
@@ -106,6 +149,7 @@ class Deliveries:
         if named is None:
             return  # real clients ACK twice, or too late, and should not lose the connection for it
         subscription = named.subscription
+        subscription.timeouts = 0
         if self._transactions.deciding:
             self._reopen(named, transaction)
         cumulative = subscription.options.ack is AckMode.CUMULATIVE
@@ -146,6 +190,7 @@ class Deliveries:
         for delivery in deliveries:
             delivery.subscription.hold([delivery])
             subscriptions.add(delivery.subscription)
+            self._check_by(delivery.subscription, delivery.deadline)
         for subscription in subscriptions:
             subscription.restore_order()
             if not subscription.keeps_held:

@@ -133,7 +133,7 @@ class Feed:
         while tiers := self.rota.tiers():
             near = list(itertools.islice(tiers[0], 2 * self._breadth))
             if not sum(map(self.rota.park_if_full, near)):
-                return heapq.nsmallest(self._breadth, near, key=lambda tap: len(tap.subscription.unacked))
+                return heapq.nsmallest(self._breadth, near, key=lambda tap: tap.subscription.load)
         return []
 
     def _claim(self, taps: list[Tap], most: int, size: int) -> Step:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from broker.delivery.feed import Feed
 from broker.delivery.rota import Tap
-from broker.model.destination import Destination
+from broker.model.destination import Destination, Kind, stream_and_group
 from broker.store.batch import Step
 
 # What the claims of one batch may move between them.
@@ -20,11 +20,14 @@ class Feeds:
         self._wake = wake
         self._feeds: OrderedDict[Destination, Feed] = OrderedDict()  # longest unpolled first
         self._scheduled: OrderedDict[Feed, None] = OrderedDict()
+        self._groups: dict[Destination, set[Destination]] = {}  # those with feeds, by stream
         self._in_flight: list[Feed] = []
 
     def add(self, queue: Destination, tap: Tap) -> None:
         if queue not in self._feeds:
             self._feeds[queue] = Feed(queue, self._schedule)
+            if queue.kind is Kind.GROUP:
+                self._groups.setdefault(stream_and_group(queue)[0], set()).add(queue)
         self._feeds[queue].add(tap)
 
     def remove(self, queue: Destination, tap: Tap) -> None:
@@ -33,6 +36,11 @@ class Feeds:
             if not feed.rota.taps:
                 del self._feeds[queue]
                 self._scheduled.pop(feed, None)
+                if queue.kind is Kind.GROUP:
+                    stream = stream_and_group(queue)[0]
+                    self._groups[stream].remove(queue)
+                    if not self._groups[stream]:
+                        del self._groups[stream]
 
     def clear(self) -> None:
         for queue, feed in list(self._feeds.items()):
@@ -42,6 +50,8 @@ class Feeds:
     def stir(self, queue: Destination) -> None:
         if feed := self._feeds.get(queue):
             feed.stir()
+        for group in self._groups.get(queue, ()):
+            self._feeds[group].stir()
 
     def stir_all(self) -> None:
         for feed in self._feeds.values():

@@ -10,6 +10,7 @@ from broker.delivery.client import Client
 from broker.delivery.feeds import Feeds
 from broker.delivery.outlet import Outlet
 from broker.delivery.publisher import Publisher
+from broker.delivery.readers import Readers
 from broker.delivery.routes import Routes
 from broker.delivery.scheduler import Scheduler
 from broker.delivery.statistics import Statistics
@@ -31,9 +32,10 @@ class Hub:
         self.feeds = Feeds(store.commits.wake)
         self.topics = Topics(policies)
         self.wildcards = Wildcards(store)
+        self.readers = Readers(store)
         self._routes = Routes(policies)
         self._scheduler = Scheduler(self, settings.timezone)
-        self.publisher = Publisher(store, self._routes, self.topics)
+        self.publisher = Publisher(store, self._routes, self.topics, policies, settings.dedupe_window)
         self.publisher.postpone = self._scheduler.postpone
         self.publisher.handlers[Kind.STATISTICS] = Statistics(store, self.publisher, settings).request
         self.advisories = Advisories(store, self._routes, self.publisher, settings)
@@ -44,6 +46,7 @@ class Hub:
     def start(self) -> None:
         self._scheduler.start()
         self.store.spawn(self.feeds.poll())
+        self.store.spawn(self.readers.poll())
         self.store.spawn(self.wildcards.tidy_forever(self.settings.idle_queue_time))
         self.store.spawn(self.advisories.publish_forever())
 
@@ -80,15 +83,19 @@ class Hub:
     # For the store
 
     def claims(self, fed: set[Destination]) -> list[Step]:
+        for stream in fed if self.readers else ():
+            self.readers.stir(stream)
         return self.feeds.claims(fed)
 
     def stir(self, queue: Destination) -> None:
         self.feeds.stir(queue)
         self.wildcards.touched(queue)
+        self.readers.stir(queue)
 
     def stir_all(self) -> None:
         self.feeds.stir_all()
         self.wildcards.note_gap()
+        self.readers.stir_all()
 
     def relayed(self, payload: bytes) -> None:
         self.topics.relayed(payload)
@@ -107,7 +114,7 @@ class Hub:
             self.stir(queue)
         elif event in ("created", "deleted"):
             self.advisories.queue_changed(queue, exists=event == "created")
-        else:
+        elif event in list(Cause):
             _, message_id, buried = details
             expired = event == Cause.EXPIRED
             self.advisories.gave_up(

@@ -1,6 +1,6 @@
 """What a subscriber asks for, in the broker's own terms."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from urllib.parse import quote
 
@@ -53,6 +53,10 @@ class SubscriptionOptions:
     no_local: bool = False
     retroactive: bool = False
     durable: Durable | None = None
+    ack_timeout_ms: int | None = None
+    limits: dict[str, int] = field(default_factory=dict)  # for its queues to have: max_length, ttl
+    group: str = ""  # among a stream's consumers
+    after: str = "next"  # where in a stream to begin: after an entry id, or "next" or "last"
     browser: bool = False
     since: int = 0  # a browser's, in ms since 1970
     limit: int | None = None  # a browser's

@@ -41,5 +41,8 @@ class Outlet(Protocol):
     def flush(self) -> None:
         """Write the receipts that are due and the messages delivered since the last call."""
 
+    def annotate(self, ticket: int, headers: dict[str, str]) -> None:
+        """Add to the receipt of the frame with this ticket, if it asked for one."""
+
     def fail(self, reason: str, ticket: int | None = None) -> None:
         """End the connection with an error. No frame from `ticket` on is known to have counted."""

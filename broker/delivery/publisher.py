@@ -4,13 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from broker.config import Policies
+from broker.delivery.broadcast import Broadcast, objection
 from broker.delivery.routes import Routes
 from broker.delivery.topics import Topics
 from broker.model.destination import Destination, Kind
+from broker.model.errors import ClientError, quoted
 from broker.model.message import Message
 from broker.store import envelope
 from broker.store.lane import Lane
-from broker.store.steps import FanOut, Publish, Retain
+from broker.store.steps import Call, Dedupe, FanOut, Once, Publish, Retain
 from broker.store.store import Store
 
 
@@ -19,32 +22,66 @@ class Sender:
     lane: Lane
     connection: str = ""
     client_id: str = ""
+    may_write: Callable[[Destination], bool] = lambda destination: True
+    # Adds headers to the receipt of the frame with this ticket.
+    annotate: Callable[[int, dict[str, str]], None] = lambda ticket, headers: None
 
 
 Handler = Callable[[Sender, Destination, Message, bytes], None]  # the last is the message's id
 
 
 class Publisher:
-    def __init__(self, store: Store, routes: Routes, topics: Topics) -> None:
+    def __init__(
+        self, store: Store, routes: Routes, topics: Topics, policies: Policies, window: float
+    ) -> None:
         self.handlers: dict[Kind, Handler] = {
             kind: self._to_topic if kind.is_topic else self._to_queue for kind in Kind
         }
         self.postpone: Callable[[Sender, Sequence[Destination], Message, bytes], None]
+        self._store = store
         self._ids = store.message_ids
         self._routes = routes
         self._topics = topics
+        self._policies = policies
+        self._dedupe_window_ms = round(window * 1000)
 
     def send(self, sender: Sender, destinations: Sequence[Destination], message: Message) -> None:
         """Copies to several destinations have one id, and are stored together or not at all."""
-        message_id = next(self._ids)
+        message_id, lane = next(self._ids), sender.lane
+        dedupe = Dedupe(message.dedupe_id, self._dedupe_window_ms) if message.dedupe_id else None
+        if message.broadcast:
+            note = partial(sender.annotate, lane.ticket)
+            job = Broadcast(self._store, self._policies, message, message_id, dedupe, sender.may_write)
+            lane.wait_for(partial(job.run, destinations, note))
+        elif dedupe:
+            on_repeat = partial(sender.annotate, lane.ticket, {"duplicate": "true"})
+            with lane.atomic_if(len(destinations) > 1):
+                for destination in destinations:
+                    with lane.atomic(partial(Once, destination, dedupe, on_repeat)):
+                        self._send_now_or_later(sender, [destination], message, message_id)
+        elif len(destinations) == 1:
+            self._send_now_or_later(sender, destinations, message, message_id)
+        else:
+            with lane.atomic():
+                self._send_now_or_later(sender, destinations, message, message_id)
+
+    def _send_now_or_later(
+        self, sender: Sender, destinations: Sequence[Destination], message: Message, message_id: bytes
+    ) -> None:
+        rejects = False
+        for destination in destinations:
+            policy = self._policies.of(destination)
+            if (policy.max_message_size or policy.raw) and (misfit := objection(policy, message)):
+                raise ClientError(f"{quoted(str(destination))} cannot take the message: {misfit}")
+            if message.max_length is not None and destination.kind.is_stored:
+                sender.lane.add(Call("declare", queue=destination, limits={"max_length": message.max_length}))
+            if not message.schedule:
+                self.handlers[destination.kind](sender, destination, message, message_id)
+            rejects |= policy.overflow == "reject"
         if message.schedule:
             self.postpone(sender, destinations, message, message_id)
-        elif len(destinations) == 1:
-            self.handlers[destinations[0].kind](sender, destinations[0], message, message_id)
-        else:
-            with sender.lane.atomic():
-                for destination in destinations:
-                    self.handlers[destination.kind](sender, destination, message, message_id)
+        if rejects:
+            sender.lane.end_run()
 
     def _to_queue(self, sender: Sender, queue: Destination, message: Message, message_id: bytes) -> None:
         sender.lane.publish(queue, Publish, envelope.pack(message, message_id), message.expires)

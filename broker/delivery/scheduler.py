@@ -85,9 +85,8 @@ class Scheduler:
             message.headers[_JOB_HEADER] = json.dumps(asdict(job))
             message.expires, message.flags, destinations = 0, 0, [JOBS]
         item = envelope.pack(message, message_id)
-        with sender.lane.atomic_if(len(destinations) > 1):
-            for queue in destinations:
-                sender.lane.publish((queue, when), partial(_delayed, queue, when), item, 0)
+        for queue in destinations:
+            sender.lane.publish((queue, when), partial(_delayed, queue, when), item, 0)
 
     # Firing
 
@@ -144,6 +143,9 @@ class Scheduler:
 
     def close(self) -> None:
         """Its subscription ends only with its client."""
+
+    def annotate(self, ticket: int, headers: dict[str, str]) -> None:
+        """It asks for no receipts."""
 
     def flush(self) -> None:
         """It has nothing to write."""

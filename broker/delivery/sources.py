@@ -10,12 +10,13 @@ from broker.delivery.deliveries import Deliveries
 from broker.delivery.options import Durable
 from broker.delivery.outlet import Outlet
 from broker.delivery.publisher import Sender
+from broker.delivery.readers import Reader, Readers
 from broker.delivery.routes import spell_routes
 from broker.delivery.subscription import Subscription
 from broker.delivery.taps import Taps
 from broker.delivery.topics import Lag, Topics, TopicTap
 from broker.delivery.wildcards import Watcher, Wildcards
-from broker.model.destination import Destination, Kind, virtual_topic_of
+from broker.model.destination import Destination, Kind, group_of, virtual_topic_of
 from broker.model.pattern import Pattern
 from broker.store.envelope import Envelope
 from broker.store.steps import Call, Publish
@@ -29,6 +30,7 @@ class Sources:
     store: Store
     topics: Topics
     wildcards: Wildcards
+    readers: Readers
     advisories: Advisories
     sender: Sender
     outlet: Outlet
@@ -50,6 +52,8 @@ class Sources:
         for queue in options.destinations:
             if queue.kind.is_stored:
                 self._open_queue(subscription, queue)
+            elif queue.kind is Kind.STREAM:
+                self._open_stream(subscription, queue)
         if topics := [topic for topic in options.destinations if topic.kind.is_topic]:
             self._open_topics(subscription, topics)
 
@@ -72,7 +76,22 @@ class Sources:
             self.wildcards.add(watcher)
             subscription.on_stop.append(partial(self.wildcards.remove, watcher))
             return
+        self._tap(subscription, queue)
+
+    def _tap(self, subscription: Subscription, queue: Destination) -> None:
+        if limits := subscription.options.limits:
+            self.sender.lane.add(Call("declare", queue=queue, limits=limits))
         self.taps.open(subscription, queue)
+
+    def _open_stream(self, subscription: Subscription, stream: Destination) -> None:
+        options, lane = subscription.options, self.sender.lane
+        if options.group:
+            lane.add(Call("locate", queue=stream, after=options.after, group=options.group))
+            self.taps.open(subscription, group_of(stream, options.group))
+            return
+        deliver = partial(self.deliveries.published, subscription, stream)
+        reader = Reader(stream, subscription, deliver, self.outlet.fail)
+        lane.add(Call("locate", partial(self.readers.start, reader), queue=stream, after=options.after))
 
     def _open_durable(self, subscription: Subscription, durable: Durable) -> None:
         options, commits = subscription.options, self.store.commits
@@ -91,7 +110,7 @@ class Sources:
 
         self.sender.lane.wait_for(bind)
         # Not sooner, or it would keep open the pending list of the subscription that it replaces.
-        self._in_turn(subscription, partial(self.taps.open, subscription, durable.queue))
+        self._in_turn(subscription, partial(self._tap, subscription, durable.queue))
 
     def _open_topics(self, subscription: Subscription, patterns: list[Destination]) -> None:
         lane, listener = self.sender.lane, self.store.listener

@@ -1,6 +1,8 @@
 """One subscription's credit, and the deliveries that it has not settled."""
 
+import asyncio
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -17,7 +19,7 @@ _numbers = itertools.count(1)
 class Delivery(Entry):
     """One message on its way to, or held by, one subscription. The body is not kept."""
 
-    __slots__ = ("message_id", "nacks", "number", "size", "subscription", "token")
+    __slots__ = ("deadline", "message_id", "nacks", "number", "size", "subscription", "token")
 
     def __init__(self, subscription: "Subscription", number: int, token: str, envelope: Envelope) -> None:
         self.subscription = subscription
@@ -26,6 +28,7 @@ class Delivery(Entry):
         self.message_id = envelope.id
         self.nacks = envelope.nacks
         self.size = len(envelope.item)
+        self.deadline = math.inf  # for its ACK, by the event loop's clock
 
 
 class Subscription:
@@ -36,6 +39,9 @@ class Subscription:
         # A durable subscription's selector has been applied by the time messages are in its queue.
         self.selector = None if options.durable else options.selector
         self.on_stop: list[Callable[[], None]] = []
+        self.timeouts = 0  # since it last answered; they count as load, so that others are served first
+        self.next_check = math.inf  # for deliveries that are past their deadline
+        self.ack_timer: asyncio.TimerHandle | None = None
         self.reserved = 0  # credit that claims in flight may use
         self.auto = options.ack is AckMode.AUTO
         self.active = True  # it wants more messages
@@ -61,6 +67,10 @@ class Subscription:
         return self._window_size - self.unacked_size
 
     @property
+    def load(self) -> int:
+        return len(self.unacked) + self.timeouts
+
+    @property
     def is_spent(self) -> bool:
         return not (self.active or self.unacked or self.in_transactions)
 
@@ -69,6 +79,10 @@ class Subscription:
         actions, self.on_stop = self.on_stop, []
         for action in actions:
             action()
+
+    def stop_clock(self) -> None:
+        if self.ack_timer:
+            self.ack_timer.cancel()
 
     def hold(self, deliveries: list[Delivery]) -> None:
         unacked = self.unacked
@@ -105,3 +119,13 @@ class Subscription:
             starved, self.starved = self.starved, []
             for resume in starved:
                 resume()
+
+    async def wait_for_credit(self) -> None:
+        """Or until it stops."""
+        while self.active and not self.credit:
+            resumed = asyncio.Event()
+            self.starved.append(resumed.set)
+            self.on_stop.append(resumed.set)
+            await resumed.wait()
+            if self.active:
+                self.on_stop.remove(resumed.set)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 class Kind(StrEnum):
     QUEUE = "queue"
     TOPIC = "topic"
+    STREAM = "stream"
     # A temporary name begins with its connection's secret token and a dot.
     TEMP_QUEUE = "remote-temp-queue"
     TEMP_TOPIC = "remote-temp-topic"
@@ -15,10 +16,12 @@ class Kind(StrEnum):
     STATISTICS = "statistics"
     # Queues that clients cannot name.
     DURABLE = "durable"
+    GROUP = "group"  # of a stream
     SYSTEM = "system"
 
     @property
     def is_stored(self) -> bool:
+        """It is a queue of some sort, with ready and pending lists."""
         return self in _STORED
 
     @property
@@ -26,7 +29,7 @@ class Kind(StrEnum):
         return self in _TOPICS
 
 
-_STORED = frozenset({Kind.QUEUE, Kind.TEMP_QUEUE, Kind.DURABLE, Kind.SYSTEM})
+_STORED = frozenset({Kind.QUEUE, Kind.TEMP_QUEUE, Kind.DURABLE, Kind.GROUP, Kind.SYSTEM})
 _TOPICS = frozenset({Kind.TOPIC, Kind.TEMP_TOPIC, Kind.ADVISORY})
 _SPELT_AS = {Kind.ADVISORY: Kind.TOPIC, Kind.STATISTICS: Kind.QUEUE}
 
@@ -39,6 +42,8 @@ class Destination(NamedTuple):
     name: str
 
     def __str__(self) -> str:
+        if self.kind is Kind.GROUP:
+            return str(stream_and_group(self)[0])
         return f"/{_SPELT_AS.get(self.kind, self.kind)}/{self.name}"
 
     @property
@@ -58,6 +63,16 @@ def queue_named(name: str) -> Destination:
 
 def topic_named(name: str) -> Destination:
     return Destination(Kind.ADVISORY if name.startswith(ADVISORY_PREFIX) else Kind.TOPIC, name)
+
+
+def group_of(stream: Destination, group: str) -> Destination:
+    return Destination(Kind.GROUP, f"{stream.name}\n{group}")  # a stream's name has no control characters
+
+
+def stream_and_group(destination: Destination) -> tuple[Destination, str]:
+    """For a stream itself, the group is empty."""
+    name, _, group = destination.name.partition("\n")
+    return Destination(Kind.STREAM, name), group
 
 
 def virtual_topic_of(queue: Destination) -> Destination | None:

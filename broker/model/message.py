@@ -31,6 +31,9 @@ class Message:
     # These say how to send it, and are not stored.
     schedule: Schedule | None = None
     retain: bool = False
+    broadcast: bool = False
+    dedupe_id: str = ""
+    max_length: int | None = None  # for its queue to have from now on
     reply_to: tuple[Destination, ...] = ()  # if the broker itself is to reply
 
 

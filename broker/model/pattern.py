@@ -9,6 +9,8 @@ from broker.model.destination import Destination, Kind
 
 ANY_SEGMENT, THE_REST = "*", ">"
 
+_HAVE_WILDCARDS = (Kind.QUEUE, Kind.TOPIC, Kind.ADVISORY, Kind.STREAM)
+
 T = TypeVar("T")
 
 
@@ -24,7 +26,7 @@ class Pattern:
         self._segments = segments(destination.name)
         literal = list(itertools.takewhile(lambda part: part not in (ANY_SEGMENT, THE_REST), self._segments))
         self.prefix = ".".join(literal)  # every name that matches begins with it
-        self.is_literal = literal == self._segments or destination.kind in (Kind.TEMP_QUEUE, Kind.SYSTEM)
+        self.is_literal = literal == self._segments or destination.kind not in _HAVE_WILDCARDS
 
     def matches(self, destination: Destination) -> bool:
         wanted, found = self._segments, destination.name.split(".")

@@ -17,6 +17,7 @@ _OWN = "."  # stands for the connection's token until it is known
 _PREFIXES: dict[str, Callable[[str], Destination]] = {
     "/queue/": queue_named,
     "/topic/": topic_named,
+    "/stream/": lambda name: Destination(Kind.STREAM, name),
     "/temp-queue/": lambda name: Destination(Kind.TEMP_QUEUE, _OWN + name),
     "/temp-topic/": lambda name: Destination(Kind.TEMP_TOPIC, _OWN + name),
     "/remote-temp-queue/": lambda name: Destination(Kind.TEMP_QUEUE, name.lstrip(_OWN)),
@@ -27,7 +28,7 @@ _PREFIXES: dict[str, Callable[[str], Destination]] = {
     "/amq/queue/": queue_named,
     "/reply-queue/": lambda name: Destination(Kind.TEMP_QUEUE, name.lstrip(_OWN)),
 }
-_UNSUPPORTED_PREFIXES = ("/stream/", "/exchange/")
+_UNSUPPORTED_PREFIXES = ("/exchange/",)
 _TEMPORARY = {Kind.TEMP_QUEUE: "/temp-queue/", Kind.TEMP_TOPIC: "/temp-topic/"}
 
 
@@ -47,12 +48,12 @@ def _parse_one(text: str, longest: int) -> Destination:
 
 @lru_cache(maxsize=1024)
 def _parse(text: str, longest: int) -> tuple[tuple[Destination, ...], bool]:
-    """The destinations, and whether all are plain queues and topics."""
+    """The destinations, and whether all are plain queues, topics and streams."""
     parts = text.partition(OPTIONS)[0].split(",")
     if len(parts) > _MOST_PARTS:
         raise ClientError(f"a composite destination may have {_MOST_PARTS} parts")
     destinations = tuple({_parse_one(part.strip(), longest): None for part in parts})
-    return destinations, all(each.kind in (Kind.QUEUE, Kind.TOPIC) for each in destinations)
+    return destinations, all(each.kind in (Kind.QUEUE, Kind.TOPIC, Kind.STREAM) for each in destinations)
 
 
 class Addresses:

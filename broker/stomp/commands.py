@@ -30,6 +30,10 @@ class Commands:
         )
         transaction = headers.pop("transaction").strip() or None if "transaction" in headers else None
         message = dialect.read_message(frame)
+        if message.broadcast and (
+            message.schedule or any(each.kind is not Kind.QUEUE for each in destinations)
+        ):
+            raise ClientError("a broadcast goes to queues, and cannot be scheduled")
         if reply_to := headers.get("reply-to"):
             self._prepare_for_reply(headers)
             if any(destination.kind is Kind.STATISTICS for destination in destinations):

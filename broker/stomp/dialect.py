@@ -3,6 +3,7 @@
 docs/headers.rst lists them all.
 """
 
+import re
 from collections.abc import Callable
 from urllib.parse import parse_qsl
 
@@ -13,6 +14,7 @@ from broker.model import jms_map
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, quoted
 from broker.model.message import GROUP_HEADER, HIGHEST_PRIORITY, LATEST_TIME, Flag, Message, now_ms
+from broker.model.pattern import Pattern
 from broker.model.schedule import FOREVER, Schedule, next_cron_time
 from broker.stomp.addresses import OPTIONS
 from broker.stomp.headers import first_of, flag, moment, number, optional
@@ -34,11 +36,12 @@ def _read_timestamp(headers: Headers, message: Message) -> None:
 
 
 def _read_expiry(headers: Headers, message: Message) -> None:
-    """`expires` is a time and `expiration` a lifetime. The earlier counts."""
+    """`expires` is a time, and the other two are lifetimes. The earliest counts."""
     times = [number(headers, "expires") or 0]
-    if (lifetime := number(headers, "expiration")) is not None:
-        times.append(min(now_ms() + lifetime, LATEST_TIME))
-        message.headers["expiration"] = str(lifetime)
+    for name in ("expiration", "x-message-ttl"):
+        if (lifetime := number(headers, name)) is not None:
+            times.append(min(now_ms() + lifetime, LATEST_TIME))
+            message.headers[name] = str(lifetime)
     message.expires = min(filter(None, times), default=0)
 
 
@@ -87,18 +90,30 @@ def _drop(headers: Headers, message: Message) -> None:
     """The broker writes these itself, and a relay sends them back with the rest."""
 
 
+def _read_dedupe_id(headers: Headers, message: Message) -> None:
+    message.dedupe_id = first_of(headers, *_DEDUPE_IDS) or ""
+    message.headers.update({name: headers[name] for name in _DEDUPE_IDS if name in headers})
+
+
+def _read_broadcast(headers: Headers, message: Message) -> None:
+    message.broadcast = flag(headers, "broadcast")
+
+
+def _read_max_length(headers: Headers, message: Message) -> None:
+    message.max_length = number(headers, "x-max-length", least=1)
+
+
 def _refuse(headers: Headers, message: Message) -> None:
-    _refuse_unsupported(headers, _UNSUPPORTED_ON_SEND)
+    _refuse_unsupported(headers, _UNSUPPORTED)
 
 
-_UNSUPPORTED_ON_SEND = (
-    *("AMQ_SCHEDULER_ACTION", "broadcast", "dedupe-id", "_AMQ_DUPL_ID", "x-max-length", "x-message-ttl"),
-)
+_DEDUPE_IDS = ("dedupe-id", "_AMQ_DUPL_ID")
+_UNSUPPORTED = ("AMQ_SCHEDULER_ACTION", "x-overflow", "x-max-length-bytes", "x-expires")
 # These headers are taken out of a message and given to their reader, which may put them back.
 _READERS: dict[str, Callable[[Headers, Message], None]] = {
     "priority": _read_priority,
     "timestamp": _read_timestamp,
-    **dict.fromkeys(("expires", "expiration"), _read_expiry),
+    **dict.fromkeys(("expires", "expiration", "x-message-ttl"), _read_expiry),
     **dict.fromkeys(
         (f"AMQ_SCHEDULED_{x}" for x in ("DELAY", "PERIOD", "REPEAT", "CRON", "TIME")), _read_schedule
     ),
@@ -108,7 +123,10 @@ _READERS: dict[str, Callable[[Headers, Message], None]] = {
     "amq-msg-type": _read_body_type,
     **dict.fromkeys(("message-id", "subscription", "ack", "redelivered", "delivery-count"), _drop),
     **dict.fromkeys(("browser", "ActiveMQ.Retained", "JMSXUserID"), _drop),
-    **dict.fromkeys(_UNSUPPORTED_ON_SEND, _refuse),
+    **dict.fromkeys(_DEDUPE_IDS, _read_dedupe_id),
+    "broadcast": _read_broadcast,
+    "x-max-length": _read_max_length,
+    **dict.fromkeys(_UNSUPPORTED, _refuse),
 }
 _HAS_A_READER = frozenset(_READERS)
 
@@ -130,14 +148,7 @@ def read_message(frame: Frame) -> Message:
 
 # SUBSCRIBE and UNSUBSCRIBE
 
-_UNSUPPORTED_ON_SUBSCRIBE = (
-    "ack-timeout",
-    "x-max-length",
-    "x-message-ttl",
-    "group",
-    "offset",
-    "x-stream-offset",
-)
+_ENTRY_ID = re.compile(r"(?:offset=)?([0-9]{1,19})(?:-([0-9]{1,19}))?")
 _DURABLE_NAMES = (
     "activemq.subscriptionName",
     "activemq.subcriptionName",  # a misspelling that ActiveMQ accepts and clients send
@@ -149,11 +160,14 @@ def read_subscription(
     frame: Frame, destinations: tuple[Destination, ...], client_id: str, settings: Settings
 ) -> SubscriptionOptions:
     headers = {**_destination_options(frame.headers["destination"]), **frame.headers}
-    _refuse_unsupported(headers, _UNSUPPORTED_ON_SUBSCRIBE)
+    _refuse_unsupported(headers, _UNSUPPORTED)
     selector = first_of(headers, "selector", "activemq.selector") or ""
     browser = flag(headers, "browser")
     if browser and not all(destination.kind.is_stored for destination in destinations):
         raise ClientError("only a queue can be browsed")
+    group, limits = _stream_group(headers, destinations, settings), _limits(headers)
+    if group and selector:
+        raise ClientError("a group gets every message of its stream, so it cannot have a selector")
     return SubscriptionOptions(
         destinations=destinations,
         ack=_ack_mode(headers),
@@ -167,6 +181,10 @@ def read_subscription(
         no_local=flag(headers, "activemq.noLocal") or flag(headers, "no-local"),
         retroactive=flag(headers, "activemq.retroactive"),
         durable=_durable_for(destinations, headers, client_id, settings.max_name_length),
+        ack_timeout_ms=number(headers, "ack-timeout"),
+        limits=limits,
+        group=group,
+        after=_entry_before(headers),
         browser=browser,
         since=(moment(headers, "since") or 0) if browser else 0,
         limit=number(headers, "limit") if browser else None,
@@ -213,6 +231,48 @@ def _durable_for(
     if not durable and optional(headers, "x-queue-name"):
         raise ClientError("x-queue-name on a topic needs durable:true and auto-delete:false")
     return durable
+
+
+def _limits(headers: Headers) -> dict[str, int]:
+    limits = {
+        "max_length": number(headers, "x-max-length", least=1),
+        "ttl": number(headers, "x-message-ttl", least=1),
+    }
+    return {name: min(value, 2**48) for name, value in limits.items() if value is not None}
+
+
+def _stream_group(headers: Headers, destinations: tuple[Destination, ...], settings: Settings) -> str:
+    streams = [destination for destination in destinations if destination.kind is Kind.STREAM]
+    if len(streams) < len(destinations) and first_of(headers, "group", "offset", "x-stream-offset"):
+        raise ClientError("group and offset are for streams, whose names begin with /stream/")
+    if not all(Pattern(stream).is_literal for stream in streams):
+        raise ClientError("a stream is subscribed to by its name, not by a wildcard")
+    group = optional(headers, "group") or ""
+    if len(group) > settings.max_name_length or not group.isprintable():
+        raise ClientError(f"group must be printable, and at most {settings.max_name_length} characters")
+    return group
+
+
+def _entry_before(headers: Headers) -> str:
+    """Where to begin in a stream, as the id after which to read. An offset names the first entry wanted."""
+    name = "offset" if optional(headers, "offset") else "x-stream-offset"
+    text = (optional(headers, name) or "next").lower()
+    if text in ("next", "last"):
+        return text
+    if match := _ENTRY_ID.fullmatch("0" if text == "first" else text):
+        time, sequence = int(match[1]), int(match[2] or 0)
+    elif text.startswith("timestamp="):  # RabbitMQ's, in seconds
+        time, sequence = 1000 * (number({name: text.removeprefix("timestamp=")}, name) or 0), 0
+    else:
+        try:
+            time, sequence = moment(headers, name) or 0, 0
+        except ClientError:
+            raise ClientError(
+                f"{name} must be first, next, an entry id or an ISO time, not {quoted(text)}"
+            ) from None
+    if sequence:
+        return f"{time}-{sequence - 1}"
+    return f"{time - 1}-{2**64 - 1}" if time else "0-0"
 
 
 def _destination_options(destination: str) -> Headers:

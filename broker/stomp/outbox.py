@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from broker.stomp.heartbeat import Watchdog
-from frames import Version, escape_value
+from frames import Frame, Version, encode, escape_value
 
 _CONGESTED_AT = 2**20
 _RECEIPT_SIZE = 24  # beyond its id
@@ -35,6 +35,7 @@ class Outbox:
         self._flush_soon = flush_soon
         self._greeting: tuple[int, bytes] | None = None  # CONNECTED, and its ticket
         self._receipts: deque[tuple[int, str]] = deque()  # ticket and id
+        self._notes: dict[int, dict[str, str]] = {}  # further headers for receipts, by ticket
         self._messages: dict[object, list[bytes]] = {}  # by subscription
         self._unsent = 0
         self._unsent_receipt_bytes = 0
@@ -42,6 +43,9 @@ class Outbox:
     def add_receipt(self, ticket: int, receipt: str) -> None:
         self._receipts.append((ticket, receipt))
         self.receipt_bytes += len(receipt) + _RECEIPT_SIZE
+
+    def annotate(self, ticket: int, headers: dict[str, str]) -> None:
+        self._notes.setdefault(ticket, {}).update(headers)
 
     def add_messages(self, subscription: object, frames: list[bytes]) -> None:
         self._messages.setdefault(subscription, []).extend(frames)
@@ -68,9 +72,16 @@ class Outbox:
             frames.append(self._greeting[1])
             self._greeting = None
         while receipts and receipts[0][0] < first_unfinished:
-            receipt = receipts.popleft()[1]
+            ticket, receipt = receipts.popleft()
             self._unsent_receipt_bytes += len(receipt) + _RECEIPT_SIZE
-            frames.append(f"RECEIPT\nreceipt-id:{escape_value(receipt, version)}\n\n\0".encode())
+            if ticket in self._notes:
+                frames.append(
+                    encode(Frame("RECEIPT", {"receipt-id": receipt, **self._notes[ticket]}), version)
+                )
+            else:
+                frames.append(f"RECEIPT\nreceipt-id:{escape_value(receipt, version)}\n\n\0".encode())
+        if self._notes:
+            self._notes = {ticket: note for ticket, note in self._notes.items() if ticket >= first_unfinished}
         self._note_unsent(frames)
         if len(self._messages) == 1:
             frames += self._messages.popitem()[1]

@@ -158,6 +158,9 @@ class Session:
     def congested(self) -> bool:
         return self._outbox.congested
 
+    def annotate(self, ticket: int, headers: dict[str, str]) -> None:
+        self._outbox.annotate(ticket, headers)
+
     def flush(self) -> None:
         if self._ended:
             return

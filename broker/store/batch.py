@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from broker.config import Policies
-from broker.model.destination import Destination
+from broker.model.destination import Destination, Kind, stream_and_group
 from broker.store.keys import Keys
 from broker.store.link import Argument
 from frames import Version, escape_value
@@ -56,8 +56,9 @@ class Batch:
         self.fed: set[Destination] = set()  # queues that it adds to
         # In the order that batch.lua expects.
         self.keys = [keys.nodes, keys.lease(lease), keys.lapsed, keys.queues, keys.due]
-        self.keys += [keys.locks, keys.bindings, keys.bindings_log]
+        self.keys += [keys.locks, keys.bindings, keys.bindings_log, keys.streams, keys.totals]
         self.units: list[Op] = []
+        self._rules: dict[int, Op] = {}  # by the place of a queue's keys
         self._payloads: list[bytes] = []
         self._places: dict[str | Destination, int] = {}
 
@@ -77,7 +78,37 @@ class Batch:
             self._places[queue] = len(self.keys) + 1
             *keys, ranks = self.names.queue(queue)
             self.keys += [*keys, *ranks]
+            if rules := self._rules_of(queue):
+                self._rules[self._places[queue]] = rules
         return self._places[queue]
+
+    def _rules_of(self, queue: Destination) -> Op:
+        """What Lua knows as a queue's `policy`. Most queues have none."""
+        policy = self.policies.of(queue)
+        if queue.kind in (Kind.STREAM, Kind.GROUP):
+            stream, group = stream_and_group(queue)
+            rules: Op = {"stream": self.key(self.names.stream(stream)), "group": group}
+            if not group:
+                rules.update(keep_length=policy.max_length, keep_ms=policy.ttl_ms)
+        elif queue.kind is Kind.SYSTEM:
+            rules = {"system": True}
+        elif policy.shapes_storage:
+            buries = policy.overflow == "dead-letter" and policy.retry.dead_letters
+            rules = {
+                "name": str(queue),
+                "ranked": policy.priority,
+                "raw": policy.raw,
+                "max_length": policy.max_length,
+                "max_bytes": policy.max_bytes,
+                "overflow": policy.overflow,
+                "overflow_burial": buries
+                and self.burial(queue, buries, "overflow: the queue was over its cap"),
+                "ttl": policy.ttl_ms,
+                "expire_after": policy.expire_after_ms,
+            }
+        else:
+            return {}
+        return {name: value for name, value in rules.items() if value}
 
     def pending(self, queue: Destination, holder: str) -> Op:
         return {"holder": holder, "pending": self.key(self.names.pending(queue, holder))}
@@ -99,5 +130,7 @@ class Batch:
         return {"first": first, "last": first + len(items) - 1}
 
     def arguments(self, **header: object) -> list[Argument]:
-        header.update(lease=self.lease, full=self.full, routed=self.routed, units=self.units)
+        header.update(
+            lease=self.lease, full=self.full, routed=self.routed, policies=self._rules, units=self.units
+        )
         return [_to_json(header), *self._payloads]

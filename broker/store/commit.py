@@ -60,7 +60,11 @@ class CommitLoop:
         self._server = server
         self._policies = policies
         self._keys = keys
-        self._header = {"idle_ms": round(settings.idle_queue_time * 1000), "channels": keys.channels}
+        self._header = {
+            "idle_ms": round(settings.idle_queue_time * 1000),
+            "channels": keys.channels,
+            "max_queues": settings.max_queues,
+        }
         self._link: Link
         self._dispatcher: Dispatcher
         self._waiting: dict[Lane, None] = {}  # in turn order

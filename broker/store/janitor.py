@@ -9,7 +9,7 @@ import structlog
 from broker.model.destination import Destination
 from broker.model.errors import ClientError
 from broker.store.commit import CommitLoop
-from broker.store.keys import Keys, queue_of
+from broker.store.keys import Keys, queue_of, tag_of
 from broker.store.link import REDIS_TROUBLE, Server
 from broker.store.pending import lease_of
 from broker.store.steps import Call, Key, Release, Tend
@@ -18,6 +18,7 @@ from broker.store.timing import Alarm
 log = structlog.get_logger()
 
 _PAGE = 250
+_MOST_TOUCHED, _ADOPTION_PAUSE = 10_000, 0.1
 _SCAN_PAUSE = 0.5  # seconds between pages, which keeps a walk of a large Redis cheap
 
 
@@ -29,6 +30,8 @@ class Janitor:
         self._commits = commits
         self._lapsed: set[str] = set()
         self._lapse_heard = asyncio.Event()
+        self._touched: set[Destination] = set()
+        self._touch_heard = asyncio.Event()
 
     def note_lapsed(self, leases: set[str]) -> None:
         self._lapsed |= leases
@@ -61,6 +64,26 @@ class Janitor:
         except (*REDIS_TROUBLE, ClientError) as trouble:
             log.debug("lease not cleared yet", cause=str(trouble))
 
+    def note_touched(self, queue: Destination) -> None:
+        if len(self._touched) < _MOST_TOUCHED:  # the scan finds the rest
+            self._touched.add(queue)
+        self._touch_heard.set()
+
+    async def adopt_native_keys(self) -> None:
+        """List what other programs have created, and hold their streams to the retention policy."""
+        while True:
+            await self._touch_heard.wait()
+            await asyncio.sleep(_ADOPTION_PAUSE)
+            touched = [self._touched.pop() for _ in range(min(len(self._touched), _PAGE))]
+            if not self._touched:
+                self._touch_heard.clear()
+            try:
+                listed = await self._redis.zmscore(self._keys.queues, list(map(tag_of, touched)))
+                unlisted = (queue for queue, score in zip(touched, listed, strict=True) if score is None)
+                await self._commits.perform(*map(Tend, unlisted))
+            except (*REDIS_TROUBLE, ClientError) as trouble:
+                log.debug("adoption cut short", cause=str(trouble))
+
     async def scan_forever(self) -> None:
         """Walk the keys themselves, since an index is only a hint."""
         while True:
@@ -77,7 +100,7 @@ class Janitor:
             found = [parsed for name in names if (parsed := self._keys.parse(name))]
             # A queue with holders is in use, and is tended when the last of them goes.
             in_use = {queue for role, queue, _ in found if role == "holders"}
-            others = {queue for role, queue, _ in found if role in ("queue", "delayed", "meta")}
+            others = {queue for role, queue, _ in found if role in ("queue", "stream", "delayed", "meta")}
             await self._commits.perform(*(Tend(queue) for queue in others))
             lists = [(queue, holder) for role, queue, holder in found if role == "pending"]
             await self._release_orphans(list(in_use), lists)

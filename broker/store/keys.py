@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.message import DEFAULT_PRIORITY
 
 FORMAT_VERSION = 1
@@ -15,23 +15,41 @@ _NEEDS_ESCAPE = re.compile(r"[{}]|^~|%(?=7B|7D|7E|25)")
 _ESCAPED = re.compile(r"%(7B|7D|7E|25)")
 
 
+def _escape(name: str) -> str:
+    return _NEEDS_ESCAPE.sub(lambda match: f"%{ord(match[0]):02X}", name)
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), text)
+
+
 def tag_of(queue: Destination) -> str:
-    """The text between the braces of a queue's keys."""
-    name = _NEEDS_ESCAPE.sub(lambda match: f"%{ord(match[0]):02X}", queue.name)
-    return name if queue.kind is Kind.QUEUE else f"~{queue.kind}/{name}"
+    """The text between the outer braces of a queue's keys."""
+    if queue.kind is Kind.QUEUE:
+        return _escape(queue.name)
+    if queue.kind in (Kind.STREAM, Kind.GROUP):
+        # Redis hashes only the first braces, so these keys share the stream's slot.
+        stream, group = stream_and_group(queue)
+        return f"{_escape(stream.name)}}}{{~{queue.kind}/{_escape(group)}"
+    return f"~{queue.kind}/{_escape(queue.name)}"
 
 
 def queue_of(tag: bytes) -> Destination | None:
-    """The queue with this tag, or None if there can be none: anyone may have made the key."""
+    """The queue or stream with this tag, or None if there can be none: anyone may have made the key."""
     try:
-        name, kind = tag.decode(), Kind.QUEUE
+        stream, _, name = tag.decode().rpartition("}{")
+        kind = Kind.QUEUE
         if name.startswith("~"):
             prefix, _, name = name[1:].partition("/")
             kind = Kind(prefix)
     except ValueError:
         return None
-    queue = Destination(kind, _ESCAPED.sub(lambda match: chr(int(match[1], 16)), name))
-    return queue if name and kind.is_stored and tag_of(queue).encode() == tag else None
+    queue = Destination(kind, _unescape(name))
+    if kind in (Kind.STREAM, Kind.GROUP):
+        queue = Destination(Kind.STREAM, _unescape(stream))
+        queue = group_of(queue, _unescape(name)) if kind is Kind.GROUP else queue
+    has_keys = kind.is_stored or kind is Kind.STREAM
+    return queue if queue.name and has_keys and tag_of(queue).encode() == tag else None
 
 
 class QueueKeys(NamedTuple):
@@ -53,6 +71,8 @@ class Keys:
         self.nodes = f"{namespace}:nodes"
         self.lapsed = f"{namespace}:lapsed"
         self.queues = f"{namespace}:queues"
+        self.streams = f"{namespace}:streams"
+        self.totals = f"{namespace}:totals"
         self.due = f"{namespace}:due"
         self.locks = f"{namespace}:locks"
         self.bindings = f"{namespace}:bindings"
@@ -64,7 +84,7 @@ class Keys:
             "topics": f"{namespace}:topics:",
             "peers": f"{namespace}:peers:",
         }
-        self.ready_prefix = f"{namespace}:queue:"
+        self.public_prefixes = (f"{namespace}:queue:", f"{namespace}:stream:")
         self.of_any_queue = f"{namespace}:*:{{*"
         self._queue_key = re.compile(rb"%b:([a-z]+):\{(.*)\}(?::(.+))?" % re.escape(namespace).encode(), re.S)
         self.queue = lru_cache(maxsize=4096)(self._queue)
@@ -74,6 +94,13 @@ class Keys:
 
     def pending(self, queue: Destination, holder: str) -> str:
         return f"{self.namespace}:pending:{{{tag_of(queue)}}}:{holder}"
+
+    def stream(self, stream: Destination) -> str:
+        return f"{self.namespace}:stream:{{{_escape(stream.name)}}}"
+
+    def seen(self, destination: Destination) -> str:
+        """The dedupe ids of any kind of destination."""
+        return f"{self.namespace}:seen:{{{_escape(destination.name)}}}:{destination.kind}"
 
     def _queue(self, queue: Destination) -> QueueKeys:
         tag = tag_of(queue)
@@ -88,5 +115,7 @@ class Keys:
         """A queue's key as (role, queue, suffix), such as ("pending", queue, holder)."""
         match = self._queue_key.fullmatch(key)
         if match and (queue := queue_of(match[2])):
+            if match[1] == b"stream":
+                queue = Destination(Kind.STREAM, queue.name)
             return match[1].decode(), queue, (match[3] or b"").decode(errors="replace")
         return None

@@ -101,6 +101,10 @@ class Lane:
         run.weight += weight
         self.weight += weight
 
+    def end_run(self) -> None:
+        """Let nothing join the last step, so that Redis can refuse it alone."""
+        self._run = None
+
     def settle(self, entry: Entry, fate: Fate, *, promised: bool) -> None:
         """`promised` means that a client asked for it, and must be told if the outcome is unknown."""
         run = self._run
@@ -130,13 +134,13 @@ class Lane:
         self.add(_Job(work))
 
     @contextlib.contextmanager
-    def atomic(self) -> Iterator[None]:
+    def atomic(self, group: Callable[[list[Step]], Step] = Atomic) -> Iterator[None]:
         """Make the steps recorded in the block all or nothing. Its jobs follow them."""
         with self._aside() as steps:
             yield
         jobs = [step for step in steps if isinstance(step, _Job)]
         if len(jobs) < len(steps):
-            self.add(Atomic([step for step in steps if not isinstance(step, _Job)]))
+            self.add(group([step for step in steps if not isinstance(step, _Job)]))
         for job in jobs:
             self.add(job)
 

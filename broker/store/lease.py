@@ -28,7 +28,7 @@ class Lease:
         keys, fresh = self._keys, new_incarnation()
         lease, number = await link.run(
             TAKE_LEASE,
-            [keys.format, keys.nodes, keys.lapsed, keys.lease(self.id), keys.lease(fresh)],
+            [keys.format, keys.nodes, keys.lapsed, keys.lease(self.id), keys.lease(fresh), keys.totals],
             [FORMAT_VERSION, self.id, self.serial, fresh, self._period_ms],
         )
         if lease == b"format":

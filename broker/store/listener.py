@@ -62,8 +62,9 @@ class Listener:
             channels["peers"] + lease: self.on_peers,
         }
         try:
-            own_id, prefix = await link.call("CLIENT", "ID"), self._keys.ready_prefix
-            await link.call("CLIENT", "TRACKING", "ON", "REDIRECT", own_id, "BCAST", "PREFIX", prefix)
+            own_id = await link.call("CLIENT", "ID")
+            prefixes = [word for prefix in self._keys.public_prefixes for word in ("PREFIX", prefix)]
+            await link.call("CLIENT", "TRACKING", "ON", "REDIRECT", own_id, "BCAST", *prefixes)
             await link.call("SUBSCRIBE", _INVALIDATIONS)
             self.is_tracking = True
         except ResponseError as error:

@@ -24,7 +24,7 @@ class Entry:
 
     @property
     def stored(self) -> bool:
-        """False for a message of a plain topic, which is in no list."""
+        """False for a message of a plain topic or a stream with no group, which is in no list."""
         return hasattr(self, "pending")
 
 

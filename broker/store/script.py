@@ -5,8 +5,8 @@ from importlib.resources import files
 from typing import NamedTuple
 
 # Each file may use what those before it define.
-_LIBRARIES = ("batch", "envelope", "queue", "demand", "locks", "bindings")
-_STEPS = ("publish", "holders", "claim", "choose", "settle", "tend", "names", "inspect", "leases")
+_LIBRARIES = ("batch", "envelope", "queue", "limits", "streams", "demand", "locks", "bindings")
+_STEPS = ("publish", "holders", "claim", "choose", "settle", "streams", "tend", "names", "inspect", "leases")
 
 
 class Script(NamedTuple):

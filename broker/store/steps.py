@@ -1,9 +1,10 @@
 """The steps that move messages. Each has a Lua counterpart of the same name under lua/steps/."""
 
+import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from broker.model.destination import Destination
+from broker.model.destination import Destination, Kind
 from broker.model.fate import EXPIRED_REASON, Consume, Fate, GiveUp, Requeue, Retry
 from broker.store.batch import OVERHEAD, Batch, Op, Step
 from broker.store.pending import Entry, PendingList, Removal, lease_of
@@ -33,6 +34,38 @@ class Atomic(Step):
             start += count
 
 
+class Dedupe(NamedTuple):
+    id: str
+    window_ms: int
+
+    def guard(self, batch: Batch, destination: Destination, ops: list[Op]) -> Op:
+        # A digest, so that each id costs Redis the same.
+        digest = hashlib.blake2b(self.id.encode(), digest_size=16).hexdigest()
+        seen = batch.key(batch.names.seen(destination))
+        return {"op": "once", "seen": seen, "id": digest, "window": self.window_ms, "ops": ops}
+
+
+class Once(Atomic):
+    """Steps that are skipped if their destination has had the same id within the window."""
+
+    def __init__(
+        self, destination: Destination, dedupe: Dedupe, on_repeat: Callable[[], None], steps: list[Step]
+    ) -> None:
+        super().__init__(steps)
+        self._destination = destination
+        self._dedupe = dedupe
+        self._on_repeat = on_repeat
+
+    def encode(self, batch: Batch) -> list[Op]:
+        return [self._dedupe.guard(batch, self._destination, super().encode(batch))]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        if results[0] == 0:
+            self._on_repeat()
+        else:
+            super().finish(results[0])
+
+
 class Run(Step):
     """A step that later messages of the same kind may join, until it is sealed."""
 
@@ -45,7 +78,7 @@ class Run(Step):
 
 
 class Publish(Run):
-    """Add envelopes to the back of a queue: now, after `delay` ms, or `at` a time."""
+    """Add envelopes to a stream or the back of a queue: now, after `delay` ms, or `at` a time."""
 
     def __init__(self, queue: Destination, when: dict[str, int] | None = None) -> None:
         super().__init__()
@@ -58,8 +91,33 @@ class Publish(Run):
 
 def publish_op(batch: Batch, queue: Destination, payloads: Op, expires: int) -> Op:
     batch.fed.add(queue)
-    ranked = batch.policies.of(queue).priority
-    return {"op": "publish", "queue": batch.queue(queue), **payloads, "expires": expires, "ranked": ranked}
+    op = "record" if queue.kind is Kind.STREAM else "publish"
+    return {"op": op, "queue": batch.queue(queue), **payloads, "expires": expires}
+
+
+class Offer(Step):
+    """A page of a broadcast: one envelope for those of the queues that exist and have room."""
+
+    def __init__(self, queues: list[Destination], item: bytes, expires: int, dedupe: Dedupe | None) -> None:
+        self.stored = self.full = self.repeated = 0
+        self.weight = len(queues) * (len(item) + OVERHEAD)
+        self._queues = queues
+        self._item = item
+        self._expires = expires
+        self._dedupe = dedupe
+
+    def encode(self, batch: Batch) -> list[Op]:
+        payload = batch.payloads([self._item])
+        ops = [publish_op(batch, queue, payload, self._expires) | {"op": "offer"} for queue in self._queues]
+        if not self._dedupe:
+            return ops
+        return [self._dedupe.guard(batch, queue, [op]) for queue, op in zip(self._queues, ops, strict=True)]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        if self._dedupe:
+            self.repeated = results.count(0)
+            results = [result[0] for result in results if result]
+        self.stored, self.full = results.count(1), results.count(2)
 
 
 class FanOut(Run):

@@ -73,8 +73,12 @@ class Store:
             self._watch.alarm.ring()  # finds a dead connection before a client's frame does
             consumers.stir_all()
 
+        def on_touched(queue: Destination) -> None:
+            self._janitor.note_touched(queue)
+            consumers.stir(queue)
+
         spawn, listener = self.spawn, self.listener
-        listener.on_touched, listener.on_gap = consumers.stir, on_gap
+        listener.on_touched, listener.on_gap = on_touched, on_gap
         listener.on_topics, listener.on_peers = consumers.relayed, self.peers.hear
         spawn(listener.run())
         spawn(self.commits.run(consumers))
@@ -84,6 +88,7 @@ class Store:
         spawn(self._watch.run())
         spawn(self._janitor.clear_lapsed_leases())
         spawn(self._janitor.scan_forever())
+        spawn(self._janitor.adopt_native_keys())
         spawn(self._tend_due_queues())
         await listener.ready.wait()
 

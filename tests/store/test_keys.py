@@ -3,13 +3,16 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from redis.crc import key_slot
 
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, group_of
 from broker.store.keys import Keys, queue_of, tag_of
 
 PIECES = st.sampled_from(["{", "}", "~", "%", "7B", "7D", "7E", "25", "/", ":", *map(str, Kind)])
 NAMES = st.lists(PIECES | st.text(min_size=1, max_size=2), min_size=1, max_size=8).map("".join)
-QUEUES = st.builds(Destination, st.sampled_from([kind for kind in Kind if kind.is_stored]), NAMES)
+QUEUES = st.builds(
+    Destination, st.sampled_from([kind for kind in Kind if kind.is_stored and kind is not Kind.GROUP]), NAMES
+)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
 
@@ -44,3 +47,13 @@ def test_keys_lead_back_to_their_queue_within_their_namespace(queue):
 @pytest.mark.parametrize("name", ["orders", "a/b.c", "50% off", "a~b", "größe"])
 def test_native_producers_can_write_ordinary_names_as_they_are(name):
     assert Keys("hb").queue(Destination(Kind.QUEUE, name)).ready == f"hb:queue:{{{name}}}"
+
+
+@seeded
+@given(NAMES.filter(str.isprintable), NAMES)
+def test_a_stream_and_its_groups_share_a_slot(name, group):
+    keys, stream = Keys("hb"), Destination(Kind.STREAM, name)
+    assert keys.parse(keys.stream(stream).encode()) == ("stream", stream, "")
+    for queue in (stream, group_of(stream, group)):
+        assert queue_of(tag_of(queue).encode()) == queue
+        assert key_slot(keys.queue(queue).meta.encode()) == key_slot(keys.stream(stream).encode())

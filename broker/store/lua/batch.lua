@@ -5,7 +5,7 @@
 local batch = cjson.decode(ARGV[1])
 local keys = {
   nodes = KEYS[1], lease = KEYS[2], lapsed = KEYS[3], queues = KEYS[4], due = KEYS[5],
-  locks = KEYS[6], bindings = KEYS[7], bindings_log = KEYS[8],
+  locks = KEYS[6], bindings = KEYS[7], bindings_log = KEYS[8], streams = KEYS[9], totals = KEYS[10],
 }
 
 local clock = redis.call('TIME')
@@ -22,9 +22,28 @@ local SLICE_ITEMS, SLICE_BYTES = 512, 4 * 2 ^ 20
 -- `unpack` fails at 8,000 values.
 local MOST_ARGUMENTS = 4000
 
--- A step is {check = function(op), run = function(op)}. `check` is optional, writes nothing, and
--- returns a reason to refuse. Scripts do not roll back, so `run` must not fail once checks pass.
+-- A step is {check = function(op, plan), run = function(op)}. `check` is optional, writes nothing, and
+-- returns a reason to refuse; the checks of one unit share `plan`, a table for their notes. Scripts do
+-- not roll back, so `run` must not fail once the checks have passed.
 local steps = {}
+
+local function check_all(ops, plan)
+  for _, op in ipairs(ops) do
+    local check = steps[op.op].check
+    local refusal = check and check(op, plan)
+    if refusal then return refusal end
+  end
+end
+
+local function run_all(ops)
+  local results = {}
+  for i, op in ipairs(ops) do
+    results[i] = steps[op.op].run(op) or 0
+  end
+  return results
+end
+
+local FULL = 'Redis is full (maxmemory), so the message was not stored; consumers can still drain it'
 
 local read = redis.call
 local changed = false
@@ -60,4 +79,9 @@ local function wrong_type(key, wanted)
   if found ~= wanted and found ~= 'none' then
     return 'the Redis key ' .. key .. ' holds a ' .. found .. ', not a ' .. wanted
   end
+end
+
+-- How many items to read next, given those so far. Sizes are unknown beforehand, so it starts small.
+local function next_chunk(chunk, items, bytes)
+  return math.max(1, math.min(2 * chunk, 64, math.floor(SLICE_BYTES * items / (bytes + 1))))
 end

@@ -18,16 +18,7 @@ end
 if batch.routed and bindings.report_changes() then return {'stale', news} end
 
 local function run_unit(ops)
-  for _, op in ipairs(ops) do
-    local check = steps[op.op].check
-    local refusal = check and check(op)
-    if refusal then return refusal end
-  end
-  local results = {}
-  for i, op in ipairs(ops) do
-    results[i] = steps[op.op].run(op) or 0
-  end
-  return results
+  return check_all(ops, {}) or run_all(ops)
 end
 
 local outcomes, stopped = {}, {}

@@ -7,6 +7,10 @@ do
   local FLAGS_AT, PRIORITY_AT, EXPIRES_AT, SIZES_AT = 33, 34, 43, 59
   local DAMAGED, GROUPED, CLOSES_GROUP = 1, 2, 4
 
+  function envelope.has_signature(item)
+    return string.sub(item, 1, #SIGNATURE) == SIGNATURE
+  end
+
   -- Returns whether the item is a whole envelope, and whether it has a group.
   function envelope.inspect(item)
     if #item <= FIXED_SIZE or string.sub(item, 1, 6) ~= '\137HOOF\1' then return false end
@@ -63,13 +67,30 @@ do
     return pack(m, headers or envelope.headers(item, m), string.sub(item, FIXED_SIZE + m.header_size + 2))
   end
 
+  function envelope.new(id, time, headers, body, flags)
+    headers = headers .. 'timestamp:' .. integer(time) .. '\ncontent-length:' .. #body .. '\n'
+    return pack({id = id, flags = flags or 0, priority = envelope.DEFAULT_PRIORITY, enqueued = time,
+      expires = 0, deliveries = 0, nacks = 0}, headers, body)
+  end
+
   -- Gives an envelope to an item that has none: a native producer's body, or a damaged envelope.
   function envelope.wrap(item, id)
     id = id or string.format('%s-%011x', batch.lease, write('HINCRBY', keys.lease, 'ids', 1))
-    local flags = string.sub(item, 1, #SIGNATURE) == SIGNATURE and DAMAGED or 0
-    local headers = 'timestamp:' .. integer(now) .. '\ncontent-length:' .. #item .. '\n'
-    return pack({id = id, flags = flags, priority = envelope.DEFAULT_PRIORITY, enqueued = now, expires = 0,
-      deliveries = 0, nacks = 0}, headers, item)
+    return envelope.new(id, now, '', item, envelope.has_signature(item) and DAMAGED)
+  end
+
+  function envelope.body(item)
+    return envelope.inspect(item) and string.sub(item, #envelope.head(item) + 2) or item
+  end
+
+  function envelope.body_size(item)
+    return envelope.inspect(item) and struct.unpack('>I4', item, SIZES_AT + 4) or #item
+  end
+
+  function envelope.expiring_by(item, time)
+    local expiry = envelope.expiry(item)
+    if not envelope.inspect(item) or (expiry > 0 and expiry <= time) then return item end
+    return string.sub(item, 1, EXPIRES_AT - 1) .. struct.pack('>I8', time) .. string.sub(item, EXPIRES_AT + 8)
   end
 
   -- Any item as an envelope, for a reader that changes nothing.

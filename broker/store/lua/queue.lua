@@ -13,6 +13,7 @@ do
   function Queue.open(at)
     opened[at] = opened[at] or setmetatable({
       at = at,
+      policy = batch.policies[tostring(at)] or {}, -- see Batch.queue in batch.py
       ready = KEYS[at],
       holders = KEYS[at + 1],
       delayed = KEYS[at + 2],
@@ -34,11 +35,29 @@ function Queue:count(counter, amount)
   return write('HINCRBY', self.meta, counter, amount)
 end
 
+-- What the meta hash says of the queue's shape, read once.
+function Queue:declared()
+  if not self.shape then
+    local found = read('HMGET', self.meta, 'ranked', 'max_length', 'ttl')
+    self.shape = {ranked = found[1], max_length = tonumber(found[2]), ttl = tonumber(found[3])}
+  end
+  return self.shape
+end
+
+function Queue:declare(field, value)
+  if self:declared()[field] ~= value then write('HSET', self.meta, field, integer(value)) end
+  self.shape, self.known_lists = nil, nil
+end
+
+function Queue:index()
+  return self.policy.stream and not self.policy.group and keys.streams or keys.queues
+end
+
 -- The ready lists in the order of delivery, each {key, rank}.
 function Queue:lists()
   if not self.known_lists then
     self.known_lists = {{key = self.ready, rank = envelope.DEFAULT_PRIORITY}}
-    if self:get('ranked') then
+    if self:declared().ranked then
       for rank = 9, 0, -1 do
         self.known_lists[10 - rank] = {key = KEYS[self.at + 6 + rank], rank = rank}
       end
@@ -54,17 +73,15 @@ end
 
 -- A queue stays ranked until it is deleted, so that a change of policy strands nothing.
 function Queue:rank()
-  if #self:lists() == 1 then
-    write('HSET', self.meta, 'ranked', 1)
-    self.known_lists = nil
-  end
+  if #self:lists() == 1 then self:declare('ranked', 1) end
 end
 
 local index_problem
 
 local function check_indexes()
   if index_problem == nil then
-    index_problem = wrong_type(keys.queues, 'zset') or wrong_type(keys.due, 'zset') or false
+    index_problem = wrong_type(keys.queues, 'zset') or wrong_type(keys.due, 'zset')
+      or wrong_type(keys.streams, 'zset') or false
   end
   return index_problem
 end
@@ -114,9 +131,10 @@ function Queue:enrol()
   if self.enrolled then return end
   self.enrolled = true
   if not self:get('created') then
-    write('ZADD', keys.queues, 0, self.tag)
+    write('ZADD', self:index(), 0, self.tag)
     write('HSET', self.meta, 'created', integer(now))
     report('created', self.tag)
+    if self.policy.expire_after then self:tend_by(now + self.policy.expire_after) end
   end
 end
 
@@ -142,22 +160,22 @@ function Queue:report_filled()
   self.filled = true
 end
 
--- Adds items[first..last] to the back.
-function Queue:append(items, first, last)
-  if #self:lists() > 1 then
-    for i = first, last do
-      write('LPUSH', self:list_of_rank(envelope.priority(items[i])).key, items[i])
-    end
-  else
-    for from = first, last, MOST_ARGUMENTS do
-      write('LPUSH', self.ready, unpack(items, from, math.min(last, from + MOST_ARGUMENTS - 1)))
-    end
-  end
-  self:count('enqueued', last - first + 1)
+function Queue:note_use()
+  if self.used then return end
+  self.used = true
+  write('HSET', self.meta, 'used', integer(now))
+end
+
+-- A raw queue holds bare bodies. One that could pass for an envelope keeps its own.
+function Queue:as_stored(item)
+  local body = self.policy.raw and envelope.body(item)
+  return body and not envelope.has_signature(body) and body or item
 end
 
 -- Puts an item at the front, as the next of its priority to be delivered.
 function Queue:put_back(item)
+  item = self:as_stored(item)
+  self:weigh(item, 1)
   local list = self:list_of_rank(envelope.priority(item))
   write('RPUSH', list.key, item)
   self:note_removed(list, -1)
@@ -193,24 +211,36 @@ end
 function Queue:give_up(item, cause, burial)
   if burial.queue then
     local graveyard = Queue.open(burial.queue)
-    graveyard:enrol()
-    graveyard:append({envelope.dead(item, burial.origin, burial.reason)}, 1, 1)
+    graveyard:append({envelope.dead(item, burial.origin, burial.reason)}, 1, 1, 0)
     graveyard:report_filled()
   end
   self:count(cause, 1)
   if batch.advise then report(cause, self.tag, envelope.fields(item).id, burial.queue and 1 or 0) end
 end
 
--- Only for a queue with no holders.
+local TOTALS = {'enqueued', 'dispatched', 'acked', 'returned', 'retried', 'dead_lettered', 'expired', 'dropped'}
+
+-- Only for a queue with no holders. Its counters, and whatever it still holds, go to the broker's totals.
 function Queue:delete()
+  local left = self:length() + read('ZCARD', self.delayed)
+  if left > 0 then self:count('dropped', left) end
+  for i, total in ipairs(self.policy.system and {} or read('HMGET', self.meta, unpack(TOTALS))) do
+    if total then redis.pcall('HINCRBY', keys.totals, TOTALS[i], total) end
+  end
   if self:get('created') then report('deleted', self.tag) end
   for _, list in ipairs(self:lists()) do
     write('UNLINK', list.key)
   end
   write('UNLINK', self.delayed, self.meta, self.groups)
-  write('ZREM', keys.queues, self.tag)
+  write('ZREM', self:index(), self.tag)
   write('ZREM', keys.due, self.tag)
-  self.enrolled, self.tended_by, self.known_lists, self.deleted = nil, nil, nil, true
+  self.enrolled, self.tended_by, self.shape, self.known_lists, self.used = nil, nil, nil, nil, nil
+  self.deleted = true
+end
+
+-- The check of a step that needs only its `queue` to be sound.
+local function check_queue(op)
+  return Queue.open(op.queue):check()
 end
 
 -- The holders hash has a number of consumers for each pending list, or "closing".
@@ -223,7 +253,7 @@ local function lease_of(holder)
 end
 
 -- Up to `count` items of any list from `position` on, and no more once they pass `size` bytes.
--- Returns them and their size. Their sizes are unknown beforehand, so it reads a few at a time.
+-- Returns them and their size.
 local function read_from(key, position, count, size)
   local items, bytes, chunk = {}, 0, 4
   while #items < count and bytes < size do
@@ -233,7 +263,7 @@ local function read_from(key, position, count, size)
       items[#items + 1], bytes = found[i], bytes + #found[i]
     end
     if #found < wanted then break end
-    chunk = math.max(1, math.min(2 * chunk, 64, math.floor(SLICE_BYTES * #items / (bytes + 1))))
+    chunk = next_chunk(chunk, #items, bytes)
   end
   return items, bytes
 end

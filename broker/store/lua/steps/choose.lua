@@ -15,10 +15,11 @@ end
 --          windows}. A window is {rank, shift, its first position, heads}; a head is an envelope
 --          without its body, or "" if the message is not for this node.
 
-steps.peek = {check = steps.attach.check}
+steps.peek = {check = check_queue}
 
 function steps.peek.run(op)
   local queue = Queue.open(op.queue)
+  if queue.policy.group then streams.top_up(queue, 2 * SLICE_ITEMS, SLICE_BYTES) end
   local turn, rewinds = demand.begin(queue, op.want), queue:get('rewinds') or 0
   local windows, count, size, more = {}, op.count, SLICE_BYTES, 0
   for _, list in ipairs(turn.available > 0 and queue:lists() or {}) do
@@ -66,6 +67,7 @@ local function take_from(queue, window, takers, rewound, taken)
       local taker = takers[pick.taker]
       local group = envelope.group(item)
       if group and (rewound or is_another_nodes(queue, group)) then break end
+      queue:weigh(item, -1)
       item = envelope.inspect(item) and item or envelope.wrap(item)
       write('LPUSH', KEYS[taker.pending], item)
       assign_group(queue, item, taker.holder)
@@ -82,7 +84,7 @@ end
 --     windows, each {rank, shift, first, last, picks}, where a pick is {id, position, taker}.
 -- Returns {what demand.finish does, for each taker its envelopes, or 0 if its holder is gone}.
 
-steps.take = {check = steps.attach.check}
+steps.take = {check = check_queue}
 
 function steps.take.run(op)
   local queue = Queue.open(op.queue)

@@ -10,7 +10,7 @@
 local bytes_left = 2 * SLICE_BYTES
 
 local function move(queue, pending, count, size)
-  local items, bytes = {}, 0
+  local items, bytes, weighs = {}, 0, queue.policy.max_bytes
   for _, list in ipairs(queue:lists()) do
     local before = #items
     while #items < count and bytes < size and not queue.met_group do
@@ -27,6 +27,7 @@ local function move(queue, pending, count, size)
         queue.met_group = true
       else
         items[#items + 1], bytes = item, bytes + #item
+        if weighs and (whole or queue.policy.raw) then queue:weigh(item, -1) end
       end
     end
     queue:note_removed(list, #items - before)
@@ -34,10 +35,17 @@ local function move(queue, pending, count, size)
   return items, bytes
 end
 
-steps.claim = {check = steps.attach.check}
+steps.claim = {check = check_queue}
 
 function steps.claim.run(op)
   local queue = Queue.open(op.queue)
+  if queue.policy.group then
+    local wanted = 0
+    for _, taker in ipairs(op.takers) do
+      wanted = wanted + taker.count
+    end
+    streams.top_up(queue, math.min(wanted, op.count), math.min(op.size, bytes_left))
+  end
   local turn = demand.begin(queue, op.want)
   local count, size, taken, claimed = math.min(turn.share, op.count), op.size, 0, {}
   for i, taker in ipairs(op.takers) do

@@ -3,8 +3,8 @@
 
 steps.attach = {}
 
-function steps.attach.check(op)
-  return Queue.open(op.queue):check()
+function steps.attach.check(op, plan)
+  return check_queue(op) or Queue.open(op.queue):check_new(plan)
 end
 
 function steps.attach.run(op)
@@ -21,7 +21,7 @@ end
 -- op: queue; holder; pending, the list's key; lease and lease_key, of the holder.
 -- Returns 1 if it must run again.
 
-steps.release = {check = steps.attach.check}
+steps.release = {check = check_queue}
 
 function steps.release.run(op)
   local queue, pending = Queue.open(op.queue), KEYS[op.pending]
@@ -62,8 +62,8 @@ function steps.release.run(op)
   demand.wake_rivals(queue)
   if read('EXISTS', queue.holders) == 0 then
     write('UNLINK', queue.groups)
-    write('HSET', queue.meta, 'used', integer(now))
-    queue:tend_by(now + batch.idle_ms)
+    queue:note_use()
+    queue:tend_by(now + (queue.policy.expire_after or batch.idle_ms))
   end
   return 0
 end

@@ -19,7 +19,7 @@ end
 -- op: queue.
 -- Returns {its holders, for each ready list {rank, the bookmarks of its front and its end}}.
 
-steps.outline = {check = steps.attach.check}
+steps.outline = {check = check_queue}
 
 function steps.outline.run(op)
   local queue, lists = Queue.open(op.queue), {}

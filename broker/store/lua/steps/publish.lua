@@ -1,14 +1,13 @@
 -- publish: add messages to the back of a queue, now or later.
--- op: queue; first and last, the envelopes' places in ARGV; ranked, whether priority counts here;
---     expires, the earliest expiry among them, or 0; delay (ms) or at (ms since 1970), if later;
---     bound, if they are copies that a binding asked for.
-
-local FULL = 'Redis is full (maxmemory), so the message was not stored; consumers can still drain it'
+-- op: queue; first and last, the envelopes' places in ARGV; expires, the earliest expiry among them,
+--     or 0; delay (ms) or at (ms since 1970), if later; bound, if a binding asked for these copies.
 
 steps.publish = {}
 
-function steps.publish.check(op)
-  return batch.full and FULL or Queue.open(op.queue):check()
+function steps.publish.check(op, plan)
+  local queue = Queue.open(op.queue)
+  return batch.full and FULL or queue:check() or queue:check_new(plan)
+    or queue:check_room(ARGV, op.first, op.last, plan)
 end
 
 function steps.publish.run(op)
@@ -18,15 +17,78 @@ function steps.publish.run(op)
   if abandoned or (op.bound and queue.deleted) then return end
   queue:enrol()
   if temporary then queue:tend_by(now + batch.idle_ms) end
-  if op.ranked then queue:rank() end
+  if queue.policy.expire_after and not op.bound then queue:note_use() end
   if op.delay or op.at then
     for i = op.first, op.last do
       queue:delay(ARGV[i], op.at or after(op.delay))
     end
   else
-    queue:append(ARGV, op.first, op.last)
-    queue:note_expiry(op.expires)
+    queue:append(ARGV, op.first, op.last, op.expires)
   end
+end
+
+-- offer: one queue's copy of a broadcast. It neither creates the queue nor counts as using it, and a
+-- full queue misses it without holding up the rest.
+-- op: as for publish.
+-- Returns 1 if it was stored, 2 if there was no room, or 0 if there is no such queue.
+
+steps.offer = {}
+
+function steps.offer.check()
+  return batch.full and FULL
+end
+
+function steps.offer.run(op)
+  local queue = Queue.open(op.queue)
+  if queue:check() or read('EXISTS', queue.meta, queue.ready) == 0 then return 0 end
+  if queue:check_room(ARGV, op.first, op.last, {}) then
+    queue:count('missed', 1)
+    return 2
+  end
+  queue:append(ARGV, op.first, op.last, op.expires)
+  return 1
+end
+
+-- declare: set the limits that a client has asked for.
+-- op: queue; limits, of max_length and ttl.
+
+steps.declare = {}
+
+function steps.declare.check(op, plan)
+  return Queue.open(op.queue):check() or Queue.open(op.queue):check_new(plan)
+end
+
+function steps.declare.run(op)
+  local queue = Queue.open(op.queue)
+  if select(2, locks.is_temporary(queue)) then return end
+  queue:enrol()
+  for name, value in pairs(op.limits) do
+    queue:declare(name, value)
+  end
+end
+
+-- once: run some ops, unless they have run under the same id within a window.
+-- op: seen, a sorted set's key; id; window (ms); ops.
+-- Returns their results, or 0 for a repeat.
+
+steps.once = {}
+
+local function is_repeat(op)
+  return (tonumber(read('ZSCORE', KEYS[op.seen], op.id)) or 0) > now
+end
+
+function steps.once.check(op, plan)
+  return wrong_type(KEYS[op.seen], 'zset') or not is_repeat(op) and check_all(op.ops, plan)
+end
+
+function steps.once.run(op)
+  if is_repeat(op) then return 0 end
+  local seen, results = KEYS[op.seen], run_all(op.ops)
+  local stale = math.min(read('ZCOUNT', seen, '-inf', integer(now)), SLICE_ITEMS)
+  if stale > 0 then write('ZREMRANGEBYRANK', seen, 0, stale - 1) end
+  write('ZADD', seen, integer(now + op.window), op.id)
+  write('PEXPIREAT', seen, integer(read('ZRANGE', seen, -1, -1, 'WITHSCORES')[2] + 0))
+  return results
 end
 
 -- relay: pass a topic's messages to the other nodes, as "<time in µs> <topic>\n<envelopes>".

@@ -23,8 +23,7 @@ local function promote_delayed(queue)
     if envelope.inspect(item) and envelope.fields(item).deliveries > 0 then
       retries[#retries + 1] = item
     else
-      queue:append(items, i, i)
-      queue:note_expiry(envelope.expiry(item))
+      queue:append(items, i, i, envelope.expiry(item))
       queue:report_filled()
     end
   end
@@ -46,6 +45,7 @@ local function sweep_slice(queue, list, bookmark, burial)
       earliest = math.min(earliest, expiry)
     elseif expiry > 0 then
       queue:give_up(item, 'expired', burial)
+      queue:weigh(item, -1)
       positions[#positions + 1] = from + i - 1
     end
   end
@@ -76,16 +76,37 @@ local function sweep_expired(queue, op)
   return math.max(queue:get('expires') or math.huge, rested)
 end
 
+local function trim_stream(queue)
+  if queue:index() == keys.streams and not wrong_type(KEYS[queue.policy.stream], 'stream') then
+    return streams.trim(queue)
+  end
+end
+
+-- A stream's key outlives its entries, and is worth keeping while it has entries or groups.
+local function has_contents(queue)
+  if queue:index() ~= keys.streams then return queue:length() > 0 or queue:get('bound') or queue:get('kept') end
+  local stream = KEYS[queue.policy.stream]
+  return not wrong_type(stream, 'stream') and read('EXISTS', stream) == 1
+    and (read('XLEN', stream) > 0 or #read('XINFO', 'GROUPS', stream) > 0)
+end
+
 local function forget_if_idle(queue)
   local temporary, abandoned = locks.is_temporary(queue)
   if abandoned and read('EXISTS', queue.holders) == 0 then return queue:delete() end
-  if read('EXISTS', queue.holders, queue.delayed) > 0 or queue:length() > 0 or queue:get('bound') then
+  local in_use, lifetime = read('EXISTS', queue.holders, queue.delayed) > 0, queue.policy.expire_after
+  local worth_keeping = in_use or has_contents(queue)
+  if worth_keeping then
     queue:enrol()
-    if not read('ZSCORE', keys.queues, queue.tag) then write('ZADD', keys.queues, 0, queue.tag) end
-    return temporary and now + batch.idle_ms or nil
+    if not read('ZSCORE', queue:index(), queue.tag) then write('ZADD', queue:index(), 0, queue.tag) end
   end
-  local time = (queue:get('used') or queue:get('created') or 0) + batch.idle_ms
+  if in_use or (worth_keeping and not lifetime) then return temporary and now + batch.idle_ms or nil end
+
+  local time = (queue:get('used') or queue:get('created') or 0) + (lifetime or batch.idle_ms)
   if time > now then return time end
+  if queue:index() == keys.streams and not wrong_type(KEYS[queue.policy.stream], 'stream') then
+    write('UNLINK', KEYS[queue.policy.stream])
+  end
+  bindings.save(queue.tag, {})
   queue:delete()
 end
 
@@ -98,7 +119,7 @@ function steps.tend.run(op)
     -- Someone has to remove a key by hand first.
     next_due = now + 1000
   else
-    for _, chore in ipairs({promote_delayed, sweep_expired, forget_if_idle}) do
+    for _, chore in ipairs({promote_delayed, sweep_expired, trim_stream, forget_if_idle}) do
       next_due = math.min(next_due, chore(queue, op) or math.huge)
     end
     if read('EXISTS', queue.meta) == 0 then next_due = math.huge end

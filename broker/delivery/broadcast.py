@@ -1,0 +1,74 @@
+"""A copy of a message for each existing queue that matches a glob, a page of queues at a time."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from broker.config import Policies
+from broker.config.policy import Policy
+from broker.model.destination import Destination
+from broker.model.message import Flag, Message
+from broker.store import envelope
+from broker.store.steps import Dedupe, Offer
+from broker.store.store import Store
+
+_PAGE_BYTES = 4 * 2**20
+_DOTTED_RANGE = re.compile(r"(?<=[^\[])\.\.(?=[^\[\]]+\])")
+_CLASS = re.compile(r"\[[^\[\]]+\]")
+
+
+def objection(policy: Policy, message: Message) -> str | None:
+    """Why a destination with this policy cannot take the message, if it cannot."""
+    if 0 < policy.max_message_size < len(message.body):
+        return f"its body is over {policy.max_message_size} bytes (max_message_size)"
+    if policy.raw and (message.expires or message.flags & Flag.GROUPED):
+        return 'format = "raw" keeps only bodies, so no expiry or group'
+    return None
+
+
+def _compile(glob: str) -> tuple[str, re.Pattern[str]]:
+    """The text that every match begins with, and the test. `[a..z]` is another spelling of `[a-z]`."""
+    glob = _CLASS.sub(lambda match: _DOTTED_RANGE.sub("-", match[0]), glob)
+    return re.split(r"[*?\[]", glob, maxsplit=1)[0], re.compile(fnmatch.translate(glob))
+
+
+@dataclass(slots=True)
+class Broadcast:
+    store: Store
+    policies: Policies
+    message: Message
+    message_id: bytes
+    dedupe: Dedupe | None
+    may_write: Callable[[Destination], bool]
+    stored: int = 0
+    rejected: int = 0
+    repeated: int = 0
+
+    async def run(self, globs: Sequence[Destination], report: Callable[[dict[str, str]], None]) -> None:
+        item = envelope.pack(self.message, self.message_id)
+        done: list[re.Pattern[str]] = []
+        for prefix, test in (_compile(glob.name) for glob in globs):
+            async for page in self.store.catalogue.queues(prefix):
+                fresh = (queue for queue in page if not any(earlier.match(queue.name) for earlier in done))
+                await self._offer(
+                    [queue for queue in fresh if test.match(queue.name) and self.may_write(queue)], item
+                )
+            done.append(test)
+        headers = {"matched": str(self.stored + self.rejected + self.repeated)}
+        if self.rejected:
+            headers["rejected"] = str(self.rejected)
+        if self.repeated and not self.stored:
+            headers["duplicate"] = "true"
+        report(headers)
+
+    async def _offer(self, queues: list[Destination], item: bytes) -> None:
+        able = [queue for queue in queues if not objection(self.policies.of(queue), self.message)]
+        self.rejected += len(queues) - len(able)
+        at_once = max(1, _PAGE_BYTES // len(item))
+        for start in range(0, len(able), at_once):
+            offer = Offer(able[start : start + at_once], item, self.message.expires, self.dedupe)
+            await self.store.commits.perform(offer)
+            self.stored += offer.stored
+            self.rejected += offer.full
+            self.repeated += offer.repeated

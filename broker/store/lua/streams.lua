@@ -1,0 +1,71 @@
+-- Streams. A consumer group is an ordinary queue that tops itself up from its place in the stream, so
+-- it is claimed from, retried and requeued like any other.
+--
+-- A stream and its groups are Queue objects whose policy has `stream`, the place of its key in KEYS,
+-- and for a group also `group`. An entry from STOMP has the fields `hb`, its envelope's head, and `body`.
+
+local streams = {}
+do
+  -- Returns the entry {id, fields} as an envelope with an `offset` header.
+  function streams.envelope(stream, entry)
+    local id, fields = entry[1], as_table(entry[2])
+    local item = fields.hb and fields.body and fields.hb .. '\n' .. fields.body
+    if item and envelope.inspect(item) then
+      local m = envelope.fields(item)
+      return envelope.rewrite(item, m, 'offset:' .. id .. '\n' .. envelope.headers(item, m))
+    end
+    local headers = 'offset:' .. id .. '\n' .. (fields.body and '' or 'content-type:application/json\n')
+    local time = math.min(tonumber(string.match(id, '^%d+')), 2 ^ 53)
+    local message_id = string.sub(redis.sha1hex(stream .. id), 1, 26)
+    return envelope.new(message_id, time, headers, fields.body or cjson.encode(fields))
+  end
+
+  -- Calls `next_entries(count)` until it has `count` envelopes, or `size` bytes, or there are no more.
+  -- Returns them, the last one's entry id, and whether more may follow.
+  function streams.read(stream, count, size, next_entries)
+    local items, bytes, chunk, last = {}, 0, 4, false
+    while #items < count and bytes < size do
+      local wanted = math.min(chunk, count - #items)
+      local entries = next_entries(wanted, last)
+      for _, entry in ipairs(entries) do
+        items[#items + 1], last = streams.envelope(stream, entry), entry[1]
+        bytes = bytes + #items[#items]
+      end
+      if #entries < wanted then return items, last, false end
+      chunk = next_chunk(chunk, #items, bytes)
+    end
+    return items, last, true
+  end
+
+  -- Fills a group's queue up to `count` ready messages.
+  function streams.top_up(queue, count, size)
+    local stream, group = KEYS[queue.policy.stream], queue.policy.group
+    if wrong_type(stream, 'stream') or read('EXISTS', stream) == 0 then return end
+    -- If someone has deleted the stream, the group starts again with the new one.
+    redis.pcall('XGROUP', 'CREATE', stream, group, 0)
+    local items, _, more = streams.read(stream, count - queue:length(), size, function(wanted)
+      local found = read('XREADGROUP', 'GROUP', group, 'hoofbeat', 'COUNT', wanted, 'NOACK', 'STREAMS', stream, '>')
+      return found and found[1][2] or {}
+    end)
+    if #items > 0 then queue:append(items, 1, #items, 0) end
+    if more and #items > 0 then queue:report_filled() end
+  end
+
+  -- Applies the stream's retention, and returns when its oldest entry will be too old, if ever.
+  function streams.trim(queue)
+    local stream, policy = KEYS[queue.policy.stream], queue.policy
+    local function trim(strategy, threshold)
+      -- The approximate form does a bounded amount of work, and the exact one then has little left.
+      local trimmed = redis.call('XTRIM', stream, strategy, '~', threshold, 'LIMIT', 20 * SLICE_ITEMS)
+      local unfinished = trimmed >= 10 * SLICE_ITEMS
+      if not unfinished then trimmed = trimmed + redis.call('XTRIM', stream, strategy, threshold) end
+      if trimmed > 0 then queue:count('trimmed', trimmed) end
+      return unfinished
+    end
+    if policy.keep_length and trim('MAXLEN', integer(policy.keep_length)) then return now end
+    if not policy.keep_ms then return end
+    if trim('MINID', integer(math.max(0, now - policy.keep_ms))) then return now end
+    local oldest = read('XRANGE', stream, '-', '+', 'COUNT', 1)[1]
+    return oldest and math.max(now + 100, math.min(string.match(oldest[1], '^%d+') + policy.keep_ms + 1, 2 ^ 53))
+  end
+end

@@ -1,0 +1,1 @@
+"""What Redis makes possible: native producers, streams, broadcast, caps and safe retries."""
