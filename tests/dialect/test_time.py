@@ -1,0 +1,225 @@
+"""Expiry and scheduling."""
+
+import pytest
+
+from tests.dialect.talk import EACH, numbers, send_each, work
+from tests.support.servers import eventually
+from tests.support.stored import key
+from tests.support.wire import now_ms, texts
+
+JOBS = "hb:delayed:{~system/scheduler}"
+
+
+@pytest.fixture(params=["queue", "topic"])
+def destination(request, name):
+    return f"/{request.param}/{name}"
+
+
+@pytest.fixture
+def own(name):
+    """A queue whose dead letters go to `graveyard`."""
+    return f"/queue/own.{name}"
+
+
+@pytest.fixture
+def graveyard(name):
+    return f"/queue/DLQ.own.{name}"
+
+
+@pytest.fixture
+def jobs(redis, name):
+    """jobs() gives this test's waiting jobs with their due times. They are removed when it ends."""
+
+    def jobs():
+        return [job for job in redis.client.zrange(JOBS, 0, -1, withscores=True) if name.encode() in job[0]]
+
+    yield jobs
+    for job, _ in jobs():
+        redis.client.zrem(JOBS, job)
+
+
+# Expiry
+
+
+def test_expiration_is_a_lifetime(producer, subscriber, queue):
+    before = now_ms()
+    producer.send(queue, "x", {"expiration": 60_000})
+    assert before <= int(subscriber(queue).message()["expires"]) - 60_000 <= now_ms()
+
+
+def test_earlier_of_expires_and_expiration_counts(producer, subscriber, queue):
+    expires = now_ms() + 60_000
+    producer.send(queue, "x", {"expires": expires, "expiration": 600_000})
+    assert subscriber(queue).message()["expires"] == str(expires)
+
+
+def test_messages_expire_from_the_middle_of_a_queue_with_no_consumer(producer, stored, own, graveyard):
+    send_each(producer, own, [(str(n), {"expiration": 100} if n % 2 else {}) for n in range(1500)])
+    eventually(lambda: len(stored.ready(graveyard)) >= 750)
+    assert sorted(stored.ready(graveyard), key=int) == numbers(1500)[1::2]
+    assert stored.ready(own) == numbers(1500)[::2]
+
+
+def test_each_message_expires_in_its_own_time(producer, subscriber, stored, own, graveyard):
+    mourner = subscriber(graveyard)
+    for lifetime in (600_000, 400, 100):
+        producer.send(own, str(lifetime), {"expiration": lifetime})
+    for _ in range(2):
+        dead = mourner.message()
+        assert now_ms() >= int(dead["originalExpiration"])
+    assert stored.ready(own) == ["600000"]
+
+
+def test_queue_that_expiry_empties_loses_its_keys(producer, subscriber, name, own, graveyard, traces):
+    producer.send(own, "x", {"expiration": 50})
+    mourner = subscriber(graveyard)
+    mourner.message()
+    mourner.disconnect()
+    eventually(lambda: not traces(name))
+
+
+def test_held_message_expires_only_once_it_returns(producer, subscriber, stored, own, graveyard):
+    holder = subscriber(own, EACH)
+    producer.send(own, "x", {"expiration": 700})
+    expires = int(holder.message()["expires"])
+    eventually(lambda: now_ms() > expires + 100)
+    assert stored.ready(graveyard) == []
+    holder.disconnect()
+    assert subscriber(graveyard).message().text == "x"
+
+
+def test_message_expires_in_a_paused_durable(producer, subscriber, durable, name, graveyard):
+    topic = f"/topic/own.{name}"
+    durable(topic).disconnect()
+    producer.send(topic, "x", {"expiration": 50})
+    dead = subscriber(graveyard).message()
+    assert (dead["destination"], dead["original-destination"]) == (graveyard, topic)
+
+
+# Scheduling
+
+
+@pytest.mark.parametrize("header", ["AMQ_SCHEDULED_DELAY", "x-delay", "AMQ_SCHEDULED_TIME"])
+def test_scheduled_message_is_never_early(producer, subscriber, destination, header):
+    reader = subscriber(destination)
+    due = now_ms() + 200
+    producer.send(destination, "x", {header: due if header.endswith("TIME") else 200, "k": "v"})
+    message = reader.message()
+    assert now_ms() >= due
+    assert (message["destination"], message["k"]) == (destination, "v")
+    assert not {header, "hoofbeat-job"} & message.headers.keys()
+
+
+@pytest.mark.parametrize(
+    "headers", [{"AMQ_SCHEDULED_TIME": 1}, {"AMQ_SCHEDULED_DELAY": 0}, {"x-delay": -500}]
+)
+def test_message_that_is_due_already_is_delivered(producer, subscriber, destination, headers):
+    reader = subscriber(destination)
+    producer.send(destination, "x", headers)
+    assert reader.message().text == "x"
+
+
+def test_messages_due_together_keep_their_order(producer, subscriber, queue):
+    reader = subscriber(queue)
+    producer.send_all(queue, numbers(1200), {"AMQ_SCHEDULED_TIME": now_ms() + 300})
+    assert texts(reader.messages(1200)) == numbers(1200)
+
+
+def test_two_nodes_fire_each_delayed_topic_message_once(rig, nodes, producer, topic):
+    readers = [rig.subscriber(node, topic) for node in nodes]
+    producer.send_all(topic, numbers(300), {"AMQ_SCHEDULED_DELAY": 100})
+    for reader in readers:
+        assert sorted(texts(reader.messages(300)), key=int) == numbers(300)
+    readers[0].expect_silence()
+
+
+def test_two_nodes_fire_each_repeat_once(rig, nodes, producer, queue, jobs):
+    workers = [rig.subscriber(node, queue) for node in nodes]
+    producer.send_all(queue, numbers(30), {"AMQ_SCHEDULED_PERIOD": 30, "AMQ_SCHEDULED_REPEAT": 4})
+    mine, theirs = work(workers, 150)
+    assert sorted(texts(mine + theirs)) == sorted(numbers(30) * 5)
+    assert len({message["message-id"] for message in mine + theirs}) == 150
+    assert jobs() == []
+    workers[0].expect_silence()
+
+
+def test_no_repeat_is_early(producer, subscriber, destination):
+    reader, start = subscriber(destination), now_ms()
+    schedule = {"AMQ_SCHEDULED_DELAY": 50, "AMQ_SCHEDULED_PERIOD": 100, "AMQ_SCHEDULED_REPEAT": 3}
+    producer.send(destination, "tick", schedule)
+    for turn in range(4):
+        reader.message()
+        assert now_ms() >= start + 50 + 100 * turn
+
+
+def test_repeat_of_minus_one_goes_on(producer, subscriber, topic, jobs):
+    reader = subscriber(topic)
+    producer.send(topic, "tick", {"AMQ_SCHEDULED_PERIOD": 100, "AMQ_SCHEDULED_REPEAT": -1})
+    assert texts(reader.messages(4)) == ["tick"] * 4
+    eventually(jobs)
+
+
+def test_cron_fires_when_due_and_books_its_next_turn(producer, subscriber, redis, destination, jobs):
+    reader, day = subscriber(destination), 86_400_000
+    tomorrow = now_ms() + day
+    producer.send(destination, "noon", {"AMQ_SCHEDULED_CRON": "0 12 * * *", "AMQ_SCHEDULED_TIME": tomorrow})
+    ((job, due),) = jobs()
+    assert due % day == day / 2
+    assert tomorrow < due + 1000 <= tomorrow + day + 1000
+
+    redis.client.zadd(JOBS, {job: 0})  # as if noon had come
+    redis.client.zadd("hb:due", {"~system/scheduler": 0})
+
+    message = reader.message()
+    assert (message.text, message.get("AMQ_SCHEDULED_CRON")) == ("noon", None)
+    assert [time for _, time in jobs()] == [due + day]
+
+
+def test_wait_does_not_count_against_a_lifetime(producer, subscriber, destination):
+    reader, start = subscriber(destination), now_ms()
+    producer.send(destination, "x", {"AMQ_SCHEDULED_DELAY": 300, "expiration": 60_000})
+    assert int(reader.message()["expires"]) >= start + 60_250
+
+
+def test_delay_in_a_transaction_needs_the_commit(producer, subscriber, destination):
+    reader = subscriber(destination)
+    for ending in ("ABORT", "COMMIT"):
+        transaction = producer.begin()
+        producer.send(destination, ending, {"AMQ_SCHEDULED_DELAY": 20, **transaction})
+        producer.call(ending, transaction)
+    assert reader.message().text == "COMMIT"
+
+
+def test_delayed_composite_reaches_a_queue_a_topic_and_a_durable(producer, subscriber, durable, queue, topic):
+    readers = [subscriber(queue), subscriber(topic), durable(topic)]
+    producer.send(f"{queue},{topic}", "x", {"AMQ_SCHEDULED_DELAY": 50})
+    assert len({reader.message()["message-id"] for reader in readers}) == 1
+
+
+def test_job_for_a_damaged_queue_does_not_hold_up_the_others(producer, subscriber, redis, queue, topic):
+    reader = subscriber(topic)
+    redis.client.set(key("queue", queue), "not a list")
+    try:
+        due = now_ms() + 100
+        producer.send(f"{queue},{topic}.other", "stuck", {"AMQ_SCHEDULED_TIME": due})
+        producer.send_all(topic, numbers(20), {"AMQ_SCHEDULED_TIME": due})
+        assert sorted(texts(reader.messages(20)), key=int) == numbers(20)
+    finally:
+        redis.client.delete(key("queue", queue))
+
+
+@pytest.mark.parametrize(
+    ("headers", "complaint"),
+    [
+        ({"AMQ_SCHEDULED_DELAY": "soon"}, "AMQ_SCHEDULED_DELAY"),
+        ({"AMQ_SCHEDULED_PERIOD": -1}, "AMQ_SCHEDULED_PERIOD"),
+        ({"AMQ_SCHEDULED_REPEAT": -1}, "AMQ_SCHEDULED_PERIOD"),
+        ({"AMQ_SCHEDULED_CRON": "* * *"}, "cron"),
+        ({"AMQ_SCHEDULED_CRON": "61 * * * *"}, "cron"),
+        ({"AMQ_SCHEDULED_CRON": "0 0 30 2 *"}, "cron"),
+        ({"AMQ_SCHEDULED_CRON": "0 0 1 1 *", "AMQ_SCHEDULED_TIME": 253_402_300_000_000}, "cron"),
+        ({"expiration": "a while"}, "expiration"),
+    ],
+)
+def test_bad_time_header_is_explained(producer, queue, headers, complaint):
+    assert complaint in producer.refused("SEND", {"destination": queue, **headers})["message"]
