@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import gc
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import structlog
@@ -17,6 +17,7 @@ from broker.admin.http import site
 from broker.config import Policies, Settings
 from broker.delivery.hub import Hub
 from broker.listeners import Listeners
+from broker.model.errors import StartupError
 from broker.stomp.sessions import Sessions
 from broker.store.private import PrivateRedis
 from broker.store.store import Store
@@ -24,17 +25,22 @@ from broker.store.store import Store
 log = structlog.get_logger()
 
 _DRAIN_PATIENCE, _GOODBYE_PATIENCE = 10, 0.5  # seconds
+_RELOADED = ("users", "queues", "tls_cert", "tls_key", "tls_client_ca")
 
 
-def run(settings: Settings) -> int:
-    """Serve until SIGTERM or SIGINT, and return the exit status. Raises StartupError."""
+def run(settings: Settings, load: Callable[[], Settings]) -> int:
+    """Serve until SIGTERM or SIGINT, and return the exit status. SIGHUP calls `load`.
+
+    Raises StartupError.
+    """
     descriptors.raise_limit()
-    return uvloop.run(Node(settings).serve())
+    return uvloop.run(Node(settings, load).serve())
 
 
 class Node:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, load: Callable[[], Settings]) -> None:
         self._settings = settings
+        self._load = load
         self._reactor: Any
         self._listeners: Listeners
         self._jobs: set[asyncio.Task[None]] = set()
@@ -50,6 +56,7 @@ class Node:
             starting = asyncio.create_task(self._start(stack))
             for number in (signal.SIGTERM, signal.SIGINT):
                 loop.add_signal_handler(number, self._on_signal, starting)
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
             with contextlib.suppress(asyncio.CancelledError):
                 await starting
             await self._stop.wait()
@@ -83,6 +90,11 @@ class Node:
         hub.start()
 
         self._listeners.open(sessions, lambda: site(lambda: store.commits.outage))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload, hub)
+        if not settings.users:
+            reach = "anyone who can reach it" if settings.is_exposed else "only this machine"
+            report = log.warning if settings.is_exposed else log.info
+            report("no users are configured", effect=f"{reach} may connect, with no password")
         # What exists now lives for good, and messages come and go by the thousand without cycles.
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
@@ -92,6 +104,20 @@ class Node:
             **self._listeners.addresses,
             redis=store.server.address if settings.redis else f"private, in {settings.data_dir.absolute()}",
         )
+
+    def _reload(self, hub: Hub) -> None:
+        running = self._settings
+        try:
+            new = self._load()
+            if running.is_exposed and not (new.users or new.allow_anonymous):
+                raise StartupError(f"it has no users, and the broker is listening on {running.host}")
+            self._listeners.reload_certificates(new)
+        except StartupError as error:
+            log.error("not reloaded", cause=str(error), effect="the old settings stay in force")
+            return
+        hub.reload(new)
+        waiting = [name for name, value in new if name not in _RELOADED and value != getattr(running, name)]
+        log.info("reloaded", users=len(new.users), policies=len(new.queues), need_a_restart=waiting)
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(job)

@@ -1,7 +1,7 @@
 """Bytes to STOMP 1.0, 1.1 and 1.2 frames and back, with no I/O."""
 
 from frames.encoder import encode, encode_headers
-from frames.escaping import escape_value
+from frames.escaping import escape_value, unescape
 from frames.frame import Frame, FrameError, Limits, Version
 from frames.parser import Parser, parse_headers
 
@@ -15,4 +15,5 @@ __all__ = [
     "encode_headers",
     "escape_value",
     "parse_headers",
+    "unescape",
 ]

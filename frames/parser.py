@@ -23,14 +23,20 @@ class Parser:
     """Reads one direction of one connection. It is of no further use once it has raised FrameError."""
 
     def __init__(self, limits: Limits | None = None, version: Version = Version.V1_2) -> None:
-        self.version = version  # may be changed between two frames, as CONNECT does
-        self._limits = limits or Limits()
+        # These two may be changed between frames, as CONNECT does.
+        self.version = version
+        self.limits = limits or Limits()
         self._buffer = bytearray()
         self._start = 0  # where the unread bytes begin
         self._searched = 0  # how many of them are known not to end the head or body
         self._lines = 0  # line ends in an unfinished head
         self._frame: Frame | None = None  # has its headers and awaits its body
         self._length: int | None = None  # that frame's content-length
+
+    @property
+    def buffered(self) -> int:
+        """How many bytes it is holding."""
+        return len(self._buffer)
 
     def feed(self, data: bytes) -> Iterator[Frame]:
         """Take more bytes. Frames are parsed as they are asked for, so those before a bad one come out."""
@@ -53,7 +59,7 @@ class Parser:
         if buffer[start] in b"\r\n" and (padding := _LINE_ENDS.match(buffer, start)):
             start = self._start = padding.end()
         search_from = start + self._searched - 2 if self._searched > 2 else start
-        blank = _BLANK_LINE.search(buffer, search_from, start + self._limits.header_size)
+        blank = _BLANK_LINE.search(buffer, search_from, start + self.limits.header_size)
         if blank is None:
             self._check_unfinished_head()
             return None
@@ -71,7 +77,7 @@ class Parser:
             command = command.removesuffix("\r")
         if "\0" in lines:
             raise FrameError(_NUL_IN_HEADERS)
-        if len(lines) > self._limits.header_count:
+        if len(lines) > self.limits.header_count:
             self._check_header_count(lines.count("\n") + 1)
         headers = parse_headers(lines, Version.V1_0 if command in HANDSHAKE_COMMANDS else self.version)
         self._length = self._content_length(headers) if "content-length" in headers else None
@@ -83,35 +89,35 @@ class Parser:
         if self._searched < _LONGEST_COMMAND_LINE:
             _check_command(buffer[start : start + _QUOTED])
         # Past the limit may lie the body, whose NULs and line ends would be blamed in place of the size.
-        new, limit = start + self._searched, start + self._limits.header_size
+        new, limit = start + self._searched, start + self.limits.header_size
         if buffer.find(0, new, limit) >= 0:
             raise FrameError(_NUL_IN_HEADERS)
         self._lines += buffer.count(b"\n", new, limit)
         self._check_header_count(self._lines - 1)
         self._searched = len(buffer) - start
-        if self._searched >= self._limits.header_size:
-            raise FrameError(f"the headers are over the limit of {self._limits.header_size} bytes")
+        if self._searched >= self.limits.header_size:
+            raise FrameError(f"the headers are over the limit of {self.limits.header_size} bytes")
 
     def _check_header_count(self, count: int) -> None:
-        if count > self._limits.header_count:
-            raise FrameError(f"the frame has more than the limit of {self._limits.header_count} headers")
+        if count > self.limits.header_count:
+            raise FrameError(f"the frame has more than the limit of {self.limits.header_count} headers")
 
     def _content_length(self, headers: dict[str, str]) -> int:
         digits = headers["content-length"].strip()
         if not (digits.isascii() and digits.isdigit()):
             reason = f"content-length must be a number of bytes, not {digits[:_QUOTED]!r}"
             raise FrameError(reason, headers.get("receipt"))
-        if len(digits) > _MOST_LENGTH_DIGITS or (length := int(digits)) > self._limits.body_size:
+        if len(digits) > _MOST_LENGTH_DIGITS or (length := int(digits)) > self.limits.body_size:
             raise self._body_too_large(headers)
         return length
 
     def _read_body(self, frame: Frame) -> bool:
         buffer, start = self._buffer, self._start
         if self._length is None:
-            end = buffer.find(0, start + self._searched, start + self._limits.body_size + 1)
+            end = buffer.find(0, start + self._searched, start + self.limits.body_size + 1)
             if end < 0:
                 self._searched = len(buffer) - start
-                if self._searched > self._limits.body_size:
+                if self._searched > self.limits.body_size:
                     raise self._body_too_large(frame.headers)
                 return False
             self._searched = 0
@@ -132,7 +138,7 @@ class Parser:
         return True
 
     def _body_too_large(self, headers: dict[str, str]) -> FrameError:
-        reason = f"the body is over the limit of {self._limits.body_size} bytes"
+        reason = f"the body is over the limit of {self.limits.body_size} bytes"
         return FrameError(reason, headers.get("receipt"))
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import click
@@ -38,8 +39,9 @@ def serve(config: Path | None, **flags: str | None) -> None:
     from broker.config import load_settings
 
     try:
-        settings = load_settings(config, os.environ, flags)
+        load = partial(load_settings, config, os.environ, flags)
+        settings = load()
         logs.configure(settings)
-        sys.exit(node.run(settings))
+        sys.exit(node.run(settings, load))
     except StartupError as error:
         raise click.ClickException(str(error)) from None

@@ -45,10 +45,7 @@ class PolicyTable(Table):
     @field_validator("match")
     @classmethod
     def _check_match(cls, pattern: str) -> str:
-        if not pattern.startswith("/"):
-            pattern = f"/queue/{pattern}"
-        if not re.fullmatch(r"/(queue|topic|stream)/[^,]+", pattern):
-            raise ValueError('write one pattern, such as "/queue/orders.>" or "/topic/prices.*"')
+        GlobPattern.parse(pattern)
         return pattern
 
     @field_validator("dead_letter_queue")
@@ -71,11 +68,13 @@ class PolicyTable(Table):
         return self
 
     def applies_to(self, destination: Destination) -> bool:
-        return GlobPattern(Destination.at(self.match[1:])).matches(destination)
+        return GlobPattern.parse(self.match).matches(destination)
 
     @property
     def precision(self) -> tuple[int, bool]:
-        return len(re.sub(r"\.?[*>]", "", self.match)), THE_REST not in self.match
+        return len(
+            re.sub(r"\.?[*>]", "", GlobPattern.parse(self.match).destination.name)
+        ), THE_REST not in self.match
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo
@@ -16,6 +17,7 @@ from pydantic import (
 from broker import __version__
 from broker.config.policy import PolicyTable
 from broker.config.table import AnyCase, CommaSeparated, Table
+from broker.config.users import UserTable
 from broker.model.units import Count, Duration, Size
 
 MOST_PREFETCH = 32_767  # ActiveMQ's limit
@@ -39,6 +41,7 @@ class Settings(Table):
     tls_key: Path | None = None  # if it is not in the certificate's file
     tls_client_ca: Path | None = None  # if set, clients must show a certificate that it signed
     allow_anonymous: bool = False
+    users: tuple[UserTable, ...] = ()
     broker_name: str = Field("localhost", pattern=r"^[\w.-]+$")
     server_name: str = Field(f"Hoofbeat/{__version__} (ActiveMQ compatible)", pattern=r"^[ -~]+$")
 
@@ -63,7 +66,10 @@ class Settings(Table):
     max_queues: Annotated[Count, _Positive] = 1_000_000
     queues: tuple[PolicyTable, ...] = ()
 
-    # Limits on a connection
+    # Limits on connections
+    max_connections: Annotated[Count, _Positive] = 50_000
+    max_connection_memory: Size = 384 * 2**20
+    max_node_memory: Size = 2**30
     max_body_size: Annotated[Size, Field(le=256 * 2**20)] = 16 * 2**20
     max_header_size: Size = 64 * 2**10
     max_headers: Annotated[Count, _Positive] = 1000
@@ -78,6 +84,10 @@ class Settings(Table):
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
 
+    @property
+    def is_exposed(self) -> bool:
+        return not ipaddress.ip_address(self.host).is_loopback
+
     @field_validator("host")
     @classmethod
     def _check_host(cls, host: str) -> str:
@@ -89,6 +99,14 @@ class Settings(Table):
         if isinstance(folder, str) and not folder.strip():
             raise ValueError("name a folder")
         return os.path.expanduser(folder) if isinstance(folder, str) else folder
+
+    @field_validator("users")
+    @classmethod
+    def _check_users(cls, users: tuple[UserTable, ...]) -> tuple[UserTable, ...]:
+        for name, count in Counter(user.name for user in users).items():
+            if count > 1:
+                raise ValueError(f"there are {count} users named {name!r}")
+        return users
 
     @field_validator("redis")
     @classmethod
@@ -110,9 +128,9 @@ class Settings(Table):
 
     @model_validator(mode="after")
     def _check_exposure(self) -> Self:
-        if not (self.allow_anonymous or ipaddress.ip_address(self.host).is_loopback):
+        if self.is_exposed and not (self.users or self.allow_anonymous):
             raise ValueError(
                 f"host {self.host} lets other machines in with no password; "
-                "set allow_anonymous = true if that is what you want"
+                "add [[users]], or set allow_anonymous = true if that is what you want"
             )
         return self

@@ -203,8 +203,7 @@ class Advisories:
         """As in ActiveMQ, a new subscriber first hears of existing connections, consumers and queues."""
         pattern = Pattern(destination)
         await self.post_wants()
-        answers = [await self._answer_roll_call(destination.name)]
-        answers += await self._store.peers.ask_others("roll-call", name=destination.name)
+        answers = await self._store.peers.ask_all("roll-call", name=destination.name)
         advisories = [Advisory(*each) for answer in answers for each in answer]
         if pattern.matches(Advisory("Queue", {}, {}).topic):
             async for queues in self._store.catalogue.queues():

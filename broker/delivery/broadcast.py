@@ -1,21 +1,18 @@
 """A copy of a message for each existing queue that matches a glob, a page of queues at a time."""
 
-import fnmatch
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from broker.config import Policies
 from broker.config.policy import Policy
 from broker.model.destination import Destination
+from broker.model.glob import Glob
 from broker.model.message import Flag, Message
 from broker.store import envelope
 from broker.store.steps import Dedupe, Offer
 from broker.store.store import Store
 
 _PAGE_BYTES = 4 * 2**20
-_DOTTED_RANGE = re.compile(r"(?<=[^\[])\.\.(?=[^\[\]]+\])")
-_CLASS = re.compile(r"\[[^\[\]]+\]")
 
 
 def objection(policy: Policy, message: Message) -> str | None:
@@ -25,12 +22,6 @@ def objection(policy: Policy, message: Message) -> str | None:
     if policy.raw and (message.expires or message.flags & Flag.GROUPED):
         return 'format = "raw" keeps only bodies, so no expiry or group'
     return None
-
-
-def _compile(glob: str) -> tuple[str, re.Pattern[str]]:
-    """The text that every match begins with, and the test. `[a..z]` is another spelling of `[a-z]`."""
-    glob = _CLASS.sub(lambda match: _DOTTED_RANGE.sub("-", match[0]), glob)
-    return re.split(r"[*?\[]", glob, maxsplit=1)[0], re.compile(fnmatch.translate(glob))
 
 
 @dataclass(slots=True)
@@ -47,14 +38,14 @@ class Broadcast:
 
     async def run(self, globs: Sequence[Destination], report: Callable[[dict[str, str]], None]) -> None:
         item = envelope.pack(self.message, self.message_id)
-        done: list[re.Pattern[str]] = []
-        for prefix, test in (_compile(glob.name) for glob in globs):
-            async for page in self.store.catalogue.queues(prefix):
-                fresh = (queue for queue in page if not any(earlier.match(queue.name) for earlier in done))
+        done: list[Glob] = []
+        for glob in (Glob(each.name) for each in globs):
+            async for page in self.store.catalogue.queues(glob.prefix):
+                fresh = (queue for queue in page if not any(earlier.matches(queue.name) for earlier in done))
                 await self._offer(
-                    [queue for queue in fresh if test.match(queue.name) and self.may_write(queue)], item
+                    [queue for queue in fresh if glob.matches(queue.name) and self.may_write(queue)], item
                 )
-            done.append(test)
+            done.append(glob)
         headers = {"matched": str(self.stored + self.rejected + self.repeated)}
         if self.rejected:
             headers["rejected"] = str(self.rejected)

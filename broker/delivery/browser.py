@@ -7,7 +7,7 @@ from broker.delivery.subscription import Subscription
 from broker.model.destination import Destination
 from broker.model.errors import ClientError
 from broker.model.pattern import Pattern
-from broker.store.catalogue import Catalogue
+from broker.store.catalogue import Catalogue, State
 from broker.store.envelope import Envelope
 from broker.store.link import REDIS_TROUBLE
 
@@ -41,8 +41,9 @@ async def _slices(
     for destination in destinations:
         async for queues in catalogue.matching(Pattern(destination)):
             for queue in queues:
-                async for envelopes in catalogue.messages(queue):
-                    yield queue, envelopes
+                for state in (State.PENDING, State.READY):
+                    async for page in catalogue.find(queue, state):
+                        yield queue, [found.envelope for found in page]
 
 
 def _is_wanted(subscription: Subscription, message: Envelope) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
+from broker.access import Permissions
 from broker.config import Policies, Settings
 from broker.delivery.advisories import Advisories
 from broker.delivery.deliveries import Deliveries
@@ -14,6 +15,7 @@ from broker.delivery.options import Durable, SubscriptionOptions
 from broker.delivery.outlet import Outlet, Sink
 from broker.delivery.publisher import Publisher, Sender
 from broker.delivery.readers import Readers
+from broker.delivery.routes import Routes
 from broker.delivery.sources import Sources
 from broker.delivery.subscription import Delivery, Subscription
 from broker.delivery.taps import Taps
@@ -21,8 +23,8 @@ from broker.delivery.topics import Lag, Topics
 from broker.delivery.transactions import Transactions
 from broker.delivery.wildcards import Wildcards
 from broker.model.destination import Destination
-from broker.model.errors import ClientError
-from broker.model.message import Message
+from broker.model.errors import ClientError, Forbidden
+from broker.model.message import USER_HEADER, Message, now_ms
 from broker.store.store import Store
 
 
@@ -36,6 +38,7 @@ class Surroundings(Protocol):
     topics: Topics
     wildcards: Wildcards
     readers: Readers
+    routes: Routes
     publisher: Publisher
     advisories: Advisories
 
@@ -50,11 +53,14 @@ class Client:
     def __init__(self, connection_id: str, outlet: Outlet, hub: Surroundings) -> None:
         commits = hub.store.commits
         self.id = connection_id
-        self.client_id = self.user = ""
+        self.client_id = self.user = self.peer = ""
+        self.opened = now_ms()
+        self.is_introduced = False  # the broker's own clients never are
         self.lane = commits.lane(self)
         self.names = Names(connection_id, self.lane, commits)
-        self.lag = Lag(outlet.fail)
+        self.lag = Lag(outlet.fail, partial(hub.flush_soon, outlet))
         self.subscriptions: set[Subscription] = set()  # until they are spent
+        self._subscriptions_size = 0
         self._outlet = outlet
         self._hub = hub
         self._sender = Sender(self.lane, connection_id, annotate=outlet.annotate)
@@ -78,8 +84,20 @@ class Client:
             self.lag,
         )
 
-    def introduce(self, user: str, client_id: str) -> None:
-        self.user = user
+    @property
+    def permissions(self) -> Permissions:
+        return self._sender.permissions
+
+    @property
+    def memory(self) -> int:
+        """Roughly the bytes that it takes up, apart from what waits for Redis."""
+        return self._subscriptions_size + self._transactions.size + self.lag.size + self._holdings.size
+
+    def introduce(self, permissions: Permissions, login: str, client_id: str, peer: str) -> None:
+        self.peer = peer
+        self.is_introduced = True
+        self._sender.permissions = permissions
+        self.user = permissions.name or login
         self.client_id = self._sender.client_id = client_id
         if client_id:
             self.names.take_client_id(client_id)
@@ -91,11 +109,44 @@ class Client:
         if self._hub.is_open(self):
             self._hub.advisories.connection_opened(self)
 
+    def review(self, permissions: Permissions | None) -> None:
+        """The users have been reloaded."""
+        if not permissions:
+            self._outlet.fail("the broker's users have changed, so the connection must log in again")
+            return
+        self._sender.permissions = permissions
+        try:
+            for subscription in self.subscriptions:
+                self._check_reading(subscription.options)
+            for destinations, message in self._transactions.sends():
+                self._check_writing(destinations, message)
+        except Forbidden as error:
+            self._outlet.fail(str(error))
+
+    def _check_reading(self, options: SubscriptionOptions) -> None:
+        for destination in options.destinations:
+            self.permissions.check_read(destination)
+            if options.limits:  # they can remove what others sent
+                self.permissions.check_write(destination)
+        if options.durable:
+            for topic in self._hub.routes.topics_of(options.durable.queue) if options.durable.shared else ():
+                self.permissions.check_read(topic)
+
+    def _check_writing(self, destinations: Sequence[Destination], message: Message) -> None:
+        # A broadcast passes over the queues that the user may not write to.
+        for destination in message.reply_to if message.broadcast else (*destinations, *message.reply_to):
+            self.permissions.check_write(destination)
+        for destination in destinations if message.max_length else ():
+            self.permissions.check_read(destination)
+
     # Sending
 
     def send(
         self, destinations: Sequence[Destination], message: Message, transaction: str | None = None
     ) -> None:
+        if user := self._sender.permissions.name:
+            self._check_writing(destinations, message)
+            message.headers[USER_HEADER] = user
         if transaction is None:
             self._hub.publisher.send(self._sender, destinations, message)
         elif message.broadcast:
@@ -109,6 +160,7 @@ class Client:
         settings, advisories = self._hub.settings, self._hub.advisories
         if len(self.subscriptions) >= (limit := settings.max_subscriptions):
             raise ClientError(f"a connection may have {limit} subscriptions (max_subscriptions)")
+        self._check_reading(options)
         subscription = Subscription(options, sink, self._outlet, settings.prefetch_size)
         if (durable := options.durable) and not durable.shared:
             if durable in self._durables:
@@ -116,6 +168,7 @@ class Client:
             self._durables.add(durable)
             subscription.on_stop.append(partial(self._durables.remove, durable))
         self.subscriptions.add(subscription)
+        self._subscriptions_size += options.size
         self._sources.open(subscription)
         advisories.consumer_changed(self, subscription)
         subscription.on_stop.append(partial(advisories.consumer_changed, self, subscription))
@@ -137,6 +190,7 @@ class Client:
         self._taps.wind_up(subscription)
         if subscription.is_spent and subscription in self.subscriptions:
             self.subscriptions.remove(subscription)
+            self._subscriptions_size -= subscription.options.size
             subscription.stop_clock()
             subscription.sink.close()
 
@@ -173,7 +227,7 @@ class Client:
             for delivery, fate in transaction.verdicts.items():
                 self._deliveries.settle(delivery, fate)
             for destinations, message in transaction.sends:
-                self.send(destinations, message)
+                self._hub.publisher.send(self._sender, destinations, message)
         for subscription in {delivery.subscription for delivery in transaction.verdicts}:
             if subscription.is_spent:
                 self._wind_up(subscription)
@@ -183,6 +237,9 @@ class Client:
             self._deliveries.take_back(self._transactions.end(name).verdicts)
 
     # Ending
+
+    def expel(self, reason: str) -> None:
+        self._outlet.fail(reason)
 
     def stop(self) -> None:
         """Deliver nothing more."""
@@ -194,6 +251,7 @@ class Client:
         for subscription in self.subscriptions:
             subscription.stop_clock()
         self._deliveries.unwritten.clear()
+        self._transactions.clear()
         self._taps.close()
         self.names.give_back()
         self._hub.advisories.connection_closed(self)

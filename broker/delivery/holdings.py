@@ -6,6 +6,8 @@ from collections import defaultdict
 from broker.delivery.subscription import Delivery, Subscription
 from broker.store.envelope import Envelope
 
+_DELIVERY_SIZE = 512  # bytes of memory, with its entries in dictionaries
+
 
 class Holdings:
     def __init__(self, connection_id: str) -> None:
@@ -15,6 +17,10 @@ class Holdings:
         self._by_token: dict[str, Delivery] = {}
         # Most clients name deliveries by token, so this is built when it is first needed.
         self._by_message_id: defaultdict[bytes, list[Delivery]] | None = None
+
+    @property
+    def size(self) -> int:
+        return _DELIVERY_SIZE * len(self._by_token)
 
     def issue(self, subscription: Subscription, envelopes: list[Envelope]) -> list[Delivery]:
         prefix = self._prefix

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from typing import Any
 
+from broker.access import Accounts
 from broker.config import Policies, Settings
 from broker.delivery.advisories import Advisories
 from broker.delivery.client import Client
@@ -29,16 +30,17 @@ class Hub:
         self.settings = settings
         self.policies = policies
         self.store = store
+        self.accounts = Accounts(settings.users)
         self.feeds = Feeds(store.commits.wake)
         self.topics = Topics(policies)
         self.wildcards = Wildcards(store)
         self.readers = Readers(store)
-        self._routes = Routes(policies)
+        self.routes = Routes(policies)
         self._scheduler = Scheduler(self, settings.timezone)
-        self.publisher = Publisher(store, self._routes, self.topics, policies, settings.dedupe_window)
+        self.publisher = Publisher(store, self.routes, self.topics, policies, settings.dedupe_window)
         self.publisher.postpone = self._scheduler.postpone
         self.publisher.handlers[Kind.STATISTICS] = Statistics(store, self.publisher, settings).request
-        self.advisories = Advisories(store, self._routes, self.publisher, settings)
+        self.advisories = Advisories(store, self.routes, self.publisher, settings)
         self._clients: set[Client] = set()
         self._connection_ids = map(f"{new_incarnation()}.{{}}".format, itertools.count(1))
         self._to_flush: dict[Outlet, None] = {}
@@ -54,6 +56,16 @@ class Hub:
         client = self._scheduler.stop()
         while client and not client.lane.is_idle:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
+
+    def reload(self, settings: Settings) -> None:
+        """Take new users and policies. Connections that they no longer allow are closed."""
+        self.policies.replace(settings.queues)
+        self.accounts.replace(settings.users)
+        for client in self.connections():
+            client.review(self.accounts.current(client.permissions))
+
+    def connections(self) -> list[Client]:
+        return [client for client in self._clients if client.is_introduced]
 
     # For connections
 
@@ -106,8 +118,8 @@ class Hub:
             self.store.due_alarm.ring_within(details[0] / 1000)
         elif event == "bindings":
             commits.bindings_version, afresh, changes = details
-            self._routes.apply(changes, afresh=afresh)
-            commits.advise = self._routes.has_advisory_listeners
+            self.routes.apply(changes, afresh=afresh)
+            commits.advise = self.routes.has_advisory_listeners
         elif not (queue := queue_of(details[0])):
             return
         elif event == "filled":

@@ -61,6 +61,11 @@ class SubscriptionOptions:
     since: int = 0  # a browser's, in ms since 1970
     limit: int | None = None  # a browser's
 
+    @property
+    def size(self) -> int:
+        """Roughly the memory that a subscription takes. A selector's closures far outweigh its text."""
+        return 2048 * len(self.destinations) + 128 * len(self.selector_text)
+
     def adjust(self, rule: RetryRule) -> RetryRule:
         """A queue's rule, with this subscriber's overrides."""
         if self.redelivery_delay_ms is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from broker.access import ANYONE, Permissions
 from broker.config import Policies
 from broker.delivery.broadcast import Broadcast, objection
 from broker.delivery.routes import Routes
@@ -22,7 +23,7 @@ class Sender:
     lane: Lane
     connection: str = ""
     client_id: str = ""
-    may_write: Callable[[Destination], bool] = lambda destination: True
+    permissions: Permissions = ANYONE
     # Adds headers to the receipt of the frame with this ticket.
     annotate: Callable[[int, dict[str, str]], None] = lambda ticket, headers: None
 
@@ -51,7 +52,9 @@ class Publisher:
         dedupe = Dedupe(message.dedupe_id, self._dedupe_window_ms) if message.dedupe_id else None
         if message.broadcast:
             note = partial(sender.annotate, lane.ticket)
-            job = Broadcast(self._store, self._policies, message, message_id, dedupe, sender.may_write)
+            job = Broadcast(
+                self._store, self._policies, message, message_id, dedupe, sender.permissions.may_write
+            )
             lane.wait_for(partial(job.run, destinations, note))
         elif dedupe:
             on_repeat = partial(sender.annotate, lane.ticket, {"duplicate": "true"})

@@ -11,7 +11,7 @@ from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError
 from broker.model.pattern import PatternIndex
 from broker.store import envelope
-from broker.store.keys import queue_of
+from broker.store.keys import queue_of, tag_of
 
 log = structlog.get_logger()
 
@@ -20,6 +20,7 @@ log = structlog.get_logger()
 class Route:
     pattern: Destination
     queue: Destination | None  # None for a node that listens to advisories
+    selector_text: str
     selector: Selector | None
     ignored_client: str
 
@@ -59,6 +60,13 @@ class Routes:
     def has_advisory_listeners(self) -> bool:
         return self._index.has_kind(Kind.ADVISORY)
 
+    def durables(self) -> dict[Destination, list[Route]]:
+        bound = ((routes[0].queue, routes) for routes in self._by_name.values())
+        return {queue: routes for queue, routes in bound if queue and queue.kind is Kind.DURABLE}
+
+    def topics_of(self, queue: Destination) -> list[Destination]:
+        return [route.pattern for route in self._by_name.get(tag_of(queue).encode(), ())]
+
     def count(self, topic: Destination) -> int:
         return len(self._index.match(topic)) if self._index else 0
 
@@ -89,7 +97,7 @@ class Routes:
 def _read_route(queue: Destination | None, pattern: str, terms_json: str) -> Route:
     terms = json.loads(terms_json)
     selector = parse_selector(terms["selector"]) if terms["selector"] else None
-    return Route(Destination.at(pattern), queue, selector, terms["ignored_client"])
+    return Route(Destination.at(pattern), queue, terms["selector"], selector, terms["ignored_client"])
 
 
 def _for_virtual_consumer(item: bytes) -> bytes:

@@ -30,7 +30,7 @@ from broker.store.steps import Publish
 log = structlog.get_logger()
 
 JOBS = Destination(Kind.SYSTEM, "scheduler")
-_JOB_HEADER, _JOB_ID_HEADER = "hoofbeat-job", "scheduledJobId"
+_JOB_HEADER, JOB_ID_HEADER = "hoofbeat-job", "scheduledJobId"
 _PREFETCH = 500
 _RESTART_DELAY = 1  # seconds
 
@@ -70,7 +70,7 @@ class Scheduler:
             raise ClientError("a request for statistics cannot be scheduled")
         # As in ActiveMQ, the wait does not count against a message's lifetime.
         lifetime = message.expires and ((message.expires - now) or -1)
-        message = replace(message, headers={_JOB_ID_HEADER: message_id.decode(), **message.headers})
+        message = replace(message, headers={JOB_ID_HEADER: message_id.decode(), **message.headers})
         if schedule.cron:
             when = {"at": next_cron_time(schedule.cron, max(now, schedule.at), self._zone)}
         else:

@@ -58,7 +58,14 @@ class Sources:
             self._open_topics(subscription, topics)
 
     def remove_durable(self, durable: Durable) -> None:
-        self.sender.lane.wait_for(partial(self.store.commits.call, "unbind", queue=durable.queue))
+        self.sender.lane.wait_for(
+            partial(self.store.commits.call, "unbind", queue=durable.queue, **self._as_user())
+        )
+
+    def _as_user(self) -> dict[str, object]:
+        """A durable subscription belongs to the user who made it."""
+        permissions = self.sender.permissions
+        return {"user": permissions.name or False, "admin": permissions.admin}
 
     def _in_turn(self, subscription: Subscription, action: Callable[[], None]) -> None:
         """Act once the frames before have been applied, unless the subscription has stopped by then."""
@@ -99,7 +106,9 @@ class Sources:
         routes = spell_routes(list(options.destinations), options.selector_text, ignored_client)
 
         async def bind() -> None:
-            is_new = await commits.call("bind", queue=durable.queue, routes=routes, sole=not durable.shared)
+            is_new = await commits.call(
+                "bind", queue=durable.queue, routes=routes, sole=not durable.shared, **self._as_user()
+            )
             history = (
                 await self._retained(list(options.destinations)) if is_new and options.retroactive else []
             )

@@ -27,7 +27,7 @@ def _counts(figures: Figures) -> dict[str, int]:
     return {
         "size": figures.ready + figures.pending,
         "enqueueCount": figures.total("enqueued"),
-        "dequeueCount": sum(map(figures.total, ("acked", "dead_lettered", "expired", "dropped"))),
+        "dequeueCount": sum(map(figures.total, ("acked", "dead_lettered", "expired", "dropped", "moved"))),
         "dispatchCount": figures.total("dispatched"),
         "inflightCount": figures.pending,
         "expiredCount": figures.total("expired"),
@@ -64,13 +64,13 @@ class Statistics:
             answers: list[Entries] = [
                 {"destinationName": f"queue://{figures.queue.name}", **_counts(figures), **common}
                 for figures in await catalogue.figures(queues)
-                if figures.meta or figures.ready
+                if figures.exists
             ]
             await self._reply(request, answers)
 
     async def _about_broker(self, request: Message) -> None:
         catalogue, settings = self._store.catalogue, self._settings
-        totals = Counter(_counts(Figures(Destination(Kind.QUEUE, ""), 0, 0, 0, {})))
+        totals = Counter(_counts(Figures(Destination(Kind.QUEUE, ""), 0, 0, 0, 0, {})))
         async for queues in catalogue.queues():
             for figures in await catalogue.figures(queues):
                 totals.update(_counts(figures))

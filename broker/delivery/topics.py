@@ -1,7 +1,7 @@
 """Plain topics: fan-out to this node's subscribers. Nothing here is stored."""
 
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ import structlog
 from broker.config import Policies
 from broker.delivery.outlet import Shared
 from broker.delivery.subscription import Subscription
-from broker.model.destination import Destination
+from broker.model.destination import Destination, Kind
 from broker.model.errors import quoted
 from broker.model.pattern import PatternIndex
 from broker.store import envelope
@@ -20,6 +20,7 @@ log = structlog.get_logger()
 
 _ENVELOPE_OVERHEAD = 400  # bytes of memory beyond its item
 _MOST_AT_ONCE, _MOST_BYTES_AT_ONCE = 2000, 2**20
+_TOPICS_COUNTED = 10_000
 _LATEST_RELAY = 30_000_000  # µs; a relay that seems older than this is from a clock that was set back
 
 
@@ -28,6 +29,7 @@ class Lag:
     """What waits in memory for one connection's topic subscriptions."""
 
     fail: Callable[[str], None]
+    on_growth: Callable[[], None]
     size: int = 0
     dropped: int = 0
 
@@ -116,6 +118,9 @@ def _size(message: Envelope) -> int:
 class Topics:
     def __init__(self, policies: Policies) -> None:
         self.dropped = 0  # messages that lagging subscribers have lost
+        self.traffic: OrderedDict[str, tuple[int, int]] = (
+            OrderedDict()
+        )  # messages in and out, lately used last
         self._policies = policies
         self._index: PatternIndex[TopicTap] = PatternIndex()
 
@@ -130,6 +135,7 @@ class Topics:
 
     def published(self, topic: Destination, items: list[bytes], origin: str) -> None:
         """By a connection of this node."""
+        self._count(topic, len(items), 0)
         if taps := self._index.match(topic):
             self._fan_out(taps, topic, list(map(envelope.unpack, items)), origin)
 
@@ -151,8 +157,11 @@ class Topics:
     ) -> None:
         run = Shared(message for message in envelopes if not (message.expires and message.has_expired()))
         policy = self._policies.of(topic)
+        self._count(topic, 0, len(run) * len(taps))
         for tap in taps:
             tap.offer(topic, run, origin)
+            if tap.lag.size:
+                tap.lag.on_growth()
             if tap.lag.size <= policy.max_lag:
                 continue
             if policy.drops_when_lagging:
@@ -169,3 +178,10 @@ class Topics:
         dropped = tap.shed(limit)
         tap.lag.dropped += dropped
         self.dropped += dropped
+
+    def _count(self, topic: Destination, enqueued: int, dispatched: int) -> None:
+        if topic.kind is Kind.TOPIC:
+            before = self.traffic.pop(topic.name, (0, 0))
+            self.traffic[topic.name] = before[0] + enqueued, before[1] + dispatched
+            if len(self.traffic) > _TOPICS_COUNTED:
+                self.traffic.popitem(last=False)

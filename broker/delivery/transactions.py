@@ -27,7 +27,7 @@ class Transactions:
         self.deciding: dict[Delivery, Transaction] = {}  # which one has the verdict on a delivery
         self._settings = settings
         self._open: dict[str, Transaction] = {}
-        self._size = 0
+        self.size = 0
 
     def begin(self, name: str) -> None:
         if name in self._open:
@@ -60,20 +60,28 @@ class Transactions:
         transaction = self.deciding.pop(delivery)
         del transaction.verdicts[delivery]
         transaction.size -= _ENTRY_SIZE
-        self._size -= _ENTRY_SIZE
+        self.size -= _ENTRY_SIZE
         delivery.subscription.in_transactions -= 1
 
     def end(self, name: str) -> Transaction:
         transaction = self[name]
         del self._open[name]
-        self._size -= transaction.size
+        self.size -= transaction.size
         for delivery in transaction.verdicts:
             del self.deciding[delivery]
             delivery.subscription.in_transactions -= 1
         return transaction
 
+    def sends(self) -> list[tuple[Sequence[Destination], Message]]:
+        return [send for transaction in self._open.values() for send in transaction.sends]
+
+    def clear(self) -> None:
+        """For a connection that is closing, so that the memory is free at once."""
+        self._open.clear()
+        self.size = 0
+
     def _charge(self, transaction: Transaction, size: int) -> None:
         transaction.size += size + _ENTRY_SIZE
-        self._size += size + _ENTRY_SIZE
-        if self._size > (limit := self._settings.max_transaction_size):
+        self.size += size + _ENTRY_SIZE
+        if self.size > (limit := self._settings.max_transaction_size):
             raise ClientError(f"open transactions are over the limit of {limit} bytes (max_transaction_size)")

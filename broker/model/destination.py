@@ -25,6 +25,10 @@ class Kind(StrEnum):
         return self in _STORED
 
     @property
+    def is_temporary(self) -> bool:
+        return self in (Kind.TEMP_QUEUE, Kind.TEMP_TOPIC)
+
+    @property
     def is_topic(self) -> bool:
         return self in _TOPICS
 

@@ -7,6 +7,22 @@ class ClientError(Exception):
     """Something a client asked for cannot be done. The text goes to it in an ERROR frame."""
 
 
+class BadLogin(ClientError):
+    pass
+
+
+class Forbidden(ClientError):
+    """The user is known, and lacks the permission."""
+
+
+class NotFound(ClientError):
+    pass
+
+
+class Conflict(ClientError):
+    """It could be done, were the queue not full or in use."""
+
+
 class StartupError(Exception):
     """The node cannot run. The text is one plain line for the operator."""
 

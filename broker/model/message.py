@@ -9,6 +9,7 @@ from broker.model.schedule import Schedule
 DEFAULT_PRIORITY = 4
 HIGHEST_PRIORITY = 9
 LATEST_TIME = 2**53 - 1  # what Lua can hold exactly
+USER_HEADER = "JMSXUserID"
 GROUP_HEADER = "JMSXGroupID"
 
 
@@ -19,6 +20,7 @@ class Flag:
     GROUPED = 2
     CLOSES_GROUP = 4
     MAP = 8  # the body is a JMS map in XML, which a subscriber may ask to have as JSON
+    DEAD = 16  # the broker dead-lettered it, so its origin can be believed
 
 
 @dataclass(slots=True)

@@ -2,10 +2,11 @@
 
 import fnmatch
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, queue_named, topic_named
 
 ANY_SEGMENT, THE_REST = "*", ">"
 
@@ -45,6 +46,26 @@ class Pattern:
 
 class GlobPattern(Pattern):
     """For the config file, where a segment may also be a glob such as `users/*`."""
+
+    @staticmethod
+    def parse(text: str) -> "GlobPattern":
+        """Raises ValueError. A bare name is a queue's."""
+        match = re.fullmatch(r"(?:/(queue|topic|stream)/|(?!/))([^,]+)", text)
+        if not match:
+            raise ValueError(f'{text!r} is not one pattern such as "/queue/orders.>" or "/topic/prices.*"')
+        kind, name = match[1], match[2]
+        if kind == Kind.STREAM:
+            return GlobPattern(Destination(Kind.STREAM, name))
+        return GlobPattern(topic_named(name) if kind == Kind.TOPIC else queue_named(name))
+
+    def covers(self, other: Destination) -> bool:
+        """Whether it matches everything that `other`, which may have wildcards, does."""
+        wanted, found = self._segments, segments(other.name)
+        fixed = len(wanted) - (wanted[-1] == THE_REST)
+        return self.matches(other) and all(
+            each != THE_REST and (each != ANY_SEGMENT or own == ANY_SEGMENT)
+            for each, own in zip(found, wanted[:fixed], strict=False)
+        )
 
     @staticmethod
     def _segment_matches(found: str, wanted: str) -> bool:

@@ -1,5 +1,7 @@
 """The frames of an open session, each turned into calls on its client."""
 
+from collections.abc import Callable
+
 from broker.config import Settings
 from broker.delivery.client import Client
 from broker.delivery.options import Durable
@@ -22,6 +24,20 @@ class Commands:
         self._addresses = Addresses(settings, client.names.take_token)
         # By id, or by destination in STOMP 1.0 if there is none. Any that are draining come first.
         self._subscriptions: dict[str, list[Subscription]] = {}
+
+    @property
+    def handlers(self) -> dict[str, Callable[[Frame], None]]:
+        methods = (
+            self.send,
+            self.subscribe,
+            self.unsubscribe,
+            self.ack,
+            self.nack,
+            self.begin,
+            self.commit,
+            self.abort,
+        )
+        return {method.__name__.upper(): method for method in methods}
 
     def send(self, frame: Frame) -> None:
         headers = frame.headers

@@ -40,6 +40,10 @@ class Outbox:
         self._unsent = 0
         self._unsent_receipt_bytes = 0
 
+    @property
+    def size(self) -> int:
+        return self._unsent + self.receipt_bytes - self._unsent_receipt_bytes
+
     def add_receipt(self, ticket: int, receipt: str) -> None:
         self._receipts.append((ticket, receipt))
         self.receipt_bytes += len(receipt) + _RECEIPT_SIZE

@@ -5,16 +5,19 @@ is logged in full and masked on the wire.
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from functools import partial
 
 import structlog
 
+from broker.access import Permissions
 from broker.delivery.hub import Hub
-from broker.model.errors import ClientError, quoted
+from broker.model.errors import BadLogin, ClientError
 from broker.stomp import heartbeat
+from broker.stomp.budget import Budget
 from broker.stomp.commands import Commands
-from broker.stomp.headers import optional
+from broker.stomp.handshake import Handshake, NoSharedVersion
 from broker.stomp.outbox import Outbox, Wire
 from frames import Frame, FrameError, Limits, Parser, Version, encode
 
@@ -24,20 +27,28 @@ log = structlog.get_logger()
 # Unread messages never pause it: the client may be blocked writing the ACKs that would relieve it.
 _MOST_WAITING, _MOST_RECEIPTS = 2 * 2**20, 8 * 2**20
 _WRITE_PATIENCE = 1  # seconds that a closing connection gets to take its last `auto` messages
+_TIME_SLICE = 0.02  # seconds of frames before other connections get a turn
+_STRANGERS_BODY_SIZE = 4096  # before CONNECT, which has no use for a body
 
 
 class Session:
-    def __init__(self, wire: Wire, hub: Hub, on_end: Callable[["Session"], None]) -> None:
+    def __init__(self, wire: Wire, hub: Hub, budget: Budget, on_end: Callable[["Session"], None]) -> None:
         settings = self._settings = hub.settings
+        self.client = hub.admit(self)
+        self.peer = wire.peer
+        self.vouched_for: Permissions | None = None  # by a carrier that has already checked the password
+        self._hub = hub
         self._wire = wire
+        self._budget = budget
         self._on_end = on_end
-        self._parser = Parser(Limits(settings.max_body_size, settings.max_header_size, settings.max_headers))
+        self._parser = Parser(Limits(_STRANGERS_BODY_SIZE, settings.max_header_size, settings.max_headers))
         self._outbox = Outbox(wire, partial(hub.flush_soon, self))
-        self._client = hub.admit(self)
-        self._lane = self._client.lane
+        self._lane = self.client.lane
         self._handlers = {"CONNECT": self._connect, "STOMP": self._connect}
         self._silence = heartbeat.Watchdog(self._on_silence)
         self._reading = True
+        self._suspended = False  # frames stay in the parser until `_resume`
+        self._input_ended = False
         self._closing = False  # no more frames are taken
         self._released = False  # the client has been closed
         self._ended = False  # the last frame has been written
@@ -52,28 +63,47 @@ class Session:
         if self._closing:
             return
         self._silence.active = True
-        lane = self._lane
+        frames = self._parser.feed(data)
+        if self._suspended:
+            return
+        lane, clock = self._lane, time.monotonic
+        deadline = clock() + _TIME_SLICE
         try:
-            for frame in self._parser.feed(data):
+            for frame in frames:
                 lane.ticket += 1
                 if "receipt" in frame.headers:
                     self._outbox.add_receipt(lane.ticket, frame.headers.pop("receipt").strip())
                 self._handlers.get(frame.command, self._refuse_command)(frame)
                 if self._closing:
                     return
+                if self._suspended:
+                    self._regulate()
+                    return
+                if clock() > deadline:
+                    self._suspended = True
+                    asyncio.get_running_loop().call_soon(self._resume)
+                    break
         except FrameError as error:
             lane.ticket += 1
             if error.receipt is not None:
                 self._outbox.add_receipt(lane.ticket, error.receipt)
             self.fail(str(error), lane.ticket)
+        except NoSharedVersion as error:
+            self.fail(str(error), lane.ticket, version=",".join(Version))
         except ClientError as error:
             self.fail(str(error), lane.ticket)
         except Exception:
-            log.exception("a frame's handler crashed", connection=self._client.id)
+            log.exception("a frame's handler crashed", connection=self.client.id)
             self.fail("internal error; see the broker's log", lane.ticket)
         # Steps that the broker records between frames must not hold back an earlier frame's receipt.
         lane.ticket += 1
         self.flush()
+
+    def _resume(self) -> None:
+        self._suspended = False
+        self.receive(b"")
+        if self._input_ended:
+            self.input_ended()
 
     def drained(self) -> None:
         if self._outbox.has_unflushed_messages:
@@ -81,65 +111,64 @@ class Session:
             return  # they have to be written too, and this is called again when they are
         was_congested = self._outbox.congested
         self._outbox.drained()
-        self._client.drained(was_congested=was_congested)
+        self.client.drained(was_congested=was_congested)
         if self._closing:
             self._release()
         self._regulate()
 
     def input_ended(self) -> None:
         """The client has sent all it will, and may still be reading."""
-        self._close("the client closed the socket")
+        self._input_ended = True
+        if not self._suspended:
+            self._close("the client closed the socket")
 
     def lost(self, reason: str) -> None:
+        if self._suspended and not self._closing:  # frames that were read are still to be finished
+            self._input_ended = True
+            return
         self._close(reason)
         self._release()
 
     # The handshake
 
     def _connect(self, frame: Frame) -> None:
-        offered = {part.strip() for part in (optional(frame.headers, "accept-version") or "1.0").split(",")}
-        shared = [version for version in Version if version in offered]
-        if not shared:
-            reason = (
-                f"no STOMP version in {quoted(frame.headers['accept-version'])} is one of 1.0, 1.1 and 1.2"
-            )
-            self.fail(reason, self._lane.ticket, version=",".join(Version))
+        handshake = Handshake.read(frame, self._settings)
+        credentials = handshake.login, handshake.passwords, self.peer.rpartition(":")[0]
+        if permissions := self.vouched_for or self._hub.accounts.recognise(*credentials):
+            self._open(handshake, permissions)
             return
-        sends_ms, expects_ms = heartbeat.negotiate(frame.headers.get("heart-beat", ""))
-        client_id = optional(frame.headers, "client-id") or ""
-        if len(client_id) > (longest := self._settings.max_name_length):
-            raise ClientError(f"client-id is over {longest} characters (max_name_length)")
-        self._client.introduce(optional(frame.headers, "login") or "", client_id)
-        self._timer.cancel()
-        self._parser.version = self._outbox.version = shared[-1]
-        headers = {
-            "version": shared[-1],
-            "server": self._settings.server_name,
-            "session": client_id or self._client.id,
-            "heart-beat": f"{sends_ms},{expects_ms}",
-        }
-        if (receipt := self._outbox.withhold_receipts(self._lane.ticket)) is not None:
-            headers["receipt-id"] = receipt
-        self._outbox.greet(self._lane.ticket, encode(Frame("CONNECTED", headers)))
-        # The broker beats at about half the agreed interval, since clients allow little slack.
-        if sends_ms:
-            self._outbox.heartbeat.start(sends_ms / 4000, ticks=1)
-        if expects_ms:
-            self._silence.start(expects_ms / 2000, ticks=2 * self._settings.heartbeat_grace)
 
-        commands = Commands(self._client, self._outbox, self._settings)
+        async def log_in() -> None:
+            try:
+                permissions = await self._hub.accounts.log_in(*credentials)
+            except BadLogin as error:
+                self.fail(str(error), None if self._closing else self._lane.ticket)
+            else:
+                if not self._closing:
+                    self._open(handshake, permissions)
+                    self._resume()
+
+        self._suspended = True
+        self._hub.store.spawn(log_in())
+
+    def _open(self, handshake: Handshake, permissions: Permissions) -> None:
+        settings, ticket = self._settings, self._lane.ticket
+        self._timer.cancel()
+        self.client.introduce(permissions, handshake.login, handshake.client_id, self.peer)
+        self._parser.limits = Limits(settings.max_body_size, settings.max_header_size, settings.max_headers)
+        self._parser.version = self._outbox.version = handshake.version
+        receipt = self._outbox.withhold_receipts(ticket)
+        self._outbox.greet(ticket, handshake.answer(settings.server_name, self.client.id, receipt))
+        # The broker beats at about half the agreed interval, since clients allow little slack.
+        if handshake.sends_ms:
+            self._outbox.heartbeat.start(handshake.sends_ms / 4000, ticks=1)
+        if handshake.expects_ms:
+            self._silence.start(handshake.expects_ms / 2000, ticks=2 * settings.heartbeat_grace)
         self._handlers = {
-            "SEND": commands.send,
-            "SUBSCRIBE": commands.subscribe,
-            "UNSUBSCRIBE": commands.unsubscribe,
-            "ACK": commands.ack,
-            "NACK": commands.nack,
-            "BEGIN": commands.begin,
-            "COMMIT": commands.commit,
-            "ABORT": commands.abort,
+            **Commands(self.client, self._outbox, settings).handlers,
             "DISCONNECT": self._disconnect,
         }
-        log.debug("connection opened", connection=self._client.id, peer=self._wire.peer, version=shared[-1])
+        log.debug("connection opened", connection=self.client.id, peer=self.peer, user=permissions.name)
 
     def _refuse_command(self, frame: Frame) -> None:
         if "CONNECT" in self._handlers:
@@ -172,7 +201,8 @@ class Session:
 
     def _write_what_is_due(self) -> None:
         due_before = self._lane.first_unfinished
-        if self._closing and not self._released:  # a DISCONNECT's receipt has to wait for the requeue
+        # A DISCONNECT's receipt has to wait for the requeue, and a CONNECT's goes into CONNECTED.
+        if (self._closing and not self._released) or not self.client.is_introduced:
             due_before = min(due_before, self._lane.ticket)
         self._outbox.flush(due_before)
 
@@ -185,13 +215,18 @@ class Session:
             headers["receipt-id"] = receipt
         self._error = Frame("ERROR", headers, f"{reason}\n".encode())
         if self._closing:
-            log.warning("frames failed after the close", connection=self._client.id, reason=reason)
+            log.warning("frames failed after the close", connection=self.client.id, reason=reason)
         self._close(reason)
 
     def _regulate(self) -> None:
+        waiting = self._lane.weight
+        if not self._closing:
+            held = self._parser.buffered + self._outbox.size + self.client.memory
+            self._budget.update(self, held, waiting)
+        has_room = waiting < _MOST_WAITING and not (waiting and self._budget.is_backed_up)
         # A closing connection is read too: closing with unread input would reset it and lose the ERROR.
         reading = self._closing or (
-            self._lane.weight < _MOST_WAITING and self._outbox.receipt_bytes < _MOST_RECEIPTS
+            has_room and not self._suspended and self._outbox.receipt_bytes < _MOST_RECEIPTS
         )
         if reading != self._reading:
             self._reading = reading
@@ -208,14 +243,23 @@ class Session:
         if self._closing:
             return
         self._closing = True
+        self._parser = Parser()  # frees an unfinished frame
+        self._budget.forget(self)
         report = log.warning if self._error else log.info
-        lost = {"lost_to_lag": dropped} if (dropped := self._client.lag.dropped) else {}
-        report("connection closed", connection=self._client.id, peer=self._wire.peer, reason=reason, **lost)
+        lost = {"lost_to_lag": dropped} if (dropped := self.client.lag.dropped) else {}
+        report(
+            "connection closed",
+            connection=self.client.id,
+            peer=self.peer,
+            user=self.client.permissions.name or None,
+            reason=reason,
+            **lost,
+        )
         self._silence.stop()
         self._timer.cancel()
-        self._client.stop()
+        self.client.stop()
         self._regulate()
-        if self._client.has_unwritten_messages:
+        if self.client.has_unwritten_messages:
             self._timer = asyncio.get_running_loop().call_later(_WRITE_PATIENCE, self._release)
         else:
             self._release()
@@ -225,7 +269,7 @@ class Session:
             return
         self._released = True
         self._timer.cancel()
-        self._client.close()
+        self.client.close()
         # While Redis is away the requeue waits in the lane, and the socket need not wait with it.
         loop = asyncio.get_running_loop()
         self._timer = loop.call_later(2 * self._settings.redis_timeout, self._end)

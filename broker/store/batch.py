@@ -118,6 +118,7 @@ class Batch:
         return {
             "queue": self.queue(graveyard) if graveyard else False,
             "origin": escape_value(str(origin), Version.V1_2),
+            "path": origin.kind is not Kind.QUEUE and escape_value(origin.path, Version.V1_2),
             "reason": escape_value(reason, Version.V1_2),
         }
 

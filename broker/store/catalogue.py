@@ -2,9 +2,13 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from redis.exceptions import ResponseError
 
 from broker.model.destination import Destination, Kind
+from broker.model.message import now_ms
 from broker.model.pattern import Pattern
 from broker.store import envelope
 from broker.store.commit import CommitLoop
@@ -14,7 +18,19 @@ from broker.store.link import Server
 from broker.store.steps import Call, Key
 
 _PAGE = 250
-_EXITS = ("acked", "returned", "retried", "dead_lettered", "expired", "dropped")
+_EXITS = ("acked", "returned", "retried", "dead_lettered", "expired", "dropped", "moved")
+_STALE_SAMPLE_MS = 10_000
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    READY = "ready"
+    DELAYED = "delayed"
+
+
+class Found(NamedTuple):
+    envelope: Envelope
+    place: dict[str, int]  # by which the `relocate` step finds it again
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,19 +39,38 @@ class Figures:
     ready: int
     delayed: int
     consumers: int
+    oldest: int  # when the oldest ready message was sent, or 0
     meta: dict[str, int]  # docs/redis-layout.rst lists its fields
 
     def total(self, counter: str) -> int:
         return self.meta.get(counter, 0)
+
+    def rate(self, counter: str) -> float:
+        """A second, lately. See Queue:sample in queue.lua."""
+        now = now_ms()
+        if now - self.total("sampled") > _STALE_SAMPLE_MS:
+            return 0
+        recent = self.total(counter) - self.total(f"earlier:{counter}")
+        return round(1000 * recent / max(1000, now - self.total("earlier")), 2)
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.meta or self.ready)
 
     @property
     def pending(self) -> int:
         return self.total("dispatched") + self.total("unclaimed") - sum(map(self.total, _EXITS))
 
 
-def _figures(queue: Destination, ready: int, delayed: int, consumers: int, meta: list[bytes]) -> Figures:
-    fields = {name.decode(): int(value) for name, value in zip(meta[::2], meta[1::2], strict=True)}
-    return Figures(queue, ready, delayed, consumers, fields)
+def _figures(
+    queue: Destination, ready: int, delayed: int, consumers: int, oldest: int, meta: list[bytes]
+) -> Figures:
+    fields = {
+        name.decode(): int(value)
+        for name, value in zip(meta[::2], meta[1::2], strict=True)
+        if name != b"owner"
+    }
+    return Figures(queue, ready, delayed, consumers, oldest, fields)
 
 
 class Catalogue:
@@ -44,17 +79,19 @@ class Catalogue:
         self._keys = keys
         self._commits = commits
 
-    async def queues(self, prefix: str = "") -> AsyncIterator[list[Destination]]:
-        """Pages of the users' queues whose names begin with `prefix`, in order."""
+    async def queues(
+        self, prefix: str = "", after: str = "", kind: Kind = Kind.QUEUE
+    ) -> AsyncIterator[list[Destination]]:
+        """Pages of the users' queues, or streams, whose names begin with `prefix`, in order."""
+        index = self._keys.streams if kind is Kind.STREAM else self._keys.queues
         # An escape may straddle the end of the prefix, so the range is cut before any.
         start = tag_of(Destination(Kind.QUEUE, prefix)).partition("%")[0].encode()
-        after = b"[" + start
-        while tags := await self._redis.zrangebylex(
-            self._keys.queues, after, b"(" + start + b"\xff", 0, _PAGE
-        ):
+        resume = tag_of(Destination(kind, after)).encode() if after else b""
+        low = b"(" + resume if resume >= start and after else b"[" + start
+        while tags := await self._redis.zrangebylex(index, low, b"(" + start + b"\xff", 0, _PAGE):
             found = filter(None, map(queue_of, tags))
-            yield [queue for queue in found if queue.kind is Kind.QUEUE and queue.name.startswith(prefix)]
-            after = b"(" + tags[-1]
+            yield [each for each in found if each.kind is kind and each.name.startswith(prefix)]
+            low = b"(" + tags[-1]
 
     async def matching(self, pattern: Pattern) -> AsyncIterator[list[Destination]]:
         """A name with no wildcard matches itself, whether or not it is in the index."""
@@ -69,21 +106,56 @@ class Catalogue:
         await self._commits.perform(*calls)
         return [_figures(queue, *call.result) for queue, call in zip(queues, calls, strict=True)]
 
-    async def messages(self, queue: Destination) -> AsyncIterator[list[Envelope]]:
-        """Slices of what is pending and then of what is ready, up to where each list ended at the start."""
+    async def find(self, queue: Destination, state: State) -> AsyncIterator[list[Found]]:
+        """Slices of a queue's messages. A list is read up to where it ended at the start."""
         holders, lists = await self._commits.call("outline", queue=queue)
-        for holder in sorted(holders, key=lambda holder: (len(holder), holder)):
-            key = Key(self._keys.pending(queue, holder.decode()))
-            async for envelopes in self._slices(0, await self._redis.llen(key), pending=key):
-                yield envelopes
-        for rank, start, end in lists:
-            async for envelopes in self._slices(start, end, queue=queue, rank=rank):
-                yield envelopes
+        if state is State.PENDING:
+            for holder in sorted(holders, key=lambda holder: (len(holder), holder)):
+                key = Key(self._keys.pending(queue, holder.decode()))
+                async for found in self._slices(0, await self._redis.llen(key), 0, pending=key):
+                    yield found
+        elif state is State.READY:
+            for rank, start, end in lists:
+                async for found in self._slices(start, end, rank, queue=queue):
+                    yield found
+        else:
+            place = {"due": 0, "sequence": 0}
+            while members := await self._commits.call("browse_delayed", queue=queue, **place):
+                found = [
+                    Found(envelope.unpack(item), {"due": due, "sequence": n}) for due, n, item in members
+                ]
+                yield found
+                place = found[-1].place
 
-    async def _slices(self, start: int, end: int, **where: object) -> AsyncIterator[list[Envelope]]:
+    async def _slices(self, start: int, end: int, rank: int, **where: object) -> AsyncIterator[list[Found]]:
         while start < end:
-            start, items = await self._commits.call("browse", **where, **{"from": start, "to": end})
-            yield list(map(envelope.unpack, items))
+            bounds = {"from": start, "to": end, "rank": rank}
+            start, shift, first, items = await self._commits.call("browse", **where, **bounds)
+            yield [
+                Found(envelope.unpack(item), {"rank": rank, "shift": shift, "position": position})
+                for position, item in enumerate(items, first)
+            ]
+
+    async def stream(self, stream: Destination) -> tuple[int, dict[str, int | None]]:
+        """Its length, and each group's lag as Redis counts it."""
+        key = self._keys.stream(stream)
+        try:
+            groups = await self._redis.xinfo_groups(key)
+        except ResponseError:  # it has no key just now
+            return 0, {}
+        return await self._redis.xlen(key), {
+            each["name"].decode(errors="replace"): each["lag"] for each in groups
+        }
+
+    async def leases(self) -> list[str]:
+        return [lease.decode() for lease in await self._redis.hkeys(self._keys.nodes)]
+
+    async def past_totals(self) -> dict[str, int]:
+        """The counters of the queues that no longer exist."""
+        return {
+            name.decode(): int(total)
+            for name, total in (await self._redis.hgetall(self._keys.totals)).items()
+        }
 
     async def retained(self, pattern: Pattern) -> list[Envelope]:
         """The messages that the matching topics have kept, oldest first."""

@@ -6,12 +6,16 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Protocol, TypeVar
 
+import structlog
+
 from broker.model.errors import ClientError
 from broker.model.fate import CONSUME, Fate
 from broker.store.batch import OVERHEAD, Step
 from broker.store.link import REDIS_TROUBLE
 from broker.store.pending import Entry
 from broker.store.steps import Atomic, Run, Settle
+
+log = structlog.get_logger()
 
 _HEAVIEST_RUN = 2**20  # a run of sends or ACKs is cut here, so that batches can be
 _ACK_WEIGHT = 64
@@ -196,6 +200,9 @@ class Lane:
             self._fail(job.ticket, str(error))
         except REDIS_TROUBLE as trouble:
             self._fail(job.ticket, f"Redis is unavailable: {trouble}")
+        except Exception:
+            log.exception("a connection's job crashed")
+            self._fail(job.ticket, "internal error; see the broker's log")
         self._job = None
         self._host.lane_has_work(self)
 

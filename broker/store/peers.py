@@ -24,6 +24,10 @@ class Peers:
         self._numbers = itertools.count()
         self._open: dict[int, asyncio.Queue[Any]] = {}
 
+    async def ask_all(self, question: str, **arguments: object) -> list[Any]:
+        """This node's answer, and then the others'."""
+        return [await self.answerers[question](**arguments), *await self.ask_others(question, **arguments)]
+
     async def ask_others(self, question: str, **arguments: object) -> list[Any]:
         """The answers of the nodes that give one in time. Arguments and answers are JSON."""
         own, number = self._commits.lease.id, next(self._numbers)

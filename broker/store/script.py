@@ -6,7 +6,19 @@ from typing import NamedTuple
 
 # Each file may use what those before it define.
 _LIBRARIES = ("batch", "envelope", "queue", "limits", "streams", "demand", "locks", "bindings")
-_STEPS = ("publish", "holders", "claim", "choose", "settle", "streams", "tend", "names", "inspect", "leases")
+_STEPS = (
+    "publish",
+    "holders",
+    "claim",
+    "choose",
+    "settle",
+    "streams",
+    "tend",
+    "names",
+    "inspect",
+    "manage",
+    "leases",
+)
 
 
 class Script(NamedTuple):

@@ -13,6 +13,7 @@ from broker.model.errors import ClientError, StartupError
 from broker.store import envelope
 from broker.store.catalogue import Catalogue
 from broker.store.commit import CommitLoop, Dispatcher, Spawn
+from broker.store.editor import Editor
 from broker.store.janitor import Janitor
 from broker.store.keys import Keys, queue_of
 from broker.store.lease import FormatError
@@ -45,6 +46,7 @@ class Store:
         self.server = Server(url, settings.redis_timeout)
         self.commits = CommitLoop(self.server, self.keys, settings, policies, spawn)
         self.catalogue = Catalogue(self.server, self.keys, self.commits)
+        self.editor = Editor(self.commits, self.catalogue)
         self.peers = Peers(self.server, self.keys, self.commits)
         self.listener = Listener(self.server, self.keys, self.commits.lease)
         self.spawn = spawn

@@ -5,7 +5,7 @@ do
   local SIGNATURE, VERSION = '\137HOOF', 1
   local LAYOUT, FIXED_SIZE = '>c5Bc26BBI8I8I4I4I4I4', 66
   local FLAGS_AT, PRIORITY_AT, EXPIRES_AT, SIZES_AT = 33, 34, 43, 59
-  local DAMAGED, GROUPED, CLOSES_GROUP = 1, 2, 4
+  local DAMAGED, GROUPED, CLOSES_GROUP, DEAD = 1, 2, 4, 16
 
   function envelope.has_signature(item)
     return string.sub(item, 1, #SIGNATURE) == SIGNATURE
@@ -105,18 +105,19 @@ do
     return envelope.rewrite(item, m)
   end
 
-  -- `item` as it goes to a dead-letter queue. `origin` and `reason` are escaped header values.
-  function envelope.dead(item, origin, reason)
+  -- `item` as it goes to a dead-letter queue. The burial's texts are escaped header values.
+  function envelope.dead(item, burial)
     local m = envelope.fields(item)
     local added = {
-      ['original-destination'] = origin,
+      ['original-destination'] = burial.origin,
+      ['original-queue'] = burial.path or nil,
       originalExpiration = integer(m.expires),
-      dlqDeliveryFailureCause = reason,
+      dlqDeliveryFailureCause = burial.reason,
     }
     local lines = {}
     for name, value in string.gmatch(envelope.headers(item, m), '([^:\n]*):([^\n]*)\n') do
       if name == 'destination' then -- a durable subscription's copy names its topic
-        added['original-destination'], added['original-queue'] = value, origin
+        added['original-destination'] = value
       elseif not added[name] and name ~= 'original-queue' then
         lines[#lines + 1] = name .. ':' .. value .. '\n'
       end
@@ -124,7 +125,7 @@ do
     for name, value in pairs(added) do
       lines[#lines + 1] = name .. ':' .. value .. '\n'
     end
-    m.flags, m.expires, m.deliveries, m.nacks = 0, 0, 0, 0
+    m.flags, m.expires, m.deliveries, m.nacks = DEAD, 0, 0, 0
     return envelope.rewrite(item, m, table.concat(lines))
   end
 end

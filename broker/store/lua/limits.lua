@@ -77,6 +77,7 @@ end
 function Queue:append(items, first, last, expires)
   local policy, ttl, count = self.policy, self:limit('ttl'), last - first + 1
   self:enrol()
+  self:sample()
   if policy.ranked then self:rank() end
   if ttl or policy.raw or policy.max_bytes or #self:lists() > 1 then
     for i = first, last do

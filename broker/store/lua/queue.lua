@@ -38,8 +38,9 @@ end
 -- What the meta hash says of the queue's shape, read once.
 function Queue:declared()
   if not self.shape then
-    local found = read('HMGET', self.meta, 'ranked', 'max_length', 'ttl')
-    self.shape = {ranked = found[1], max_length = tonumber(found[2]), ttl = tonumber(found[3])}
+    local found = read('HMGET', self.meta, 'ranked', 'max_length', 'ttl', 'sampled')
+    self.shape = {ranked = found[1], max_length = tonumber(found[2]), ttl = tonumber(found[3]),
+      sampled = tonumber(found[4]) or 0}
   end
   return self.shape
 end
@@ -47,6 +48,21 @@ end
 function Queue:declare(field, value)
   if self:declared()[field] ~= value then write('HSET', self.meta, field, integer(value)) end
   self.shape, self.known_lists = nil, nil
+end
+
+local SAMPLE_MS = 5000
+
+-- While a queue is busy, its counters are noted now and then, and rates are measured from the note
+-- before last. Call it before counting.
+function Queue:sample()
+  local last = self:declared().sampled
+  if now - last < SAMPLE_MS then return end
+  local found = read('HMGET', self.meta, 'enqueued', 'acked', 'sampled:enqueued', 'sampled:acked')
+  local enqueued, acked, was_quiet = found[1] or 0, found[2] or 0, now - last > 2 * SAMPLE_MS
+  write('HSET', self.meta, 'sampled', integer(now), 'sampled:enqueued', enqueued, 'sampled:acked', acked,
+    'earlier', integer(was_quiet and now - SAMPLE_MS or last),
+    'earlier:enqueued', was_quiet and enqueued or found[3], 'earlier:acked', was_quiet and acked or found[4])
+  self.shape.sampled = now
 end
 
 function Queue:index()
@@ -109,7 +125,8 @@ end
 
 -- Nothing is handed out while a pending list is half requeued, or newer messages would overtake older.
 function Queue:available()
-  return (self:get('closing') or 0) == 0 and self:length() or 0
+  local closing, paused = unpack(read('HMGET', self.meta, 'closing', 'paused'))
+  return not paused and (closing or '0') == '0' and self:length() or 0
 end
 
 function Queue:shift(list)
@@ -190,6 +207,22 @@ function Queue:delay(item, time)
   self:tend_by(time)
 end
 
+local function split_delayed(member)
+  return tonumber(string.sub(member, 1, 16), 16), string.sub(member, 17)
+end
+
+-- The index in the delayed set of the first member that is not before this time and sequence number.
+function Queue:delayed_place(due, sequence)
+  local low = read('ZCOUNT', self.delayed, '-inf', '(' .. integer(due))
+  local high = read('ZCOUNT', self.delayed, '-inf', integer(due))
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    local found = split_delayed(read('ZRANGE', self.delayed, middle, middle)[1])
+    if found < sequence then low = middle + 1 else high = middle end
+  end
+  return low
+end
+
 -- Removes the items at these positions, which are in rising order.
 function Queue:remove(list, positions)
   local count = #positions
@@ -207,18 +240,19 @@ function Queue:remove(list, positions)
 end
 
 -- Disposes of an envelope that has left this queue for a `cause`, which is also the counter's name.
--- `burial` is {queue, origin, reason}; with no queue in it, the message is dropped.
+-- `burial` is {queue, origin, path, reason}; with no queue in it, the message is dropped.
 function Queue:give_up(item, cause, burial)
   if burial.queue then
     local graveyard = Queue.open(burial.queue)
-    graveyard:append({envelope.dead(item, burial.origin, burial.reason)}, 1, 1, 0)
+    graveyard:append({envelope.dead(item, burial)}, 1, 1, 0)
     graveyard:report_filled()
   end
   self:count(cause, 1)
   if batch.advise then report(cause, self.tag, envelope.fields(item).id, burial.queue and 1 or 0) end
 end
 
-local TOTALS = {'enqueued', 'dispatched', 'acked', 'returned', 'retried', 'dead_lettered', 'expired', 'dropped'}
+local TOTALS = {'enqueued', 'dispatched', 'acked', 'returned', 'retried', 'dead_lettered', 'expired', 'dropped',
+  'moved'}
 
 -- Only for a queue with no holders. Its counters, and whatever it still holds, go to the broker's totals.
 function Queue:delete()
@@ -266,4 +300,27 @@ local function read_from(key, position, count, size)
     chunk = next_chunk(chunk, #items, bytes)
   end
   return items, bytes
+end
+
+-- Takes chosen messages out of a ready list, in order, up to the first that has gone or for which
+-- `accept(item, pick)` is false. Returns how many.
+-- window: rank; shift, as it was when they were chosen; first and last, their positions then;
+--         picks, each with the message's id and position.
+function Queue:extract(window, accept)
+  local list, positions = self:list_of_rank(window.rank), {}
+  -- Removals ahead of the picks have moved them forward, and removals behind them have not.
+  local moved = self:shift(list) - window.shift
+  local from = math.max(0, window.first - moved)
+  local span = math.min(window.last - math.min(0, moved) - from + 1, 4 * SLICE_ITEMS)
+  for i, item in ipairs((read_from(list.key, from, span, 4 * SLICE_BYTES))) do
+    local pick, position = window.picks[#positions + 1], from + i - 1
+    if not pick then break end
+    if (moved ~= 0 or position >= pick.position) and envelope.identity(item) == pick.id then
+      if not accept(item, pick) then break end
+      self:weigh(item, -1)
+      positions[#positions + 1] = position
+    end
+  end
+  self:remove(list, positions)
+  return #positions
 end

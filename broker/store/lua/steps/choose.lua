@@ -52,36 +52,9 @@ local function assign_group(queue, item, holder)
   end
 end
 
--- Moves the picks of one window, in order, up to the first that is gone or no longer allowed.
-local function take_from(queue, window, takers, rewound, taken)
-  local list, picks = queue:list_of_rank(window.rank), window.picks
-  -- Removals ahead of the picks have moved them forward, and removals behind them have not.
-  local moved = queue:shift(list) - window.shift
-  local from = math.max(0, window.first - moved)
-  local span = math.min(window.last - math.min(0, moved) - from + 1, 4 * SLICE_ITEMS)
-  local positions = {}
-  for i, item in ipairs((read_from(list.key, from, span, 4 * SLICE_BYTES))) do
-    local pick = picks[#positions + 1]
-    if not pick then break end
-    if envelope.identity(item) == pick.id and (moved ~= 0 or from + i - 1 >= pick.position) then
-      local taker = takers[pick.taker]
-      local group = envelope.group(item)
-      if group and (rewound or is_another_nodes(queue, group)) then break end
-      queue:weigh(item, -1)
-      item = envelope.inspect(item) and item or envelope.wrap(item)
-      write('LPUSH', KEYS[taker.pending], item)
-      assign_group(queue, item, taker.holder)
-      positions[#positions + 1] = from + i - 1
-      table.insert(taken[pick.taker], item)
-    end
-  end
-  queue:remove(list, positions)
-  return #positions
-end
-
 -- take: move chosen messages to pending lists, if they are still there.
 -- op: queue; want; rewinds, as `peek` gave it; takers, each {holder, pending};
---     windows, each {rank, shift, first, last, picks}, where a pick is {id, position, taker}.
+--     windows, as Queue:extract takes them, with a `taker` in each pick.
 -- Returns {what demand.finish does, for each taker its envelopes, or 0 if its holder is gone}.
 
 steps.take = {check = check_queue}
@@ -94,8 +67,19 @@ function steps.take.run(op)
     taken[i] = is_open(queue, taker.holder) and {} or 0
     allowed = allowed and taken[i] ~= 0
   end
+
+  local function hand_out(item, pick)
+    local taker, group = op.takers[pick.taker], envelope.group(item)
+    if group and (rewound or is_another_nodes(queue, group)) then return false end
+    item = envelope.inspect(item) and item or envelope.wrap(item)
+    write('LPUSH', KEYS[taker.pending], item)
+    assign_group(queue, item, taker.holder)
+    table.insert(taken[pick.taker], item)
+    return true
+  end
+
   for _, window in ipairs(allowed and op.windows or {}) do
-    count = count + take_from(queue, window, op.takers, rewound, taken)
+    count = count + queue:extract(window, hand_out)
   end
   return {demand.finish(queue, turn, count), taken}
 end

@@ -2,17 +2,23 @@
 
 -- describe: a queue's figures.
 -- op: queue.
--- Returns {ready, delayed, consumers, the meta hash as a list}.
+-- Returns {ready, delayed, consumers, when the oldest ready message was sent or 0, the meta hash as a list}.
 
 steps.describe = {}
 
 function steps.describe.run(op)
   local queue, consumers = Queue.open(op.queue), 0
-  if queue:check() then return {0, 0, 0, {}} end
+  if queue:check() then return {0, 0, 0, 0, {}} end
   for _, entry in pairs(demand.entries(queue)) do
     consumers = consumers + entry.consumers
   end
-  return {queue:length(), read('ZCARD', queue.delayed), consumers, read('HGETALL', queue.meta)}
+  local length, oldest = queue:length(), math.huge
+  for _, list in ipairs(length > 0 and queue:lists() or {}) do
+    local item = read('LINDEX', list.key, -1)
+    if item and envelope.inspect(item) then oldest = math.min(oldest, envelope.fields(item).enqueued) end
+  end
+  return {length, read('ZCARD', queue.delayed), consumers, oldest < math.huge and oldest or 0,
+    read('HGETALL', queue.meta)}
 end
 
 -- outline: where a queue's messages are.
@@ -32,7 +38,7 @@ end
 
 -- browse: read a slice of a ready list, by bookmarks, or of a pending list, by positions.
 -- op: queue and rank, or pending; from; to.
--- Returns {where the next slice begins, envelopes}.
+-- Returns {where the next slice begins, the list's shift, the first one's position, envelopes}.
 
 steps.browse = {}
 
@@ -49,5 +55,23 @@ function steps.browse.run(op)
   for _, item in ipairs(items) do
     if item ~= '' or not op.pending then envelopes[#envelopes + 1] = envelope.view(item) end
   end
-  return {#items > 0 and from + #items or op.to, envelopes}
+  return {#items > 0 and from + #items or op.to, shift, from - shift, envelopes}
+end
+
+-- browse_delayed: read a slice of the delayed set, in the order in which it is due.
+-- op: queue; due and sequence, of the last one read, or 0.
+-- Returns a list of {due, sequence, envelope}.
+
+steps.browse_delayed = {check = check_queue}
+
+function steps.browse_delayed.run(op)
+  local queue, found, bytes = Queue.open(op.queue), {}, 0
+  local from = queue:delayed_place(op.due, op.sequence + 1)
+  while #found < SLICE_ITEMS / 2 and bytes < SLICE_BYTES / 4 do
+    local member, due = unpack(read('ZRANGE', queue.delayed, from + #found, from + #found, 'WITHSCORES'))
+    if not member then break end
+    local sequence, item = split_delayed(member)
+    found[#found + 1], bytes = {tonumber(due), sequence, envelope.view(item)}, bytes + #item
+  end
+  return found
 end

@@ -37,20 +37,28 @@ local function differs(old, new)
   return false
 end
 
+-- `op.user` is false if the broker has no users.
+local function check_owner(queue, op)
+  local owner = op.user and not op.admin and read('HGET', queue.meta, 'owner')
+  return owner and owner ~= op.user and 'the durable subscription belongs to another user'
+end
+
 local function starts_afresh(queue, op)
   local old = bindings.routes(queue.tag)
   return op.sole and next(old) and differs(old, op.routes)
 end
 
 -- bind: have a queue take copies of topics.
--- op: queue; routes, by topic pattern; sole, if they replace its others, emptying it if they differ.
+-- op: queue; routes, by topic pattern; sole, if they replace its others, emptying it if they differ;
+--     user and admin, for a durable subscription.
 -- Returns 1 if the queue had no routes, or was emptied.
 
 steps.bind = {}
 
-function steps.bind.check(op)
+function steps.bind.check(op, plan)
   local queue = Queue.open(op.queue)
-  return queue:check() or starts_afresh(queue, op) and read('EXISTS', queue.holders) == 1 and IN_USE
+  return queue:check() or check_owner(queue, op) or queue:check_new(plan)
+    or starts_afresh(queue, op) and read('EXISTS', queue.holders) == 1 and IN_USE
 end
 
 function steps.bind.run(op)
@@ -65,6 +73,7 @@ function steps.bind.run(op)
     routes[pattern] = route
   end
   queue:enrol()
+  if op.user then write('HSETNX', queue.meta, 'owner', op.user) end
   if differs(old, routes) then
     write('HSET', queue.meta, 'bound', 1)
     bindings.save(queue.tag, routes)
@@ -73,13 +82,13 @@ function steps.bind.run(op)
 end
 
 -- unbind: remove a queue's routes, and the queue.
--- op: queue.
+-- op: queue; user and admin.
 
 steps.unbind = {}
 
 function steps.unbind.check(op)
   local queue = Queue.open(op.queue)
-  return queue:check() or read('EXISTS', queue.holders) == 1 and IN_USE
+  return queue:check() or check_owner(queue, op) or read('EXISTS', queue.holders) == 1 and IN_USE
 end
 
 function steps.unbind.run(op)

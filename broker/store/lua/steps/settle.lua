@@ -52,6 +52,7 @@ function steps.settle.run(op)
     end
     fates[op.fate](queue, items, op)
   else
+    queue:sample()
     queue:count('acked', op.count)
   end
   if op.trim > 0 then write('LTRIM', pending, 0, -1 - op.trim) end

@@ -17,6 +17,7 @@ end
 function steps.record.run(op)
   local queue = Queue.open(op.queue)
   queue:enrol()
+  queue:sample()
   for i = op.first, op.last do
     local head = envelope.head(ARGV[i])
     write('XADD', KEYS[queue.policy.stream], '*', 'body', string.sub(ARGV[i], #head + 2), 'hb', head)

@@ -2,7 +2,7 @@
 -- It also repairs the queue's entries in the indexes. Safe to run at any time, on any node.
 -- op: queue; burial, for expired messages; see Queue:give_up.
 
-local SEQUENCE_SIZE, CHUNK = 16, 32
+local CHUNK = 32
 -- A sweep for expired messages reads the whole queue, so it paces itself and then rests.
 local SWEEP_PAUSE_MS, LEAST_REST_MS, REST_MS_PER_MESSAGE = 10, 50, 0.05
 
@@ -13,7 +13,7 @@ local function promote_delayed(queue)
   repeat
     local members = read('ZRANGE', queue.delayed, '-inf', integer(now), 'BYSCORE', 'LIMIT', #items, CHUNK)
     for _, member in ipairs(members) do
-      items[#items + 1] = string.sub(member, SEQUENCE_SIZE + 1)
+      items[#items + 1] = select(2, split_delayed(member))
       bytes = bytes + #member
     end
   until #members < CHUNK or #items >= SLICE_ITEMS or bytes >= SLICE_BYTES
@@ -84,7 +84,9 @@ end
 
 -- A stream's key outlives its entries, and is worth keeping while it has entries or groups.
 local function has_contents(queue)
-  if queue:index() ~= keys.streams then return queue:length() > 0 or queue:get('bound') or queue:get('kept') end
+  if queue:index() ~= keys.streams then
+    return queue:length() > 0 or queue:get('bound') or queue:get('kept') or queue:get('paused')
+  end
   local stream = KEYS[queue.policy.stream]
   return not wrong_type(stream, 'stream') and read('EXISTS', stream) == 1
     and (read('XLEN', stream) > 0 or #read('XINFO', 'GROUPS', stream) > 0)

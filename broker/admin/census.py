@@ -1,0 +1,148 @@
+"""What only a node knows of itself, gathered from all of them."""
+
+import heapq
+import os
+import socket
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from broker import __version__
+from broker.admin.views import ConnectionView, NodeView, SubscriptionView, TopicView
+from broker.delivery.client import Client
+from broker.delivery.hub import Hub
+from broker.delivery.subscription import Subscription
+from broker.model.destination import Destination, Kind, group_of
+from broker.model.message import now_ms
+from broker.model.pattern import Pattern
+
+_MOST_SUBSCRIPTIONS = 100
+
+
+def _view(subscription: Subscription) -> SubscriptionView:
+    options = subscription.options
+    # A temporary destination's name is all that keeps it private.
+    names = [f"/{each.kind}/" if each.kind.is_temporary else str(each) for each in options.destinations]
+    return SubscriptionView(
+        names,
+        options.ack,
+        options.prefetch,
+        options.selector_text,
+        len(subscription.unacked),
+        not subscription.active,
+    )
+
+
+def _reads(subscription: Subscription, destination: Destination) -> bool:
+    options = subscription.options
+    return any(
+        Pattern(each).matches(destination) or group_of(each, options.group) == destination
+        for each in options.destinations
+    ) or bool(options.durable and options.durable.queue == destination)
+
+
+class Census:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._started = now_ms()
+        answerers = (self._node, self._connections, self._close, self._topics)
+        hub.store.peers.answerers.update({answerer.__name__[1:]: answerer for answerer in answerers})
+
+    async def nodes(self) -> list[NodeView]:
+        answers = {each["id"]: NodeView(**each) for each in await self._hub.store.peers.ask_all("node")}
+        leases = sorted({*answers, *await self._hub.store.catalogue.leases()})
+        return [answers.get(lease) or NodeView(lease, answering=False) for lease in leases]
+
+    async def connections(
+        self, after: str, limit: int, user: str | None, of: str | None
+    ) -> list[ConnectionView]:
+        """In order of id. `user` keeps one user's, and `of` the consumers of a destination, by its path."""
+        answers = await self._hub.store.peers.ask_all(
+            "connections", after=after, limit=limit, user=user, of=of
+        )
+        found = sorted((each for answer in answers for each in answer), key=lambda each: each["id"])[:limit]
+        return [
+            ConnectionView(
+                **each | {"subscriptions": [SubscriptionView(**one) for one in each["subscriptions"]]}
+            )
+            for each in found
+        ]
+
+    async def close_connection(self, connection_id: str) -> bool:
+        return any(await self._hub.store.peers.ask_all("close", connection_id=connection_id))
+
+    async def topics(self) -> list[TopicView]:
+        topics: dict[str, TopicView] = {}
+        for answer in await self._hub.store.peers.ask_all("topics"):
+            for name, (consumers, enqueued, dispatched) in answer.items():
+                topic = topics.setdefault(name, TopicView(name))
+                topic.consumers += consumers
+                topic.enqueued += enqueued
+                topic.dispatched += dispatched
+        return [topics[name] for name in sorted(topics)]
+
+    # This node's answers
+
+    async def _node(self) -> dict[str, Any]:
+        hub = self._hub
+        return asdict(
+            NodeView(
+                id=hub.store.commits.lease.id,
+                answering=True,
+                host=socket.gethostname(),
+                pid=os.getpid(),
+                version=__version__,
+                started=self._started,
+                connections=len(hub.connections()),
+                lost_to_lag=hub.topics.dropped,
+            )
+        )
+
+    async def _connections(
+        self, after: str, limit: int, user: str | None, of: str | None
+    ) -> list[dict[str, Any]]:
+        destination = Destination.at(of) if of else None
+
+        def subscriptions(client: Client) -> list[Subscription]:
+            return [each for each in client.subscriptions if not destination or _reads(each, destination)]
+
+        wanted = (
+            client
+            for client in self._hub.connections()
+            if client.id > after and user in (None, client.permissions.name)
+            if not destination or subscriptions(client)
+        )
+        return [
+            asdict(
+                ConnectionView(
+                    id=client.id,
+                    node=self._hub.store.commits.lease.id,
+                    peer=client.peer,
+                    user=client.user,
+                    client_id=client.client_id,
+                    opened=client.opened,
+                    memory=client.memory,
+                    subscription_count=len(client.subscriptions),
+                    subscriptions=list(map(_view, subscriptions(client)[:_MOST_SUBSCRIPTIONS])),
+                )
+            )
+            for client in heapq.nsmallest(limit, wanted, key=lambda client: client.id)
+        ]
+
+    async def _close(self, connection_id: str) -> bool:
+        for client in self._hub.connections():
+            if client.id == connection_id:
+                client.expel("an operator closed the connection")
+                return True
+        return False
+
+    async def _topics(self) -> dict[str, tuple[int, int, int]]:
+        consumers = Counter(
+            destination.name
+            for client in self._hub.connections()
+            for subscription in client.subscriptions
+            for destination in subscription.options.destinations
+            if destination.kind is Kind.TOPIC
+        )
+        traffic = self._hub.topics.traffic
+        return {name: (consumers[name], *traffic.get(name, (0, 0))) for name in {*consumers, *traffic}}

@@ -1,0 +1,27 @@
+"""`hoofbeat passwd`."""
+
+import sys
+
+import click
+
+
+@click.command()
+def passwd() -> None:
+    """Print a password's hash, for password_hash in the config file.
+
+    The password is read from a prompt, or from the first line of standard input.
+    """
+    from broker.access.passwords import hash_password
+
+    if sys.stdin.isatty():
+        password = click.prompt("Password", hide_input=True, confirmation_prompt=True, err=True)
+    else:
+        try:
+            password = sys.stdin.buffer.readline().decode("utf-8-sig").rstrip("\r\n")
+        except UnicodeDecodeError:
+            raise click.ClickException("the password must be UTF-8") from None
+    if not password:
+        raise click.ClickException("the password is empty")
+    if password != password.strip(" "):
+        raise click.ClickException("the password begins or ends with a space, which CONNECT frames drop")
+    click.echo(hash_password(password))

@@ -1,0 +1,84 @@
+"""Removes and moves stored messages, a slice at a time. Each slice is atomic, so stopping loses nothing."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, NamedTuple
+
+from broker.model.destination import Destination
+from broker.model.errors import Conflict
+from broker.store.batch import Batch, Op, Step
+from broker.store.catalogue import Catalogue, Found, State
+from broker.store.commit import CommitLoop
+from broker.store.envelope import Envelope
+
+
+class Move(NamedTuple):
+    to: Destination | None  # None drops the message
+    item: bytes | None = None  # if it is to change on the way
+
+
+Decide = Callable[[Envelope], Move | None]  # None leaves the message where it is
+
+
+class _Relocate(Step):
+    def __init__(self, queue: Destination, moves: list[tuple[Found, Move]]) -> None:
+        self.count, self.refusal = 0, b""
+        self._queue = queue
+        self._moves = moves
+
+    def encode(self, batch: Batch) -> list[Op]:
+        picks = []
+        for found, move in self._moves:
+            pick: Op = {"id": found.envelope.id.decode(errors="replace"), **found.place}
+            if move.to:
+                pick["to"] = batch.queue(move.to)
+            if move.item:  # it takes the original's room, so a full Redis need not refuse it
+                pick["item"] = batch.payloads([move.item], stored=False)["first"]
+            picks.append(pick)
+        op: Op = {"op": "relocate", "queue": batch.queue(self._queue)}
+        if "due" in picks[0]:
+            return [op | {"delayed": picks}]
+        first, last = picks[0], picks[-1]
+        bounds = {
+            "rank": first["rank"],
+            "shift": first["shift"],
+            "first": first["position"],
+            "last": last["position"],
+        }
+        return [op | {"window": {**bounds, "picks": picks}}]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        self.count, self.refusal = results[0]
+
+
+class Editor:
+    """Each generator yields how many messages a slice dealt with. Pending messages are left alone."""
+
+    def __init__(self, commits: CommitLoop, catalogue: Catalogue) -> None:
+        self._commits = commits
+        self._catalogue = catalogue
+
+    async def purge(self, queue: Destination) -> AsyncIterator[int]:
+        """What is sent meanwhile stays."""
+        (figures,) = await self._catalogue.figures([queue])
+        _, lists = await self._commits.call("outline", queue=queue)
+        for rank, _, end in lists:
+            while dropped := await self._commits.call("purge", queue=queue, rank=rank, to=end):
+                yield dropped
+        left = figures.delayed
+        while left > 0 and (dropped := await self._commits.call("purge", queue=queue, most=left)):
+            left -= dropped
+            yield dropped
+
+    async def relocate(
+        self, queue: Destination, states: Sequence[State], decide: Decide
+    ) -> AsyncIterator[int]:
+        for state in states:
+            async for page in self._catalogue.find(queue, state):
+                moves = [(found, move) for found in page if (move := decide(found.envelope))]
+                while moves:
+                    await self._commits.perform(step := _Relocate(queue, moves))
+                    yield step.count
+                    if step.refusal:
+                        raise Conflict(step.refusal.decode(errors="replace"))
+                    # A slice ends at a message that has gone meanwhile.
+                    moves = moves[step.count + 1 :] if state is State.READY else []
