@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from broker.delivery.rota import Tap, Tier
 from broker.model.message import GROUP_HEADER, Flag
 from broker.store import envelope
-from broker.store.claims import Peeked, Pick, Window
+from broker.store.claims import Items, Peeked, Pick, Window
 
 _NARROWEST, _WIDEST = 16, 1024  # messages in a window
 _TIME_SLICE = 0.01  # seconds; a selector can be slow, and other clients are waiting
@@ -32,6 +32,7 @@ class Choice:
     counts: defaultdict[Tap, int] = field(default_factory=lambda: defaultdict(int))
     sizes: defaultdict[Tap, int] = field(default_factory=lambda: defaultdict(int))
     earlier: dict[Tap, Bookmarks] = field(default_factory=dict)  # to go back to if the picks are gone
+    closers: dict[str, bytes] = field(default_factory=dict)  # by group, the id of a pick that ends it
     withheld: bool = False
     out_of_time: bool = False
     examined: int = 0
@@ -98,6 +99,16 @@ class Chooser:
                 self._bookmarks[tap] = bookmarks
             self.behind[tap] = None
 
+    def close_groups(self, choice: Choice, portions: list[Items]) -> None:
+        """Only once their last messages are taken: a pick that fails must be made for the same owner."""
+        if choice.closers:
+            taken = {
+                envelope.unpack(item).id for items in portions if isinstance(items, list) for item in items
+            }
+            for group, closer in choice.closers.items():
+                if closer in taken:
+                    self._owners.pop(group, None)
+
     def _has_reached(self, tap: Tap, bookmarks: Bookmarks) -> bool:
         own = self._bookmarks[tap]
         return all(own.get(rank, -math.inf) >= bookmark for rank, bookmark in bookmarks.items())
@@ -136,7 +147,10 @@ class Chooser:
                         self._advance(tap, window, position)
                         continue
                 if group:
-                    self._assign(group, None if message.flags & Flag.CLOSES_GROUP else tap)
+                    self._assign(group, tap)
+                    choice.closers.pop(group, None)
+                    if message.flags & Flag.CLOSES_GROUP:
+                        choice.closers[group] = message.id
                 if choice.add(tap, window, position, message):
                     tier.move_to_end(tap)
                 else:
@@ -144,10 +158,9 @@ class Chooser:
                     self._advance(tap, window, position + 1)
                 return
 
-    def _assign(self, group: str, owner: Tap | None) -> None:
-        self._owners.pop(group, None)
-        if owner:
-            self._owners[group] = owner
+    def _assign(self, group: str, owner: Tap) -> None:
+        self._owners[group] = owner
+        self._owners.move_to_end(group)
         if len(self._owners) > _MOST_GROUPS:
             self._owners.popitem(last=False)
             self._bookmarks.clear()

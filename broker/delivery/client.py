@@ -165,6 +165,9 @@ class Client:
         if (durable := options.durable) and not durable.shared:
             if durable in self._durables:
                 raise ClientError("the durable subscription is already in use on this connection")
+            for earlier in list(self._deliveries.unwritten):
+                if earlier.options.durable == durable and not earlier.options.collects_as(options):
+                    self._deliveries.write_off(earlier)
             self._durables.add(durable)
             subscription.on_stop.append(partial(self._durables.remove, durable))
         self.subscriptions.add(subscription)
@@ -184,6 +187,7 @@ class Client:
     def remove_durable(self, durable: Durable) -> None:
         for subscription in [each for each in self.subscriptions if each.options.durable == durable]:
             self.unsubscribe(subscription)
+            self._deliveries.write_off(subscription)
         self._sources.remove_durable(durable)
 
     def _wind_up(self, subscription: Subscription) -> None:

@@ -99,10 +99,19 @@ class Deliveries:
         """Everything delivered so far has gone to the socket."""
         subscriptions, self.unwritten = self.unwritten, set()
         for subscription in subscriptions:
-            for delivery in subscription.let_go_of_all():
-                self._lane.settle(delivery, CONSUME, promised=False)
-            if not subscription.active:
-                self._wind_up(subscription)
+            self._consume_all(subscription)
+
+    def write_off(self, subscription: Subscription) -> None:
+        """Its queue is about to be discarded, which must not depend on the socket's pace."""
+        if subscription in self.unwritten:
+            self.unwritten.remove(subscription)
+            self._consume_all(subscription)
+
+    def _consume_all(self, subscription: Subscription) -> None:
+        for delivery in subscription.let_go_of_all():
+            self._lane.settle(delivery, CONSUME, promised=False)
+        if not subscription.active:
+            self._wind_up(subscription)
 
     # Timing out
 

@@ -183,6 +183,7 @@ class Feed:
         return steps
 
     def _on_taken(self, choice: Choice, standing: Standing, portions: list[Items]) -> None:
+        self._chooser.close_groups(choice, portions)
         self.rota.hand_out(list(choice.takers), portions)
         if sum(len(items) for items in portions if isinstance(items, list)) < len(choice.picks):
             self._chooser.undo(choice)

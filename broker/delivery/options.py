@@ -66,6 +66,14 @@ class SubscriptionOptions:
         """Roughly the memory that a subscription takes. A selector's closures far outweigh its text."""
         return 2048 * len(self.destinations) + 128 * len(self.selector_text)
 
+    def collects_as(self, other: "SubscriptionOptions") -> bool:
+        """If not, a durable subscription that goes from one to the other starts afresh."""
+        return (
+            set(self.destinations) == set(other.destinations)
+            and self.selector_text == other.selector_text
+            and self.no_local == other.no_local
+        )
+
     def adjust(self, rule: RetryRule) -> RetryRule:
         """A queue's rule, with this subscriber's overrides."""
         if self.redelivery_delay_ms is not None:

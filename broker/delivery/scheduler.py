@@ -7,6 +7,7 @@ it, sends its copy and schedules its next turn. So a job fires once, however man
 
 import asyncio
 import json
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import tzinfo
@@ -58,6 +59,8 @@ class Scheduler:
         self._client: Client | None = None
         self._restart: asyncio.TimerHandle | None = None
         self._last_trouble = ""
+        self._fired: deque[tuple[int, bytes]] = deque(maxlen=4 * _PREFETCH)  # recent tickets, and jobs' ids
+        self._refused: set[bytes] = set()  # jobs to put back for a while, so that others get past them
 
     # Scheduling
 
@@ -92,7 +95,9 @@ class Scheduler:
 
     def start(self) -> None:
         self._client = self._host.admit(self)
-        self._client.subscribe(SubscriptionOptions((JOBS,), AckMode.INDIVIDUAL, _PREFETCH), self)
+        self._fired.clear()
+        options = SubscriptionOptions((JOBS,), AckMode.INDIVIDUAL, _PREFETCH, max_redeliveries=-1)
+        self._client.subscribe(options, self)
 
     def stop(self) -> Client | None:
         """Returns the client whose lane may still be busy."""
@@ -107,6 +112,12 @@ class Scheduler:
         if not (client := self._client):
             return
         for stored, token in zip(envelopes, tokens, strict=True):
+            if stored.id in self._refused:
+                self._refused.remove(stored.id)
+                client.nack(client.find(token, None), None, requeue=True)
+                continue
+            client.lane.ticket += 1
+            self._fired.append((client.lane.ticket, stored.id))
             try:
                 sends = self._firing(stored)
             except (ValueError, KeyError, TypeError, ClientError):
@@ -152,6 +163,7 @@ class Scheduler:
 
     def fail(self, reason: str, ticket: int | None = None) -> None:
         if self.stop():
+            self._refused.update(job for fired, job in self._fired if fired == ticket)
             if reason != self._last_trouble:
                 log.warning("scheduled messages are held up", cause=reason)
             self._last_trouble = reason

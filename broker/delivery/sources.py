@@ -150,9 +150,11 @@ class Sources:
         self._in_turn(subscription, tap.resume)
 
     async def _retained(self, patterns: list[Destination]) -> list[tuple[Destination, Envelope]]:
-        return [
-            (pattern, message)
+        """Each once, however many patterns match its topic."""
+        kept = {
+            message.item: (pattern, message)
             for pattern in patterns
             if pattern.kind is Kind.TOPIC
             for message in await self.store.catalogue.retained(Pattern(pattern))
-        ]
+        }
+        return list(kept.values())

@@ -12,6 +12,8 @@ class Percentage(int):
 
 
 _TAGS = {str: "string", int: "long", float: "double", Percentage: "int"}
+# A destination's name may hold these, and XML may not.
+_NOT_IN_XML = str.maketrans("\ufffe\uffff", "\ufffd\ufffd")
 
 
 def to_xml(entries: Mapping[str, str | int | float]) -> bytes:
@@ -19,7 +21,7 @@ def to_xml(entries: Mapping[str, str | int | float]) -> bytes:
     for key, value in entries.items():
         entry = ElementTree.SubElement(root, "entry")
         ElementTree.SubElement(entry, "string").text = key
-        ElementTree.SubElement(entry, _TAGS[type(value)]).text = str(value)
+        ElementTree.SubElement(entry, _TAGS[type(value)]).text = str(value).translate(_NOT_IN_XML)
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode").encode()
 

@@ -32,5 +32,5 @@ def next_cron_time(cron: str, after_ms: int, zone: tzinfo = UTC) -> int:
         return round(next(CronSim(cron, datetime.fromtimestamp(after_ms / 1000, zone))).timestamp() * 1000)
     except (CronSimError, ValueError) as error:
         raise ClientError(f"{quoted(cron)} is not a cron entry: {str(error).lower()}") from None
-    except StopIteration:
+    except (StopIteration, OverflowError):
         raise ClientError(f"the cron entry {quoted(cron)} never comes due") from None
