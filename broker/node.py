@@ -79,7 +79,7 @@ class Node:
             stack.push_async_callback(private.stop)
             url = await private.start()
 
-        policies = Policies(settings.queues)
+        policies = Policies(settings.queues, settings.archive)
         store = Store(url, settings, policies, self._spawn)
         stack.push_async_callback(store.server.close)
         await store.connect()

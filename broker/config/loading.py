@@ -15,7 +15,7 @@ from broker.model.errors import StartupError, quoted
 ENV_PREFIX = "HOOFBEAT_"
 # Variables that the command line reads for itself.
 _NOT_SETTINGS = frozenset({"HOOFBEAT_CONFIG", "HOOFBEAT_LOGIN", "HOOFBEAT_PASSCODE", "HOOFBEAT_URL"})
-_SECRETS = frozenset({"redis", "users"})
+_SECRETS = frozenset({"redis", "url", "users"})
 
 
 def load_settings(file: Path | None, environment: Mapping[str, str], flags: Mapping[str, object]) -> Settings:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from broker.config.archive import ArchiveTable
 from broker.config.table import AnyCase, Table
 from broker.model.destination import Destination, Kind, stream_and_group
 from broker.model.pattern import THE_REST, GlobPattern
@@ -95,6 +96,7 @@ class Policy:
     expire_after_ms: int
     max_lag: int
     drops_when_lagging: bool
+    archive: ArchiveTable | None  # if what is sent here is archived
 
     @property
     def shapes_storage(self) -> bool:
@@ -102,7 +104,9 @@ class Policy:
 
 
 class Policies:
-    def __init__(self, tables: tuple[PolicyTable, ...]) -> None:
+    def __init__(self, tables: tuple[PolicyTable, ...], archive: ArchiveTable | None = None) -> None:
+        self._archive = archive
+        self._archived = [GlobPattern.parse(text) for text in archive.match] if archive else []
         self._topics: dict[Destination, Destination] = {}
         self.of = lru_cache(maxsize=4096)(self._resolve)
         self._merged = lru_cache(maxsize=256)(self._merge)
@@ -159,6 +163,7 @@ class Policies:
             max_message_size=table.max_message_size or 0,
             ttl_ms=round(table.message_ttl * 1000),
             expire_after_ms=round(table.expire_after * 1000),
+            archive=self._archive if any(each.matches(destination) for each in self._archived) else None,
             max_lag=table.max_lag,
             drops_when_lagging=table.on_lag == "drop-oldest",
         )

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from broker import __version__
+from broker.config.archive import ArchiveTable
 from broker.config.policy import PolicyTable
 from broker.config.table import AnyCase, CommaSeparated, Table
 from broker.config.users import UserTable
@@ -22,7 +23,7 @@ from broker.model.units import Count, Duration, Size
 
 MOST_PREFETCH = 32_767  # ActiveMQ's limit
 
-_REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
+_REDIS_SCHEMES = ("redis://", "rediss://", "unix://", "redis+sentinel://", "rediss+sentinel://")
 _Port = Annotated[Count, Field(le=65535)]
 _Positive = Field(gt=0)
 
@@ -40,6 +41,8 @@ class Settings(Table):
     tls_cert: Path | None = None
     tls_key: Path | None = None  # if it is not in the certificate's file
     tls_client_ca: Path | None = None  # if set, clients must show a certificate that it signed
+    workers: Annotated[Count, Field(ge=1, le=256)] = 1
+    shutdown_notice: Duration = 0
     allow_anonymous: bool = False
     users: tuple[UserTable, ...] = ()
     broker_name: str = Field("localhost", pattern=r"^[\w.-]+$")
@@ -49,6 +52,7 @@ class Settings(Table):
     redis: SecretStr | None = None  # secret, because the URL may hold a password
     namespace: str = Field("hb", pattern=r"^[A-Za-z0-9_.:-]+$")
     redis_timeout: Annotated[Duration, _Positive] = 10
+    wait_replicas: Count = 0
     lease: Annotated[Duration, Field(ge=1)] = 5
 
     # The private Redis, which runs when `redis` is not set
@@ -65,6 +69,7 @@ class Settings(Table):
     dedupe_window: Annotated[Duration, _Positive] = 600
     max_queues: Annotated[Count, _Positive] = 1_000_000
     queues: tuple[PolicyTable, ...] = ()
+    archive: ArchiveTable | None = None
 
     # Limits on connections
     max_connections: Annotated[Count, _Positive] = 50_000
@@ -115,6 +120,12 @@ class Settings(Table):
         if url and not url.startswith(_REDIS_SCHEMES):
             raise ValueError(f"the URL must start with one of {', '.join(_REDIS_SCHEMES)}")
         return SecretStr(url) if url else None
+
+    @model_validator(mode="after")
+    def _check_replicas(self) -> Self:
+        if self.wait_replicas and not self.redis:
+            raise ValueError("wait_replicas needs redis to be set, since the private Redis has no replicas")
+        return self
 
     @model_validator(mode="after")
     def _check_ports(self) -> Self:

@@ -1,9 +1,25 @@
 """What the tables of the config file have in common."""
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+from broker.model.pattern import THE_REST, GlobPattern
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 CommaSeparated = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+
+
+def _check_patterns(texts: tuple[str, ...]) -> tuple[str, ...]:
+    """`>` alone is every queue, topic and stream."""
+    everything = tuple(f"/{kind}/{THE_REST}" for kind in ("queue", "topic", "stream"))
+    patterns = tuple(each for text in texts for each in (everything if text == THE_REST else (text,)))
+    for pattern in patterns:
+        GlobPattern.parse(pattern)
+    return patterns
+
+
+Patterns = Annotated[tuple[str, ...], CommaSeparated, AfterValidator(_check_patterns)]
 
 
 class Table(BaseModel):

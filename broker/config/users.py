@@ -1,33 +1,19 @@
 """The `[[users]]` tables."""
 
 import re
-from typing import Annotated
 
-from pydantic import AfterValidator, Field, SecretStr, field_validator
+from pydantic import Field, SecretStr, field_validator
 
-from broker.config.table import CommaSeparated, Table
-from broker.model.pattern import THE_REST, GlobPattern
+from broker.config.table import Patterns, Table
 
 _ARGON2 = re.compile(r"\$argon2(?:id|i|d)\$v=\d+\$m=\d+,t=\d+,p=\d+\$[A-Za-z0-9+/]{11,}\$[A-Za-z0-9+/]{6,}")
-
-
-def _check_patterns(texts: tuple[str, ...]) -> tuple[str, ...]:
-    """`>` alone is every queue, topic and stream."""
-    everything = tuple(f"/{kind}/{THE_REST}" for kind in ("queue", "topic", "stream"))
-    patterns = tuple(each for text in texts for each in (everything if text == THE_REST else (text,)))
-    for pattern in patterns:
-        GlobPattern.parse(pattern)
-    return patterns
-
-
-_Patterns = Annotated[tuple[str, ...], CommaSeparated, AfterValidator(_check_patterns)]
 
 
 class UserTable(Table):
     name: str = Field(pattern=r"^[^:\x00-\x1f]+$", max_length=256)  # HTTP cannot carry a colon in it
     password_hash: SecretStr
-    read: _Patterns = ()
-    write: _Patterns = ()
+    read: Patterns = ()
+    write: Patterns = ()
     admin: bool = False
 
     @field_validator("password_hash")

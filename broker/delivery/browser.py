@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 
+from broker.delivery.crashes import confined
 from broker.delivery.outlet import Outlet
 from broker.delivery.subscription import Subscription
 from broker.model.destination import Destination
@@ -24,7 +25,8 @@ async def browse(subscription: Subscription, catalogue: Catalogue, outlet: Outle
             if not subscription.active:
                 return
             shown = [message for message in envelopes if _is_wanted(subscription, message)][:left]
-            subscription.sink.deliver(queue, shown, [] if subscription.auto else [_TOKEN] * len(shown))
+            with confined(outlet.fail):
+                subscription.sink.deliver(queue, shown, [] if subscription.auto else [_TOKEN] * len(shown))
             outlet.flush()
             if left is not None and (left := left - len(shown)) == 0:
                 break
@@ -49,7 +51,8 @@ async def _slices(
 def _is_wanted(subscription: Subscription, message: Envelope) -> bool:
     selector = subscription.selector
     return (
-        message.enqueued >= subscription.options.since
+        message.is_sound()
+        and message.enqueued >= subscription.options.since
         and not message.has_expired()
         and (not selector or selector(message.all_headers()))
     )

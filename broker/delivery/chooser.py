@@ -25,7 +25,7 @@ Bookmarks = dict[int, int]  # by rank
 class Choice:
     """The picks from one look, and the state needed to make them."""
 
-    share: float  # how many more this node may take for taps with no selector
+    share: float  # how many more this node may take before it is another node's turn
     deadline: float
     picks: list[Pick] = field(default_factory=list)
     takers: dict[Tap, int] = field(default_factory=dict)  # with its number in the picks
@@ -46,7 +46,8 @@ class Choice:
 
 
 class Chooser:
-    def __init__(self) -> None:
+    def __init__(self, fussy: set[Tap]) -> None:
+        self._fussy = fussy
         self.rewinds = -1
         self.width = _NARROWEST
         self.behind: OrderedDict[Tap, None] = OrderedDict()  # taps that may not have seen everything
@@ -136,9 +137,14 @@ class Chooser:
         for tier in looking:
             for tap in [owner] if owner else list(tier):
                 selector = tap.subscription.selector
-                if tap not in tier or (selector and not selector(headers)):
+                if tap not in tier:
                     continue
-                if not (selector or owner):
+                if selector and not selector(headers):
+                    self._fussy.add(tap)
+                    continue
+                takes_turns = not (owner or tap in self._fussy)
+                self._fussy.discard(tap)
+                if takes_turns:
                     choice.share -= 1
                     if choice.share < 0:  # it is another node's turn
                         choice.withheld = True

@@ -30,7 +30,7 @@ class Feed:
         self._reserved: list[tuple[Subscription, int]] = []  # credit that the batch in flight may use
         # For selectors and groups.
         self._has_groups = False
-        self._chooser = Chooser()
+        self._chooser = Chooser(self.rota.fussy)
         self._choice: Choice | None = None  # made, and not yet taken
         self._look_is_void = False
         # For sharing with other nodes.

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
+from broker.delivery.crashes import confined
 from broker.delivery.subscription import Subscription
 from broker.model.destination import Destination
 from broker.model.errors import ClientError
@@ -40,7 +41,8 @@ class Reader:
                 if wanted := subscription.active and list(
                     filter(self._is_wanted, map(envelope.unpack, items))
                 ):
-                    self._deliver(wanted)
+                    with confined(self._fail):
+                        self._deliver(wanted)
                 if not more:
                     await self.stirred.wait()
                 await subscription.wait_for_credit()

@@ -35,6 +35,8 @@ class Rota:
     def __init__(self, on_hungry: Callable[[], None]) -> None:
         self.taps: set[Tap] = set()
         self.selective = 0  # how many have selectors
+        # Those whose selector turned down the last message it saw. Other nodes leave nothing for them.
+        self.fussy: set[Tap] = set()
         self._on_hungry = on_hungry
         self._tiers: dict[int, Tier] = {}
         self._exclusive: dict[Tap, None] = {}  # oldest first
@@ -52,6 +54,8 @@ class Rota:
             self.taps.remove(tap)
             self.selective -= tap.subscription.selector is not None
             self._exclusive.pop(tap, None)
+            self.fussy.discard(tap)
+            tap.subscription.starved.pop(tap, None)
             self._withdraw(tap)
 
     def tiers(self) -> list[Tier]:
@@ -64,8 +68,7 @@ class Rota:
     def want(self) -> Want:
         exclusive = next(iter(self._exclusive)).subscription.number if self._exclusive else 0
         for tier in self.tiers():
-            # Another node cannot know what a selector will take, so it leaves nothing for one.
-            weight = sum(not tap.subscription.selector for tap in tier) if self.selective else len(tier)
+            weight = len(tier) - sum(tap in tier for tap in self.fussy)
             if weight:
                 return Want(weight, next(iter(tier)).subscription.options.priority, exclusive)
         return Want(exclusive=exclusive)
@@ -74,7 +77,7 @@ class Rota:
         if tap.credit or not self._is_hungry(tap):
             return False
         self._withdraw(tap)
-        tap.subscription.starved.append(partial(self._offer, tap))
+        tap.subscription.starved[tap] = partial(self._offer, tap)
         return True
 
     def hand_out(self, taps: list[Tap], portions: list[Items]) -> int:

@@ -50,7 +50,7 @@ class Subscription:
         self.unacked_size = 0
         self.in_transactions = 0  # deliveries whose ACK or NACK awaits a COMMIT; they use no credit
         self.unwanted: list[Delivery] = []  # to go back to their queue, now that it has stopped
-        self.starved: list[Callable[[], None]] = []  # each is called once, when there is credit again
+        self.starved: dict[object, Callable[[], None]] = {}  # each is called once, when credit returns
         self._outlet = outlet
         self._window = _AUTO_WINDOW if self.auto else options.prefetch
         self._window_size = min(_AUTO_WINDOW_SIZE, prefetch_size) if self.auto else prefetch_size
@@ -116,15 +116,15 @@ class Subscription:
 
     def wake(self) -> None:
         if self.starved and self.credit:
-            starved, self.starved = self.starved, []
-            for resume in starved:
+            starved, self.starved = self.starved, {}
+            for resume in starved.values():
                 resume()
 
     async def wait_for_credit(self) -> None:
         """Or until it stops."""
         while self.active and not self.credit:
             resumed = asyncio.Event()
-            self.starved.append(resumed.set)
+            self.starved[resumed] = resumed.set
             self.on_stop.append(resumed.set)
             await resumed.wait()
             if self.active:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from broker.delivery.crashes import confined
 from broker.delivery.feeds import Feeds
 from broker.delivery.subscription import Subscription
 from broker.model.destination import Destination
@@ -49,7 +50,8 @@ class QueueTap:
         self.used = True
         if self.appetite:
             self.appetite = max(_LEAST_APPETITE, 2 * len(items))
-        self.on_items(self.subscription, self.holder.pending, items)
+        with confined(self.fail):
+            self.on_items(self.subscription, self.holder.pending, items)
 
     def fail(self, reason: str) -> None:
         self.subscription.stop()

@@ -1,13 +1,15 @@
 """Plain topics: fan-out to this node's subscribers. Nothing here is stored."""
 
 import itertools
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import structlog
 
 from broker.config import Policies
+from broker.delivery.crashes import confined
 from broker.delivery.outlet import Shared
 from broker.delivery.subscription import Subscription
 from broker.model.destination import Destination, Kind
@@ -34,6 +36,19 @@ class Lag:
     dropped: int = 0
 
 
+class _Limit(NamedTuple):
+    size: int
+    drops: bool  # or else closes the connection
+
+
+@dataclass(slots=True)
+class _Backlog:
+    """What waits for one subscription under one limit."""
+
+    messages: deque[tuple[int, Destination, Envelope]] = field(default_factory=deque)  # with a rising number
+    size: int = 0
+
+
 class TopicTap:
     """One subscription's place among the topics."""
 
@@ -49,66 +64,90 @@ class TopicTap:
         self.lag = lag
         self._ignored_origin = connection if subscription.options.no_local else None
         self._deliver = deliver
-        self._backlog: deque[tuple[Destination, Envelope]] = deque()
+        self._backlogs: defaultdict[_Limit, _Backlog] = defaultdict(_Backlog)
+        self._numbers = itertools.count()
         self._waiting = True  # for `resume`, which is called at the start and when credit returns
 
-    def offer(self, topic: Destination, run: Shared, origin: str) -> None:
+    def offer(self, topic: Destination, run: Shared, origin: str, limit: _Limit) -> int:
+        """Returns how many messages it dropped to stay within the limit."""
         subscription = self.subscription
         if origin == self._ignored_origin or not subscription.active:
-            return
+            return 0
         envelopes: list[Envelope] = run
         if selector := subscription.selector:
             envelopes = list(itertools.compress(run, map(selector, run.headers)))
         if not envelopes:
-            return
+            return 0
         if subscription.auto and not self._waiting and subscription.credit:
             self._deliver(subscription, topic, envelopes)
-            return
-        self._backlog.extend((topic, message) for message in envelopes)
-        self.lag.size += sum(map(_size, envelopes))
+            return 0
+        backlog = self._backlogs[limit]
+        backlog.messages.extend(zip(self._numbers, itertools.repeat(topic), envelopes))
+        self._resize(backlog, sum(map(_size, envelopes)))
         if not self._waiting:
             self.resume()
+        self.lag.on_growth()
+        return self._enforce(backlog, topic, limit)
+
+    def _enforce(self, backlog: _Backlog, topic: Destination, limit: _Limit) -> int:
+        if backlog.size > limit.size and not limit.drops:
+            self.lag.fail(
+                f"the connection is too slow: over {limit.size} bytes of messages for "
+                f"{quoted(str(topic))} wait for it (max_lag)"
+            )
+            return 0
+        before = len(backlog.messages)
+        while backlog.size > limit.size:
+            self._pop(backlog)
+        dropped = before - len(backlog.messages)
+        if dropped and not self.lag.dropped:
+            log.warning("a lagging subscriber is losing its oldest messages", topic=str(topic))
+        self.lag.dropped += dropped
+        return dropped
 
     def put_first(self, history: list[tuple[Destination, Envelope]]) -> None:
         """Messages from before the subscription began."""
-        selector, live = self.subscription.selector, {message.id for _, message in self._backlog}
-        for topic, message in reversed(history):
+        live = {message.id for backlog in self._backlogs.values() for *_, message in backlog.messages}
+        selector, backlog = self.subscription.selector, self._backlogs[_Limit(0, False)]
+        for topic, message in history:
             if message.id not in live and (not selector or selector(message.all_headers())):
-                self._backlog.appendleft((topic, message))
-                self.lag.size += _size(message)
+                backlog.messages.append((-1, topic, message))
+                self._resize(backlog, _size(message))
+
+    def _oldest(self) -> _Backlog | None:
+        waiting = (backlog for backlog in self._backlogs.values() if backlog.messages)
+        return min(waiting, key=lambda backlog: backlog.messages[0][0], default=None)
 
     def resume(self) -> None:
-        subscription, backlog = self.subscription, self._backlog
-        while backlog and (credit := subscription.credit):
-            topic, envelopes = backlog[0][0], list[Envelope]()
+        subscription = self.subscription
+        while (backlog := self._oldest()) and (credit := subscription.credit):
+            messages, envelopes = backlog.messages, list[Envelope]()
+            topic, count = messages[0][1], min(credit, _MOST_AT_ONCE)
             room = min(subscription.credit_size, _MOST_BYTES_AT_ONCE)
-            while (
-                backlog
-                and backlog[0][0] == topic
-                and room > 0
-                and len(envelopes) < min(credit, _MOST_AT_ONCE)
-            ):
-                message = self._pop()
+            while messages and messages[0][1] == topic and room > 0 and len(envelopes) < count:
+                message = self._pop(backlog)
                 if not message.has_expired():
                     envelopes.append(message)
                     room -= len(message.item)
             if envelopes:
                 self._deliver(subscription, topic, envelopes)
-        self._waiting = bool(backlog)
-        if backlog:
-            subscription.starved.append(self.resume)
+        self._waiting = backlog is not None
+        if self._waiting:
+            subscription.starved[self] = self.resume
 
-    def shed(self, limit: int) -> int:
-        """Drop the oldest until the connection's lag is within the limit. Returns how many."""
-        before = len(self._backlog)
-        while self._backlog and self.lag.size > limit:
-            self._pop()
-        return before - len(self._backlog)
+    def clear(self) -> None:
+        for backlog in self._backlogs.values():
+            backlog.messages.clear()
+            self._resize(backlog, -backlog.size)
 
-    def _pop(self) -> Envelope:
-        _, message = self._backlog.popleft()
-        self.lag.size -= _size(message)
+    def _pop(self, backlog: _Backlog) -> Envelope:
+        *_, message = backlog.messages.popleft()
+        self._resize(backlog, -_size(message))
         return message
+
+    def _resize(self, backlog: _Backlog, change: int) -> None:
+        backlog.size += change
+        self.lag.size += change
 
 
 def _size(message: Envelope) -> int:
@@ -131,7 +170,7 @@ class Topics:
     def remove(self, tap: TopicTap, patterns: list[Destination]) -> None:
         for pattern in patterns:
             self._index.discard(pattern, tap)
-        tap.shed(-1)
+        tap.clear()
 
     def published(self, topic: Destination, items: list[bytes], origin: str) -> None:
         """By a connection of this node."""
@@ -158,26 +197,10 @@ class Topics:
         run = Shared(message for message in envelopes if not (message.expires and message.has_expired()))
         policy = self._policies.of(topic)
         self._count(topic, 0, len(run) * len(taps))
+        limit = _Limit(policy.max_lag, policy.drops_when_lagging)
         for tap in taps:
-            tap.offer(topic, run, origin)
-            if tap.lag.size:
-                tap.lag.on_growth()
-            if tap.lag.size <= policy.max_lag:
-                continue
-            if policy.drops_when_lagging:
-                self._shed(tap, topic, policy.max_lag)
-            else:
-                tap.lag.fail(
-                    f"the connection is too slow: over {policy.max_lag} bytes of messages for "
-                    f"{quoted(str(topic))} wait for it (max_lag)"
-                )
-
-    def _shed(self, tap: TopicTap, topic: Destination, limit: int) -> None:
-        if not tap.lag.dropped:
-            log.warning("a lagging subscriber is losing its oldest messages", topic=str(topic))
-        dropped = tap.shed(limit)
-        tap.lag.dropped += dropped
-        self.dropped += dropped
+            with confined(tap.lag.fail):
+                self.dropped += tap.offer(topic, run, origin, limit)
 
     def _count(self, topic: Destination, enqueued: int, dispatched: int) -> None:
         if topic.kind is Kind.TOPIC:

@@ -61,6 +61,9 @@ class Destination(NamedTuple):
         return Destination(Kind(kind), name)
 
 
+ARCHIVE_FEED = Destination(Kind.SYSTEM, "archive")
+
+
 def queue_named(name: str) -> Destination:
     return Destination(Kind.STATISTICS if name.startswith(STATISTICS_PREFIX) else Kind.QUEUE, name)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from broker.config import Policies
-from broker.model.destination import Destination, Kind, stream_and_group
+from broker.model.destination import ARCHIVE_FEED, Destination, Kind, stream_and_group
 from broker.store.keys import Keys
 from broker.store.link import Argument
 from frames import Version, escape_value
@@ -121,6 +121,15 @@ class Batch:
             "path": origin.kind is not Kind.QUEUE and escape_value(origin.path, Version.V1_2),
             "reason": escape_value(reason, Version.V1_2),
         }
+
+    def archive(self, destination: Destination) -> Op:
+        """What an op that sends to this destination adds, if it is archived. See archive.lua."""
+        if not (table := self.policies.of(destination).archive):
+            return {}
+        self.grows |= not self.full
+        label = escape_value(str(destination), Version.V1_2)
+        terms = {"most": table.max_backlog, "drops": table.overflow == "drop"}
+        return {"archive": {"queue": self.queue(ARCHIVE_FEED), "destination": label, **terms}}
 
     def payloads(self, items: list[bytes], *, stored: bool = True) -> Op:
         """Add items, and return the places in ARGV of the first and last."""

@@ -92,7 +92,7 @@ class Publish(Run):
 def publish_op(batch: Batch, queue: Destination, payloads: Op, expires: int) -> Op:
     batch.fed.add(queue)
     op = "record" if queue.kind is Kind.STREAM else "publish"
-    return {"op": op, "queue": batch.queue(queue), **payloads, "expires": expires}
+    return {"op": op, "queue": batch.queue(queue), **payloads, "expires": expires, **batch.archive(queue)}
 
 
 class Offer(Step):
@@ -141,11 +141,11 @@ class FanOut(Run):
         copies = self._route(self.items)
         places = {id(items): batch.payloads(items) for items in {id(x): x for x in copies.values()}.values()}
         ops = [
-            publish_op(batch, queue, places[id(items)], self.expires) | {"bound": True}
+            publish_op(batch, queue, places[id(items)], self.expires) | {"bound": True, "archive": False}
             for queue, items in copies.items()
         ]
         relayed = places.get(id(self.items)) or batch.payloads(self.items, stored=False)
-        return [*ops, {"op": "relay", "topic": self._topic.path, **relayed}]
+        return [*ops, {"op": "relay", "topic": self._topic.path, **relayed, **batch.archive(self._topic)}]
 
     def finish(self, results: Sequence[Any]) -> None:
         self._on_done(self.items)

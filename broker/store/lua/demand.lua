@@ -4,7 +4,7 @@
 -- with consumers therefore keeps an entry in the queue's demand hash, under its lease:
 --   holders    its pending lists on the queue; the entry goes with the last
 --   consumers  its subscriptions to the queue
---   weight     those that have credit, no selector, and the highest `priority` among such
+--   weight     those that have credit and are likely to take the next message, of the highest `priority`
 --   exclusive  a number for its oldest exclusive consumer, or 0; `since` is when it was first posted
 --   served     messages taken per unit of weight; the node that is behind goes next
 

@@ -1,13 +1,14 @@
 -- publish: add messages to the back of a queue, now or later.
 -- op: queue; first and last, the envelopes' places in ARGV; expires, the earliest expiry among them,
---     or 0; delay (ms) or at (ms since 1970), if later; bound, if a binding asked for these copies.
+--     or 0; delay (ms) or at (ms since 1970), if later; bound, if a binding asked for these copies;
+--     archive, see archive.lua, as also for `offer`, `relay` and `record`.
 
 steps.publish = {}
 
 function steps.publish.check(op, plan)
   local queue = Queue.open(op.queue)
   return batch.full and FULL or queue:check() or queue:check_new(plan)
-    or queue:check_room(ARGV, op.first, op.last, plan)
+    or queue:check_room(ARGV, op.first, op.last, plan) or archive.check(op, plan)
 end
 
 function steps.publish.run(op)
@@ -18,6 +19,7 @@ function steps.publish.run(op)
   queue:enrol()
   if temporary then queue:tend_by(now + batch.idle_ms) end
   if queue.policy.expire_after and not op.bound then queue:note_use() end
+  archive.copy(op)
   if op.delay or op.at then
     for i = op.first, op.last do
       queue:delay(ARGV[i], op.at or after(op.delay))
@@ -34,8 +36,8 @@ end
 
 steps.offer = {}
 
-function steps.offer.check()
-  return batch.full and FULL
+function steps.offer.check(op, plan)
+  return batch.full and FULL or archive.check(op, plan)
 end
 
 function steps.offer.run(op)
@@ -46,6 +48,7 @@ function steps.offer.run(op)
     return 2
   end
   queue:append(ARGV, op.first, op.last, op.expires)
+  archive.copy(op)
   return 1
 end
 
@@ -96,9 +99,10 @@ end
 
 local other_nodes
 
-steps.relay = {}
+steps.relay = {check = archive.check}
 
 function steps.relay.run(op)
+  archive.copy(op)
   other_nodes = other_nodes or read('HKEYS', keys.nodes)
   if #other_nodes == 1 then return end
   local payload = integer(microseconds) .. ' ' .. op.topic .. '\n' .. table.concat(ARGV, '', op.first, op.last)

@@ -1,0 +1,17 @@
+"""A bug met while serving one connection ends that connection, not the node."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import structlog
+
+log = structlog.get_logger()
+
+
+@contextlib.contextmanager
+def confined(fail: Callable[[str], None]) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        log.exception("a delivery crashed")
+        fail("internal error; see the broker's log")
