@@ -13,7 +13,7 @@ from twisted.internet.asyncioreactor import AsyncioSelectorReactor
 from twisted.internet.main import installReactor
 
 from broker import __version__, descriptors
-from broker.admin.http import site
+from broker.admin.backend import Backend
 from broker.config import Policies, Settings
 from broker.delivery.hub import Hub
 from broker.listeners import Listeners
@@ -85,11 +85,12 @@ class Node:
         await store.connect()
         hub = Hub(settings, policies, store)
         sessions = Sessions(hub)
+        backend = Backend(hub, sessions, self._stop.is_set)
         stack.push_async_callback(self._drain, sessions, hub)
         await store.start(hub, alone=not settings.redis)
         hub.start()
 
-        self._listeners.open(sessions, lambda: site(lambda: store.commits.outage))
+        self._listeners.open(sessions, backend.site)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload, hub)
         if not settings.users:
             reach = "anyone who can reach it" if settings.is_exposed else "only this machine"

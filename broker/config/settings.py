@@ -33,6 +33,7 @@ class Settings(Table):
     host: str = "127.0.0.1"
     port: _Port = 61613  # any port may be 0, for none
     http_port: _Port = 8161
+    http_hosts: Annotated[tuple[str, ...], CommaSeparated] = ()  # globs, besides localhost and addresses
     ws_port: _Port = 0
     ws_origins: Annotated[tuple[str, ...], CommaSeparated] = ()  # allowed besides loopback ones
     tls_port: _Port = 0

@@ -1,0 +1,5 @@
+"""ActiveMQ's HTTP tooling."""
+
+from broker.admin.web import Route
+
+ROUTES: list[Route] = []

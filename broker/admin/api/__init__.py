@@ -1,0 +1,5 @@
+"""The JSON API."""
+
+from broker.admin.web import Route
+
+ROUTES: list[Route] = []

@@ -1,0 +1,5 @@
+"""The web console."""
+
+from broker.admin.web import Route
+
+ROUTES: list[Route] = []

@@ -1,0 +1,46 @@
+"""Mounts the faces, and takes each request through the guards to its handler."""
+
+import asyncio
+
+from broker.admin import probes
+from broker.admin.backend import Backend
+from broker.admin.web import Request, Response, Route, json_error
+from broker.admin.web.failures import explain
+from broker.admin.web.routes import Router
+from broker.admin.web.server import Exchange
+
+
+def _load_faces() -> Router:
+    from broker.admin import activemq, api, console, metrics
+
+    return Router([*probes.ROUTES, *api.ROUTES, *metrics.ROUTES, *activemq.ROUTES, *console.ROUTES])
+
+
+class Dispatcher:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._probes = Router(probes.ROUTES)
+        self._faces: Router | None = None
+
+    async def answer(self, exchange: Exchange) -> None:
+        request = Request(self._backend, exchange.head)
+        route: Route | None = None
+        try:
+            router = await self._router_for(request.path)
+            route, request.parts = router.find(request.method, request.path)
+            if not route.public:
+                await request.admit(changes=route.changes_things)
+            request.body = exchange.read_body(large=route.large_body)
+            await exchange.respond(await route.handler(request))
+        except Exception as error:
+            failure = explain(error, self._backend.hub)
+            response: Response = (route.error if route else json_error)(failure.status, failure.text)
+            response.headers |= failure.headers
+            await exchange.respond(response)
+
+    async def _router_for(self, path: str) -> Router:
+        """Probes alone never load the faces. A thread does, so that messages flow meanwhile."""
+        if self._probes.knows(path):
+            return self._probes
+        self._faces = self._faces or await asyncio.to_thread(_load_faces)
+        return self._faces

@@ -1,0 +1,5 @@
+"""Prometheus metrics."""
+
+from broker.admin.web import Route
+
+ROUTES: list[Route] = []

@@ -1,0 +1,18 @@
+"""The HTTP layer that every face stands on. A face is a list of routes, and the guards cover them all."""
+
+from broker.admin.web.failures import HttpError, explain
+from broker.admin.web.request import Request
+from broker.admin.web.responses import Response, json_error, json_response, text_error, to_json
+from broker.admin.web.routes import Route
+
+__all__ = [
+    "HttpError",
+    "Request",
+    "Response",
+    "Route",
+    "explain",
+    "json_error",
+    "json_response",
+    "text_error",
+    "to_json",
+]

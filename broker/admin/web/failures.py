@@ -1,0 +1,45 @@
+"""The one place where an exception becomes a status."""
+
+from typing import NamedTuple
+
+import structlog
+
+from broker.delivery.hub import Hub
+from broker.model.errors import BadLogin, ClientError, Conflict, Forbidden, NotFound
+from broker.store.link import REDIS_TROUBLE
+
+log = structlog.get_logger()
+
+_STATUSES = {Forbidden: 403, NotFound: 404, Conflict: 409}
+
+
+class HttpError(Exception):
+    """A refusal that only HTTP has a word for."""
+
+    def __init__(self, status: int, text: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(text)
+        self.status = status
+        self.headers = headers or {}
+
+
+class Failure(NamedTuple):
+    status: int
+    text: str
+    headers: dict[str, str]
+
+
+def explain(error: Exception, hub: Hub) -> Failure:
+    """A client's mistake is explained to it. The broker's own is logged in full and masked."""
+    if isinstance(error, HttpError):
+        return Failure(error.status, str(error), error.headers)
+    if isinstance(error, BadLogin):
+        return Failure(401, str(error), {"WWW-Authenticate": 'Basic realm="Hoofbeat", charset="UTF-8"'})
+    if isinstance(error, ClientError):
+        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
+        # The store reports a lost Redis as it does a refusal.
+        lost_redis = status in (400, 409) and hub.store.commits.outage is not None
+        return Failure(503 if lost_redis else status, str(error), {})
+    if isinstance(error, REDIS_TROUBLE):
+        return Failure(503, "Redis is unavailable", {})
+    log.error("an HTTP handler crashed", exc_info=error)
+    return Failure(500, "internal error; see the broker's log", {})

@@ -1,0 +1,94 @@
+"""Keeps web pages elsewhere from driving the broker through an operator's browser.
+
+A browser sends Sec-Fetch-Site only over HTTPS and to loopback, and no Origin with an image's GET. Tools
+send whatever Origin gets them past Jolokia. So no one header settles it.
+"""
+
+import fnmatch
+import ipaddress
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from broker.config import Settings
+from broker.model.errors import Forbidden, quoted
+
+Headers = Mapping[str, str]
+
+_PRIVATE_SUFFIXES = (".internal", ".local", ".svc")  # public DNS has none of these
+_FOREIGN = "a web page elsewhere may not use this broker"
+
+
+def check_host(headers: Headers, settings: Settings, *, has_users: bool) -> None:
+    """Against DNS rebinding, by which a page's own name comes to lead here."""
+    name = _host_name(headers.get("host", "localhost"))
+    if _is_local(name) or _is_address(name) or _is_listed(name, settings):
+        return
+    # Other machines need some name. A rebound page has no password, and no private name.
+    is_private = "." not in name or name.endswith(_PRIVATE_SUFFIXES)
+    if not (settings.is_exposed and not settings.http_hosts and (has_users or is_private)):
+        raise Forbidden(f"the host name {quoted(name)} is not in http_hosts")
+
+
+def check_reading(headers: Headers, path: str) -> None:
+    """Other sites may link to the front page, and no more."""
+    if path == "/" and headers.get("sec-fetch-dest", "document") == "document":
+        return
+    if site := headers.get("sec-fetch-site"):
+        if site not in ("same-origin", "none"):
+            raise Forbidden(_FOREIGN)
+    elif _is_browser(headers) and _source(headers) and not _is_from_own_page(headers):
+        raise Forbidden(_FOREIGN)
+
+
+def check_changing(headers: Headers, settings: Settings) -> None:
+    """A browser must show that the broker's own page asks: even a typed address can be a redirect."""
+    if site := headers.get("sec-fetch-site"):
+        allowed = site == "same-origin"
+    elif _is_browser(headers):
+        allowed = _is_from_own_page(headers)
+    else:
+        source = _source(headers)
+        name = _host_name(source)
+        is_own = name == _host_name(headers.get("host", "")) or _is_local(name) or _is_listed(name, settings)
+        allowed = source != "null" and ("://" not in source or is_own)
+    if not allowed:
+        raise Forbidden(_FOREIGN)
+
+
+def _is_browser(headers: Headers) -> bool:
+    """Every browser claims to be Gecko or like it, and a page cannot change that across origins."""
+    return "Gecko" in headers.get("user-agent", "")
+
+
+def _source(headers: Headers) -> str:
+    return headers.get("origin") or headers.get("referer", "")
+
+
+def _is_from_own_page(headers: Headers) -> bool:
+    authority = _source(headers).partition("://")[2].partition("/")[0]
+    return bool(authority) and authority.lower() == headers.get("host", "").lower()
+
+
+def _host_name(address: str) -> str:
+    try:
+        return (urlsplit(address if "://" in address else f"//{address}").hostname or "").removesuffix(".")
+    except ValueError:
+        return address
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_local(name: str) -> bool:
+    if _is_address(name):
+        return ipaddress.ip_address(name).is_loopback
+    return name == "localhost" or name.endswith(".localhost")
+
+
+def _is_listed(name: str, settings: Settings) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern.lower()) for pattern in settings.http_hosts)

@@ -1,0 +1,107 @@
+"""What handlers are given."""
+
+import base64
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from urllib.parse import parse_qsl
+
+from broker.access import ANYONE, Permissions
+from broker.admin.backend import Backend
+from broker.admin.changes import Changes
+from broker.admin.listings import Listings
+from broker.admin.local import LocalConnection
+from broker.admin.web import guards
+from broker.admin.web.failures import HttpError
+from broker.delivery.hub import Hub
+from broker.model.errors import BadLogin, ClientError
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    method: str
+    target: str  # the path and query, still percent-encoded
+    headers: dict[str, str]  # by lower-case name
+    address: str
+    port: int
+
+
+def has_users(hub: Hub) -> bool:
+    return hub.accounts.recognise("", (), "") is not ANYONE
+
+
+class Request:
+    permissions: Permissions  # unless the route is public
+
+    def __init__(self, backend: Backend, head: Head) -> None:
+        self.backend = backend
+        self.hub = backend.hub
+        self.method = head.method
+        self.path, _, self._query = head.target.partition("?")  # still percent-encoded
+        self.headers = head.headers
+        self.parts: dict[str, str] = {}  # those that the route's path names, decoded
+        self.body = b""
+        self._head = head
+
+    async def admit(self, *, changes: bool) -> None:
+        """The guards come before the login, so that a foreign page can neither guess nor prompt."""
+        needs_login = has_users(self.hub)
+        guards.check_host(self.headers, self.hub.settings, has_users=needs_login)
+        guards.check_reading(self.headers, self.path)
+        if changes:
+            guards.check_changing(self.headers, self.hub.settings)
+        name, password = self._credentials() if needs_login else ("", "")
+        self.permissions = await self.hub.accounts.log_in(name, (password,), self._head.address)
+
+    def _credentials(self) -> tuple[str, str]:
+        scheme, _, encoded = self.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "basic":
+            raise BadLogin("a login and passcode are needed")
+        try:
+            name, _, password = base64.b64decode(encoded).decode().partition(":")
+        except ValueError:
+            raise BadLogin("the Authorization header is not Base64 of UTF-8") from None
+        return name, password
+
+    # What was asked
+
+    @cached_property
+    def query(self) -> dict[str, str]:
+        try:
+            return dict(parse_qsl(self._query, keep_blank_values=True, errors="strict"))
+        except ValueError:
+            raise ClientError("the query is not percent-encoded UTF-8") from None
+
+    def number(self, name: str, default: int, least: int = 0, most: int = 2**53) -> int:
+        """A whole number from the query."""
+        if not (text := self.query.get(name)):
+            return default
+        if not (re.fullmatch(r"[0-9]{1,16}", text) and least <= int(text) <= most):
+            raise ClientError(f"{name} must be a whole number from {least} to {most}")
+        return int(text)
+
+    # What it may use
+
+    @property
+    def listings(self) -> Listings:
+        self._check_available()
+        return Listings(self.hub, self.backend.census, self.permissions)
+
+    @property
+    def changes(self) -> Changes:
+        """Raises Forbidden for a user who is no admin, and for a foreign page, whatever the method."""
+        guards.check_changing(self.headers, self.hub.settings)
+        return Changes(self.listings)
+
+    def connect(self, client_id: str = "") -> LocalConnection:
+        """A STOMP connection as this user, which the caller must close. It is guarded as a change is."""
+        guards.check_changing(self.headers, self.hub.settings)
+        self._check_available()
+        peer = f"{self._head.address}:{self._head.port}"
+        return LocalConnection(self.hub, self.backend.sessions, self.permissions, peer, client_id)
+
+    def _check_available(self) -> None:
+        if self.hub.store.commits.outage is not None:
+            raise HttpError(503, "Redis is unavailable")
+        if self.backend.is_draining():
+            raise HttpError(503, "the node is stopping")

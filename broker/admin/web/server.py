@@ -1,0 +1,163 @@
+"""The only code that knows twisted.web: it caps bodies, runs a task for each request and writes answers."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+from twisted.web import http
+
+from broker.admin.web.failures import HttpError
+from broker.admin.web.request import Head, has_users
+from broker.admin.web.responses import Response
+from broker.delivery.hub import Hub
+
+_IDLE_TIMEOUT, _READER_PATIENCE, _LINGER = 30, 60, 2  # seconds
+_SMALL_BODY = 2**20
+_IN_MEMORY = 2**16  # bytes of a body; the rest waits on disk until the user is known
+_HEADERS = {
+    "Server": "Hoofbeat",
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+_TOO_LARGE = b'{"error":"the request\'s body is too large"}\n'
+
+
+class Site(http.HTTPFactory):
+    noisy = False
+
+    def __init__(self, answer: Callable[["Exchange"], Coroutine[Any, Any, None]], hub: Hub) -> None:
+        super().__init__(timeout=_IDLE_TIMEOUT)
+        self.answer = answer
+        self.hub = hub
+        self.largest_body = 2 * hub.settings.max_body_size + _SMALL_BODY  # room for Base64 or escapes
+
+    def buildProtocol(self, addr: Any) -> Any:
+        channel: Any = super().buildProtocol(addr)
+        channel.requestFactory = lambda channel, _queued=False: Exchange(channel, self)
+        return channel
+
+    def log(self, request: Any) -> None:
+        """There is no access log."""
+
+
+class Exchange(http.Request):
+    channel: Any
+    transport: Any
+    client: Any
+    content: Any
+    setHeader: Callable[..., None]
+    write: Callable[..., None]
+    finish: Callable[..., None]
+    registerProducer: Callable[..., None]
+    unregisterProducer: Callable[..., None]
+
+    def __init__(self, channel: Any, site: Site) -> None:
+        super().__init__(channel, parsePOSTFormSubmission=False)
+        self._site = site
+        self._received = 0
+        self._is_stranger = False
+        self._refused = False
+        self._task: asyncio.Task[None] | None = None
+        self._writable = asyncio.Event()
+        self._writable.set()
+
+    # The request arrives
+
+    def gotLength(self, length: int | None) -> None:
+        self.content = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        self._is_stranger = has_users(self._site.hub) and not self.getHeader("authorization")
+        if length and length > self._site.largest_body:
+            self.requestHeaders.removeHeader("expect")
+            self._refuse_body()
+
+    def handleContentChunk(self, data: bytes) -> None:
+        self._received += len(data)
+        if self._received > self._site.largest_body:
+            self._refuse_body()
+        if not (self._refused or self._is_stranger):
+            self.content.write(data)
+
+    def _refuse_body(self) -> None:
+        """Input is discarded for a moment, since closing with some unread would lose the answer."""
+        if self._refused:
+            return
+        self._refused = True
+        own = {"Content-Type": "application/json", "Content-Length": len(_TOO_LARGE), "Connection": "close"}
+        headers = [(name, str(value)) for name, value in (_HEADERS | own).items()]
+        self.channel.writeHeaders(b"HTTP/1.1", b"413", b"Content Too Large", headers)
+        self.channel.write(_TOO_LARGE)
+        asyncio.get_running_loop().call_later(_LINGER, self.transport.abortConnection)
+
+    def process(self) -> None:
+        if not self._refused:
+            self._task = asyncio.create_task(self._site.answer(self))
+
+    def connectionLost(self, reason: Any) -> None:
+        super().connectionLost(reason)  # type: ignore[no-untyped-call]
+        if self._task:
+            self._task.cancel()
+
+    @property
+    def head(self) -> Head:
+        headers = {
+            name.decode().lower(): b", ".join(values).decode(errors="replace")
+            for name, values in self.requestHeaders.getAllRawHeaders()
+        }
+        target = self.uri.decode(errors="replace")
+        return Head(self.method.decode(), target, headers, self.client.host, self.client.port)
+
+    def read_body(self, *, large: bool) -> bytes:
+        if self._received > _SMALL_BODY and not large:
+            raise HttpError(413, "the request's body is too large")
+        return bytes(self.content.read())
+
+    # The answer leaves
+
+    async def respond(self, response: Response) -> None:
+        if self.channel is None:
+            return
+        if self.startedWriting:  # a stream has failed, and must not look complete
+            self.transport.abortConnection()
+            return
+        if isinstance(response.body, bytes):
+            if response.status not in http.NO_BODY_CODES:
+                response.headers["Content-Length"] = str(len(response.body))
+            self._begin(response, response.body)
+        else:
+            await self._stream(response, response.body)
+        self.finish()
+
+    def _begin(self, response: Response, first: bytes) -> None:
+        self.setResponseCode(response.status)
+        for name, value in {**_HEADERS, "Content-Type": response.content_type, **response.headers}.items():
+            self.setHeader(name, value)
+        self.write(first)
+
+    async def _stream(self, response: Response, chunks: AsyncGenerator[bytes, None]) -> None:
+        async with contextlib.aclosing(chunks):
+            first = await anext(chunks, b"")
+            self.registerProducer(self, streaming=True)
+            self._begin(response, first)
+            async for chunk in chunks:
+                self.write(chunk)
+                async with asyncio.timeout(_READER_PATIENCE):
+                    await self._writable.wait()
+        self.unregisterProducer()
+
+    def pauseProducing(self) -> None:
+        self._writable.clear()
+
+    def resumeProducing(self) -> None:
+        self._writable.set()
+
+    def stopProducing(self) -> None:
+        """connectionLost follows."""
