@@ -1,0 +1,182 @@
+"""Limits on a queue's length and size, on a message's size, and on the number of queues."""
+
+import pytest
+
+from tests.support.servers import eventually
+from tests.support.wire import texts
+
+# Two of these fit in each capped queue, whether its cap is a length or a size.
+A, B, C, D = (letter * 500 for letter in "abcd")
+either_cap = pytest.mark.parametrize("cap", ["", "bytes-"], ids=["max_length", "max_bytes"])
+
+
+def refusal(client, queue, body="x", headers=None):
+    return client.refused("SEND", {"destination": queue, **(headers or {})}, body)["message"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "reason"), [("capped", "max_length is 2"), ("bytes-capped", "max_bytes is 1000")]
+)
+def test_a_full_queue_rejects_on_every_node(name, connect, stored, policy, reason):
+    queue, first, second = f"/queue/{policy}.{name}", connect(), connect()
+    for body in (A, B):
+        first.post("SEND", {"destination": queue}, body)
+    assert reason in refusal(first, queue)
+    assert reason in refusal(second, queue)
+    assert stored.ready(queue) == [A, B]
+
+
+@either_cap
+def test_consuming_makes_room(name, producer, subscriber, stored, cap):
+    queue = f"/queue/{cap}capped.{name}"
+    producer.send_all(queue, [A, B])
+    assert subscriber(queue, "client", {"prefetch-count": 1}).message().text == A
+    producer.send(queue, C)
+    assert stored.ready(queue) == [B, C]
+
+
+@either_cap
+def test_delayed_messages_take_up_room(name, producer, cap):
+    queue, later = f"/queue/{cap}capped.{name}", {"AMQ_SCHEDULED_DELAY": 600_000}
+    producer.send_all(queue, [A, B], later)
+    assert "is full" in refusal(producer, queue, C, later)
+
+
+@either_cap
+def test_a_delayed_message_gives_its_room_back(name, producer, subscriber, stored, cap):
+    queue = f"/queue/{cap}capped.{name}"
+    producer.send(queue, A + B, {"AMQ_SCHEDULED_DELAY": 10})
+    consumer = subscriber(queue)
+    consumer.message()
+    consumer.disconnect()
+    producer.send_all(queue, ["x", "y" * 999])
+    assert len(stored.ready(queue)) == 2
+
+
+@either_cap
+def test_a_transaction_that_does_not_fit_stores_nothing(name, queue, producer, stored, cap):
+    capped, transaction = f"/queue/{cap}capped.{name}", producer.begin()
+    producer.send(queue, "elsewhere", transaction)
+    producer.send_all(capped, [A, B, C], transaction)
+    assert "is full" in producer.refused("COMMIT", transaction)["message"]
+    assert stored.ready(queue) == stored.ready(capped) == []
+
+
+@either_cap
+def test_a_requeue_may_pass_the_cap(name, producer, subscriber, stored, cap):
+    queue = f"/queue/{cap}ring.{name}"
+    producer.send_all(queue, [A, B])
+    holder = subscriber(queue, "client", {"prefetch-count": 2})
+    holder.messages(2)
+    producer.send_all(queue, [C, D])
+    holder.disconnect()
+    assert stored.ready(queue) == [A, B, C, D]
+
+
+@either_cap
+def test_drop_oldest_keeps_the_newest(name, connect, stored, counter, cap):
+    queue = f"/queue/{cap}ring.{name}"
+    connect().send_all(queue, [A, B, C])
+    connect().send(queue, D)
+    assert (stored.ready(queue), counter(queue, "dropped")) == ([C, D], 2)
+
+
+def test_a_large_message_displaces_as_many_small_ones_as_it_must(name, producer, stored, counter):
+    queue = f"/queue/bytes-ring.{name}"
+    producer.send_all(queue, "x" * 1000)
+    producer.send(queue, "y" * 999)
+    eventually(lambda: stored.ready(queue) == ["x", "y" * 999], timeout=5)
+    assert counter(queue, "dropped") == 999
+
+
+@either_cap
+def test_overflow_may_be_dead_lettered(name, producer, subscriber, stored, counter, cap):
+    queue = f"/queue/{cap}spill.{name}"
+    mourner = subscriber(f"/queue/DLQ.{cap}spill.{name}")
+    producer.send_all(queue, [A, B, C])
+
+    dead = mourner.message()
+
+    assert (dead.text, dead["original-destination"]) == (A, queue)
+    assert "overflow" in dead["dlqDeliveryFailureCause"]
+    assert (stored.ready(queue), counter(queue, "dead_lettered")) == ([B, C], 1)
+
+
+def test_x_max_length_on_send_drops_the_oldest(queue, connect, subscriber, counter):
+    connect().send_all(queue, "abc", {"x-max-length": 2})
+    connect().send(queue, "d")
+    assert counter(queue, "dropped") == 2
+    assert texts(subscriber(queue).messages(2)) == ["c", "d"]
+
+
+def test_x_max_length_on_subscribe_caps_the_queue(queue, producer, subscriber, stored):
+    consumer = subscriber(queue, "client", {"x-max-length": 2, "prefetch-count": 1})
+    producer.send(queue, "held")
+    consumer.message()
+    producer.send_all(queue, "abcd")
+    assert stored.ready(queue) == ["c", "d"]
+
+
+def test_x_max_length_cuts_down_a_long_backlog(queue, producer, stored, counter):
+    producer.send_all(queue, map(str, range(2000)))
+    producer.send(queue, "last", {"x-max-length": 2})
+    eventually(lambda: stored.ready(queue) == ["1999", "last"], timeout=5)
+    assert counter(queue, "dropped") == 1999
+
+
+@pytest.mark.parametrize(("asked", "fit"), [(1, 1), (100, 2)])
+def test_x_max_length_can_only_tighten_the_configured_cap(name, producer, asked, fit):
+    queue, headers = f"/queue/capped.{name}", {"x-max-length": asked}
+    producer.send_all(queue, "x" * fit, headers)
+    assert f"max_length is {fit}" in refusal(producer, queue, headers=headers)
+
+
+def test_a_scheduled_job_waits_for_room_and_lets_others_past(rig, nodes, name, topic, producer):
+    full, listener = f"/queue/capped.{name}", rig.subscriber(nodes[0], topic)
+    producer.send_all(full, "ab")
+    producer.send(full, "tick", {"AMQ_SCHEDULED_PERIOD": 10, "AMQ_SCHEDULED_REPEAT": 1})
+    producer.send(topic, "unrelated", {"AMQ_SCHEDULED_DELAY": 200})
+
+    assert listener.message().text == "unrelated"
+
+    assert texts(rig.subscriber(nodes[1], full).messages(4)) == ["a", "b", "tick", "tick"]
+
+
+def test_max_message_size(name, producer):
+    queue = f"/queue/narrow.{name}"
+    producer.send(queue, "x" * 1024)
+    assert "max_message_size" in refusal(producer, queue, "x" * 1025)
+
+
+def test_max_queues_counts_every_nodes_queues_and_streams(rig):
+    redis = rig.redis()
+    one, other = (rig.broker(redis=redis.url, max_queues=2, idle_queue_time="100ms") for _ in range(2))
+    rig.connect(one).send("/queue/a")
+    rig.connect(one).send("/stream/b")
+
+    for destination in ("/queue/c", "/stream/c"):
+        assert "max_queues" in refusal(rig.connect(other), destination)
+    error = rig.connect(other).refused("SUBSCRIBE", {"id": "s", "destination": "/queue/c"})
+    assert "max_queues" in error["message"]
+
+    rig.connect(other).send("/queue/a")
+    consumer = rig.subscriber(other, "/queue/a")
+    consumer.messages(2)
+    consumer.disconnect()
+    eventually(lambda: not redis.keys("*{a}*"))
+    rig.connect(other).send("/queue/c")
+
+
+def test_caps_and_lifetimes_survive_a_kill_of_node_and_redis(rig, solo):
+    producer = rig.connect(solo)
+    producer.send_all("/queue/bytes-capped.q", [A, B])
+    producer.send_all("/queue/declared", "ab", {"x-max-length": 2})
+    producer.send("/queue/mortal", "stale", {"x-message-ttl": 500})
+
+    solo.kill()
+    solo.start()
+
+    assert "max_bytes" in refusal(rig.connect(solo), "/queue/bytes-capped.q")
+    rig.connect(solo).send("/queue/declared", "c")
+    assert texts(rig.subscriber(solo, "/queue/declared").messages(2)) == ["b", "c"]
+    assert rig.subscriber(solo, "/queue/DLQ.mortal").message().text == "stale"
