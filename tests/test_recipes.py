@@ -1,0 +1,145 @@
+"""Runs the programs of docs/recipes.rst as they are printed, but for their ports."""
+
+import contextlib
+import re
+import sqlite3
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.support.rig import Rig
+from tests.support.servers import eventually
+from tests.support.stored import Stored
+from tests.support.wire import DLQ, now_ms
+
+PAGE = Path(__file__).parents[1] / "docs" / "recipes.rst"
+# Each block begins with a comment that names its file.
+BLOCK = re.compile(r"^\.\. code-block:: \w+\n\n(    # (\S+)\n(?:    .*\n|\n)+)", re.MULTILINE)
+PROGRAMS = {name: textwrap.dedent(code) for code, name in BLOCK.findall(PAGE.read_text())}
+CONFIG = """
+[[queues]]
+match = "/queue/orders"
+redelivery_delay = "1ms"
+"""
+
+
+class Terminal(contextlib.ExitStack):
+    """Runs programs in a folder, and kills those that are still running when it exits."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder = folder
+
+    def run(self, program, *arguments):
+        command = ["sh" if program.endswith(".sh") else sys.executable, program, *arguments]
+        return subprocess.check_output(command, cwd=self._folder, text=True, timeout=30)
+
+    def start(self, program, *arguments):
+        """Returns a function that waits for so many lines of output, and gives all there are."""
+        output = self._folder / "-".join([program, *arguments, "output"])
+        with output.open("w") as file:
+            command = [sys.executable, "-u", program, *arguments]
+            process = self.enter_context(subprocess.Popen(command, cwd=self._folder, stdout=file))
+        self.callback(process.kill)
+
+        def lines(count):
+            eventually(lambda: output.read_text().count("\n") >= count, timeout=30)
+            return output.read_text().splitlines()
+
+        return lines
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    with Rig(tmp_path_factory.mktemp("recipes")) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def redis(rig):
+    return rig.redis()
+
+
+@pytest.fixture(scope="module")
+def nodes(rig, redis):
+    return [rig.broker(redis=redis.url, config=CONFIG)]
+
+
+@pytest.fixture
+def settled(redis):
+    """settled(queue) waits until the queue has nothing ready or unacknowledged."""
+    stored = Stored(redis.client)
+    return lambda queue: eventually(lambda: not (stored.ready(queue) or stored.pending(queue)))
+
+
+@pytest.fixture
+def terminal(tmp_path, redis, nodes):
+    assert "61613" in PROGRAMS["hoof.py"]
+    assert "-p 6379" in PROGRAMS["push.sh"]
+    ports = {"61613": nodes[0].port, "6379": redis.port}
+    for name, code in PROGRAMS.items():
+        (tmp_path / name).write_text(re.sub("|".join(ports), lambda port: str(ports[port[0]]), code))
+    with Terminal(tmp_path) as terminal:
+        yield terminal
+
+
+def test_every_block_on_the_page_is_a_program_that_is_run():
+    assert len(PROGRAMS) == PAGE.read_text().count("code-block::")
+    assert [name for name in PROGRAMS if f'"{name}"' not in Path(__file__).read_text()] == []
+
+
+def test_a_worker_with_retries(terminal, producer, subscriber, settled):
+    for number in "112":
+        terminal.run("order.py", number)
+    worker = terminal.start("worker.py")
+    assert worker(2) == ["shipped order 1", "shipped order 2"]
+
+    producer.send("/queue/orders", "{}")
+
+    assert worker(9)[2:] == [f"attempt {n} failed: KeyError('id')" for n in range(1, 8)]
+    assert subscriber(DLQ).message().text == "{}"
+    settled("/queue/orders")
+
+
+def test_request_and_reply(terminal, settled):
+    terminal.start("answer.py")
+    assert terminal.run("ask.py", "whoa") == "WHOA\n"
+    settled("/queue/shout")
+
+
+def test_a_delayed_job(terminal, subscriber):
+    consumer = subscriber("/queue/reminders")
+    terminal.run("remind.py", "600", "Muck out")
+    began = now_ms()
+    terminal.run("remind.py", "0.3", "Feed the horses")
+    assert consumer.message().text == "Feed the horses"
+    assert now_ms() >= began + 300
+
+
+def test_two_groups_on_one_stream(terminal):
+    terminal.run("publish.py", "saddled", "mounted")
+    billing, audit = terminal.start("follow.py", "billing"), terminal.start("follow.py", "audit")
+    terminal.run("publish.py", "away")
+    assert billing(3) == audit(3)
+    assert [line.split()[1] for line in audit(3)] == ["saddled", "mounted", "away"]
+
+
+def test_one_bulk_insert_and_one_ack(terminal, tmp_path, producer, settled):
+    bodies = [str(n) for n in range(1100)]
+    producer.send_all("/queue/readings", bodies)
+
+    assert terminal.start("bulk.py")(3) == ["inserted 500", "inserted 500", "inserted 100"]
+
+    settled("/queue/readings")
+    with contextlib.closing(sqlite3.connect(tmp_path / "readings.db")) as database:
+        assert [body for (body,) in database.execute("SELECT body FROM readings ORDER BY rowid")] == bodies
+
+
+def test_feeding_a_queue_from_redis_cli(terminal, settled):
+    worker = terminal.start("worker.py")
+    terminal.run("push.sh")
+    assert worker(1) == ["shipped order 7"]
+    settled("/queue/orders")
