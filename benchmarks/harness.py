@@ -1,0 +1,54 @@
+"""What the benchmarks share: servers of their own, the load generator, and sampling in the background."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.support.servers import Broker, Redis
+
+_SOURCE = Path(__file__).with_name("stompload.c")
+_PROGRAM = _SOURCE.parents[1] / "build" / "stompload"
+
+
+@contextlib.contextmanager
+def servers(fsync: str) -> Iterator[tuple[Redis, Broker]]:
+    """An empty Redis and one node, on loopback."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Redis(Path(folder, "redis"), appendfsync=fsync) as redis,
+        Broker(Path(folder, "node"), redis=redis.url) as node,
+    ):
+        yield redis, node
+
+
+def stompload(port: int, options: str) -> dict[str, float]:
+    """Run the load generator, compiling it if need be, and return its figures."""
+    if not _PROGRAM.exists() or _PROGRAM.stat().st_mtime < _SOURCE.stat().st_mtime:
+        _PROGRAM.parent.mkdir(exist_ok=True)
+        subprocess.run([os.environ.get("CC", "cc"), "-O2", "-o", _PROGRAM, _SOURCE], check=True)
+    return json.loads(subprocess.check_output([_PROGRAM, "-p", str(port), *options.split()]))
+
+
+@contextlib.contextmanager
+def sampling(measure: Callable[[], float], pause: float) -> Iterator[list[float]]:
+    """Yields a list that a thread adds to until the block ends. If `measure` raises, so does the block."""
+    samples, done = [], threading.Event()
+
+    def sample() -> None:
+        samples.append(measure())
+        while not done.wait(pause):
+            samples.append(measure())
+
+    with ThreadPoolExecutor(1) as pool:
+        sampler = pool.submit(sample)
+        try:
+            yield samples
+        finally:
+            done.set()
+        sampler.result()
