@@ -139,7 +139,8 @@ class Policies:
         if destination.kind is Kind.GROUP:
             subject = stream_and_group(destination)[0]
         table = self._merged(tuple(n for n, each in enumerate(self._tables) if each.applies_to(subject)))
-        decides_overflow = table.max_length or table.max_bytes or "overflow" in table.model_fields_set
+        has_cap = (table.max_length or table.max_bytes) and subject.kind is not Kind.STREAM
+        decides_overflow = has_cap or "overflow" in table.model_fields_set
         dead_letters: Destination | None = None
         if not (destination.kind is Kind.QUEUE and self._dead_letter_names.fullmatch(destination.name)):
             dead_letters = Destination(Kind.QUEUE, table.dead_letter_queue.replace(_OWN_NAME, subject.name))

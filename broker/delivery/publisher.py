@@ -55,7 +55,7 @@ class Publisher:
             job = Broadcast(
                 self._store, self._policies, message, message_id, dedupe, sender.permissions.may_write
             )
-            lane.wait_for(partial(job.run, destinations, note))
+            lane.wait_for(partial(job.run, destinations, note), len(message.body))
         elif dedupe:
             on_repeat = partial(sender.annotate, lane.ticket, {"duplicate": "true"})
             with lane.atomic_if(len(destinations) > 1):
@@ -74,7 +74,9 @@ class Publisher:
         rejects = False
         for destination in destinations:
             policy = self._policies.of(destination)
-            if (policy.max_message_size or policy.raw) and (misfit := objection(policy, message)):
+            if (policy.max_message_size or policy.max_bytes or policy.raw) and (
+                misfit := objection(policy, message)
+            ):
                 raise ClientError(f"{quoted(str(destination))} cannot take the message: {misfit}")
             if message.max_length is not None and destination.kind.is_stored:
                 sender.lane.add(Call("declare", queue=destination, limits={"max_length": message.max_length}))

@@ -46,8 +46,9 @@ class _Later(Step):
 
 
 class _Job(Step):
-    def __init__(self, work: Callable[[], Awaitable[object]]) -> None:
+    def __init__(self, work: Callable[[], Awaitable[object]], size: int) -> None:
         self.work = work
+        self.weight = OVERHEAD + size
 
 
 class Lane:
@@ -130,12 +131,13 @@ class Lane:
         """Keep a place for steps that depend on the batch in flight. `record` is called once it is over."""
         self.add(_Later(record))
 
-    def wait_for(self, work: Callable[[], Awaitable[object]]) -> None:
+    def wait_for(self, work: Callable[[], Awaitable[object]], size: int = 0) -> None:
         """Run `work` once all before it has finished, and hold all after it until it has.
 
         It is for what takes several round trips. If it raises ClientError, the lane fails.
+        `size` is the bytes that it keeps in memory while it waits.
         """
-        self.add(_Job(work))
+        self.add(_Job(work, size))
 
     @contextlib.contextmanager
     def atomic(self, group: Callable[[list[Step]], Step] = Atomic) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """Messages that have waited too long, and queues that nobody uses."""
 
+import time
+
 from tests.support.servers import eventually
 from tests.support.wire import texts
 
@@ -66,3 +68,13 @@ def test_sending_counts_as_use(redis, name, producer, stored):
 
     eventually(send_and_see_the_other_gone)
     assert stored.ready(busy)[0] == "first"
+
+
+def test_native_pushes_count_as_use(redis, name, stored):
+    bodies = [str(n) for n in range(12)]
+    for body in bodies:
+        redis.client.lpush(f"hb:queue:{{mailbox.{name}}}", body)
+        time.sleep(0.2)
+    assert stored.ready(f"/queue/mailbox.{name}") == bodies
+
+    eventually(lambda: not redis.keys(f"*{name}*"))

@@ -19,7 +19,12 @@ function Queue:weigh(item, sign)
   end
 end
 
--- The size of the ready bodies. Those that other programs pushed count as average ones.
+-- A delayed message takes up room in a queue that rejects. Any other makes room when the message is due.
+function Queue:weigh_delayed(item, sign)
+  if self.policy.overflow == 'reject' then self:weigh(item, sign) end
+end
+
+-- The size of the waiting bodies. Those that other programs pushed count as average ones.
 function Queue:bytes(length)
   local weighed = self:get('weighed')
   return weighed and self:get('bytes') * length / weighed or 0
@@ -55,6 +60,7 @@ function Queue:check_room(items, first, last, plan)
 end
 
 -- Gives up the oldest messages of the lowest priority, at most `most`, while the queue is over a cap.
+-- If that is not enough, the `tend` step carries on.
 function Queue:shed(most)
   local lists, length, shed = self:lists(), self:length(), 0
   local burial = self.policy.overflow_burial
@@ -71,6 +77,10 @@ function Queue:shed(most)
     self:note_removed(lists[i], shed - before)
   end
   if shed > 0 then self:count('unclaimed', shed) end
+  if shed == most then
+    write('HSET', self.meta, 'shedding', 1)
+    self:tend_by(now)
+  end
 end
 
 -- Adds envelopes items[first..last] to the back. `expires` is the earliest expiry among them, or 0.

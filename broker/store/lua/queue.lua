@@ -204,6 +204,7 @@ end
 function Queue:delay(item, time)
   local sequence = string.format('%016x', self:count('sequence', 1))
   write('ZADD', self.delayed, integer(time), sequence .. item)
+  self:weigh_delayed(item, 1)
   self:tend_by(time)
 end
 
@@ -252,7 +253,7 @@ function Queue:give_up(item, cause, burial)
 end
 
 local TOTALS = {'enqueued', 'dispatched', 'acked', 'returned', 'retried', 'dead_lettered', 'expired', 'dropped',
-  'moved'}
+  'moved', 'trimmed', 'missed'}
 
 -- Only for a queue with no holders. Its counters, and whatever it still holds, go to the broker's totals.
 function Queue:delete()

@@ -12,7 +12,9 @@ do
     local item = fields.hb and fields.body and fields.hb .. '\n' .. fields.body
     if item and envelope.inspect(item) then
       local m = envelope.fields(item)
-      return envelope.rewrite(item, m, 'offset:' .. id .. '\n' .. envelope.headers(item, m))
+      -- A message that was forwarded from a stream still has its offset there.
+      local headers = string.gsub('\n' .. envelope.headers(item, m), '\noffset:[^\n]*', '')
+      return envelope.rewrite(item, m, 'offset:' .. id .. headers)
     end
     local headers = 'offset:' .. id .. '\n' .. (fields.body and '' or 'content-type:application/json\n')
     local time = math.min(tonumber(string.match(id, '^%d+')), 2 ^ 53)
@@ -48,7 +50,7 @@ do
       return found and found[1][2] or {}
     end)
     if #items > 0 then queue:append(items, 1, #items, 0) end
-    if more and #items > 0 then queue:report_filled() end
+    if more and (#items > 0 or size <= 0) then queue:report_filled() end
   end
 
   -- Applies the stream's retention, and returns when its oldest entry will be too old, if ever.

@@ -87,6 +87,8 @@ end
 function steps.once.run(op)
   if is_repeat(op) then return 0 end
   local seen, results = KEYS[op.seen], run_all(op.ops)
+  -- A queue that missed a broadcast should get the retry.
+  if op.ops[1] and op.ops[1].op == 'offer' and results[1] ~= 1 then return results end
   local stale = math.min(read('ZCOUNT', seen, '-inf', integer(now)), SLICE_ITEMS)
   if stale > 0 then write('ZREMRANGEBYRANK', seen, 0, stale - 1) end
   write('ZADD', seen, integer(now + op.window), op.id)

@@ -20,6 +20,7 @@ local function promote_delayed(queue)
   -- A retry has already waited its turn, and a scheduled message has not.
   local retries = {}
   for i, item in ipairs(items) do
+    queue:weigh_delayed(item, -1)
     if envelope.inspect(item) and envelope.fields(item).deliveries > 0 then
       retries[#retries + 1] = item
     else
@@ -76,6 +77,13 @@ local function sweep_expired(queue, op)
   return math.max(queue:get('expires') or math.huge, rested)
 end
 
+local function finish_shedding(queue)
+  if not queue:get('shedding') then return end
+  write('HDEL', queue.meta, 'shedding')
+  if queue.policy.overflow ~= 'reject' then queue:shed(SLICE_ITEMS) end
+  return queue:get('shedding') and now
+end
+
 local function trim_stream(queue)
   if queue:index() == keys.streams and not wrong_type(KEYS[queue.policy.stream], 'stream') then
     return streams.trim(queue)
@@ -92,6 +100,23 @@ local function has_contents(queue)
     and (read('XLEN', stream) > 0 or #read('XINFO', 'GROUPS', stream) > 0)
 end
 
+-- Other programs push and pop without telling anyone. What they leave is a length that the counters
+-- do not explain, and bare items.
+local function notice_native_use(queue)
+  local trace = queue:length() - (queue:get('enqueued') or 0)
+  for _, list in ipairs(queue:lists()) do
+    trace = trace + queue:shift(list)
+  end
+  local newest = not queue.policy.raw and read('LINDEX', queue.ready, 0)
+  if newest and not envelope.inspect(newest) then
+    trace = trace + tonumber(string.sub(envelope.identity(newest), 1, 10), 16)
+  end
+  if trace ~= (queue:get('native_trace') or 0) then
+    write('HSET', queue.meta, 'native_trace', integer(trace))
+    queue:note_use()
+  end
+end
+
 local function forget_if_idle(queue)
   local temporary, abandoned = locks.is_temporary(queue)
   if abandoned and read('EXISTS', queue.holders) == 0 then return queue:delete() end
@@ -103,6 +128,7 @@ local function forget_if_idle(queue)
   end
   if in_use or (worth_keeping and not lifetime) then return temporary and now + batch.idle_ms or nil end
 
+  if worth_keeping then notice_native_use(queue) end
   local time = (queue:get('used') or queue:get('created') or 0) + (lifetime or batch.idle_ms)
   if time > now then return time end
   if queue:index() == keys.streams and not wrong_type(KEYS[queue.policy.stream], 'stream') then
@@ -121,7 +147,7 @@ function steps.tend.run(op)
     -- Someone has to remove a key by hand first.
     next_due = now + 1000
   else
-    for _, chore in ipairs({promote_delayed, sweep_expired, trim_stream, forget_if_idle}) do
+    for _, chore in ipairs({promote_delayed, sweep_expired, finish_shedding, trim_stream, forget_if_idle}) do
       next_due = math.min(next_due, chore(queue, op) or math.huge)
     end
     if read('EXISTS', queue.meta) == 0 then next_due = math.huge end
