@@ -4,19 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from twisted.internet.error import CannotListenError
 from twisted.internet.interfaces import IAddress
 from twisted.internet.protocol import Factory, ServerFactory
 
 from broker.config import Settings
 from broker.descriptors import Descriptors
-from broker.model.errors import StartupError
+from broker.sockets import Sockets, addresses
 from broker.stomp.sessions import Sessions
 from broker.stomp.tcp import StompFactory
 from broker.tls.certificates import Certificates
 from broker.tls.layer import TlsLayer
-
-_BACKLOG = 4096
 
 
 class Listeners:
@@ -29,16 +26,20 @@ class Listeners:
         self._descriptors = Descriptors()
         self._ports: list[Any] = []
 
-    def open(self, sessions: Sessions, site: Callable[[], Factory[Any]]) -> None:
+    def open(self, listening: Sockets, sessions: Sessions, site: Callable[[], Factory[Any]]) -> None:
+        """Takes over the sockets."""
         settings, certificates = self._settings, self._certificates
         stomp, websocket = partial(StompFactory, sessions), partial(_websocket, sessions, settings)
-        # STOMP is last, so that whoever waits for its port finds the others open.
-        self._listen("http", "HTTP", settings.http_port, site)
-        self._listen("https", "HTTPS", settings.https_port, site, certificates)
-        self._listen("ws", "WebSocket", settings.ws_port, websocket)
-        self._listen("wss", "WebSocket over TLS", settings.wss_port, websocket, certificates)
-        self._listen("tls", "STOMP over TLS", settings.tls_port, stomp, certificates)
-        self._listen("stomp", "STOMP", settings.port, stomp)
+        plain: dict[str, Callable[[], Factory[Any]]] = {"stomp": stomp, "ws": websocket, "http": site}
+        secure: dict[str, Callable[[], Factory[Any]]] = {"tls": stomp, "wss": websocket, "https": site}
+        self.addresses = addresses(listening)
+        for scheme, each in listening.items():
+            factory = (plain | secure)[scheme]()
+            tls = certificates if scheme in secure else None
+            entrance = _Entrance(factory, self._descriptors, tls, settings.connect_timeout)
+            with each:  # Twisted keeps a copy
+                each.setblocking(False)
+                self._ports.append(self._reactor.adoptStreamPort(each.fileno(), each.family, entrance))
 
     def reload_certificates(self, settings: Settings) -> None:
         """Raises StartupError, changing nothing, if the files are bad."""
@@ -48,25 +49,6 @@ class Listeners:
     def close(self) -> None:
         for port in self._ports:
             port.stopListening()
-
-    def _listen(
-        self,
-        scheme: str,
-        purpose: str,
-        port: int,
-        factory: Callable[[], Factory[Any]],
-        certificates: Certificates | None = None,
-    ) -> None:
-        if not port:
-            return
-        host = self._settings.host
-        entrance = _Entrance(factory(), self._descriptors, certificates, self._settings.connect_timeout)
-        try:
-            self._ports.append(self._reactor.listenTCP(port, entrance, backlog=_BACKLOG, interface=host))
-        except CannotListenError as error:
-            cause = error.socketError.strerror
-            raise StartupError(f"cannot listen for {purpose} on {host}:{port}: {cause}") from None
-        self.addresses[scheme] = f"{host}:{port}"
 
 
 def _websocket(sessions: Sessions, settings: Settings) -> Factory[Any]:

@@ -12,7 +12,7 @@ import uvloop
 from twisted.internet.asyncioreactor import AsyncioSelectorReactor
 from twisted.internet.main import installReactor
 
-from broker import __version__, descriptors
+from broker import __version__, descriptors, sockets
 from broker.admin.backend import Backend
 from broker.config import Policies, Settings
 from broker.delivery.hub import Hub
@@ -21,6 +21,7 @@ from broker.model.errors import StartupError
 from broker.stomp.sessions import Sessions
 from broker.store.private import PrivateRedis
 from broker.store.store import Store
+from broker.workers import Assignment
 
 log = structlog.get_logger()
 
@@ -28,19 +29,22 @@ _DRAIN_PATIENCE, _GOODBYE_PATIENCE = 10, 0.5  # seconds
 _RELOADED = ("users", "queues", "tls_cert", "tls_key", "tls_client_ca")
 
 
-def run(settings: Settings, load: Callable[[], Settings]) -> int:
+def run(settings: Settings, load: Callable[[], Settings], assignment: Assignment | None = None) -> int:
     """Serve until SIGTERM or SIGINT, and return the exit status. SIGHUP calls `load`.
 
     Raises StartupError.
     """
     descriptors.raise_limit()
-    return uvloop.run(Node(settings, load).serve())
+    return uvloop.run(Node(settings, load, assignment).serve())
 
 
 class Node:
-    def __init__(self, settings: Settings, load: Callable[[], Settings]) -> None:
+    def __init__(
+        self, settings: Settings, load: Callable[[], Settings], assignment: Assignment | None
+    ) -> None:
         self._settings = settings
         self._load = load
+        self._assignment = assignment  # if it is one of several workers
         self._reactor: Any
         self._listeners: Listeners
         self._jobs: set[asyncio.Task[None]] = set()
@@ -52,6 +56,7 @@ class Node:
         self._reactor = AsyncioSelectorReactor(loop)
         installReactor(self._reactor)
         self._reactor.startRunning(installSignalHandlers=False)
+        self._listeners = Listeners(self._reactor, self._settings)  # a bad certificate stops it here
         async with contextlib.AsyncExitStack() as stack:
             starting = asyncio.create_task(self._start(stack))
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -61,6 +66,8 @@ class Node:
                 await starting
             await self._stop.wait()
             log.info("stopping")
+            if self._listeners.addresses and not self._status:
+                await asyncio.sleep(self._settings.shutdown_notice)  # for a load balancer to see /readyz
         log.info("stopped")
         return self._status
 
@@ -70,9 +77,10 @@ class Node:
 
     async def _start(self, stack: contextlib.AsyncExitStack) -> None:
         """Whatever is started here is stopped by the stack, last first."""
-        settings = self._settings
-        self._listeners = Listeners(self._reactor, settings)  # a bad certificate stops it before Redis starts
-        if settings.redis:
+        settings, assignment = self._settings, self._assignment
+        if assignment:
+            url = assignment.redis_url
+        elif settings.redis:
             url = settings.redis.get_secret_value()
         else:
             private = PrivateRedis(settings)
@@ -87,10 +95,12 @@ class Node:
         sessions = Sessions(hub)
         backend = Backend(hub, sessions, self._stop.is_set)
         stack.push_async_callback(self._drain, sessions, hub)
-        await store.start(hub, alone=not settings.redis)
+        await store.start(hub, alone=not (settings.redis or assignment))
         hub.start()
 
-        self._listeners.open(sessions, backend.site)
+        self._listeners.open(
+            assignment.sockets if assignment else sockets.listen(settings)[0], sessions, backend.site
+        )
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload, hub)
         if not settings.users:
             reach = "anyone who can reach it" if settings.is_exposed else "only this machine"
@@ -99,12 +109,21 @@ class Node:
         # What exists now lives for good, and messages come and go by the thousand without cycles.
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
+        if assignment:
+            assignment.report()
+            asyncio.get_running_loop().add_reader(assignment.line, self._on_orphaned, assignment)
+            return
         log.info(
             "ready",
             version=__version__,
             **self._listeners.addresses,
             redis=store.server.address if settings.redis else f"private, in {settings.data_dir.absolute()}",
         )
+
+    def _on_orphaned(self, assignment: Assignment) -> None:
+        asyncio.get_running_loop().remove_reader(assignment.line)
+        self._listeners.close()  # at once, since the next supervisor needs the ports
+        self._stop.set()
 
     def _reload(self, hub: Hub) -> None:
         running = self._settings

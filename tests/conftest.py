@@ -31,6 +31,12 @@ def node_pair(tmp_path_factory, shared_redis):
         yield [first, second]
 
 
+@pytest.fixture(scope="session")
+def node_with_workers(tmp_path_factory):
+    with Broker(tmp_path_factory.mktemp("workers"), workers=2) as node:
+        yield node
+
+
 @pytest.fixture(params=["one-node", "two-nodes"])
 def nodes(request):
     """The brokers that a test's connections are spread over. They outlive the test."""

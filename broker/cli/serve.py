@@ -22,11 +22,13 @@ from broker.model.errors import StartupError
 @click.option("--tls-key", metavar="FILE", help="PEM private key, if it is not in that file.")
 @click.option("--data-dir", metavar="DIR", help="Folder of the private Redis.  [default: hoofbeat-data]")
 @click.option(
-    "--redis", metavar="URL", help="Use this Redis (redis://, rediss://, unix://), not a private one."
+    "--redis", metavar="URL", help="Use this Redis (redis://, rediss://, unix://, redis+sentinel://)."
 )
 @click.option(
     "--fsync", metavar="always|everysec|no", help="When the private Redis syncs.  [default: always]"
 )
+@click.option("--wait-replicas", metavar="N", help="Answer only once this many replicas have a write.")
+@click.option("--workers", metavar="N", help="Run this many nodes on the same ports.  [default: 1]")
 @click.option("--log-format", metavar="text|json", help="How logs are written.  [default: text]")
 @click.option("--config", type=click.Path(path_type=Path), envvar="HOOFBEAT_CONFIG", help="A TOML file.")
 def serve(config: Path | None, **flags: str | None) -> None:
@@ -35,13 +37,21 @@ def serve(config: Path | None, **flags: str | None) -> None:
     Flags beat HOOFBEAT_* variables, which beat the config file.
     """
     # The other commands should not wait for Twisted and Redis to be imported.
-    from broker import logs, node
+    from broker import logs, workers
     from broker.config import load_settings
 
+    load = partial(load_settings, config, os.environ, flags)
+    assignment = workers.Assignment.take()
     try:
-        load = partial(load_settings, config, os.environ, flags)
         settings = load()
         logs.configure(settings)
-        sys.exit(node.run(settings, load))
+        if settings.workers > 1 and not assignment:
+            sys.exit(workers.run(settings))
+        from broker import node
+
+        sys.exit(node.run(settings, load, assignment))
     except StartupError as error:
+        if assignment:  # the supervisor says it, once for all
+            assignment.report(str(error))
+            sys.exit(1)
         raise click.ClickException(str(error)) from None

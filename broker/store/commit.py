@@ -59,6 +59,7 @@ class CommitLoop:
         self.advise = False  # whether anyone wants news of each message that is given up on
         self._server = server
         self._policies = policies
+        self._replicas = settings.wait_replicas
         self._keys = keys
         self._header = {
             "idle_ms": round(settings.idle_queue_time * 1000),
@@ -111,6 +112,7 @@ class CommitLoop:
     async def connect(self) -> None:
         self._link = await self._server.connect()
         try:
+            await self._wait_for_replicas()
             await self.lease.take(self._link)
         except BaseException:
             await self._link.close()
@@ -196,9 +198,19 @@ class CommitLoop:
             if status == b"ok":
                 if batch.grows:
                     self._note_fullness(False)
-                self.lease.serial, outcomes = reply
+                serial, outcomes = reply
+                if batch.grows or serial != self.lease.serial:
+                    await self._wait_for_replicas()
+                self.lease.serial = serial
                 return iter(list[Any](outcomes))
             batch = self._encode(lanes, full=batch.full)
+
+    async def _wait_for_replicas(self) -> None:
+        """On the connection that wrote. A short count undoes nothing, so it is treated like a lost reply."""
+        if wanted := self._replicas:
+            count = await self._link.call("WAIT", wanted, max(1, round(self._server.timeout * 500)))
+            if count < wanted:
+                raise ConnectionError(f"only {count} of {wanted} replicas answered (wait_replicas)")
 
     def _note_fullness(self, full: bool) -> None:
         if full and not self._full:
@@ -223,7 +235,9 @@ class CommitLoop:
         while not await self._try_to_connect():
             if loop.time() - began > self._server.timeout:
                 for lane in list(self._waiting):
-                    lane.give_up("Redis is unavailable, so the frame was not applied", waiting_too=True)
+                    lane.give_up(
+                        f"Redis is unavailable, so the frame was not applied: {self.outage}", waiting_too=True
+                    )
                 self._dispatcher.flush()
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LAST_RETRY)

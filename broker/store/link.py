@@ -1,11 +1,12 @@
 """Connections to Redis."""
 
 import asyncio
+import contextlib
+import weakref
 from typing import Any
-from urllib.parse import urlsplit
 
 import hiredis
-from redis.asyncio import ConnectionPool, Redis
+from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
@@ -13,6 +14,7 @@ from redis.exceptions import NoScriptError, RedisError
 
 from broker.model.errors import StartupError
 from broker.store.script import Script
+from broker.store.sentinel import SentinelPool
 
 Argument = str | bytes | int
 
@@ -20,6 +22,8 @@ Argument = str | bytes | int
 REDIS_TROUBLE = (RedisError, OSError)
 
 _READ_SIZE = 2**20
+_POOL_SIZE = 8
+_FAILOVER_CHECK = 0.25  # seconds
 
 
 class Server:
@@ -27,29 +31,45 @@ class Server:
 
     def __init__(self, url: str, timeout: float) -> None:
         self.timeout = timeout
+        options: dict[str, Any] = {
+            "protocol": 2,
+            "retry": Retry(NoBackoff(), 0),  # a retry would run a script twice
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+            "socket_read_size": _READ_SIZE,
+            "driver_info": None,
+            "max_connections": _POOL_SIZE,
+            "timeout": 3 * timeout,  # for a turn in the pool
+        }
+        scheme, _, rest = url.partition("://")
         try:
-            self._pool = ConnectionPool.from_url(
-                url,
-                protocol=2,
-                retry=Retry(NoBackoff(), 0),  # a retry would run a script twice
-                socket_timeout=timeout,
-                socket_connect_timeout=timeout,
-                socket_read_size=_READ_SIZE,
-                driver_info=None,
+            make_pool = (
+                SentinelPool.for_url if scheme.endswith("+sentinel") else BlockingConnectionPool.from_url
             )
+            self._pool: BlockingConnectionPool = make_pool(url, **options)
             self._pool.make_connection()
         except (ValueError, TypeError, RedisError):
             # The library's text can quote the URL, password included.
-            raise StartupError("the Redis URL has a bad host, port or option") from None
-        parts = urlsplit(url)
-        self.address = parts.path if parts.scheme == "unix" else parts.netloc.rpartition("@")[2]
+            raise StartupError("the Redis URL has a bad host, port, service name or option") from None
+        self.address = rest.partition("?")[0].rpartition("@")[2]
+        self._links: weakref.WeakSet[Link] = weakref.WeakSet()
         self.client = Redis(connection_pool=self._pool)  # for reads whose order does not matter
 
     async def connect(self) -> "Link":
         connection = self._pool.make_connection()
         await connection.connect()
         connection.socket_timeout = None  # Link keeps one deadline for a whole call, which is cheaper
-        return Link(connection, self.timeout)
+        self._links.add(link := Link(connection, self.timeout))
+        return link
+
+    async def follow_failovers(self) -> None:
+        """A deposed primary may go on taking writes for a while, so connections to it are cut."""
+        while isinstance(self._pool, SentinelPool):
+            await asyncio.sleep(_FAILOVER_CHECK)
+            with contextlib.suppress(*REDIS_TROUBLE):
+                primary = await self._pool.get_master_address()  # type: ignore[no-untyped-call]
+                for link in [link for link in self._links if link.address != primary]:
+                    await link.close()
 
     async def close(self) -> None:
         await self._pool.disconnect()
@@ -61,6 +81,7 @@ class Link:
     def __init__(self, connection: AbstractConnection, timeout: float) -> None:
         self._connection = connection
         self._timeout = timeout
+        self.address = getattr(connection, "host", None), getattr(connection, "port", None)
 
     async def call(self, *command: Argument) -> Any:
         try:

@@ -88,6 +88,7 @@ class Store:
             for lease in await self._watch.revoke_others():
                 await self._janitor.clear(lease)
         spawn(self._watch.run())
+        spawn(self.server.follow_failovers())
         spawn(self._janitor.clear_lapsed_leases())
         spawn(self._janitor.scan_forever())
         spawn(self._janitor.adopt_native_keys())
