@@ -4,48 +4,40 @@ Those that can be long are generators of how many messages have been dealt with 
 atomic slices, so one that is abandoned part of the way has lost nothing.
 """
 
-import base64
-import binascii
-import re
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-from pydantic import BaseModel, Field, ValidationError
+from typing import NamedTuple
 
 from broker.admin.listings import Listings, queue_named
+from broker.admin.records import Record, group_flag
 from broker.delivery.broadcast import objection
 from broker.delivery.scheduler import JOB_ID_HEADER, JOBS
 from broker.delivery.selector import parse_selector
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, Conflict, NotFound, quoted
-from broker.model.message import GROUP_HEADER, HIGHEST_PRIORITY, LATEST_TIME, Flag, Message
+from broker.model.message import Flag
 from broker.store import envelope
 from broker.store.catalogue import State
 from broker.store.editor import Decide, Move
 from broker.store.envelope import Envelope
 from broker.store.steps import Publish
-from frames import FrameError
+from frames import FrameError, encode_headers
 
 Progress = AsyncGenerator[int, None]
 
 _WAITING = (State.READY, State.DELAYED)
 _DROP = Move(None)
 _OF_THE_DEAD = ("original-destination", "original-queue", "originalExpiration", "dlqDeliveryFailureCause")
-_NOT_STORED_AS_LINES = ("message-id", "expires", "priority", "redelivered", "delivery-count")
-_NOT_THE_SENDERS = ("destination", "subscription", "ack", "receipt")
+_IMPORTED_AT_ONCE, _IMPORTED_BYTES_AT_ONCE = 250, 2**20
 
 
-class _Record(BaseModel):
-    """A line of an export, which is a MessageView. Only `body` is needed."""
-
-    id: str = ""
-    headers: dict[str, str] = Field(default_factory=dict)
-    body: str
-    encoding: str = Field("text", pattern="^(text|base64)$")
-    due: int | None = Field(None, ge=0, le=LATEST_TIME)
-    truncated: bool = False
+class _Imported(NamedTuple):
+    item: bytes
+    expires: int
+    due: int | None
 
 
 def _chooser(message_id: str, selector_text: str) -> Callable[[Envelope], bool]:
@@ -63,10 +55,6 @@ async def _running_total(slices: AsyncIterator[int]) -> Progress:
     yield total
 
 
-def _group_flag(headers: dict[str, str]) -> int:
-    return Flag.GROUPED if headers.get(GROUP_HEADER) else 0
-
-
 class Changes:
     def __init__(self, listings: Listings) -> None:
         listings.permissions.check_admin()
@@ -78,9 +66,16 @@ class Changes:
 
     async def create(self, name: str) -> None:
         """A created queue stays, however long it is empty and unused."""
-        if len(queue_named(name).name) > self._hub.settings.max_name_length or "," in name:
-            raise ClientError("a queue's name has no comma, and is within max_name_length")
-        await self._store.commits.call("mark", queue=queue_named(name), field="kept", on=True)
+        await self._store.commits.call("mark", queue=self._new_queue(name), field="kept", on=True)
+
+    def _new_queue(self, name: str) -> Destination:
+        """One that STOMP clients will be able to name."""
+        queue = queue_named(name)
+        if len(queue.name) > self._hub.settings.max_name_length:
+            raise ClientError("the queue's name is over max_name_length")
+        if "," in queue.name or queue.name != queue.name.rstrip():
+            raise ClientError("a queue's name cannot hold a comma or end with a space")
+        return queue
 
     async def set_paused(self, name: str, paused: bool) -> None:
         """A paused queue takes messages and hands none out."""
@@ -111,22 +106,20 @@ class Changes:
 
     def remove(self, name: str, *, message_id: str = "", selector: str = "") -> Progress:
         """Drop ready messages, and cancel delayed ones."""
-        chosen = _chooser(message_id, selector)
-        return self._relocate(name, _WAITING, lambda stored: _DROP if chosen(stored) else None)
+        if not (message_id or selector):
+            return self.purge(name)  # which need not read them
+        return self._relocate(name, _WAITING, message_id, selector, lambda stored: _DROP)
 
     def move(self, name: str, to: str, *, message_id: str = "", selector: str = "") -> Progress:
         """Move ready messages to the back of another queue."""
         if queue_named(name) == queue_named(to):
             raise ClientError("a queue's messages cannot be moved to itself")
-        chosen, move = _chooser(message_id, selector), Move(queue_named(to))
-        return self._relocate(name, [State.READY], lambda stored: move if chosen(stored) else None)
+        move = Move(self._new_queue(to))
+        return self._relocate(name, [State.READY], message_id, selector, lambda stored: move)
 
     def retry(self, name: str, *, message_id: str = "", selector: str = "") -> Progress:
         """Send dead letters back to their origins. One that a client sent here has none, whatever it says."""
-        chosen = _chooser(message_id, selector)
-        return self._relocate(
-            name, [State.READY], lambda stored: self._revival(stored) if chosen(stored) else None
-        )
+        return self._relocate(name, [State.READY], message_id, selector, self._revival)
 
     def _revival(self, stored: Envelope) -> Move | None:
         if not stored.flags & Flag.DEAD:
@@ -142,13 +135,21 @@ class Changes:
         if origin.kind is Kind.DURABLE:
             headers["destination"] = shown
         return Move(
-            origin, envelope.pack(replace(message, headers=headers, flags=_group_flag(headers)), stored.id)
+            origin, envelope.pack(replace(message, headers=headers, flags=group_flag(headers)), stored.id)
         )
 
-    async def _relocate(self, name: str, states: Sequence[State], decide: Decide) -> Progress:
-        queue = (await self._listings.existing(name)).queue
-        async for total in _running_total(self._store.editor.relocate(queue, states, decide)):
-            yield total
+    async def _relocate(
+        self, name: str, states: Sequence[State], message_id: str, selector: str, decide: Decide
+    ) -> Progress:
+        chosen, queue = _chooser(message_id, selector), (await self._listings.existing(name)).queue
+        slices = self._store.editor.relocate(
+            queue, states, lambda each: decide(each) if chosen(each) else None
+        )
+        async with contextlib.aclosing(_running_total(slices)) as totals:
+            async for total in totals:
+                yield total
+                if total and message_id:  # the rest of a long queue need not be read
+                    return
 
     async def cancel_job(self, job_id: str) -> None:
         def decide(stored: Envelope) -> Move | None:
@@ -157,49 +158,45 @@ class Changes:
         if not sum([count async for count in self._store.editor.relocate(JOBS, _WAITING, decide)]):
             raise NotFound(f"no scheduled job {quoted(job_id)} is waiting")
 
-    async def import_messages(self, name: str, records: Sequence[Any]) -> None:
-        """Store one slice of an export, all or nothing. Messages keep their ids."""
-        queue = queue_named(name)
-        items = [self._imported(queue, number, record) for number, record in enumerate(records, 1)]
-        async with self._store.commits.errand() as lane:
-            with lane.atomic():
-                for item, expires, when in items:
-                    lane.publish(when, partial(Publish, queue), item, expires)
+    async def import_lines(self, name: str, lines: Iterable[bytes], first_number: int = 1) -> Progress:
+        """Store an export, up to any line that is wrong. Messages keep their ids."""
+        queue, total, size = self._new_queue(name), 0, 0
+        waiting: list[_Imported] = []
+        for number, line in enumerate(lines, first_number):
+            try:
+                waiting += [self._imported(queue, line)] if line.strip() else []
+            except (ClientError, FrameError) as error:
+                if waiting:
+                    yield total + await self._store_all(queue, waiting)
+                raise ClientError(f"line {number}: {error}") from None
+            size += len(line)
+            if len(waiting) >= _IMPORTED_AT_ONCE or size >= _IMPORTED_BYTES_AT_ONCE:
+                yield (total := total + await self._store_all(queue, waiting))
+                waiting, size = [], 0
+            elif number % _IMPORTED_AT_ONCE == 0:
+                await asyncio.sleep(0)  # blank lines take time too
+        yield total + await self._store_all(queue, waiting)
 
-    def _imported(self, queue: Destination, number: int, value: Any) -> tuple[bytes, int, dict[str, int]]:
-        try:
-            record = _Record.model_validate(value)
-            given = record.headers
-            body = (
-                base64.b64decode(record.body, validate=True)
-                if record.encoding == "base64"
-                else record.body.encode()
-            )
-            headers = {
-                name: text
-                for name, text in given.items()
-                if name not in _NOT_STORED_AS_LINES + _NOT_THE_SENDERS
-            }
-            if "content-length" in headers or b"\0" in body:
-                headers["content-length"] = str(len(body))
-            priority = min(max(0, int(given.get("priority", 4))), HIGHEST_PRIORITY)
-            expires = min(max(0, int(given.get("expires", 0))), LATEST_TIME)
-            message = Message(headers, body, priority, expires, _group_flag(headers))
-            too_large = len(body) > self._hub.settings.max_body_size and "its body is over max_body_size"
-            if misfit := too_large or objection(self._hub.policies.of(queue), message):
-                raise ValueError(misfit)
-            if record.truncated:
-                raise ValueError("its body was cut short; use an export, not a browse")
-            keeps_id = re.fullmatch(r"[0-9a-f-]{26}", record.id)
-            item = envelope.pack(message, record.id.encode() if keeps_id else next(self._store.message_ids))
-        except ValidationError as invalid:
-            error = invalid.errors()[0]
-            raise ClientError(
-                f"message {number}: {'.'.join(map(str, error['loc']))} {error['msg'].lower()}"
-            ) from None
-        except (ValueError, binascii.Error, FrameError) as error:
-            raise ClientError(f"message {number}: {error}") from None
-        return item, expires, {"at": record.due} if record.due else {}
+    def _imported(self, queue: Destination, line: bytes) -> _Imported:
+        settings, record = self._hub.settings, Record.parse(line)
+        message = record.message()
+        if len(message.body) > settings.max_body_size:
+            raise ClientError("its body is over max_body_size")
+        if len(encode_headers(message.headers)) > 2 * settings.max_header_size:  # the broker adds its own
+            raise ClientError("its headers are over max_header_size")
+        if misfit := objection(self._hub.policies.of(queue), message):
+            raise ClientError(misfit)
+        item = envelope.pack(message, record.kept_id or next(self._store.message_ids))
+        return _Imported(item, message.expires, record.due)
+
+    async def _store_all(self, queue: Destination, messages: list[_Imported]) -> int:
+        """All or nothing."""
+        if messages:
+            async with self._store.commits.errand() as lane:
+                with lane.atomic():
+                    for item, expires, due in messages:
+                        lane.publish({"at": due} if due else {}, partial(Publish, queue), item, expires)
+        return len(messages)
 
     # Connections
 

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import math
+import re
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import unquote
@@ -35,12 +36,13 @@ from broker.store.catalogue import Figures, State
 T = TypeVar("T", QueueView, StreamView, TopicView)
 
 _DESCRIBED_AT_ONCE = 250
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def queue_named(name: str) -> Destination:
     """Operations take a queue's name with or without `/queue/`."""
     name = name.removeprefix("/queue/")
-    if not name or not name.isprintable():
+    if not name or _CONTROL_CHARACTER.search(name):
         raise ClientError(f"{quoted(name)} cannot be a queue's name")
     return Destination(Kind.QUEUE, name)
 
@@ -93,12 +95,14 @@ class Listings:
         async for page in self.hub.store.catalogue.queues(glob.prefix, after, kind):
             yield [each for each in page if glob.matches(each.name) and self.permissions.may_read(each)]
 
-    async def overview(self) -> Overview:
-        """It reads every queue, so it takes time in proportion to their number."""
+    async def overview(self, visit: Callable[[list[QueueView]], None] | None = None) -> Overview:
+        """It reads every queue, so it takes time in proportion to their number. `visit` sees each slice."""
         catalogue = self.hub.store.catalogue
         totals = Counter(await catalogue.past_totals() if self.permissions.admin else {})
         sums, rates = Counter[str](), [0.0, 0.0]
         async for views in self.each_queue():
+            if visit:
+                visit(views)
             for view in views:
                 totals.update(view.totals)
                 sums.update(queues=1, ready=view.ready, pending=view.pending, delayed=view.delayed)

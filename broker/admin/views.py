@@ -15,6 +15,15 @@ TOTALS = (
 )
 
 
+def show_body(body: bytes, most_bytes: int | None = None) -> tuple[str, str]:
+    """It as a string, and whether that is "text" or "base64"."""
+    try:
+        body.decode()
+    except UnicodeDecodeError:
+        return base64.b64encode(body[:most_bytes]).decode(), "base64"
+    return body[:most_bytes].decode(errors="ignore"), "text"  # the cut may split a character
+
+
 @dataclass(frozen=True, slots=True)
 class Page(Generic[T]):
     items: list[T]
@@ -69,12 +78,7 @@ class MessageView:
     def of(found: Found, state: State, most_bytes: int | None = None) -> "MessageView":
         stored = found.envelope
         whole = stored.body()
-        shown = whole[:most_bytes]
-        try:
-            whole.decode()
-            body, encoding = shown.decode(errors="ignore"), "text"  # the cut may split a character
-        except UnicodeDecodeError:
-            body, encoding = base64.b64encode(shown).decode(), "base64"
+        body, encoding = show_body(whole, most_bytes)
         return MessageView(
             id=stored.id.decode(errors="replace"),
             state=state,
@@ -85,7 +89,7 @@ class MessageView:
             headers=stored.all_headers(),
             body=body,
             encoding=encoding,
-            truncated=len(shown) < len(whole),
+            truncated=most_bytes is not None and most_bytes < len(whole),
         )
 
 

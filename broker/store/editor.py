@@ -1,5 +1,7 @@
 """Removes and moves stored messages, a slice at a time. Each slice is atomic, so stopping loses nothing."""
 
+import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +11,8 @@ from broker.store.batch import Batch, Op, Step
 from broker.store.catalogue import Catalogue, Found, State
 from broker.store.commit import CommitLoop
 from broker.store.envelope import Envelope
+
+_TIME_SLICE = 0.005  # seconds
 
 
 class Move(NamedTuple):
@@ -50,6 +54,18 @@ class _Relocate(Step):
         self.count, self.refusal = results[0]
 
 
+async def _decide_on(page: list[Found], decide: Decide) -> list[tuple[Found, Move]]:
+    """A selector can be slow, and others are waiting."""
+    moves, deadline = [], time.monotonic() + _TIME_SLICE
+    for found in page:
+        if move := decide(found.envelope):
+            moves.append((found, move))
+        if time.monotonic() > deadline:
+            await asyncio.sleep(0)
+            deadline = time.monotonic() + _TIME_SLICE
+    return moves
+
+
 class Editor:
     """Each generator yields how many messages a slice dealt with. Pending messages are left alone."""
 
@@ -74,7 +90,7 @@ class Editor:
     ) -> AsyncIterator[int]:
         for state in states:
             async for page in self._catalogue.find(queue, state):
-                moves = [(found, move) for found in page if (move := decide(found.envelope))]
+                moves = await _decide_on(page, decide)
                 while moves:
                     await self._commits.perform(step := _Relocate(queue, moves))
                     yield step.count

@@ -1,0 +1,79 @@
+"""The JSON that requests carry, and the answers that are not views."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from broker.admin.records import first_problem
+from broker.admin.web import Request
+from broker.model.errors import ClientError
+
+
+class Body(BaseModel):
+    # A misspelt "selector" that was ignored would choose every message.
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        if request.query:
+            raise ClientError("this takes its arguments as a JSON body, not in the query")
+        try:
+            return cls.model_validate_json(request.body or b"{}")
+        except ValidationError as invalid:
+            raise ClientError(first_problem(invalid)) from None
+
+
+class Choice(Body):
+    """With neither field, it chooses every message."""
+
+    id: str = Field("", min_length=1)
+    selector: str = ""
+
+
+class Transfer(Choice):
+    to: str
+
+
+class Sending(Body):
+    destination: str
+    body: str = ""
+    encoding: Literal["text", "base64"] = "text"
+    headers: dict[str, str] = Field(default_factory=dict, description="As on a SEND frame.")
+
+
+class Receiving(Body):
+    destination: str
+    wait: float = Field(1, ge=0, le=60, description="Seconds to wait for a message.")
+    hold: float = Field(30, gt=0, le=3600, description="Seconds until it is requeued, if not settled.")
+    headers: dict[str, str] = Field(default_factory=dict, description="As on a SUBSCRIBE frame.")
+
+
+class Verdict(Body):
+    token: str
+    requeue: bool = Field(True, description="If false, a NACK dead-letters the message at once.")
+
+
+@dataclass(frozen=True, slots=True)
+class Me:
+    name: str
+    admin: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sent:
+    receipt: dict[str, str]  # what the RECEIPT frame adds, such as that it was a duplicate
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    token: str
+    id: str
+    headers: dict[str, str]
+    body: str
+    encoding: str

@@ -1,0 +1,38 @@
+"""Handlers that send and receive, as the user would over STOMP."""
+
+import contextlib
+
+from broker.admin.api.bodies import Received, Receiving, Sending, Sent, Verdict
+from broker.admin.records import read_body
+from broker.admin.views import show_body
+from broker.admin.web import Request, Response, json_response
+
+
+async def send(request: Request) -> Response:
+    sending = Sending.of(request)
+    body = read_body(sending.body, sending.encoding)
+    # Consumers tell bytes from text by whether there is a content-length.
+    framing = {"content-length": str(len(body))} if sending.encoding == "base64" else {}
+    with request.connect() as connection:
+        receipt = await connection.publish(sending.destination, body, sending.headers | framing)
+    del receipt.headers["receipt-id"]
+    return json_response(Sent(receipt.headers))
+
+
+async def receive(request: Request) -> Response:
+    asked = Receiving.of(request)
+    with contextlib.ExitStack() as unless_held:
+        connection = unless_held.enter_context(request.connect())
+        if not (message := await connection.take(asked.destination, asked.wait, asked.headers)):
+            return Response(status=204)
+        token = request.backend.holds.keep(connection, message, asked.hold)
+        unless_held.pop_all()
+    headers = {name: value for name, value in message.headers.items() if name not in ("ack", "subscription")}
+    return json_response(Received(token, headers["message-id"], headers, *show_body(message.body)))
+
+
+async def settle(request: Request, *, command: str) -> Response:
+    verdict = Verdict.of(request)
+    user = request.permissions.name
+    await request.backend.holds.settle(verdict.token, user, command, requeue=verdict.requeue)
+    return json_response({})

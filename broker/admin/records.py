@@ -1,0 +1,72 @@
+"""Reads messages that arrive as JSON."""
+
+import base64
+import re
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from broker.model.errors import ClientError, quoted
+from broker.model.message import GROUP_HEADER, HIGHEST_PRIORITY, LATEST_TIME, Flag, Message
+
+_NOT_STORED_AS_LINES = ("message-id", "expires", "priority", "redelivered", "delivery-count")
+_NOT_THE_SENDERS = ("destination", "subscription", "ack", "receipt")
+
+
+def first_problem(invalid: ValidationError) -> str:
+    error = invalid.errors(include_input=False)[0]
+    problem = error["msg"][0].lower() + error["msg"][1:]
+    return f"{quoted('.'.join(map(str, error['loc'])))}: {problem}" if error["loc"] else problem
+
+
+def read_body(text: str, encoding: str) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True) if encoding == "base64" else text.encode()
+    except ValueError:
+        raise ClientError("the body is not Base64") from None
+
+
+def group_flag(headers: dict[str, str]) -> int:
+    return Flag.GROUPED if headers.get(GROUP_HEADER) else 0
+
+
+class Record(BaseModel):
+    """A line of an export. Only `body` is needed."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    id: str = ""
+    headers: dict[str, str] = Field(default_factory=dict)
+    body: str
+    encoding: Literal["text", "base64"] = "text"
+    due: int | None = Field(None, ge=0, le=LATEST_TIME)
+    truncated: bool = False
+
+    @staticmethod
+    def parse(line: bytes) -> "Record":
+        try:
+            return Record.model_validate_json(line)
+        except ValidationError as invalid:
+            raise ClientError(first_problem(invalid)) from None
+
+    @property
+    def kept_id(self) -> bytes | None:
+        """Its id, if that is one that the broker could have given."""
+        return self.id.encode() if re.fullmatch(r"[0-9a-f-]{26}", self.id) else None
+
+    def message(self) -> Message:
+        if self.truncated:
+            raise ClientError("its body was cut short; use an export, not a browse")
+        body = read_body(self.body, self.encoding)
+        left_out = _NOT_STORED_AS_LINES + _NOT_THE_SENDERS
+        headers = {name: text for name, text in self.headers.items() if name not in left_out}
+        if "content-length" in headers or b"\0" in body:
+            headers["content-length"] = str(len(body))
+        priority = self._number("priority", 4, HIGHEST_PRIORITY)
+        return Message(headers, body, priority, self._number("expires", 0, LATEST_TIME), group_flag(headers))
+
+    def _number(self, header: str, default: int, most: int) -> int:
+        try:
+            return min(max(0, int(self.headers.get(header, default))), most)
+        except ValueError:
+            raise ClientError(f"its {header} is not a whole number") from None

@@ -1,0 +1,72 @@
+"""Two open nodes with HTTP, and a third with users and a namespace of its own, all on one Redis."""
+
+import pytest
+from argon2 import PasswordHasher
+
+from tests.admin.calls import Api
+from tests.support.rig import Rig
+from tests.support.servers import free_port
+
+POLICIES = """
+[[queues]]
+match = "small.>"
+max_length = 3
+"""
+USERS = """
+[[users]]
+name = "root"
+password_hash = "{hash}"
+admin = true
+
+[[users]]
+name = "ann"
+password_hash = "{hash}"
+read = ["/queue/ann.>"]
+write = ["/queue/ann.>"]
+"""
+
+
+@pytest.fixture(scope="package")
+def farm(tmp_path_factory):
+    with Rig(tmp_path_factory.mktemp("admin")) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="package")
+def redis(farm):
+    return farm.redis(appendfsync="no")
+
+
+@pytest.fixture(scope="package")
+def nodes(farm, redis):
+    return [farm.broker(redis=redis.url, http_port=free_port(), config=POLICIES) for _ in range(2)]
+
+
+@pytest.fixture(scope="package")
+def guarded(farm, redis):
+    cheap_hash = PasswordHasher(time_cost=1, memory_cost=8, parallelism=1).hash("secret")
+    return farm.broker(
+        redis=redis.url,
+        namespace="guarded",
+        http_port=free_port(),
+        http_hosts="*.example.org",
+        max_body_size="64KiB",
+        metrics_destinations=3,
+        config=USERS.format(hash=cheap_hash),
+    )
+
+
+@pytest.fixture
+def api(nodes):
+    return Api(nodes[0])
+
+
+@pytest.fixture
+def other_api(nodes):
+    return Api(nodes[1])
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with Rig(tmp_path) as rig:
+        yield rig

@@ -1,0 +1,202 @@
+"""Queues and their messages, through the JSON API."""
+
+import base64
+import json
+
+import pytest
+
+from tests.admin.calls import JSON_LINES, segment
+from tests.support.servers import eventually
+from tests.support.wire import now_ms, texts
+
+LATER = {"AMQ_SCHEDULED_DELAY": 600_000}
+
+
+@pytest.fixture
+def mixed(producer, subscriber, queue):
+    """The queue has one pending message, two ready and one delayed."""
+    producer.send_all(queue, ["held", "a"])
+    producer.send(queue, "b", {"colour": "red"})
+    producer.send(queue, "later", LATER)
+    subscriber(queue, "client-individual", {"prefetch-count": 1}).message()
+
+
+def test_every_node_gives_the_same_figures(api, other_api, mixed, name):
+    for each in (api, other_api):
+        (view,) = each.items("queues", glob=name)
+        assert (view["ready"], view["pending"], view["delayed"], view["consumers"]) == (2, 1, 1, 1)
+        assert view["totals"]["dispatched"] == 1
+        assert view["oldest_age"] >= 0
+    assert api.do("GET", "overview")["ready"] >= 2
+
+
+def test_pages_hold_each_queue_once(api, name):
+    names = [f"{name}.{tail}" for tail in ("a", "b/c", "<script>", "{x}", "%7B", "é", "z z", "no\xa0break")]
+    for each in names:
+        assert api.do("PUT", f"queues/{segment(each)}")["name"] == each
+    seen, after = [], ""
+    while after is not None:
+        page = api.do("GET", "queues", glob=f"{name}.*", limit=3, after=after)
+        seen, after = seen + [each["name"] for each in page["items"]], page["next"]
+    assert sorted(seen) == sorted(names)
+
+
+def test_delete_waits_for_consumers_to_leave(api, subscriber, queue, name):
+    consumer = subscriber(queue)
+    assert api.ask("DELETE", f"queues/{name}").status == 409
+    consumer.disconnect()
+    api.do("DELETE", f"queues/{name}")
+    assert api.ask("GET", f"queues/{name}").status == 404
+
+
+def test_a_paused_queue_hands_nothing_out(api, producer, subscriber, queue, name):
+    consumers = [subscriber(queue)]
+    assert api.do("POST", f"queues/{name}/pause")["paused"]
+    producer.send(queue, "waits")
+    consumers[0].expect_silence()
+    api.do("POST", f"queues/{name}/resume")
+    assert consumers[0].message().text == "waits"
+
+
+def test_browsing(api, mixed, name):
+    assert api.bodies(name) == ["a", "b"]
+    assert api.bodies(name, state="pending") == ["held"]
+    assert api.bodies(name, state="delayed", most_bytes=2) == ["la"]
+    assert api.bodies(name, limit=1) == ["a"]
+    assert api.bodies(name, selector="colour = 'red'") == ["b"]
+    assert api.bodies(name, since=now_ms() + 60_000) == []
+    assert api.depths(name) == (2, 1, 1)
+
+
+def test_purge_leaves_what_consumers_hold(api, mixed, name):
+    assert api.do("POST", f"queues/{name}/purge") == {"count": 3}
+    assert api.depths(name) == (0, 1, 0)
+
+
+@pytest.mark.parametrize(("state", "left"), [("ready", (1, 1, 1)), ("delayed", (2, 1, 0))])
+def test_one_message_is_removed(api, mixed, name, state, left):
+    message = api.items(f"queues/{name}/messages", state=state)[-1]
+    api.do("DELETE", f"queues/{name}/messages/{message['id']}")
+    assert api.depths(name) == left
+    assert api.ask("DELETE", f"queues/{name}/messages/{message['id']}").status == 404
+
+
+def test_a_selector_moves_and_removes_across_slices(api, producer, drain, queue, name):
+    for number in range(1500):
+        producer.post("SEND", {"destination": queue, "n": number % 3}, str(number))
+    producer.send(queue, "last")
+    assert api.do("POST", f"queues/{name}/remove", {"selector": "n = '0'"}) == {"count": 500}
+    progress = api.ask("POST", f"queues/{name}/move", {"to": f"{name}.to", "selector": "n = '1'"}, JSON_LINES)
+    assert progress.lines[-1] == {"count": 500, "done": True}
+    assert texts(drain(f"{queue}.to")) == [str(number) for number in range(1, 1500, 3)]
+    assert texts(drain(queue)) == [*(str(number) for number in range(2, 1500, 3)), "last"]
+
+
+def test_a_move_stops_at_a_full_queue(api, producer, queue, name):
+    producer.send_all(queue, "abcde")
+    last = api.ask("POST", f"queues/{name}/move", {"to": f"small.{name}"}, JSON_LINES).lines[-1]
+    assert last["count"] == 3
+    assert "full" in last["error"]
+    assert api.ask("POST", f"queues/{name}/move", {"to": f"small.{name}"}).status == 409
+    assert api.bodies(f"small.{name}") + api.bodies(name) == list("abcde")
+
+
+def test_native_messages_are_moved_too(api, redis, name):
+    redis.client.lpush(f"hb:queue:{{{name}}}", "same", "same", "other")
+    assert api.do("POST", f"queues/{name}/move", {"to": f"{name}.to"}) == {"count": 3}
+    assert api.bodies(f"{name}.to") == ["same", "same", "other"]
+
+
+def test_a_dead_letter_is_retried_to_its_origin(api, producer, subscriber, queue, name):
+    producer.send(queue, "poison", {"test": name})
+    consumer = subscriber(queue, "client-individual")
+    consumer.nack(consumer.message(), {"requeue": "false"})
+    (dead,) = api.items("queues/ActiveMQ.DLQ/messages", selector=f"test = '{name}'")
+    assert api.do("GET", "queues/ActiveMQ.DLQ")["dead_letters"]
+    assert api.do("POST", "queues/ActiveMQ.DLQ/retry", {"id": dead["id"]}) == {"count": 1}
+    again = consumer.message()
+    assert (again.text, again["test"]) == ("poison", name)
+    assert "original-destination" not in again
+
+
+def test_a_forged_origin_is_not_followed(api, producer, queue, name):
+    producer.send(queue, "forged", {"original-destination": f"{queue}.victim"})
+    assert api.do("POST", f"queues/{name}/retry") == {"count": 0}
+
+
+def test_an_export_is_imported_unchanged(api, mixed, producer, queue, name):
+    producer.send(queue, b"\0\xff", {"content-length": 2, "odd:name": "line\nbreak", "priority": 7})
+    exported = api.ask("GET", f"queues/{name}/export")
+    assert [each["body"] for each in exported.lines] == ["held", "a", "b", "AP8=", "later"]
+    assert api.do("POST", f"queues/{name}.copy/import", exported.body) == {"count": 5}
+    assert api.depths(f"{name}.copy") == (4, 0, 1)
+    for old, new in zip(exported.lines, api.ask("GET", f"queues/{name}.copy/export").lines, strict=True):
+        assert all(old[field] == new[field] for field in ("id", "headers", "body", "due"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"not json",
+        b"[]",
+        b'{"body": "!", "encoding": "base64"}',
+        b'{"body": "cut", "truncated": true}',
+        b'{"body": "", "headers": {"priority": "high"}}',
+        b'{"body": "", "headers": {"a": "\\u0000"}}',
+    ],
+)
+def test_an_import_stops_at_a_bad_line(api, name, line):
+    answer = api.ask("POST", f"queues/{name}/import", b'{"body": "good"}\n\n%b\n{"body": "never"}' % line)
+    assert answer.status == 400
+    assert answer.json["error"].startswith("line 3: ")
+    assert api.bodies(name) == ["good"]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body"),
+    [
+        ("POST", "remove", {"selecter": "a = 1"}),
+        ("POST", "remove", {"id": ""}),
+        ("POST", "remove", {"selector": "a = = 1"}),
+        ("POST", "purge?selector=a%3D1", None),
+        ("POST", "purge", b"{"),
+        ("POST", "move", {}),
+        ("POST", "move", {"to": "a,b"}),
+        ("GET", "messages?state=lost", None),
+        ("GET", "messages?limit=-1", None),
+        ("GET", "messages?selector=%ff", None),
+    ],
+)
+def test_a_mistake_is_explained_and_changes_nothing(api, producer, queue, name, method, path, body):
+    producer.send(queue, "stays")
+    answer = api.ask(method, f"queues/{name}/{path}", body)
+    assert (answer.status, list(answer.json)) == (400, ["error"])
+    assert api.bodies(name) == ["stays"]
+
+
+@pytest.mark.parametrize("path", ["messages", "export", "purge", "retry", "pause"])
+def test_a_missing_queue_is_404(api, name, path):
+    method = "GET" if path in ("messages", "export") else "POST"
+    assert api.ask(method, f"queues/{name}/{path}", None, JSON_LINES).status == 404
+
+
+def test_a_move_that_is_abandoned_stops_and_loses_nothing(api, name):
+    bodies = [str(number) for number in range(20_000)]
+    api.do("POST", f"queues/{name}/import", "\n".join(json.dumps({"body": each}) for each in bodies).encode())
+    with api.open("POST", f"queues/{name}/move", {"to": f"{name}.to"}, JSON_LINES) as connection:
+        with connection.getresponse() as response:
+            response.readline()
+    eventually(lambda: api.depths(name) == api.depths(name))
+    moved, left = api.bodies(f"{name}.to", limit=len(bodies)), api.bodies(name, limit=len(bodies))
+    assert left
+    assert moved + left == bodies
+
+
+def test_an_export_waits_for_a_slow_reader(api, producer, queue, name):
+    body = base64.b16encode(bytes(2**18))
+    producer.send_all(queue, [body] * 100)
+    with api.open("GET", f"queues/{name}/export") as connection, connection.getresponse() as response:
+        response.readline()
+        producer.expect_silence(0.5)
+        api.do("POST", f"queues/{name}/purge")
+        assert len(response.readlines()) < 90  # the rest had not been read from Redis
