@@ -86,6 +86,9 @@ class Settings(Table):
     connect_timeout: Annotated[Duration, _Positive] = 10
     heartbeat_grace: float = Field(3, ge=1, allow_inf_nan=False)
 
+    # Metrics
+    metrics_destinations: Count = 200  # of each kind that get series of their own
+
     # Logs
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
