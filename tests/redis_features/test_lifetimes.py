@@ -70,7 +70,7 @@ def test_sending_counts_as_use(redis, name, producer, stored):
     assert stored.ready(busy)[0] == "first"
 
 
-def test_native_pushes_count_as_use(redis, name, stored):
+def test_native_pushes_count_as_use(nodes, redis, name, stored):
     bodies = [str(n) for n in range(12)]
     for body in bodies:
         redis.client.lpush(f"hb:queue:{{mailbox.{name}}}", body)
