@@ -1,5 +1,36 @@
-"""Prometheus metrics."""
+"""Prometheus metrics. Any node reports on all of them; docs/operating.rst lists the series."""
 
-from broker.admin.web import Route
+import asyncio
+from dataclasses import dataclass
 
-ROUTES: list[Route] = []
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+
+from broker.admin.metrics import families
+from broker.admin.metrics.survey import latest_survey
+from broker.admin.web import Request, Response, Route, text_error
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+@dataclass(eq=False)
+class _Collected:
+    metrics: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.metrics
+
+
+async def scrape(request: Request) -> Response:
+    has_redis = request.hub.store.commits.outage is None
+    survey = await latest_survey(request.listings) if has_redis else None
+
+    def render() -> bytes:
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(_Collected(list(families.of(survey))))
+        return generate_latest(registry)
+
+    return Response(await asyncio.to_thread(render), _CONTENT_TYPE)
+
+
+ROUTES = [Route("GET", "/metrics", scrape, error=text_error)]

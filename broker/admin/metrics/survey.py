@@ -1,0 +1,82 @@
+"""Gathers the figures for a scrape, at a bounded cost however many queues and scrapers there are."""
+
+import asyncio
+import contextlib
+import heapq
+import time
+import weakref
+from dataclasses import dataclass
+
+from broker.access import Permissions
+from broker.admin.listings import Listings
+from broker.admin.views import DurableView, NodeView, Overview, QueueView, StreamView, TopicView
+
+_CHEAP = 0.25  # seconds; a survey that takes longer is reused
+_REST = 10  # times as long as it took
+_PATIENCE = 3  # seconds that a scrape waits before it makes do with the survey before
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    began: float  # by the monotonic clock
+    good_until: float
+    overview: Overview
+    queues: list[QueueView]
+    durables: list[DurableView]
+    streams: list[StreamView]
+    topics: list[TopicView]
+    nodes: list[NodeView]
+
+
+def _importance(queue: QueueView) -> tuple[bool, int, int]:
+    return queue.dead_letters, queue.ready + queue.pending + queue.delayed, queue.consumers
+
+
+async def _take(listings: Listings) -> Survey:
+    most, began = listings.hub.settings.metrics_destinations, time.monotonic()
+    queues: list[QueueView] = []
+
+    def keep_deepest(views: list[QueueView]) -> None:
+        queues[:] = heapq.nlargest(most, queues + views, _importance)
+
+    overview = await listings.overview(keep_deepest)
+    durables = (await listings.durables(limit=most)).items if most else []
+    streams = (await listings.streams(limit=most)).items if most else []
+    took = time.monotonic() - began  # what follows costs little, but waits for a stuck node
+    topics = (await listings.topics(limit=most)).items if most else []
+    nodes = await listings.nodes()
+    good_until = time.monotonic() + (_REST * took if took > _CHEAP else 0)
+    return Survey(began, good_until, overview, queues, durables, streams, topics, nodes)
+
+
+class _Surveyor:
+    """One user's scrapes share a survey. It outlives a scraper that gives up, to serve the next."""
+
+    def __init__(self) -> None:
+        self._last: Survey | None = None
+        self._running: asyncio.Task[Survey] | None = None
+
+    async def latest(self, listings: Listings) -> Survey:
+        if self._last and time.monotonic() < self._last.good_until:
+            return self._last
+        if not self._running:
+            self._running = asyncio.create_task(_take(listings))
+            self._running.add_done_callback(self._note)
+        running = asyncio.shield(self._running)
+        if not self._last:
+            return await running
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(running, _PATIENCE)
+        return self._last
+
+    def _note(self, task: asyncio.Task[Survey]) -> None:
+        self._running = None
+        if not (task.cancelled() or task.exception()):
+            self._last = task.result()
+
+
+_surveyors: weakref.WeakKeyDictionary[Permissions, _Surveyor] = weakref.WeakKeyDictionary()
+
+
+async def latest_survey(listings: Listings) -> Survey:
+    return await _surveyors.setdefault(listings.permissions, _Surveyor()).latest(listings)
