@@ -3,14 +3,38 @@
 import click
 
 from broker import __version__
+from broker.cli import changes, listings, messages, transfer
+from broker.cli.check import check
 from broker.cli.passwd import passwd
 from broker.cli.receive import receive
 from broker.cli.send import send
 from broker.cli.serve import serve
 
+_SECTIONS = {
+    "Run": [serve, check, passwd],
+    "Send and receive": [send, receive],
+    "Look": [
+        *(listings.queues, listings.topics, listings.streams, listings.durables, listings.connections),
+        *(listings.nodes, listings.exists, messages.browse, messages.scheduled, transfer.export),
+    ],
+    "Change": [
+        *(changes.create, changes.pause, changes.resume, changes.purge, changes.delete),
+        *(messages.remove, messages.move, messages.retry, transfer.import_, changes.close),
+    ],
+}
+
+
+class _SectionedGroup(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(str(each.name), each.get_short_help_str(64)) for each in commands])
+
 
 @click.group(
-    commands=[serve, send, receive, passwd], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_SectionedGroup,
+    commands=[command for commands in _SECTIONS.values() for command in commands],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="hoofbeat")
 def main() -> None:

@@ -1,0 +1,152 @@
+"""The admin commands' client of the HTTP API. Every failure is a ClickException of one line."""
+
+import base64
+import contextlib
+import functools
+import ipaddress
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import quote, unquote, urlencode, urlsplit
+
+import click
+
+from broker.cli.display import harmless
+
+_TIMEOUT = 60  # seconds of silence
+_SEARCH_TIMEOUT = 3600  # a selector may read a long queue and find nothing to report
+_JSON_LINES = "application/x-ndjson"
+
+
+class Refusal(click.ClickException):
+    """The broker answered, with an error."""
+
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(harmless(text))
+        self.status = status
+
+
+def with_api(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that `Api` takes, and pass one as the first argument."""
+
+    @functools.wraps(command)
+    def run(url: str, login: str | None, passcode: str | None, **arguments: Any) -> None:
+        command(Api(url, login, passcode), **arguments)
+
+    options: dict[str, dict[str, Any]] = {
+        "url": {"default": "http://127.0.0.1:8161", "help": "The broker's HTTP address."},
+        "login": {"help": "A user name."},
+        "passcode": {"help": "That user's password."},
+    }
+    for name, details in reversed(options.items()):
+        variable = f"HOOFBEAT_{name.upper()}"
+        click.option(f"--{name}", envvar=variable, show_envvar=True, show_default=True, **details)(run)
+    return run
+
+
+def segment(name: str) -> str:
+    if not name:
+        raise click.UsageError("a name or id cannot be empty")
+    return quote(os.fsencode(name), safe="")
+
+
+class Api:
+    def __init__(self, url: str, login: str | None, passcode: str | None) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError
+        except ValueError:
+            raise click.BadParameter("write it as http://HOST:PORT", param_hint="--url") from None
+        self._base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+        self._is_loopback = _is_loopback(parts.hostname)
+        self._login = login or unquote(parts.username or "")
+        self._passcode = passcode or unquote(parts.password or "")
+
+    def call(self, method: str, path: str, **query: object) -> Any:
+        with self._open(method, path, query) as response:
+            return json.load(response)
+
+    def items(self, path: str, **query: object) -> Iterator[Any]:
+        """Of every page."""
+        while True:
+            page = self.call("GET", path, **query)
+            yield from page["items"]
+            if page["next"] is None:
+                return
+            query["after"] = page["next"]
+
+    def lines(self, path: str) -> Iterator[bytes]:
+        with self._open("GET", path, {}) as response:
+            rest = bytearray()
+            while chunk := response.read1():  # unlike readline, it notices a stream that was cut short
+                whole, line_end, unfinished = chunk.rpartition(b"\n")
+                if line_end:
+                    yield from (bytes(rest) + whole + line_end).splitlines(keepends=True)
+                    rest.clear()
+                rest += unfinished
+
+    def progress(self, path: str, body: bytes, **query: object) -> Iterator[int]:
+        """The running count of a long operation."""
+        with self._open("POST", path, query, body) as response:
+            for report in map(json.loads, response):
+                yield report["count"]
+                if "error" in report:
+                    raise Refusal(response.status, report["error"])
+                if report.get("done"):
+                    return
+            raise ConnectionError("the answer was cut short")
+
+    @contextlib.contextmanager
+    def _open(
+        self, method: str, path: str, query: dict[str, object], body: bytes | None = None
+    ) -> Iterator[Any]:
+        # Imported late, so that the other commands do not pay for them.
+        from http.client import HTTPException, IncompleteRead
+        from urllib import request
+
+        given = {name: os.fsencode(str(value)) for name, value in query.items() if value is not None}
+        url = f"{self._base}/api/v1/{path}" + (f"?{urlencode(given)}" if given else "")
+        headers = {} if body is None else {"Accept": _JSON_LINES, "Content-Type": "application/json"}
+        if self._login:
+            credentials = base64.b64encode(os.fsencode(f"{self._login}:{self._passcode}"))
+            headers["Authorization"] = f"Basic {credentials.decode()}"
+        opener = request.OpenerDirector()  # one that follows no redirects, which would pass the password on
+        for handler in (request.HTTPHandler(), request.HTTPSHandler(), request.UnknownHandler()):
+            opener.add_handler(handler)
+        if not self._is_loopback:
+            opener.add_handler(request.ProxyHandler())
+        timeout = _SEARCH_TIMEOUT if body or "selector" in given else _TIMEOUT
+        response = None
+        try:
+            with opener.open(request.Request(url, body, headers, method=method), timeout=timeout) as response:
+                if response.status != 200:
+                    raise self._refusal(response)
+                yield response
+        except (OSError, IncompleteRead) as error:
+            cause = getattr(error, "reason", error)
+            reason = harmless(str(getattr(cause, "strerror", None) or cause))
+            if response:
+                raise click.ClickException(f"lost the connection to {self._base}") from None
+            raise click.ClickException(f"cannot reach a broker at {self._base}: {reason}") from None
+        except (HTTPException, ValueError):
+            raise click.ClickException(f"{self._base} is not a Hoofbeat's HTTP port") from None
+
+    def _refusal(self, response: Any) -> click.ClickException:
+        if response.status == 401 and not self._login:
+            return Refusal(401, "the broker needs --login and --passcode")
+        try:
+            return Refusal(response.status, json.load(response)["error"])
+        except (ValueError, KeyError, TypeError):
+            return click.ClickException(
+                f"{self._base} answered {response.status} {harmless(response.reason)}"
+            )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified

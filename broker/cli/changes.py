@@ -1,0 +1,70 @@
+"""The admin commands that change a queue as a whole, or a connection."""
+
+import click
+
+from broker.cli.api import Api, segment, with_api
+from broker.cli.display import confirm, json_option, messages, report, yes_option
+
+
+@click.command()
+@click.argument("queue")
+@with_api
+def create(api: Api, queue: str) -> None:
+    """Create QUEUE, and keep it even when it is idle."""
+    api.call("PUT", f"queues/{segment(queue)}")
+
+
+@click.command()
+@click.argument("queue")
+@with_api
+def pause(api: Api, queue: str) -> None:
+    """Stop QUEUE from handing out messages."""
+    api.call("POST", f"queues/{segment(queue)}/pause")
+
+
+@click.command()
+@click.argument("queue")
+@with_api
+def resume(api: Api, queue: str) -> None:
+    """Let a paused QUEUE hand out messages again."""
+    api.call("POST", f"queues/{segment(queue)}/resume")
+
+
+def _contents(api: Api, queue: str) -> str:
+    figures = api.call("GET", f"queues/{segment(queue)}")
+    return messages(figures["ready"] + figures["delayed"])
+
+
+@click.command()
+@click.argument("queue")
+@yes_option
+@json_option
+@with_api
+def purge(api: Api, queue: str, yes: bool, as_json: bool) -> None:
+    """Drop QUEUE's ready and delayed messages."""
+    confirm(f"Drop {_contents(api, queue)} from {queue}?", yes)
+    report(api.progress(f"queues/{segment(queue)}/purge", b""), "purged", as_json=as_json)
+
+
+@click.command()
+@click.argument("name")
+@click.option("--durable", is_flag=True, help="NAME is the id of a durable subscription.")
+@yes_option
+@with_api
+def delete(api: Api, name: str, durable: bool, yes: bool) -> None:
+    """Delete the queue NAME and its messages.
+
+    It must have no consumers.
+    """
+    confirm(f"Delete {name} and its {'messages' if durable else _contents(api, name)}?", yes)
+    api.call("DELETE", f"{'durables' if durable else 'queues'}/{segment(name)}")
+
+
+@click.command()
+@click.argument("connection")
+@yes_option
+@with_api
+def close(api: Api, connection: str, yes: bool) -> None:
+    """Close CONNECTION, requeueing what it holds."""
+    confirm(f"Close connection {connection}?", yes)
+    api.call("DELETE", f"connections/{segment(connection)}")

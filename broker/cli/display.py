@@ -1,0 +1,111 @@
+"""What the admin commands show to people, and ask of them."""
+
+import json
+import sys
+import time
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+import click
+
+Columns = Mapping[str, Callable[[Any], object]]  # by heading
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+
+_REDRAW = 0.1  # seconds
+
+
+def harmless(text: str) -> str:
+    """Spells out whatever could drive a terminal, break a line or reorder it."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def messages(count: int) -> str:
+    return f"{count:,} message{'' if count == 1 else 's'}"
+
+
+def moment(ms: int | None) -> str | None:
+    try:
+        return f"{datetime.fromtimestamp(ms / 1000):%Y-%m-%d %H:%M:%S}" if ms else None
+    except (ValueError, OverflowError):  # a sender can ask for any time
+        return "far ahead"
+
+
+def duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    for unit, size in {"d": 86400, "h": 3600, "m": 60}.items():
+        if seconds >= 2 * size:
+            return f"{int(seconds // size)}{unit}"
+    return f"{int(seconds)}s"
+
+
+def show(items: Iterable[Any], columns: Columns, *, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(list(items), indent=2))
+        return
+    rows = [[read(item) for read in columns.values()] for item in items]
+    numeric = [any(isinstance(row[place], int | float) for row in rows) for place in range(len(columns))]
+    lines = [list(columns), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = []
+        for text, width, to_the_right in zip(line, widths, numeric, strict=True):
+            gap = " " * (width - _width(text))
+            cells.append(gap + text if to_the_right else text + gap)
+        click.echo("  ".join(cells).rstrip())
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:,.1f}"
+    return "-" if value is None else harmless(str(value))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(
+        2 if unicodedata.east_asian_width(each) in ("W", "F") else not unicodedata.combining(each)
+        for each in text
+    )
+
+
+def confirm(question: str, yes: bool) -> None:
+    if yes:
+        return
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise click.ClickException("there is no terminal to ask for confirmation on; add --yes to go ahead")
+    click.confirm(harmless(question), abort=True, err=True)
+
+
+def follow(counts: Iterable[int], done: str) -> int:
+    """Shows a running count on a terminal, and returns the last. A failure says how far it got."""
+    count, drawn, live = 0, time.monotonic(), sys.stderr.isatty()
+    try:
+        for count in counts:
+            if live and time.monotonic() > drawn + _REDRAW:
+                drawn = time.monotonic()
+                click.echo(f"\r{done} {messages(count)}...", nl=False, err=True)
+    except click.ClickException as error:
+        so_far = f" ({done} {messages(count)} by then)" if count else ""
+        raise click.ClickException(error.message + so_far) from None
+    except KeyboardInterrupt:
+        raise click.ClickException(f"interrupted ({done} at least {messages(count)} by then)") from None
+    finally:
+        if live:
+            click.echo("\r\x1b[K", nl=False, err=True)
+    return count
+
+
+def report(counts: Iterable[int], done: str, *, as_json: bool, missing: str | None = None) -> None:
+    """`missing` is the failure if nothing was done."""
+    count = follow(counts, done)
+    if missing and not count:
+        raise click.ClickException(harmless(missing))
+    click.echo(json.dumps({"count": count}) if as_json else f"{done} {messages(count)}")

@@ -1,0 +1,176 @@
+"""The admin commands that look at messages, or pick some out."""
+
+import json
+from datetime import datetime
+from operator import itemgetter
+from typing import Any
+
+import click
+
+from broker.cli.api import Api, segment, with_api
+from broker.cli.display import Columns, confirm, json_option, moment, report, show, yes_option
+
+_PREVIEW = 60  # bytes of a body in a table
+
+
+def _not_blank(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
+    """An unset shell variable must not choose every message."""
+    if text is not None and not text.strip():
+        raise click.BadParameter("it cannot be empty")
+    return text
+
+
+def _time_in_ms(_context: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    try:
+        return int(text) if text.isdigit() else max(0, int(datetime.fromisoformat(text).timestamp() * 1000))
+    except ValueError:
+        raise click.BadParameter("write an ISO 8601 time, or ms since 1970") from None
+
+
+_selector_option = click.option(
+    "--selector", callback=_not_blank, help="Only those that this JMS selector fits."
+)
+_id_option = click.option("--id", "message_id", callback=_not_blank, help="Only this message.")
+_limit_option = click.option(
+    "--limit", type=click.IntRange(1), default=100, show_default=True, help="The most to show."
+)
+
+
+def _preview(message: Any) -> str:
+    if message["encoding"] == "base64":
+        return "(binary)"
+    return f"{message['body']}{'...' if message['truncated'] else ''}"
+
+
+@click.command()
+@click.argument("queue")
+@click.option(
+    "--state", type=click.Choice(["ready", "pending", "delayed"]), default="ready", show_default=True
+)
+@click.option("--since", metavar="TIME", callback=_time_in_ms, help="Only those sent from this ISO time on.")
+@_selector_option
+@_limit_option
+@json_option
+@with_api
+def browse(api: Api, queue: str, as_json: bool, **filters: object) -> None:
+    """Show QUEUE's messages without taking them.
+
+    --json has their headers and whole bodies.
+    """
+    most_bytes = None if as_json else _PREVIEW
+    found = list(api.items(f"queues/{segment(queue)}/messages", most_bytes=most_bytes, **filters))
+    optional: Columns = {
+        "DUE": lambda message: moment(message["due"]),
+        "ORIGIN": lambda message: message["headers"].get("original-destination"),
+        "REASON": lambda message: message["headers"].get("dlqDeliveryFailureCause"),
+    }
+    columns: Columns = {
+        "ID": itemgetter("id"),
+        "SENT": lambda message: moment(message["enqueued"]),
+        "DELIVERIES": itemgetter("deliveries"),
+        "SIZE": itemgetter("size"),
+        **{heading: read for heading, read in optional.items() if any(map(read, found))},
+        "BODY": _preview,
+    }
+    show(found, columns, as_json=as_json)
+
+
+def _which(message_id: str | None, selector: str | None) -> str:
+    if message_id:
+        return f"message {message_id}"
+    return f"the messages with {selector}" if selector else "every message"
+
+
+def _relocate(api: Api, queue: str, action: str, done: str, as_json: bool, **choice: str | None) -> None:
+    body = json.dumps({name: value for name, value in choice.items() if value is not None}).encode()
+    missing = choice["id"] and f"{queue} has no message {choice['id']} that can be {done}"
+    report(api.progress(f"queues/{segment(queue)}/{action}", body), done, as_json=as_json, missing=missing)
+
+
+@click.command()
+@click.argument("queue")
+@click.argument("given_id", metavar="[ID]", required=False, callback=_not_blank)
+@_id_option
+@_selector_option
+@yes_option
+@json_option
+@with_api
+def remove(
+    api: Api,
+    queue: str,
+    given_id: str | None,
+    message_id: str | None,
+    selector: str | None,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Drop some ready or delayed messages from QUEUE."""
+    if not ((message_id := given_id or message_id) or selector):
+        raise click.UsageError("give an ID or --selector; `purge` drops them all")
+    confirm(f"Drop {_which(message_id, selector)} from {queue}?", yes)
+    _relocate(api, queue, "remove", "removed", as_json, id=message_id, selector=selector)
+
+
+@click.command()
+@click.argument("queue")
+@click.argument("to")
+@_id_option
+@_selector_option
+@yes_option
+@json_option
+@with_api
+def move(
+    api: Api, queue: str, to: str, message_id: str | None, selector: str | None, yes: bool, as_json: bool
+) -> None:
+    """Move QUEUE's ready messages to the back of TO."""
+    confirm(f"Move {_which(message_id, selector)} from {queue} to {to}?", yes)
+    _relocate(api, queue, "move", "moved", as_json, to=to, id=message_id, selector=selector)
+
+
+@click.command()
+@click.argument("queue", default="ActiveMQ.DLQ")
+@_id_option
+@_selector_option
+@yes_option
+@json_option
+@with_api
+def retry(
+    api: Api, queue: str, message_id: str | None, selector: str | None, yes: bool, as_json: bool
+) -> None:
+    """Send dead letters back to their queues.
+
+    QUEUE is ActiveMQ.DLQ unless it is given.
+    """
+    confirm(f"Retry {_which(message_id, selector)} in {queue}?", yes)
+    _relocate(api, queue, "retry", "retried", as_json, id=message_id, selector=selector)
+
+
+@click.command()
+@click.option("--cancel", "job", metavar="JOB", callback=_not_blank, help="Cancel this job.")
+@_limit_option
+@yes_option
+@json_option
+@with_api
+def scheduled(api: Api, job: str | None, limit: int, yes: bool, as_json: bool) -> None:
+    """List scheduled jobs, or cancel one.
+
+    Jobs are repeating messages, and delayed ones for topics and streams. For a queue's delayed
+    messages, use `browse --state delayed`.
+    """
+    if job:
+        confirm(f"Cancel job {job}?", yes)
+        api.call("DELETE", f"scheduled/{segment(job)}")
+        return
+    columns: Columns = {
+        "JOB": lambda message: message["headers"].get("scheduledJobId"),
+        "DUE": lambda message: moment(message["due"]),
+        "TO": lambda message: ",".join(json.loads(message["headers"]["hoofbeat-job"])["destinations"]),
+        "BODY": _preview,
+    }
+    show(
+        api.items("scheduled", limit=limit, most_bytes=None if as_json else _PREVIEW),
+        columns,
+        as_json=as_json,
+    )
