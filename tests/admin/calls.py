@@ -45,7 +45,9 @@ class Api:
     @contextlib.contextmanager
     def open(self, method, path, body=None, headers=None, **query):
         """Makes the request, and gives the connection with its response unread."""
-        path = (path if path.startswith("/") else f"/api/v1/{path}") + (f"?{urlencode(query)}" if query else "")
+        path = (path if path.startswith("/") else f"/api/v1/{path}") + (
+            f"?{urlencode(query)}" if query else ""
+        )
         body = json.dumps(body).encode() if isinstance(body, dict) else body
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=20)) as connection:
             connection.request(method, path, body, {**self.headers, **(headers or {})})

@@ -184,8 +184,7 @@ def test_a_move_that_is_abandoned_stops_and_loses_nothing(api, name):
     bodies = [str(number) for number in range(20_000)]
     api.do("POST", f"queues/{name}/import", "\n".join(json.dumps({"body": each}) for each in bodies).encode())
     with api.open("POST", f"queues/{name}/move", {"to": f"{name}.to"}, JSON_LINES) as connection:
-        with connection.getresponse() as response:
-            response.readline()
+        connection.getresponse().readline()
     eventually(lambda: api.depths(name) == api.depths(name))
     moved, left = api.bodies(f"{name}.to", limit=len(bodies)), api.bodies(name, limit=len(bodies))
     assert left

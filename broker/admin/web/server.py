@@ -74,7 +74,7 @@ class Exchange(http.Request):
 
     def gotLength(self, length: int | None) -> None:
         self.content = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
-        self._is_stranger = has_users(self._site.hub) and not self.getHeader("authorization")
+        self._is_stranger = has_users(self._site.hub) and not self.requestHeaders.hasHeader("authorization")
         if length and length > self._site.largest_body:
             self.requestHeaders.removeHeader("expect")
             self._refuse_body()
