@@ -118,6 +118,8 @@ class Exchange(http.Request):
     def read_body(self, *, large: bool) -> bytes:
         if self._received > _SMALL_BODY and not large:
             raise HttpError(413, "the request's body is too large")
+        if self._received and self._is_stranger:  # it was discarded, and then the users were reloaded
+            raise HttpError(503, "the broker's users have just changed; try again")
         return bytes(self.content.read())
 
     # The answer leaves
