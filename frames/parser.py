@@ -14,6 +14,7 @@ _LINE_ENDS = re.compile(rb"[\r\n]*")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _COMMAND_LINES = tuple(f"{command}{end}".encode() for command in COMMANDS for end in ("\n", "\r\n"))
 _LONGEST_COMMAND_LINE = max(map(len, _COMMAND_LINES))
+_V1_0 = Version.V1_0  # a member of an enumeration is slow to look up
 _QUOTED = 40  # characters of bad input that an error repeats
 _MOST_LENGTH_DIGITS = 20
 _NUL_IN_HEADERS = "a NUL byte came before the blank line that ends the headers"
@@ -79,9 +80,9 @@ class Parser:
             raise FrameError(_NUL_IN_HEADERS)
         if len(lines) > self.limits.header_count:
             self._check_header_count(lines.count("\n") + 1)
-        headers = parse_headers(lines, Version.V1_0 if command in HANDSHAKE_COMMANDS else self.version)
+        headers = parse_headers(lines, _V1_0 if command in HANDSHAKE_COMMANDS else self.version)
         self._length = self._content_length(headers) if "content-length" in headers else None
-        self._frame = Frame(command, headers)
+        self._frame = Frame(command, headers, b"")
         return self._frame
 
     def _check_unfinished_head(self) -> None:
@@ -147,14 +148,14 @@ def parse_headers(text: str, version: Version = Version.V1_2) -> dict[str, str]:
     headers: dict[str, str] = {}
     if not text:
         return headers
-    plain = version is not Version.V1_0 and "\\" not in text and "\r" not in text
+    plain = version is not _V1_0 and "\\" not in text and "\r" not in text
     for line in text.split("\n"):
         name, colon, value = line.partition(":")
         if not colon:
             raise FrameError(f"the header line {line[:_QUOTED]!r} has no colon")
         if plain:
             pass
-        elif version is Version.V1_0:
+        elif version is _V1_0:
             value = value.removesuffix("\r").strip(" ")
         else:
             name, value = unescape(name, version), unescape(value.removesuffix("\r"), version)

@@ -96,6 +96,7 @@ class Policy:
     expire_after_ms: int
     max_lag: int
     drops_when_lagging: bool
+    takes_anything: bool  # no message is refused for its size or headers, or for want of room
     archive: ArchiveTable | None  # if what is sent here is archived
 
     @property
@@ -165,6 +166,7 @@ class Policies:
             ttl_ms=round(table.message_ttl * 1000),
             expire_after_ms=round(table.expire_after * 1000),
             archive=self._archive if any(each.matches(destination) for each in self._archived) else None,
+            takes_anything=not (table.max_message_size or decides_overflow or table.format == "raw"),
             max_lag=table.max_lag,
             drops_when_lagging=table.on_lag == "drop-oldest",
         )

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from broker.config import Policies
 from broker.delivery.holdings import Holdings
-from broker.delivery.options import AckMode
 from broker.delivery.subscription import Delivery, Subscription
 from broker.delivery.transactions import Transaction, Transactions
 from broker.model.destination import Destination
@@ -43,7 +42,7 @@ class Deliveries:
 
     def claimed(self, subscription: Subscription, pending: PendingList, items: list[bytes]) -> None:
         envelopes = list(map(envelope.unpack, items))
-        deliveries = self._holdings.issue(subscription, envelopes)
+        deliveries = self._holdings.issue(subscription, envelopes, stored=True)
         for delivery in deliveries:
             pending.add(delivery)
         if not subscription.active:
@@ -66,7 +65,7 @@ class Deliveries:
 
     def published(self, subscription: Subscription, topic: Destination, envelopes: list[Envelope]) -> None:
         """Messages that Redis does not hold, whose ACKs only return credit."""
-        deliveries = [] if subscription.auto else self._holdings.issue(subscription, envelopes)
+        deliveries = [] if subscription.auto else self._holdings.issue(subscription, envelopes, stored=False)
         self._hand_over(subscription, topic, envelopes, deliveries)
 
     def _hand_over(
@@ -161,8 +160,7 @@ class Deliveries:
         subscription.timeouts = 0
         if self._transactions.deciding:
             self._reopen(named, transaction)
-        cumulative = subscription.options.ack is AckMode.CUMULATIVE
-        for delivery in subscription.held_up_to(named) if cumulative else (named,):
+        for delivery in subscription.held_up_to(named) if subscription.cumulative else (named,):
             fate = CONSUME if requeue is None else self._fate_after_nack(delivery, requeue)
             subscription.let_go(delivery)
             if transaction:
@@ -184,7 +182,7 @@ class Deliveries:
                 raise ClientError(f"the message is already answered in transaction {quoted(earlier.name)}")
             self._transactions.withdraw_verdict(delivery)
             delivery.subscription.hold([delivery])
-            if delivery.subscription.options.ack is AckMode.CUMULATIVE:
+            if delivery.subscription.cumulative:
                 delivery.subscription.restore_order()
 
     def _fate_after_nack(self, delivery: Delivery, requeue: bool) -> Fate:

@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from broker.store.claims import Claimed, Items, Peeked, Request, Standing, Taker
 
 # A claim names only as many consumers as it is likely to have messages for.
 _FEWEST_TAKERS, _MOST_TAKERS = 8, 256
+_ECHO_TIME = 0.002  # seconds
 _RIVALS_PATIENCE = 0.1  # seconds that messages are left for other nodes
 
 
@@ -28,6 +30,8 @@ class Feed:
         self._may_have_messages = True
         self._breadth = _FEWEST_TAKERS
         self._reserved: list[tuple[Subscription, int]] = []  # credit that the batch in flight may use
+        self._claimed_at = -math.inf
+        self._echo: asyncio.TimerHandle | None = None
         # For selectors and groups.
         self._has_groups = False
         self._chooser = Chooser(self.rota.fussy)
@@ -54,6 +58,22 @@ class Feed:
 
     def stir(self) -> None:
         self._may_have_messages = True
+        self._schedule_if_useful()
+
+    def notice(self) -> None:
+        """Redis says that the list has changed, which it also says after this node's own claims.
+
+        So a notice just after a claim waits a moment, for a later claim to make it needless.
+        """
+        loop = asyncio.get_running_loop()
+        if self._contested or loop.time() > self._claimed_at + _ECHO_TIME:
+            self.stir()
+        elif not self._may_have_messages:
+            self._may_have_messages = True
+            self._echo = self._echo or loop.call_later(_ECHO_TIME, self._after_echo)
+
+    def _after_echo(self) -> None:
+        self._echo = None
         self._schedule_if_useful()
 
     def abandon_batch(self) -> None:
@@ -148,6 +168,8 @@ class Feed:
         claimed = Claimed(*results)
         served = self.rota.hand_out(taps, claimed.items)
         self._breadth = min(max(_FEWEST_TAKERS, (4 if claimed.left else 2) * served), _MOST_TAKERS)
+        if served:
+            self._claimed_at = asyncio.get_running_loop().time()
         self._has_groups |= bool(claimed.met_group)
         if taps:
             self._may_have_messages |= bool(claimed.left)

@@ -53,6 +53,12 @@ class Feeds:
         for group in self._groups.get(queue, ()):
             self._feeds[group].stir()
 
+    def notice(self, queue: Destination) -> None:
+        if feed := self._feeds.get(queue):
+            feed.notice()
+        else:
+            self.stir(queue)
+
     def stir_all(self) -> None:
         for feed in self._feeds.values():
             feed.stir()

@@ -22,10 +22,10 @@ class Holdings:
     def size(self) -> int:
         return _DELIVERY_SIZE * len(self._by_token)
 
-    def issue(self, subscription: Subscription, envelopes: list[Envelope]) -> list[Delivery]:
+    def issue(self, subscription: Subscription, envelopes: list[Envelope], *, stored: bool) -> list[Delivery]:
         prefix = self._prefix
         return [
-            Delivery(subscription, number, f"{prefix}{number}", envelope)
+            Delivery(subscription, number, f"{prefix}{number}", envelope, stored)
             for envelope, number in zip(envelopes, self._numbers, strict=False)
         ]
 

@@ -99,8 +99,8 @@ class Hub:
             self.readers.stir(stream)
         return self.feeds.claims(fed)
 
-    def stir(self, queue: Destination) -> None:
-        self.feeds.stir(queue)
+    def touched(self, queue: Destination) -> None:
+        self.feeds.notice(queue)
         self.wildcards.touched(queue)
         self.readers.stir(queue)
 
@@ -123,7 +123,8 @@ class Hub:
         elif not (queue := queue_of(details[0])):
             return
         elif event == "filled":
-            self.stir(queue)
+            self.feeds.stir(queue)
+            self.wildcards.touched(queue)
         elif event in ("created", "deleted"):
             self.advisories.queue_changed(queue, exists=event == "created")
         elif event in list(Cause):

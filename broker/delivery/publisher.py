@@ -48,7 +48,11 @@ class Publisher:
 
     def send(self, sender: Sender, destinations: Sequence[Destination], message: Message) -> None:
         """Copies to several destinations have one id, and are stored together or not at all."""
-        message_id, lane = next(self._ids), sender.lane
+        message_id, lane, first = next(self._ids), sender.lane, destinations[0]
+        is_special = message.schedule or message.dedupe_id or message.broadcast or message.max_length
+        if len(destinations) == 1 and not is_special and self._policies.of(first).takes_anything:
+            self.handlers[first.kind](sender, first, message, message_id)  # what the rest comes down to
+            return
         dedupe = Dedupe(message.dedupe_id, self._dedupe_window_ms) if message.dedupe_id else None
         if message.broadcast:
             note = partial(sender.annotate, lane.ticket)

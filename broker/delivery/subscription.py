@@ -21,7 +21,10 @@ class Delivery(Entry):
 
     __slots__ = ("deadline", "message_id", "nacks", "number", "size", "subscription", "token")
 
-    def __init__(self, subscription: "Subscription", number: int, token: str, envelope: Envelope) -> None:
+    def __init__(
+        self, subscription: "Subscription", number: int, token: str, envelope: Envelope, stored: bool
+    ) -> None:
+        self.stored = stored
         self.subscription = subscription
         self.number = number  # rises through a connection's deliveries
         self.token = token
@@ -44,6 +47,7 @@ class Subscription:
         self.ack_timer: asyncio.TimerHandle | None = None
         self.reserved = 0  # credit that claims in flight may use
         self.auto = options.ack is AckMode.AUTO
+        self.cumulative = options.ack is AckMode.CUMULATIVE
         self.active = True  # it wants more messages
         self.keeps_held = True  # what it holds may still be acknowledged
         self.unacked: OrderedDict[str, Delivery] = OrderedDict()  # by token; in `auto` mode, unwritten

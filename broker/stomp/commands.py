@@ -110,7 +110,8 @@ class Commands:
         return named
 
     def ack(self, frame: Frame) -> None:
-        self._client.ack(self._named_delivery(frame), optional(frame.headers, "transaction"))
+        transaction = optional(frame.headers, "transaction") if "transaction" in frame.headers else None
+        self._client.ack(self._named_delivery(frame), transaction)
 
     def nack(self, frame: Frame) -> None:
         transaction = optional(frame.headers, "transaction")

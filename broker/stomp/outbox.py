@@ -83,7 +83,8 @@ class Outbox:
                     encode(Frame("RECEIPT", {"receipt-id": receipt, **self._notes[ticket]}), version)
                 )
             else:
-                frames.append(f"RECEIPT\nreceipt-id:{escape_value(receipt, version)}\n\n\0".encode())
+                escaped = receipt if receipt.isalnum() else escape_value(receipt, version)
+                frames.append(f"RECEIPT\nreceipt-id:{escaped}\n\n\0".encode())
         if self._notes:
             self._notes = {ticket: note for ticket, note in self._notes.items() if ticket >= first_unfinished}
         self._note_unsent(frames)

@@ -5,6 +5,7 @@ from typing import Any
 
 from twisted.internet.interfaces import IAddress, IHalfCloseableProtocol, IPullProducer
 from twisted.internet.protocol import Protocol, ServerFactory, connectionDone
+from twisted.internet.tcp import Connection
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
@@ -21,6 +22,8 @@ class StompProtocol(Protocol):
         self._sessions = sessions
         self._input_ended = False
         self._output_ended = False
+        self._buffered = False  # Twisted has output that the kernel has not taken
+        self._finished = False
         self._linger: asyncio.TimerHandle | None = None
 
     def connectionMade(self) -> None:
@@ -28,6 +31,7 @@ class StompProtocol(Protocol):
         self.peer = f"{address.host}:{address.port}"
         self.transport.setTcpNoDelay(True)
         self.transport.setTcpKeepAlive(True)
+        self._writes_directly = isinstance(self.transport, Connection)  # and not through TLS
         self._session = self._sessions.open(self)
         # A pull producer is told each time the buffer has all gone to the socket.
         self.transport.registerProducer(self, streaming=False)
@@ -36,6 +40,7 @@ class StompProtocol(Protocol):
         self._session.receive(data)
 
     def resumeProducing(self) -> None:
+        self._buffered = False
         self._session.drained()
 
     def stopProducing(self) -> None:
@@ -55,7 +60,7 @@ class StompProtocol(Protocol):
             self.transport.loseConnection()
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
-        self._input_ended = True
+        self._input_ended = self._finished = True
         if self._linger:
             self._linger.cancel()
         self._session.lost("the connection was lost")
@@ -64,13 +69,27 @@ class StompProtocol(Protocol):
     # The session's wire
 
     def send(self, frames: list[bytes]) -> None:
-        self.transport.write(b"".join(frames))
+        data = b"".join(frames)
+        if self._writes_directly and not self._buffered:
+            # Twisted would first wait to hear that the socket is writable, which it nearly always is.
+            written = self.transport.writeSomeData(data) if self.transport.connected else 0
+            if written == len(data):
+                asyncio.get_running_loop().call_soon(self._note_written)
+                return
+            data = data[written:] if isinstance(written, int) else data  # it meets an error again
+        self._buffered = True
+        self.transport.write(data)
+
+    def _note_written(self) -> None:
+        if not self._buffered and not self._finished:
+            self._session.drained()
 
     def set_reading(self, reading: bool) -> None:
         if not self._input_ended:
             (self.transport.resumeProducing if reading else self.transport.pauseProducing)()
 
     def finish(self) -> None:
+        self._finished = True
         if self.transport.connected:
             self.transport.unregisterProducer()
             self._end_output()

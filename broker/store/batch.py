@@ -1,8 +1,9 @@
 """What the commit script is given: steps, turned into JSON, keys and payloads."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
+
+import orjson
 
 from broker.config import Policies
 from broker.model.destination import ARCHIVE_FEED, Destination, Kind, stream_and_group
@@ -14,8 +15,6 @@ Op = dict[str, object]  # the arguments of one Lua step, with its name under "op
 
 # Work is weighed in bytes. This is what a step or a message costs beyond its payload.
 OVERHEAD = 512
-
-_to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 
 
 class Step:
@@ -143,4 +142,4 @@ class Batch:
         header.update(
             lease=self.lease, full=self.full, routed=self.routed, policies=self._rules, units=self.units
         )
-        return [_to_json(header), *self._payloads]
+        return [orjson.dumps(header, option=orjson.OPT_NON_STR_KEYS), *self._payloads]

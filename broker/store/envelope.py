@@ -30,24 +30,13 @@ def message_ids() -> Iterator[bytes]:
 
 
 def pack(message: Message, message_id: bytes) -> bytes:
-    now = now_ms()
-    headers = encode_headers(message.headers)
-    if "timestamp" not in message.headers:
-        headers = b"timestamp:%d\n%b" % (now, headers)
-    body = message.body
+    now, body, headers = now_ms(), message.body, encode_headers(message.headers)
+    stamp = b"" if "timestamp" in message.headers else b"timestamp:%d\n" % now
+    size = len(stamp) + len(headers)
     fixed = _FIXED.pack(
-        _SIGNATURE,
-        message_id,
-        message.flags,
-        message.priority,
-        now,
-        message.expires,
-        0,
-        0,
-        len(headers),
-        len(body),
+        _SIGNATURE, message_id, message.flags, message.priority, now, message.expires, 0, 0, size, len(body)
     )
-    return b"".join((fixed, headers, b"\n", body))
+    return b"".join((fixed, stamp, headers, b"\n", body))
 
 
 class Envelope(NamedTuple):
@@ -97,7 +86,7 @@ class Envelope(NamedTuple):
 
 def unpack(item: bytes) -> Envelope:
     """Read an envelope that the commit script has found whole."""
-    return tuple.__new__(Envelope, (*_FIXED.unpack_from(item), item))
+    return tuple.__new__(Envelope, _FIXED.unpack_from(item) + (item,))  # noqa: RUF005
 
 
 def split(items: bytes) -> list[Envelope]:

@@ -23,6 +23,7 @@ def _unescape(text: str) -> str:
     return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), text)
 
 
+@lru_cache(maxsize=4096)
 def tag_of(queue: Destination) -> str:
     """The text between the outer braces of a queue's keys."""
     if queue.kind is Kind.QUEUE:
@@ -88,6 +89,7 @@ class Keys:
         self.of_any_queue = f"{namespace}:*:{{*"
         self._queue_key = re.compile(rb"%b:([a-z]+):\{(.*)\}(?::(.+))?" % re.escape(namespace).encode(), re.S)
         self.queue = lru_cache(maxsize=4096)(self._queue)
+        self.parse = lru_cache(maxsize=4096)(self._parse)
 
     def lease(self, lease: str) -> str:
         return f"{self.namespace}:lease:{lease}"
@@ -111,7 +113,7 @@ class Keys:
         ranks = tuple(ready if rank == DEFAULT_PRIORITY else f"{ready}:{rank}" for rank in range(10))
         return QueueKeys(ready, holders, delayed, meta, demand, groups, ranks)
 
-    def parse(self, key: bytes) -> tuple[str, Destination, str] | None:
+    def _parse(self, key: bytes) -> tuple[str, Destination, str] | None:
         """A queue's key as (role, queue, suffix), such as ("pending", queue, holder)."""
         match = self._queue_key.fullmatch(key)
         if match and (queue := queue_of(match[2])):

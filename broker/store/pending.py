@@ -17,15 +17,11 @@ _numbers = itertools.count(1)
 class Entry:
     """A message in a pending list."""
 
-    __slots__ = ("pending", "slot")
+    __slots__ = ("pending", "slot", "stored")
 
     pending: "PendingList"
     slot: int
-
-    @property
-    def stored(self) -> bool:
-        """False for a message of a plain topic or a stream with no group, which is in no list."""
-        return hasattr(self, "pending")
+    stored: bool  # False for a message of a plain topic or a stream with no group, which is in no list
 
 
 class Removal(NamedTuple):

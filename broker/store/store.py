@@ -31,8 +31,8 @@ _TENDED_AT_ONCE = 16
 
 
 class Consumers(Dispatcher, Protocol):
-    def stir(self, queue: Destination) -> None:
-        """The queue may have messages to claim."""
+    def touched(self, queue: Destination) -> None:
+        """Someone, perhaps this node, has changed the queue or stream."""
 
     def stir_all(self) -> None: ...
 
@@ -77,7 +77,7 @@ class Store:
 
         def on_touched(queue: Destination) -> None:
             self._janitor.note_touched(queue)
-            consumers.stir(queue)
+            consumers.touched(queue)
 
         spawn, listener = self.spawn, self.listener
         listener.on_touched, listener.on_gap = on_touched, on_gap
