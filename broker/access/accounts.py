@@ -51,6 +51,7 @@ class Accounts:
         self._users: dict[str, Permissions] = {}
         self._key = secrets.token_bytes(32)
         self._hasher = ThreadPoolExecutor(1, "passwords")  # each hash takes 64 MiB
+        self._hashing = asyncio.Lock()
         self._proven: OrderedDict[tuple[bytes, str], None] = OrderedDict()  # with the address, or with ""
         self._failures: OrderedDict[tuple[str, str], _Failures] = OrderedDict()  # by address and name
         self._checks: dict[tuple[bytes, str], asyncio.Task[bool]] = {}
@@ -59,6 +60,10 @@ class Accounts:
 
     def replace(self, users: tuple[UserTable, ...]) -> None:
         self._users = {user.name: Permissions(user) for user in users}
+
+    def name_among(self, readings: tuple[str, ...]) -> str:
+        """The first that is a user's, or else the first."""
+        return next((name for name in readings if name in self._users), readings[0])
 
     def current(self, earlier: Permissions) -> Permissions | None:
         """What someone who logged in earlier may do now, or None if they must log in again."""
@@ -102,7 +107,6 @@ class Accounts:
         return hmac.digest(self._key, repr((name, self._stored_hash(name), passwords)).encode(), "sha256")
 
     async def _check(self, name: str, passwords: tuple[str, ...], address: str) -> bool:
-        loop = asyncio.get_running_loop()
         digest, stored_hash, is_user = (
             self._digest(name, passwords),
             self._stored_hash(name),
@@ -115,8 +119,7 @@ class Accounts:
         try:
             failures = await self._wait_for_turn(address, name[:256])
             async with queue.lock:
-                right = (digest, "") in self._proven
-                right = right or await loop.run_in_executor(self._hasher, is_password, stored_hash, passwords)
+                right = (digest, "") in self._proven or await self._verify(digest, stored_hash, passwords)
         finally:
             queue.length -= 1
         if right and is_user:
@@ -124,6 +127,13 @@ class Accounts:
             for proof in ((digest, ""), (digest, address)):
                 _remember(self._proven, proof, None)
         return right
+
+    async def _verify(self, digest: bytes, stored_hash: str, passwords: tuple[str, ...]) -> bool:
+        async with self._hashing:
+            if (digest, "") in self._proven:  # by another address of the same storm, while this one waited
+                return True
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._hasher, is_password, stored_hash, passwords)
 
     async def _wait_for_turn(self, address: str, name: str) -> _Failures:
         """Each attempt counts as a failure until it succeeds, so that parallel guesses are spaced too."""

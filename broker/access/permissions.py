@@ -5,9 +5,27 @@ from functools import lru_cache
 from broker.config.users import UserTable
 from broker.model.destination import STATISTICS_PREFIX, Destination, Kind, virtual_topic_of
 from broker.model.errors import Forbidden, quoted
-from broker.model.pattern import GlobPattern
+from broker.model.pattern import ANY_SEGMENT, THE_REST, GlobPattern, segments
 
-_OF_DESTINATIONS = f"{STATISTICS_PREFIX}Destination."
+_OF_DESTINATIONS = f"{STATISTICS_PREFIX}Destination"
+
+
+def _topics_behind(queues: Destination) -> Destination | None:
+    """The virtual topics whose messages may be in this queue, or in any that this wildcard matches."""
+    if queues.kind is not Kind.QUEUE:
+        return None
+    if topic := virtual_topic_of(queues):
+        return topic
+    parts = segments(queues.name)
+    if parts[-1] == THE_REST:
+        parts[-1:] = [ANY_SEGMENT] * (4 - len(parts)) + [THE_REST]
+    if len(parts) < 4 or not parts[1]:
+        return None
+    if parts[0] not in ("Consumer", ANY_SEGMENT) or parts[2] not in ("VirtualTopic", ANY_SEGMENT):
+        return None
+    # `*` also matches a consumer queue with `>` in that place, which collects everything from there on.
+    rest = ".".join(THE_REST if part == ANY_SEGMENT else part for part in parts[3:])
+    return Destination(Kind.TOPIC, ".".join(["VirtualTopic", *segments(rest)]))
 
 
 class Permissions:
@@ -25,7 +43,7 @@ class Permissions:
         if self.admin or destination.kind.is_temporary:
             return True
         # Otherwise a consumer queue would be a way to read any virtual topic.
-        if (topic := virtual_topic_of(destination)) and not self.may_read(topic):
+        if (topic := _topics_behind(destination)) and not self.may_read(topic):
             return False
         return any(grant.covers(destination) for grant in self._readable)
 
@@ -37,14 +55,16 @@ class Permissions:
         return any(grant.covers(destination) for grant in self._writable)
 
     def _may_ask(self, statistics: Destination) -> bool:
-        if any(grant.covers(statistics) for grant in (*self._readable, *self._writable)):
-            return True
-        subject = statistics.name.removeprefix(_OF_DESTINATIONS)
-        return subject != statistics.name and self.may_read(Destination(Kind.QUEUE, subject))
+        if statistics.name.startswith(_OF_DESTINATIONS):
+            subject = statistics.name.removeprefix(_OF_DESTINATIONS).removeprefix(".")  # the dot is optional
+            if self.may_read(Destination(Kind.QUEUE, subject)):
+                return True
+            statistics = Destination(Kind.STATISTICS, f"{_OF_DESTINATIONS}.{subject}")
+        return any(grant.covers(statistics) for grant in (*self._readable, *self._writable))
 
     def check_read(self, destination: Destination) -> None:
         if not self.may_read(destination):
-            topic = virtual_topic_of(destination)
+            topic = _topics_behind(destination)
             denied = topic if topic and not self.may_read(topic) else destination
             raise Forbidden(f"user {quoted(self.name)} may not read {quoted(str(denied))}")
 

@@ -22,6 +22,8 @@ def passwd() -> None:
             raise click.ClickException("the password must be UTF-8") from None
     if not password:
         raise click.ClickException("the password is empty")
+    if "\0" in password:
+        raise click.ClickException("the password holds a NUL, which CONNECT frames cannot carry")
     if password != password.strip(" "):
         raise click.ClickException("the password begins or ends with a space, which CONNECT frames drop")
     click.echo(hash_password(password))

@@ -13,14 +13,18 @@ class NoSharedVersion(ClientError):
     """Its ERROR frame lists the versions that the broker speaks."""
 
 
+def _readings(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((text, unescape(text, Version.V1_2))))
+
+
 @dataclass(frozen=True, slots=True)
 class Handshake:
     version: Version
     sends_ms: int  # between the broker's heart-beats, or 0
     expects_ms: int  # between the client's
     client_id: str
-    login: str
-    passwords: tuple[str, ...]  # as sent, and unescaped too if that differs: some clients escape CONNECT
+    logins: tuple[str, ...]  # as sent, and unescaped too if that differs: some clients escape CONNECT
+    passwords: tuple[str, ...]  # likewise
 
     @staticmethod
     def read(frame: Frame, settings: Settings) -> "Handshake":
@@ -32,13 +36,12 @@ class Handshake:
         client_id, login = optional(headers, "client-id") or "", optional(headers, "login") or ""
         if max(len(client_id), len(login)) > (longest := settings.max_name_length):
             raise ClientError(f"client-id or login is over {longest} characters (max_name_length)")
-        password = headers.get("passcode", "")
         return Handshake(
             shared[-1],
             *heartbeat.negotiate(headers.get("heart-beat", "")),
             client_id=client_id,
-            login=login,
-            passwords=tuple({password: None, unescape(password, Version.V1_2): None}),
+            logins=_readings(login),
+            passwords=_readings(headers.get("passcode", "")),
         )
 
     def answer(self, server_name: str, connection_id: str, receipt: str | None) -> bytes:

@@ -17,6 +17,7 @@ from broker.model.errors import BadLogin, ClientError
 from broker.stomp import heartbeat
 from broker.stomp.budget import Budget
 from broker.stomp.commands import Commands
+from broker.stomp.departures import Departures
 from broker.stomp.handshake import Handshake, NoSharedVersion
 from broker.stomp.outbox import Outbox, Wire
 from frames import Frame, FrameError, Limits, Parser, Version, encode
@@ -32,7 +33,14 @@ _STRANGERS_BODY_SIZE = 4096  # before CONNECT, which has no use for a body
 
 
 class Session:
-    def __init__(self, wire: Wire, hub: Hub, budget: Budget, on_end: Callable[["Session"], None]) -> None:
+    def __init__(
+        self,
+        wire: Wire,
+        hub: Hub,
+        budget: Budget,
+        departures: Departures,
+        on_end: Callable[["Session"], None],
+    ) -> None:
         settings = self._settings = hub.settings
         self.client = hub.admit(self)
         self.peer = wire.peer
@@ -40,6 +48,7 @@ class Session:
         self._hub = hub
         self._wire = wire
         self._budget = budget
+        self._departures = departures
         self._on_end = on_end
         self._parser = Parser(Limits(_STRANGERS_BODY_SIZE, settings.max_header_size, settings.max_headers))
         self._outbox = Outbox(wire, partial(hub.flush_soon, self))
@@ -103,7 +112,7 @@ class Session:
         self._suspended = False
         self.receive(b"")
         if self._input_ended:
-            self.input_ended()
+            self._on_input_ended()
 
     def drained(self) -> None:
         if self._outbox.has_unflushed_messages:
@@ -118,11 +127,17 @@ class Session:
 
     def input_ended(self) -> None:
         """The client has sent all it will, and may still be reading."""
+        self._departures.add(self._on_input_ended)
+
+    def lost(self, reason: str) -> None:
+        self._departures.add(partial(self._on_lost, reason))
+
+    def _on_input_ended(self) -> None:
         self._input_ended = True
         if not self._suspended:
             self._close("the client closed the socket")
 
-    def lost(self, reason: str) -> None:
+    def _on_lost(self, reason: str) -> None:
         if self._suspended and not self._closing:  # frames that were read are still to be finished
             self._input_ended = True
             return
@@ -133,7 +148,8 @@ class Session:
 
     def _connect(self, frame: Frame) -> None:
         handshake = Handshake.read(frame, self._settings)
-        credentials = handshake.login, handshake.passwords, self.peer.rpartition(":")[0]
+        login = self._hub.accounts.name_among(handshake.logins)
+        credentials = login, handshake.passwords, self.peer.rpartition(":")[0]
         if permissions := self.vouched_for or self._hub.accounts.recognise(*credentials):
             self._open(handshake, permissions)
             return
@@ -154,7 +170,7 @@ class Session:
     def _open(self, handshake: Handshake, permissions: Permissions) -> None:
         settings, ticket = self._settings, self._lane.ticket
         self._timer.cancel()
-        self.client.introduce(permissions, handshake.login, handshake.client_id, self.peer)
+        self.client.introduce(permissions, handshake.logins[0], handshake.client_id, self.peer)
         self._parser.limits = Limits(settings.max_body_size, settings.max_header_size, settings.max_headers)
         self._parser.version = self._outbox.version = handshake.version
         receipt = self._outbox.withhold_receipts(ticket)

@@ -4,6 +4,7 @@ import asyncio
 
 from broker.delivery.hub import Hub
 from broker.stomp.budget import Budget
+from broker.stomp.departures import Departures
 from broker.stomp.outbox import Wire
 from broker.stomp.session import Session
 
@@ -12,12 +13,13 @@ class Sessions:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._budget = Budget(hub.settings)
+        self._departures = Departures()
         # A session can outlive its socket, finishing its frames, and a socket its session, lingering.
         self._sessions: set[Session] = set()
         self._wires: set[Wire] = set()
 
     def open(self, wire: Wire) -> Session:
-        session = Session(wire, self._hub, self._budget, self._sessions.discard)
+        session = Session(wire, self._hub, self._budget, self._departures, self._sessions.discard)
         self._sessions.add(session)
         self._wires.add(wire)
         if len(self._sessions) > (limit := self._hub.settings.max_connections):
