@@ -1,0 +1,17 @@
+import pytest
+
+from tests.support.rig import Rig
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with Rig(tmp_path) as rig:
+        yield rig
+
+
+@pytest.fixture
+def start(rig, shared_redis, name):
+    """start(config, **settings) is a broker for this test alone."""
+    return lambda config="", **settings: rig.broker(
+        config=config, redis=shared_redis.url, namespace=name, **settings
+    )
