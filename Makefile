@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint format redis browser clean
+.PHONY: run bench test lint format redis browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
@@ -14,6 +14,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/installed-dev redis
+	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .

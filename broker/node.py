@@ -109,6 +109,7 @@ class Node:
         # What exists now lives for good, and messages come and go by the thousand without cycles.
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
+        gc.enable()
         if assignment:
             assignment.report()
             asyncio.get_running_loop().add_reader(assignment.line, self._on_orphaned, assignment)

@@ -1,5 +1,6 @@
 """`hoofbeat serve`."""
 
+import gc
 import os
 import sys
 from functools import partial
@@ -36,6 +37,9 @@ def serve(config: Path | None, **flags: str | None) -> None:
 
     Flags beat HOOFBEAT_* variables, which beat the config file.
     """
+    # Two shortcuts for start-up: imports make no garbage, and structlog would load rich for nothing.
+    gc.disable()
+    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     # The other commands should not wait for Twisted and Redis to be imported.
     from broker import logs, workers
     from broker.config import load_settings
@@ -46,6 +50,7 @@ def serve(config: Path | None, **flags: str | None) -> None:
         settings = load()
         logs.configure(settings)
         if settings.workers > 1 and not assignment:
+            gc.enable()
             sys.exit(workers.run(settings))
         from broker import node
 

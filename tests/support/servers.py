@@ -17,13 +17,15 @@ HOOFBEAT = [sys.executable, "-m", "broker"]
 REDIS_SERVER = shutil.which("redis-server") or "valkey-server"
 
 # Below the ephemeral range, so that no outgoing connection takes a port while its server restarts.
-# Each test process starts at its own place.
-_ports = itertools.count(os.getpid() % 100 * 200)
+# Each of pytest's workers has its own stretch, and each run starts somewhere else in it.
+_STRETCH = 5000
+_FIRST_PORT = 10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw3")[2:]) % 4 * _STRETCH
+_ports = itertools.count(os.getpid() * 197, 3)  # RabbitMQ takes the next two as well
 
 
 def free_port():
     while True:
-        port = 10_000 + next(_ports) % 20_000
+        port = _FIRST_PORT + next(_ports) % _STRETCH
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
