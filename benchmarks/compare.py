@@ -31,7 +31,9 @@ PEERS = {"activemq": "activemq", "rabbitmq": "rabbitmq-server"}  # and the comma
 
 class Peer(Server):
     def start(self):
-        self.launch([Path(__file__).with_name("peer"), self.folder.name, str(self.port), self.folder])
+        self.launch(
+            [Path(__file__).with_name("peer"), self.folder.name, str(self.port), self.folder / "data"]
+        )
         eventually(lambda: self.process.poll() is not None or is_listening(self.port), timeout=120)
         return self.wait_until(lambda: True)
 
