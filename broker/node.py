@@ -9,7 +9,6 @@ from typing import Any
 
 import structlog
 import uvloop
-from twisted.internet.asyncioreactor import AsyncioSelectorReactor
 from twisted.internet.main import installReactor
 
 from broker import __version__, descriptors, sockets
@@ -18,6 +17,7 @@ from broker.config import Policies, Settings
 from broker.delivery.hub import Hub
 from broker.listeners import Listeners
 from broker.model.errors import StartupError
+from broker.reactor import Reactor
 from broker.stomp.sessions import Sessions
 from broker.store.private import PrivateRedis
 from broker.store.store import Store
@@ -53,7 +53,7 @@ class Node:
 
     async def serve(self) -> int:
         loop = asyncio.get_running_loop()
-        self._reactor = AsyncioSelectorReactor(loop)
+        self._reactor = Reactor(loop)
         installReactor(self._reactor)
         self._reactor.startRunning(installSignalHandlers=False)
         self._listeners = Listeners(self._reactor, self._settings)  # a bad certificate stops it here
@@ -103,9 +103,7 @@ class Node:
         )
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload, hub)
         if not settings.users:
-            reach = "anyone who can reach it" if settings.is_exposed else "only this machine"
-            report = log.warning if settings.is_exposed else log.info
-            report("no users are configured", effect=f"{reach} may connect, with no password")
+            self._report_no_users()
         # What exists now lives for good, and messages come and go by the thousand without cycles.
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
@@ -126,6 +124,11 @@ class Node:
         self._listeners.close()  # at once, since the next supervisor needs the ports
         self._stop.set()
 
+    def _report_no_users(self) -> None:
+        reach = "anyone who can reach it" if self._settings.is_exposed else "only this machine"
+        report = log.warning if self._settings.is_exposed else log.info
+        report("no users are configured", effect=f"{reach} may connect, with no password")
+
     def _reload(self, hub: Hub) -> None:
         running = self._settings
         try:
@@ -137,6 +140,8 @@ class Node:
             log.error("not reloaded", cause=str(error), effect="the old settings stay in force")
             return
         hub.reload(new)
+        if not new.users:
+            self._report_no_users()
         waiting = [name for name, value in new if name not in _RELOADED and value != getattr(running, name)]
         log.info("reloaded", users=len(new.users), policies=len(new.queues), need_a_restart=waiting)
 

@@ -33,11 +33,12 @@ class Parser:
         self._lines = 0  # line ends in an unfinished head
         self._frame: Frame | None = None  # has its headers and awaits its body
         self._length: int | None = None  # that frame's content-length
+        self._head_size = 0  # and the bytes that its headers came from
 
     @property
     def buffered(self) -> int:
         """How many bytes it is holding."""
-        return len(self._buffer)
+        return len(self._buffer) + (self._head_size if self._frame else 0)
 
     def feed(self, data: bytes) -> Iterator[Frame]:
         """Take more bytes. Frames are parsed as they are asked for, so those before a bad one come out."""
@@ -80,7 +81,11 @@ class Parser:
             raise FrameError(_NUL_IN_HEADERS)
         if len(lines) > self.limits.header_count:
             self._check_header_count(lines.count("\n") + 1)
-        headers = parse_headers(lines, _V1_0 if command in HANDSHAKE_COMMANDS else self.version)
+        if command in HANDSHAKE_COMMANDS:
+            headers = _parse_handshake_headers(command, lines)
+        else:
+            headers = parse_headers(lines, self.version)
+        self._head_size = end - start
         self._length = self._content_length(headers) if "content-length" in headers else None
         self._frame = Frame(command, headers, b"")
         return self._frame
@@ -162,6 +167,13 @@ def parse_headers(text: str, version: Version = Version.V1_2) -> dict[str, str]:
         if name not in headers:
             headers[name] = value
     return headers
+
+
+def _parse_handshake_headers(command: str, text: str) -> dict[str, str]:
+    try:
+        return parse_headers(text, Version.V1_0)
+    except FrameError:  # which repeats the line, and the line may hold a password
+        raise FrameError(f"a header line of {command} has no colon") from None
 
 
 def _check_command(beginning: bytearray) -> None:

@@ -1,5 +1,6 @@
 """What one connection can do. Every method is synchronous, and records its work in the lane."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
@@ -26,6 +27,16 @@ from broker.model.destination import Destination
 from broker.model.errors import ClientError, Forbidden
 from broker.model.message import USER_HEADER, Message, now_ms
 from broker.store.store import Store
+
+# Some clients trim the names of headers, and would take one of these for the broker's.
+_LIKE_USER_HEADER = re.compile(rf"\W*{USER_HEADER}\W*")
+
+
+def _sign(headers: dict[str, str], user: str) -> None:
+    if USER_HEADER in "".join(headers):
+        for name in list(filter(_LIKE_USER_HEADER.fullmatch, headers)):
+            del headers[name]
+    headers[USER_HEADER] = user
 
 
 class Surroundings(Protocol):
@@ -146,7 +157,7 @@ class Client:
     ) -> None:
         if user := self._sender.permissions.name:
             self._check_writing(destinations, message)
-            message.headers[USER_HEADER] = user
+            _sign(message.headers, user)
         if transaction is None:
             self._hub.publisher.send(self._sender, destinations, message)
         elif message.broadcast:

@@ -99,6 +99,9 @@ def _tail_in(version: Version, message: Envelope) -> bytes:
 
 def _as_json(stored: Envelope) -> Envelope:
     message = stored.message()
-    message.body = jms_map.xml_to_json(message.body)
+    try:
+        message.body = jms_map.xml_to_json(message.body)
+    except (SyntaxError, ValueError, LookupError, RecursionError):  # any Redis client can set the flag
+        return stored
     message.headers["transformation"] = jms_map.JSON
     return envelope.unpack(envelope.pack(message, stored.id))._replace(deliveries=stored.deliveries)

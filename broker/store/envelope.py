@@ -90,7 +90,7 @@ def unpack(item: bytes) -> Envelope:
 
 
 def split(items: bytes) -> list[Envelope]:
-    """Read envelopes that were joined end to end. Raises ValueError if they are not whole."""
+    """Read envelopes that were joined end to end. Raises ValueError unless they are whole and sound."""
     envelopes, start = [], 0
     while start < len(items):
         if not items.startswith(_SIGNATURE, start) or start + FIXED_SIZE > len(items):
@@ -99,6 +99,9 @@ def split(items: bytes) -> list[Envelope]:
         end = start + FIXED_SIZE + header_size + 1 + body_size
         if end > len(items):
             raise ValueError("a truncated envelope")
-        envelopes.append(unpack(items[start:end]))
+        envelope = unpack(items[start:end])
+        if not (envelope.is_sound() and items.startswith(b"\n", start + FIXED_SIZE + header_size)):
+            raise ValueError("an envelope with malformed headers")
+        envelopes.append(envelope)
         start = end
     return envelopes

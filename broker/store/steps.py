@@ -9,6 +9,9 @@ from broker.model.fate import EXPIRED_REASON, Consume, Fate, GiveUp, Requeue, Re
 from broker.store.batch import OVERHEAD, Batch, Op, Step
 from broker.store.pending import Entry, PendingList, Removal, lease_of
 
+# Opening or closing a pending list takes far longer than a small send, so fewer go in a batch.
+_HOLDER_WEIGHT = 32 * OVERHEAD
+
 
 class Atomic(Step):
     """Several steps that happen together or not at all."""
@@ -213,6 +216,7 @@ class Attach(Step):
     """Register a pending list and its number of consumers. A claim in the same batch may already use it."""
 
     repeatable = True
+    weight = _HOLDER_WEIGHT
 
     def __init__(self, pending: PendingList, count_consumers: Callable[[], int]) -> None:
         self._pending = pending
@@ -242,7 +246,7 @@ class Release(Step):
         self._holder = holder
         self._on_done = on_done
         self.insistent = on_done is not None  # the janitor comes back to its own
-        self.weight = OVERHEAD * (1 + held)
+        self.weight = _HOLDER_WEIGHT + OVERHEAD * held
 
     def encode(self, batch: Batch) -> list[Op]:
         lease = lease_of(self._holder)
