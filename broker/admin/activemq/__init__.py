@@ -1,5 +1,5 @@
-"""ActiveMQ's HTTP tooling."""
+"""ActiveMQ's HTTP interfaces, for the tools written against them. docs/activemq-tooling.rst lists them."""
 
-from broker.admin.web import Route
+from broker.admin.activemq import jolokia, rest, xml_pages
 
-ROUTES: list[Route] = []
+ROUTES = [*jolokia.ROUTES, *xml_pages.ROUTES, *rest.ROUTES]

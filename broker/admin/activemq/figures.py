@@ -1,0 +1,94 @@
+"""The broker's figures as ActiveMQ counts them."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from broker.admin.listings import Listings
+from broker.admin.views import ConnectionView, DurableView, Overview, QueueView, TopicView
+from broker.model.destination import topic_named
+
+_ALL = sys.maxsize
+_CONNECTIONS_AT_ONCE = 500
+_WAYS_OUT = ("acked", "dead_lettered", "expired", "dropped", "moved")
+
+
+@dataclass(frozen=True, slots=True)
+class Subscriber:
+    id: str
+    topic: str
+    client_id: str
+    selector: str
+    connection_id: str  # empty if it is not known to have one
+    durable: DurableView | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return not self.durable or self.durable.queue.consumers > 0
+
+
+def size(view: QueueView | Overview) -> int:
+    """Unacknowledged messages count, and delayed ones do not."""
+    return view.ready + view.pending
+
+
+def dequeued(totals: Mapping[str, int]) -> int:
+    return sum(totals[name] for name in _WAYS_OUT)
+
+
+def backlog_counts(queue: QueueView) -> dict[str, int]:
+    """Of a durable subscription."""
+    return {
+        "pendingQueueSize": queue.ready,
+        "dispatchedQueueSize": queue.pending,
+        "dispatchedCounter": queue.totals["dispatched"],
+        "enqueueCounter": queue.totals["enqueued"],
+        "dequeueCounter": dequeued(queue.totals),
+    }
+
+
+async def topics(listings: Listings) -> list[TopicView]:
+    """A topic exists while a durable subscription waits on it, though nobody is connected."""
+    found = {topic.name: topic for topic in (await listings.topics(limit=_ALL)).items}
+    for durable in (await listings.durables(limit=_ALL)).items:
+        for name in _topic_names(durable.topics):
+            found.setdefault(name, TopicView(name))
+    return [found[name] for name in sorted(found)]
+
+
+async def subscribers(listings: Listings, topic: str | None = None) -> list[Subscriber]:
+    """Those of one topic, or of all. One with several topics appears once for each."""
+    live: dict[tuple[str, str], Subscriber] = {}
+    for connection in await _connections(listings, topic):
+        client_id = connection.client_id or connection.id
+        for subscription in connection.subscriptions:
+            for name in _topic_names(subscription.destinations):
+                live[client_id, name] = Subscriber(
+                    connection.id, name, client_id, subscription.selector, connection.id
+                )
+    durables = []
+    for view in (await listings.durables(limit=_ALL)).items:
+        for name in _topic_names(view.topics):
+            own = live.pop((view.client_id, name), None) if view.queue.consumers else None
+            label = f"Durable({view.client_id}:{view.name})"
+            durables.append(
+                Subscriber(label, name, view.client_id, view.selector, own.id if own else "", view)
+            )
+    return [each for each in (*durables, *live.values()) if topic in (None, each.topic)]
+
+
+def _topic_names(destinations: list[str]) -> list[str]:
+    return [each.removeprefix("/topic/") for each in destinations if each.startswith("/topic/")]
+
+
+async def _connections(listings: Listings, topic: str | None) -> list[ConnectionView]:
+    user = None if listings.permissions.admin else listings.permissions.name
+    path = topic_named(topic).path if topic else None
+    found: list[ConnectionView] = []
+    while True:
+        page = await listings.census.connections(
+            found[-1].id if found else "", _CONNECTIONS_AT_ONCE, user, path
+        )
+        found += page
+        if len(page) < _CONNECTIONS_AT_ONCE:
+            return found

@@ -1,0 +1,152 @@
+"""Jolokia, which is JMX over HTTP. A call's own status is in the body, under an HTTP status of 200."""
+
+import asyncio
+import time
+from typing import Any
+
+import pydantic_core
+
+from broker import __version__
+from broker.admin.activemq import jolokia_calls, operations
+from broker.admin.activemq.jolokia_calls import Call
+from broker.admin.activemq.mbeans import MBean, MBeans, absent
+from broker.admin.activemq.object_names import ObjectName
+from broker.admin.web import Request, Response, Route, explain, json_response
+from broker.model.errors import ClientError, NotFound, quoted
+
+_ROOT = "/api/jolokia"
+_MOST_CALLS = 1000
+_VERSION = {"protocol": "7.2", "agent": __version__, "info": {"product": "hoofbeat"}}
+_JAVA_ERRORS = {
+    400: "java.lang.IllegalArgumentException",
+    403: "java.lang.SecurityException",
+    404: "javax.management.InstanceNotFoundException",
+}
+
+
+class _NoAttribute(NotFound):
+    java_name = "javax.management.AttributeNotFoundException"
+
+
+def _failure(status: int, text: str, java_name: str = "") -> dict[str, object]:
+    java_name = java_name or _JAVA_ERRORS.get(status, "java.lang.Exception")
+    return {"error_type": java_name, "error": f"{java_name} : {text}", "status": status}
+
+
+def _refusal(status: int, text: str) -> Response:
+    return json_response(_failure(status, text), status)
+
+
+def _follow(value: Any, path: list[str]) -> Any:
+    """An inner path picks keys and indices. `*` keeps a level, less the entries that lack the rest."""
+    if not path:
+        return value
+    step, *rest = path
+    is_list = isinstance(value, list)
+    entries = {str(index): each for index, each in enumerate(value)} if is_list else value
+    if not isinstance(entries, dict) or step not in ("*", *entries):
+        raise _NoAttribute(f"the path's {quoted(step)} leads nowhere")
+    if step != "*":
+        return _follow(entries[step], rest)
+    kept = {}
+    for key, each in entries.items():
+        try:
+            kept[key] = _follow(each, rest)
+        except _NoAttribute:
+            continue
+    if entries and not kept:
+        raise _NoAttribute("the path leads nowhere")
+    return list(kept.values()) if is_list else kept
+
+
+async def _values(mbean: MBean, wanted: list[str]) -> dict[str, object]:
+    return {name: await mbean.read(name) for name in wanted or mbean.attributes if name in mbean.attributes}
+
+
+class _Agent:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._mbeans = MBeans(request)
+
+    async def answer(self, asked: Any) -> dict[str, Any]:
+        echo = {}
+        try:
+            call = jolokia_calls.from_json(asked)
+            echo = {"request": call.model_dump(exclude_defaults=True)}
+            return {**echo, "value": await self._perform(call), "timestamp": int(time.time()), "status": 200}
+        except Exception as error:
+            status, text, _ = explain(error, self._request.hub)
+            return {**echo, **_failure(status, text, getattr(error, "java_name", ""))}
+
+    async def _perform(self, call: Call) -> object:
+        match call.type:
+            case "read":
+                value = await self._read(ObjectName.parse(call.mbean), call.attribute)
+                return _follow(value, jolokia_calls.segments(call.path or ""))
+            case "exec":
+                return await self._execute(ObjectName.parse(call.mbean), call)
+            case "search":
+                return [str(each.name) async for each in self._mbeans.matching(ObjectName.parse(call.mbean))]
+            case "version":
+                return _VERSION
+        raise ClientError(f"the type must be read, exec, search or version, not {quoted(call.type)}")
+
+    async def _read(self, name: ObjectName, attribute: str | list[str] | None) -> object:
+        wanted = [attribute] if attribute and isinstance(attribute, str) else list(attribute or ())
+        if name.is_pattern:
+            found = {
+                str(mbean.name): values
+                async for mbean in self._mbeans.matching(name)
+                if (values := await _values(mbean, wanted))
+            }
+            if not found:
+                raise absent(name)
+            return found
+        mbean = await self._mbeans.named(name)
+        # Nagios reads it whole to learn if it exists. KEDA reads QueueSize, and needs 0 to scale down.
+        if not (mbean.exists or wanted):
+            raise absent(name)
+        if unknown := [each for each in wanted if each not in mbean.attributes]:
+            raise _NoAttribute(f"there is no attribute {quoted(unknown[0])} on {name}")
+        values = await _values(mbean, wanted)
+        return values[attribute] if attribute and isinstance(attribute, str) else values
+
+    async def _execute(self, name: ObjectName, call: Call) -> object:
+        if name.is_pattern:
+            raise ClientError("exec needs one MBean's name, not a pattern")
+        mbean = await self._mbeans.named(name)
+        self._mbeans = MBeans(self._request)  # later calls must see totals from after the change
+        arguments = [each or "" for each in call.arguments or ()]
+        return await operations.execute(self._request, mbean, call.operation, arguments)
+
+
+def _asked(request: Request) -> Any:
+    if request.method == "POST" and request.body.strip():
+        try:
+            return pydantic_core.from_json(request.body)
+        except ValueError as error:
+            raise ClientError(f"the body is not JSON: {error}") from None
+    if "p" in request.query:
+        return jolokia_calls.from_path(request.query["p"])
+    return jolokia_calls.from_url(request.path.removeprefix(_ROOT))
+
+
+async def _serve(request: Request) -> Response:
+    asked, agent = _asked(request), _Agent(request)
+    if not isinstance(asked, list):
+        answer = await agent.answer(asked)
+        return json_response(answer, 403 if answer["status"] == 403 else 200)  # as the guards' refusals are
+    if len(asked) > _MOST_CALLS:
+        raise ClientError(f"a bulk request may hold {_MOST_CALLS} calls")
+    answers = []
+    for each in asked:
+        answers.append(await agent.answer(each))
+        await asyncio.sleep(0)  # some calls never wait for Redis, and others are waiting
+    return json_response(answers)
+
+
+ROUTES = [
+    Route(method, path, _serve, error=_refusal, may_only_read=True)
+    for method in ("GET", "POST")
+    for path in (_ROOT, _ROOT + "/{call*}")
+]

@@ -1,0 +1,74 @@
+"""What Jolokia's `exec` can do."""
+
+import contextlib
+import inspect
+from collections.abc import Awaitable, Callable
+
+from broker.admin.activemq.mbeans import MBean
+from broker.admin.changes import Changes, Progress
+from broker.admin.web import Request
+from broker.model.errors import ClientError, NotFound, quoted
+
+
+async def _count(progress: Progress) -> int:
+    """An absent queue may merely be empty, so there is nothing wrong in finding nothing there."""
+    total = 0
+    with contextlib.suppress(NotFound):
+        async for so_far in progress:
+            total = so_far
+    return total
+
+
+def _one(message_id: str) -> str:
+    if not message_id:  # which would choose every message
+        raise ClientError("the message id is empty")
+    return message_id
+
+
+async def _purge(changes: Changes, queue: str) -> None:
+    await _count(changes.purge(queue))
+
+
+async def _remove_message(changes: Changes, queue: str, message_id: str) -> bool:
+    return await _count(changes.remove(queue, message_id=_one(message_id))) > 0
+
+
+async def _retry_message(changes: Changes, queue: str, message_id: str) -> bool:
+    return await _count(changes.retry(queue, message_id=_one(message_id))) > 0
+
+
+async def _move_message(changes: Changes, queue: str, message_id: str, to: str) -> bool:
+    return await _count(changes.move(queue, to, message_id=_one(message_id))) > 0
+
+
+_Operation = Callable[..., Awaitable[object]]
+
+_OF_A_QUEUE: dict[str, _Operation] = {
+    "purge": _purge,
+    "pause": lambda changes, queue: changes.set_paused(queue, True),
+    "resume": lambda changes, queue: changes.set_paused(queue, False),
+    "removeMessage": _remove_message,
+    "retryMessage": _retry_message,
+    "moveMessageTo": _move_message,
+    "retryMessages": lambda changes, queue: _count(changes.retry(queue)),
+    "removeMatchingMessages": lambda changes, queue, text: _count(changes.remove(queue, selector=text)),
+    "moveMatchingMessagesTo": lambda changes, queue, text, to: _count(changes.move(queue, to, selector=text)),
+}
+_OF_THE_BROKER: dict[str, _Operation] = {"addQueue": Changes.create, "removeQueue": Changes.delete}
+
+
+async def execute(request: Request, mbean: MBean, signature: str, arguments: list[str]) -> object:
+    name = signature.partition("(")[0]
+    if (mbean.kind, name) == ("Health", "healthStatus"):
+        return await mbean.read("CurrentStatus")
+    if mbean.kind == "Queue" and name in _OF_A_QUEUE:
+        operation, subject = _OF_A_QUEUE[name], [f"/queue/{mbean.attributes['Name']}"]
+    elif mbean.kind == "Broker" and name in _OF_THE_BROKER:
+        operation, subject = _OF_THE_BROKER[name], []
+    else:
+        raise ClientError(f"there is no operation {quoted(name)} on {mbean.name}")
+    changes = request.changes  # refuses a foreign page and a user who is no admin, though this be a GET
+    wanted = len(inspect.signature(operation).parameters) - 1 - len(subject)
+    if len(arguments) != wanted:
+        raise ClientError(f"{name} was given {len(arguments)} arguments, and takes {wanted}")
+    return await operation(changes, *subject, *arguments)
