@@ -1,0 +1,61 @@
+// Connections on all nodes, or only those that consume from one queue.
+
+import { change } from "./api.js";
+import { attempt, confirmed } from "./dialogs.js";
+import { h } from "./dom.js";
+import { bytes, count, since } from "./format.js";
+import { listing } from "./listing.js";
+import { actions, column, numeric } from "./table.js";
+import { badge, button, number } from "./widgets.js";
+
+const MOST_SUBSCRIPTIONS = 5;
+
+function client({ client_id, peer, user }) {
+  const details = [client_id && peer, user && `as ${user}`].filter(Boolean).join(" ");
+  return [h("div", { class: "name" }, client_id || peer), h("small", {}, details)];
+}
+
+function subscription({ destinations, ack, prefetch, selector, unacked, draining }) {
+  const terms = ack === "auto" ? "auto ack" : `${ack} · holds ${count(unacked)} of ${count(prefetch)}`;
+  return h(
+    "div",
+    { class: "subscription" },
+    h("span", {}, destinations.join(", ")),
+    h("small", {}, terms),
+    selector && h("code", {}, selector),
+    draining && badge("draining"),
+    ack !== "auto" && prefetch > 0 && unacked >= prefetch && badge("prefetch full", "warning"),
+  );
+}
+
+function subscriptions(connection, queue) {
+  const shown = connection.subscriptions.slice(0, MOST_SUBSCRIPTIONS);
+  const others = (queue ? connection.subscriptions.length : connection.subscription_count) - shown.length;
+  if (!shown.length) return number(null);
+  return [shown.map(subscription), others > 0 && h("small", {}, `and ${count(others)} more`)];
+}
+
+export function connectionList(visit, nothing, queue) {
+  async function close({ id, peer }) {
+    const consequence = `The client at ${peer} is disconnected, and what it has not acknowledged is delivered again.`;
+    if (!(await confirmed("Close this connection?", consequence, "Close connection"))) return;
+    await attempt(() => change("DELETE", `connections/${encodeURIComponent(id)}`).then(() => "Closed the connection"));
+    list.refresh();
+  }
+
+  const list = listing(visit, {
+    path: "connections",
+    parameters: { queue },
+    keyOf: (connection) => connection.id,
+    nothing,
+    columns: [
+      column("Client", client),
+      column("Subscriptions", (connection) => subscriptions(connection, queue)),
+      column("Node", (connection) => h("code", {}, connection.node)),
+      numeric("Memory", (connection) => connection.memory, bytes),
+      numeric("Open for", (connection) => connection.opened, since),
+      actions((connection) => button("Close", () => close(connection), "small danger needs-admin")),
+    ],
+  });
+  return list.element;
+}

@@ -1,0 +1,25 @@
+import { h } from "../dom.js";
+import { span } from "../format.js";
+import { listing } from "../listing.js";
+import { column, numeric } from "../table.js";
+import { badge, empty, heading } from "../widgets.js";
+
+export function durablesPage(visit) {
+  const list = listing(visit, {
+    path: "durables",
+    noun: "durables",
+    keyOf: (durable) => durable.id,
+    nothing: empty("No durable subscriptions", "Connect with client-id, and subscribe with activemq.subscriptionName."),
+    columns: [
+      column("Subscription", ({ name, client_id }) => [h("div", { class: "name" }, name), h("small", {}, client_id)]),
+      column("Topics", ({ topics, selector }) => [h("div", {}, topics.join(", ")), h("code", {}, selector)]),
+      column("State", ({ queue }) => (queue.consumers ? badge("online", "good") : badge("offline"))),
+      numeric("Ready", ({ queue }) => queue.ready),
+      numeric("Pending", ({ queue }) => queue.pending),
+      numeric("Delayed", ({ queue }) => queue.delayed),
+      numeric("Oldest", ({ queue }) => queue.oldest_age, span),
+    ],
+  });
+  const hint = "Subscriptions that keep a topic's messages while their client is away.";
+  return [heading("Durables", hint), list.element];
+}

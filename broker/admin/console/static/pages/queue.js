@@ -1,0 +1,91 @@
+import { change, get, queuePath, url } from "../api.js";
+import { messageBrowser } from "../message-browser.js";
+import { chartCards } from "../chart.js";
+import { connectionList } from "../connection-list.js";
+import { attempt, confirmed } from "../dialogs.js";
+import { fill, h } from "../dom.js";
+import { count, plural, span } from "../format.js";
+import { record } from "../history.js";
+import { poll } from "../poll.js";
+import { diagnosis } from "../queue-status.js";
+import { button, empty, facts, heading, sendLink } from "../widgets.js";
+
+const EVERY = 2; // seconds
+
+function summary(queue) {
+  return [
+    chartCards(record(queue.name, queue)),
+    facts([
+      ["Pending", count(queue.pending)],
+      ["Delayed", count(queue.delayed)],
+      ["Consumers", count(queue.consumers)],
+      ["Oldest", queue.oldest_age === null ? "–" : span(queue.oldest_age)],
+      ["Retried", count(queue.totals.retried)],
+      ["Dead-lettered", count(queue.totals.dead_lettered)],
+    ]),
+  ];
+}
+
+function totals(queue) {
+  const counted = Object.entries(queue.totals).filter(([, total]) => total);
+  return counted.map(([name, total]) => `${count(total)} ${name.replace("_", "-")}`).join(" · ") || "No messages yet";
+}
+
+export function queuePage(visit) {
+  const { name } = visit;
+  const [hint, notice] = [h("span"), h("div")];
+  const [cards, controls] = [h("div", { class: "cards" }), h("div", { class: "actions" })];
+
+  const figures = poll(visit.signal, EVERY, async (signal) => {
+    const queue = await get(queuePath(name), {}, signal).catch((error) => {
+      if (error.status !== 404) throw error;
+    });
+    const absent = "There is no such queue now. An empty one that nobody uses is forgotten until its next message.";
+    cards.hidden = !queue;
+    fill(hint, queue && totals(queue));
+    fill(notice, queue ? diagnosis(queue) : h("p", { class: "problem mild" }, absent));
+    fill(cards, queue && summary(queue));
+    fill(controls, queue && [
+      h("a", { class: "button", href: url(queuePath(name, "export")), download: `${name}.jsonl` }, "Export"),
+      button(queue.paused ? "Resume" : "Pause", () => setPaused(!queue.paused), "needs-admin"),
+      button("Purge", purge, "danger needs-admin"),
+      button("Delete queue", remove, "danger needs-admin"),
+    ]);
+  });
+  const messages = messageBrowser(visit, name, figures.refresh);
+
+  async function setPaused(paused) {
+    await attempt(async () => {
+      await change("POST", queuePath(name, paused ? "pause" : "resume"));
+      return `${paused ? "Paused" : "Resumed"} ${name}`;
+    });
+    figures.refresh();
+  }
+
+  async function purge() {
+    if (!(await confirmed(`Purge ${name}?`, "Its ready and delayed messages will be gone for good.", "Purge"))) return;
+    await attempt(async () => `Purged ${plural((await change("POST", queuePath(name, "purge"))).count, "message")}`);
+    figures.refresh();
+    messages.refresh();
+  }
+
+  async function remove() {
+    if (!(await confirmed(`Delete ${name}?`, "The queue and its messages will be gone for good.", "Delete"))) return;
+    await attempt(async () => {
+      await change("DELETE", queuePath(name));
+      location.hash = "#/queues";
+      return `Deleted ${name}`;
+    });
+  }
+
+  return [
+    heading(name, hint, sendLink(`/queue/${name}`), controls),
+    figures.problem,
+    notice,
+    cards,
+    h("h2", {}, "Consumers"),
+    connectionList(visit, empty("No consumers", "Clients that subscribe to this queue appear here."), `/queue/${name}`),
+    h("h2", {}, "Messages"),
+    messages.element,
+  ];
+}

@@ -1,0 +1,32 @@
+import { change, get } from "../api.js";
+import { attempt, confirmed } from "../dialogs.js";
+import { h } from "../dom.js";
+import { MOST_BYTES, messageItem } from "../message.js";
+import { poll } from "../poll.js";
+import { button, empty, heading } from "../widgets.js";
+
+const LIMIT = 200;
+
+export function scheduledPage(visit) {
+  const list = h("div", { class: "card" });
+
+  const { refresh, problem } = poll(visit.signal, null, async (signal) => {
+    const { items } = await get("scheduled", { limit: LIMIT, most_bytes: MOST_BYTES }, signal);
+    const jobs = items.map((job) => messageItem(job, button("Cancel job", () => cancel(job), "small danger")));
+    const nothing = empty("Nothing is scheduled", "A queue's own delayed messages are on its page.");
+    list.replaceChildren(jobs.length ? h("ul", {}, jobs) : nothing);
+    if (jobs.length === LIMIT) list.append(h("p", { class: "more" }, `These are the first ${LIMIT}.`));
+  });
+
+  async function cancel({ headers: { scheduledJobId } }) {
+    if (!(await confirmed("Cancel this job?", "Its message will not be sent again.", "Cancel job"))) return;
+    await attempt(async () => {
+      await change("DELETE", `scheduled/${encodeURIComponent(scheduledJobId)}`);
+      return "Cancelled the job";
+    });
+    refresh();
+  }
+
+  const hint = "Repeating messages, and delayed ones for topics and streams.";
+  return [heading("Scheduled", hint, button("Refresh", refresh)), problem, list];
+}

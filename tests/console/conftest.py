@@ -1,0 +1,29 @@
+import pytest
+
+from tests.support.browser import browser, page  # noqa: F401
+from tests.support.servers import Broker, free_port
+
+
+@pytest.fixture(scope="package")
+def broker(tmp_path_factory):
+    with Broker(tmp_path_factory.mktemp("console"), http_port=free_port()) as node:
+        yield node
+
+
+@pytest.fixture
+def nodes(broker):
+    return [broker]
+
+
+@pytest.fixture
+def visit(page, broker):  # noqa: F811
+    """visit(place) opens the console there. Anything that its content policy blocks fails the test."""
+    blocked = []
+    page.on("console", lambda line: "Content Security Policy" in line.text and blocked.append(line.text))
+
+    def visit(place=""):
+        page.goto(f"http://127.0.0.1:{broker.settings['http_port']}/#/{place}")
+        return page
+
+    yield visit
+    assert not blocked

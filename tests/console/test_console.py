@@ -1,0 +1,185 @@
+"""The console in headless Chromium."""
+
+import json
+import re
+from urllib.parse import quote
+
+from argon2 import PasswordHasher
+from playwright.sync_api import expect
+
+from tests.support.servers import Broker, free_port
+from tests.support.wire import Client, texts
+
+
+def press(within, label):
+    within.get_by_role("button", name=label, exact=True).click()
+
+
+def test_a_poisoned_message_is_found_and_retried(visit, producer, subscriber, queue, name):
+    producer.send(queue, f"poison {name}")
+    worker = subscriber(queue, "client-individual", {"activemq.maximumRedeliveries": 0})
+    worker.nack(worker.message())
+
+    page = visit()
+    page.get_by_role("link", name="Dead letters").click()
+    letter = page.get_by_role("listitem").filter(has_text=f"poison {name}")
+    expect(letter).to_contain_text("NACKed")
+    expect(letter.get_by_role("link")).to_have_text(name)
+    press(letter, "Retry")
+
+    assert worker.message().text == f"poison {name}"
+    expect(page.get_by_text("Retried 1 message")).to_be_visible()
+    expect(letter).to_have_count(0)
+
+
+def test_markup_in_names_headers_and_bodies_is_shown_as_text(visit, connect, name):
+    markup = f"<script>document.title='{name}'</script><img src=x>%2F#?"
+    client = connect(headers={"client-id": markup})
+    client.send(f"/queue/{markup}", markup, {"<b>note</b>": markup})
+    client.subscribe(f"/queue/{markup}", "client")
+
+    page = visit(f"queues?filter={name}")
+    page.get_by_role("link", name=markup).click()
+    page.get_by_role("radio", name="Pending").check()
+    page.locator("summary").click()
+
+    expect(page.get_by_role("heading", level=1)).to_have_text(markup)
+    expect(page.locator("pre")).to_have_text(markup)
+    expect(page.locator("dt", has_text="<b>note</b>").locator("+ dd")).to_have_text(markup)
+    expect(page.locator("td .name")).to_have_text(markup)
+    expect(page.locator("main").locator("script, img, b")).to_have_count(0)
+
+
+def test_json_is_indented_with_its_numbers_intact_and_binary_is_hex(visit, producer, queue, name):
+    producer.send(queue, '{"id":12345678901234567890,"at":[1.10,{ }],"s":"a\\",:{"}')
+    producer.send(queue, b"\xff\0hay", {"content-length": 5})
+
+    page = visit(f"queues/{name}")
+    page.locator("summary").first.click()
+    page.locator("summary").last.click()
+
+    expect(page.locator("pre")).to_have_count(2)
+    indented, dump = page.locator("pre").all_text_contents()
+    assert (
+        indented
+        == '{\n  "id": 12345678901234567890,\n  "at": [\n    1.10,\n    {}\n  ],\n  "s": "a\\",:{"\n}'
+    )
+    assert dump.split() == ["000000", "ff", "00", "68", "61", "79", "..hay"]
+
+
+def test_a_purge_asks_first_and_enter_alone_declines(visit, producer, queue, name):
+    producer.send_all(queue, ["one", "two"])
+    page = visit(f"queues/{name}")
+
+    press(page, "Purge")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    press(page, "Purge")
+    press(page.get_by_role("dialog"), "Purge")
+
+    expect(page.get_by_text("Purged 2 messages")).to_be_visible()
+    expect(page.get_by_text("No ready messages")).to_be_visible()
+
+
+def test_a_selector_chooses_what_is_shown_and_moved(visit, producer, drain, queue, name):
+    for region in ("eu", "us"):
+        producer.send(queue, region, {"region": region})
+    page = visit(f"queues/{name}")
+
+    page.get_by_label("Selector").fill("region = ")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert").filter(has_text="selector")).to_be_visible()
+    page.get_by_label("Selector").fill("region = 'eu'")
+    page.keyboard.press("Enter")
+    press(page, "Move matching")
+    page.get_by_label("To the queue").fill(f"{name}.eu")
+    page.keyboard.press("Enter")
+
+    expect(page.get_by_text("Moved 1 message")).to_be_visible()
+    assert (texts(drain(f"{queue}.eu")), texts(drain(queue))) == (["eu"], ["us"])
+
+
+def test_the_form_sends_and_explains_a_refusal(visit, subscriber, queue):
+    reader = subscriber(queue)
+    page = visit(f"send?destination={quote(queue)}")
+    page.get_by_label("Body").fill("héllo")
+
+    page.get_by_label("Headers").fill("priority:high")
+    press(page, "Send")
+    expect(page.locator(".problem")).to_contain_text(re.compile("priority", re.IGNORECASE))
+    page.get_by_label("Headers").fill("when: 12:30")
+    press(page, "Send")
+
+    message = reader.message()
+    assert (message.text, message["when"]) == ("héllo", "12:30")
+
+
+def test_queues_are_filtered_and_paged_and_keep_the_focus_as_they_update(visit, producer, queue, name):
+    producer.send(",".join(f"{queue}.{number:02}" for number in range(60)))
+    page = visit()
+
+    page.get_by_label("Filter queues").fill(name)
+    expect(page.locator("tbody tr").first).to_contain_text(f"{name}.00")
+    expect(page.locator("tbody tr")).to_have_count(50)
+    press(page, "Next")
+    expect(page.locator("tbody tr")).to_have_count(10)
+    link = page.get_by_role("link", name=f"{name}.50")
+    link.focus()
+    producer.send(f"{queue}.50")
+
+    expect(page.locator("tbody td").nth(1)).to_have_text("2")
+    expect(link).to_be_focused()
+
+
+def test_each_section_lists_its_own_and_a_connection_can_be_closed(visit, durable, producer, topic, name):
+    client = durable(topic)
+    producer.send(f"/stream/{name}")
+    producer.send(topic, name, {"AMQ_SCHEDULED_DELAY": 3_600_000})
+
+    for section in ("topics", "streams", "durables", "scheduled"):
+        expect(visit(section).get_by_role("heading", level=1)).to_have_text(section.title())
+        expect(visit(section).locator("main .card")).to_contain_text(name)
+    expect(visit("nodes").get_by_text("answering")).to_be_visible()
+    page = visit("connections")
+    press(page.get_by_role("row").filter(has_text=name), "Close")
+    press(page, "Close connection")
+
+    assert client.until_closed()[-1].command == "ERROR"
+
+
+def test_a_hidden_tab_stops_asking(visit, page):
+    page.clock.install()
+    expect(visit("nodes").get_by_text("answering")).to_be_visible()
+    page.evaluate("""() => {
+      const fetchFromBroker = fetch;
+      window.asked = 0;
+      window.fetch = (...given) => (asked++, fetchFromBroker(...given));
+      Object.defineProperty(document, "hidden", {value: true, configurable: true});
+    }""")
+
+    page.clock.run_for(120_000)
+    assert page.evaluate("asked") == 0
+    page.evaluate("delete document.hidden; document.dispatchEvent(new Event('visibilitychange'))")
+    assert page.evaluate("asked") > 0
+
+
+def test_a_reader_is_offered_no_changes_and_is_told_when_the_broker_goes(browser, tmp_path):
+    password_hash = json.dumps(PasswordHasher(1, 8, 1).hash("guest"))
+    config = f'[[users]]\nname = "guest"\npassword_hash = {password_hash}\nread = [">"]\nwrite = [">"]'
+    with (
+        Broker(tmp_path, config, http_port=free_port()) as broker,
+        browser.new_context(http_credentials={"username": "guest", "password": "guest"}) as context,
+    ):
+        client = Client(broker.port).connect()
+        client.send("/queue/..", "bale")
+        client.disconnect()
+        page = context.new_page()
+        page.goto(f"http://127.0.0.1:{broker.settings['http_port']}/#/queues/..")
+
+        expect(page.get_by_text("Signed in as guest (not an admin)")).to_be_visible()
+        expect(page.get_by_role("link", name="Export")).to_be_visible()
+        expect(page.locator("summary")).to_contain_text("bale")
+        expect(page.get_by_role("button")).to_have_text(["Refresh"])
+        broker.kill()
+        press(page, "Refresh")
+        expect(page.get_by_text("The broker is not answering").first).to_be_visible()
