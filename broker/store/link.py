@@ -73,6 +73,8 @@ class Server:
 
     async def close(self) -> None:
         await self._pool.disconnect()
+        if isinstance(self._pool, SentinelPool):
+            await self._pool.sentinel_manager.close()
 
 
 class Link:
