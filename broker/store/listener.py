@@ -68,6 +68,7 @@ class Listener:
             await link.call("SUBSCRIBE", _INVALIDATIONS)
             self.is_tracking = True
         except ResponseError as error:
+            self.is_tracking = False  # an earlier connection may have been allowed
             self._note_forbidden("CLIENT TRACKING", "pushes by others are found by polling", error)
         await link.send("SUBSCRIBE", *list(handlers)[1:])
 
