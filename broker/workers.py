@@ -59,9 +59,11 @@ class _Worker:
         self.process: asyncio.subprocess.Process | None = None
         self._redis_url = redis_url
         self._line: asyncio.StreamWriter | None = None
+        self._is_starting = self._owes_reload = False
 
     async def start(self) -> None:
         """Returns once it serves. Raises StartupError."""
+        self._is_starting, self._owes_reload = True, False
         if self._line:
             self._line.close()
         ours, theirs = socket.socketpair()
@@ -76,6 +78,15 @@ class _Worker:
         if (report := await reader.readline()) != b"\n":
             await self.process.wait()
             raise StartupError(report.decode().strip() or f"worker {self.number} exited while starting")
+        self._is_starting = False
+        if self._owes_reload:
+            self.reload()
+
+    def reload(self) -> None:
+        """SIGHUP would kill a worker that is starting, or come after it has read the old settings."""
+        self._owes_reload = self._is_starting
+        if not self._is_starting:
+            self.signal(signal.SIGHUP)
 
     async def keep_running(self) -> None:
         clock, delay = asyncio.get_running_loop().time, _FIRST_DELAY
@@ -87,7 +98,7 @@ class _Worker:
             await asyncio.sleep(delay)
             try:
                 await self.start()
-            except StartupError as error:
+            except (StartupError, OSError) as error:
                 log.error("a worker cannot start", worker=self.number, cause=str(error))
 
     def signal(self, number: int) -> None:
@@ -118,7 +129,7 @@ def run(settings: Settings) -> int:
 
         def reload() -> None:
             for worker in workers:
-                worker.signal(signal.SIGHUP)
+                worker.reload()
 
         for number, handler in {signal.SIGTERM: stop, signal.SIGINT: stop, signal.SIGHUP: reload}.items():
             loop.add_signal_handler(number, handler)
