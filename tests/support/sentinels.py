@@ -1,0 +1,161 @@
+"""A primary, a replica and sentinels on loopback, set up from the examples in conf/."""
+
+import contextlib
+import re
+from pathlib import Path
+from urllib.parse import quote
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tests.support.servers import REDIS_SERVER, Server, eventually
+
+CONF = Path(__file__).parents[2] / "conf"
+SERVICE = "hoofbeat"
+_PATIENCE = 60  # seconds, since a sentinel that is starved of CPU stands aside for 30
+
+
+class _Configured(Server):
+    """A redis-server with a file of its own, which it may rewrite."""
+
+    def __init__(self, folder, example, password, *flags):
+        super().__init__(folder)
+        self.client = redis.Redis(
+            "127.0.0.1", self.port, password=password, protocol=2, retry=Retry(NoBackoff(), 0)
+        )
+        self._file, self._flags = folder / "server.conf", flags
+        self._file.write_text(re.sub(r"(?m)^port \d+$", f"port {self.port}", example))
+        if password:
+            self.configure(f'requirepass "{password}"')
+
+    def configure(self, *lines):
+        """Add to the file, for the next start."""
+        self._file.write_text("\n".join([self._file.read_text(), *lines, ""]))
+
+    def start(self):
+        self.launch([REDIS_SERVER, str(self._file), *self._flags])
+        return self.wait_until(self._answers)
+
+    def _answers(self):
+        with contextlib.suppress(redis.RedisError):
+            return self.client.ping()
+        return False
+
+
+class Pair(contextlib.ExitStack):
+    """A primary and its replica."""
+
+    def __init__(self, folder, password=None):
+        super().__init__()
+        self._folder, self._password = folder, password
+        self.primary, self.replica = self._server("a"), self._server("b")
+
+    def _server(self, name):
+        server = _Configured(self._folder / name, (CONF / "redis.conf").read_text(), self._password)
+        server.configure("repl-diskless-sync-delay 0", f'masterauth "{self._password or ""}"')
+        return server
+
+    def __enter__(self):
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _start(self):
+        self.enter_context(self.primary)
+        self.push(self.replica)
+        self.start_replica()
+
+    def start_replica(self):
+        self.replica.configure(f"replicaof 127.0.0.1 {self.primary.port}")
+        self.replica.start()
+        self.replicate()
+
+    def replicate(self):
+        """Wait until the replica has all that the primary has."""
+        pipeline = self.primary.client.pipeline(transaction=False)
+        eventually(lambda: pipeline.set("replicated", 1).wait(1, 200).execute()[1], _PATIENCE)
+
+    @property
+    def url(self):
+        return f"redis://127.0.0.1:{self.primary.port}"
+
+
+class WatchedPair(Pair):
+    """A pair with three sentinels. `primary` and `replica` swap at each failover."""
+
+    def __init__(self, folder, password=None, sentinel_password=None):
+        super().__init__(folder, password)
+        self._sentinel_password = sentinel_password
+        example = (CONF / "sentinel.conf").read_text().replace("127.0.0.1 6379", self._address(self.primary))
+        self.sentinels = [
+            _Configured(folder / f"sentinel{number}", example, sentinel_password, "--sentinel")
+            for number in range(3)
+        ]
+
+    @staticmethod
+    def _address(server):
+        return f"127.0.0.1 {server.port}"
+
+    def _start(self):
+        super()._start()
+        for sentinel in self.sentinels:
+            sentinel.configure(
+                f"sentinel down-after-milliseconds {SERVICE} 1000",
+                f"sentinel failover-timeout {SERVICE} 2000",
+                f'sentinel auth-pass {SERVICE} "{self._password}"' if self._password else "",
+                # They would find the others by themselves, in a few seconds.
+                f"sentinel myid {sentinel.port:040}",
+                f"sentinel known-replica {SERVICE} {self._address(self.replica)}",
+                *(
+                    f"sentinel known-sentinel {SERVICE} {self._address(other)} {other.port:040}"
+                    for other in self.sentinels
+                    if other is not sentinel
+                ),
+            )
+            self.enter_context(sentinel)
+
+    @property
+    def url(self):
+        login = f":{quote(self._password, safe='')}@" if self._password else ""
+        hosts = ",".join(f"127.0.0.1:{sentinel.port}" for sentinel in self.sentinels)
+        secret = self._sentinel_password
+        options = f"?sentinel_password={quote(secret, safe='')}" if secret else ""
+        return f"redis+sentinel://{login}{hosts}/{SERVICE}{options}"
+
+    def kill_primary(self):
+        """Returns once the replica has taken over. `start_replica` brings the dead server back."""
+        eventually(lambda: all(map(self._trusts_replica, self.sentinels)), _PATIENCE)
+        self.primary.kill()
+        self.await_promotion()
+
+    def fail_over(self, sentinel):
+        """Have this sentinel promote the replica while the primary is alive."""
+
+        def accepted():
+            with contextlib.suppress(redis.ResponseError):  # until it has heard from the replica
+                return sentinel.client.execute_command("SENTINEL", "FAILOVER", SERVICE)
+            return False
+
+        eventually(accepted, _PATIENCE)
+        self.await_promotion()
+
+    def await_promotion(self):
+        def promoted():
+            with contextlib.suppress(redis.ConnectionError):  # a promotion disconnects every client
+                return self.replica.client.role()[0] == b"master"
+            return False
+
+        eventually(promoted, _PATIENCE)
+        self.replica.client.connection_pool.disconnect()
+        self.primary, self.replica = self.replica, self.primary
+
+    def _trusts_replica(self, sentinel):
+        return any(
+            (each["port"], each["flags"], each.get("master-link-status"))
+            == (self.replica.port, "slave", "ok")
+            for each in sentinel.client.sentinel_slaves(SERVICE)
+        )

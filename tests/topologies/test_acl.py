@@ -1,0 +1,82 @@
+"""Redis users who may do little."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from broker.store.script import COMMIT, TAKE_LEASE
+from tests.support.servers import eventually
+from tests.support.wire import DLQ, texts
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "deploying.rst").read_text()
+LEAST = re.search(r"ACL SETUSER hoofbeat on >PASSWORD (.*?)\n\n", MANUAL, re.S)[1].split()
+
+
+@pytest.fixture
+def redis(rig):
+    return rig.redis()
+
+
+def grant(redis, *rules):
+    """Returns the user's URL."""
+    redis.client.execute_command("ACL", "SETUSER", "hoofbeat", "on", ">oats", *rules)
+    return redis.url.replace("//", "//hoofbeat:oats@")
+
+
+def test_the_documented_acl_has_every_command_that_a_script_names():
+    named = re.findall(r"\b(?:read|write|redis\.p?call)\('([A-Z]+)'", COMMIT.source + TAKE_LEASE.source)
+    granted = {rule[1:].partition("|")[0] for rule in LEAST if rule.startswith("+")}
+
+    assert named
+    assert {command.lower() for command in named} - granted == set()
+
+
+def test_the_documented_acl_is_enough(rig, redis):
+    url = grant(redis, *LEAST)
+    first, second = rig.broker(redis=url, lease="1s"), rig.broker(redis=url, lease="1s")
+    producer = rig.connect(first)
+
+    sources = {"/topic/news": {}, "/stream/log": {"group": "g"}, "/queue/oats": {"selector": "kind = 'a'"}}
+    for destination, headers in sources.items():
+        consumer = rig.subscriber(second, destination, "client", headers)
+        transaction = producer.begin()
+        producer.send(destination, "x", {"kind": "a", "dedupe-id": "1", **transaction})
+        producer.commit(transaction)
+        consumer.ack(consumer.message())
+
+    producer.send("/queue/late", "delayed", {"AMQ_SCHEDULED_DELAY": 10})
+    redis.client.lpush("hb:queue:{native}", "pushed")
+    for queue in ("/queue/late", "/queue/native"):
+        consumer = rig.subscriber(second, queue, "client")
+        consumer.nack(consumer.message(), {"requeue": "false"})
+    assert texts(rig.subscriber(first, DLQ).messages(2)) == ["delayed", "pushed"]
+
+    rig.holder(second, "/queue/hay", ["held"])
+    second.kill()
+    assert rig.subscriber(first, "/queue/hay").message().text == "held"
+    assert first.terminate() == 0
+    assert redis.client.acl_log() == []
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_without_config_or_tracking_it_says_so_once_and_polls(rig, redis, from_the_start):
+    forbidden = ["-config", "-client|tracking"]
+    broker = rig.broker(redis=grant(redis, "~*", "&*", "+@all", *(forbidden if from_the_start else [])))
+    queue, stream = rig.subscriber(broker, "/queue/hay"), rig.subscriber(broker, "/stream/log")
+    grant(redis, *forbidden)
+
+    def listeners():
+        return {client["id"] for client in redis.client.client_list("pubsub")}
+
+    for body in ("one", "two"):
+        before = listeners()
+        redis.client.client_kill_filter(_type="pubsub")
+        eventually(lambda before=before: listeners() - before)
+        stream.expect_silence()  # it looks once on reconnecting, which is not polling
+        redis.client.lpush("hb:queue:{hay}", body)
+        redis.client.xadd("hb:stream:{log}", {"body": body})
+        assert (queue.message().text, stream.message().text) == (body, body)
+
+    assert len(broker.events("Redis forbids CLIENT TRACKING")) == 1
+    assert {entry["object"] for entry in redis.client.acl_log()} == {"client|tracking"}
