@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run bench test lint format redis browser clean
+.PHONY: run bench test test-redis8 test-valkey torture lint format redis browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
 
 test: lint redis browser
 	$(BIN)/pytest -n 3 $(ARGS)
+
+test-redis8 test-valkey: test-%: .venv/installed-dev .servers/%/bin/redis-server
+	@.servers/$*/bin/redis-server --version
+	PATH="$(CURDIR)/.servers/$*/bin:$$PATH" $(BIN)/pytest -n 3 \
+		tests/acceptance tests/failure tests/redis_features $(ARGS)
+
+torture: .venv/installed-dev redis
+	$(BIN)/python -m tests.torture $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -30,7 +38,7 @@ browser: .venv/installed-dev
 	@sh scripts/install-stompjs .venv/stompjs
 
 clean:
-	rm -rf .venv build dist *.egg-info .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
+	rm -rf .venv .servers build dist *.egg-info .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
 
 $(BIN)/pip:
 	@sh scripts/create-venv $(PYTHON) .venv
@@ -42,3 +50,9 @@ $(BIN)/pip:
 .venv/installed-dev: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@ .venv/installed
+
+.servers/redis8/bin/redis-server: PACKAGE := redis-server=8
+.servers/valkey/bin/redis-server: PACKAGE := valkey-server
+.servers/%/bin/redis-server:
+	@command -v micromamba >/dev/null || { echo "This target needs micromamba on PATH." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.servers/$*" --override-channels -c conda-forge $(PACKAGE)

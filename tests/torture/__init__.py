@@ -1,0 +1,1 @@
+"""Long runs under faults and bad clients: `make torture`."""

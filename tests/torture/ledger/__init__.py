@@ -1,0 +1,1 @@
+"""A seeded check that no fault loses, doubles or tears what was receipted."""

@@ -1,0 +1,150 @@
+"""Seeded no-loss checker for STOMP brokers (Linux, loopback only).
+
+  python -m tests.torture.ledger --faults all \\
+      --node 'hoofbeat serve --port 22100 --http-port 0 --data-dir d' 22100
+  python -m tests.torture.ledger --faults kill-node,kill-store,cut-link --down 12 --transactions \\
+      --store 'redis-server --bind 127.0.0.1 --port 22109 --appendonly yes --appendfsync always' \\
+      --node 'hoofbeat serve --port 22100 --http-port 0 --redis {redis}' 22100 \\
+      --node 'hoofbeat serve --port 22101 --http-port 0 --redis {redis}' 22101
+
+Starts each command (no shell; use `env X=1 cmd`) in its own process group, keeps three queues busy
+(client-individual, cumulative client, and a backlog nobody reads until the end), injects the faults
+one at a time, each at least once, then drains. Nothing is sent twice, so every duplicate is the
+broker's. The seed fixes bodies and the fault plan, not timing. SIGKILL leaves the page cache intact:
+this says nothing about power loss.
+
+Faults: drop-consumer (RST while holding messages), kill-node (SIGKILL the group and its children),
+kill-leader (SIGKILL the top process only), term-node, pause-node, kill-store (the --store process,
+or else the node's own redis-server child, which the node must bring back). Under
+`appendfsync everysec` Redis can answer before it writes, so kill-store may find a real loss.
+
+The word {redis} in a node's command becomes the URL of the --sentinel servers, or of a relay to the
+--store. With sentinels there is kill-primary (it returns as the replica). With relays there are
+cut-link and swallow-replies, which last for --down. `all` is every fault that the setup allows.
+
+The verdict (last line, exit 0) holds when each of these is zero or named in --allow:
+  lost         SEND or COMMIT receipted, never delivered
+  stranded     receipted and delivered, never ACKed, never delivered again
+  corrupt      wrong body, wrong queue or unknown id
+  resurrected  delivered again after its ACK was receipted
+  unflagged    delivered more than once without redelivered:true
+  torn         transaction delivered in part
+  leaked       delivered although its transaction was aborted or never committed
+  late         unacked messages took longer than --within to come back
+  crashed      a process exited unasked, or ignored SIGTERM for 20 s
+With several nodes, what a paused node flushes in its first 2 s awake is counted apart, as `stale`.
+"""
+
+import argparse
+import asyncio
+import ipaddress
+import os
+import shlex
+import sys
+import tempfile
+
+from tests.torture.ledger.book import CHECKS
+from tests.torture.ledger.faults import FAULTS
+from tests.torture.ledger.processes import adopt_orphans, kill_descendants, listening
+from tests.torture.ledger.run import Ledger
+from tests.torture.ledger.waiting import Abort
+
+
+def names(known):
+    def parse(text):
+        chosen = {"all": known, "none": []}.get(text, text.split(","))
+        if set(chosen) - set(known):
+            raise argparse.ArgumentTypeError("choose from all, none, " + ", ".join(known))
+        return chosen
+
+    return parse
+
+
+def possible_faults(opt):
+    relayed = opt.store and all("{redis}" in command for command, _ in opt.node)
+    needs = {
+        "kill-primary": opt.sentinel,
+        "kill-store": not opt.sentinel,
+        "cut-link": relayed,
+        "swallow-replies": relayed,
+    }
+    return [fault for fault in FAULTS if needs.get(fault, True)]
+
+
+def options():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--node", nargs=2, metavar=("CMD", "PORT"), action="append", required=True)
+    add("--store", nargs="+", metavar=("CMD", "PORT"), help="external Redis; PORT defaults to CMD's --port")
+    add("--sentinel", action="store_true", help="start a primary, a replica and three sentinels")
+    add("--faults", type=names(FAULTS), default="drop-consumer,kill-node,term-node")
+    add(
+        "--allow", type=names(CHECKS), default="none", help="checks that are reported but do not fail the run"
+    )
+    add("--transactions", action="store_true", help="mix in transactions over two queues, a tenth aborted")
+    add("--logs", help="folder for the processes' output (default: a new temporary one)")
+    for name, default, text in (
+        ("seed", 1, "random seed"),
+        ("seconds", 20.0, "least time under load"),
+        ("rate", 1000, "messages a second, at most"),
+        ("producers", 3, "connections"),
+        ("window", 32, "receipts a producer may await"),
+        ("down", 0.5, "seconds before a restart"),
+        ("pause", 12.0, "seconds under SIGSTOP"),
+        ("patience", 60.0, "seconds allowed for a start or the drain"),
+        (
+            "within",
+            10.0,
+            "seconds for unacked messages to return: from the fault, or with no surviving node "
+            "from the return of service",
+        ),
+        ("host", "127.0.0.1", "loopback address"),
+        ("stomp", "1.2", "version"),
+        ("vhost", "/", "host header"),
+        ("login", "guest", "user"),
+        ("passcode", "guest", "password"),
+    ):
+        add("--" + name, type=type(default), default=default, help=f"{text} (default {default})")
+    opt = parser.parse_args()
+    try:
+        if not ipaddress.ip_address(opt.host).is_loopback:
+            raise ValueError(f"{opt.host} is not a loopback address")
+        if opt.store and opt.sentinel:
+            raise ValueError("choose --store or --sentinel")
+        if not (opt.store or opt.sentinel) and any("{redis}" in command for command, _ in opt.node):
+            raise ValueError("{redis} needs --store or --sentinel")
+        if opt.faults is FAULTS:
+            opt.faults = possible_faults(opt)
+        if impossible := set(opt.faults) - set(possible_faults(opt)):
+            raise ValueError(f"this setup does not allow {', '.join(sorted(impossible))}")
+        if opt.store and len(opt.store) == 1:
+            words = shlex.split(opt.store[0])
+            opt.store.append(words[words.index("--port") + 1])
+        for _, port in filter(None, [*opt.node, opt.store]):
+            if listening(opt.host, int(port)):
+                raise ValueError(f"port {port} is already in use")
+    except ValueError as error:
+        sys.exit(f"ledger REFUSES: {error}")
+    return opt
+
+
+def main():
+    opt = options()
+    opt.logs = os.path.abspath(opt.logs or tempfile.mkdtemp(prefix="ledger-"))
+    os.makedirs(opt.logs, exist_ok=True)
+    print("logs in", opt.logs, flush=True)
+    adopt_orphans()
+    ledger, aborted = Ledger(opt), None
+    try:
+        asyncio.run(ledger.run())
+    except (Abort, AssertionError, OSError, KeyboardInterrupt, asyncio.CancelledError) as error:
+        aborted = str(error) or "interrupted"
+    finally:
+        kill_descendants()
+    sys.exit(0 if ledger.book.report(aborted) else 1)
+
+
+if __name__ == "__main__":
+    main()

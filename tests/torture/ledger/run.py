@@ -1,0 +1,68 @@
+"""One run: start, load, inject each fault in turn, drain."""
+
+import asyncio
+import itertools
+import random
+import signal
+from time import monotonic as now
+
+from tests.torture.ledger.book import Book
+from tests.torture.ledger.clients import Clients
+from tests.torture.ledger.faults import Faults
+from tests.torture.ledger.processes import reap
+from tests.torture.ledger.site import Site
+from tests.torture.ledger.waiting import Abort
+
+
+class Ledger:
+    def __init__(self, opt):
+        self.opt, self.book, self.site = opt, Book(opt), Site(opt)
+        self.nodes, self.tasks = self.site.nodes, []
+        self.clients = Clients(opt, self.book, self.nodes)
+        self.faults = Faults(opt, self.book, self.clients, self.site)
+
+    def spawn(self, *arguments):
+        self.tasks.append(asyncio.create_task(self.clients.client(*arguments)))
+
+    async def run(self):
+        opt, rng = self.opt, random.Random(self.opt.seed)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+        self.tasks.append(asyncio.create_task(reap(self.site.processes)))
+        await self.site.start_redis()
+        for node in self.nodes:
+            began = now()
+            node.start()
+            took = await self.faults.serving(node) - began
+            print(f"start         {node.name}: CONNECTED at {took:.2f} s", flush=True)
+        for n in range(opt.producers):
+            self.spawn(f"p{n}", n, self.clients.produce)
+        for n, queue in itertools.product(range(max(2, len(self.nodes))), ("single", "batch")):
+            self.spawn(f"{queue}{n}", n, self.clients.acknowledge, queue)
+        end, last = now() + opt.seconds, -opt.within
+        for count, fault in enumerate(itertools.cycle(opt.faults)):
+            await asyncio.sleep(rng.uniform(1, 2.5))
+            if count >= len(opt.faults) and now() > end:
+                break
+            last = await self.faults.inject(fault, rng.choice(self.nodes), rng)
+        await asyncio.sleep(max(0, end - now()))
+        await self.drain(last)
+
+    async def drain(self, last):
+        """`last` is when the last fault began."""
+        opt = self.opt
+        self.clients.producing = False
+        self.spawn("backlog", 0, self.clients.acknowledge, "backlog")
+        self.book.news_at = began = now()
+        while now() < began + opt.patience:  # outlast the last fault's reclaim, then wait for quiet
+            await asyncio.sleep(0.5)
+            quiet = opt.within + 2 if any(self.book.missing().values()) else 1.5
+            if now() > max(self.book.news_at + quiet, last + opt.within):
+                break
+        else:
+            raise Abort(f"still delivering after {opt.patience} s of draining")
+        for process in self.site.processes:
+            if process.top.poll() is not None:
+                self.book.flag("crashed", f"{process.name} exit {process.top.returncode}")
+        for task in self.tasks:
+            if task.done():
+                raise Abort(f"a client of the checker failed: {task.exception()!r}")

@@ -1,0 +1,37 @@
+"""The nodes, and the Redis that they share."""
+
+import asyncio
+from pathlib import Path
+
+from tests.support.sentinels import WatchedPair
+from tests.torture.ledger.processes import Process, listening
+from tests.torture.ledger.relay import Relay
+from tests.torture.ledger.waiting import Abort, until
+
+
+class Site:
+    def __init__(self, opt):
+        self.opt = opt
+        self.nodes = [Process(f"node{i}", *node, opt.logs) for i, node in enumerate(opt.node)]
+        self.store = opt.store and Process("store", *opt.store, opt.logs)
+        self.processes = list(filter(None, [*self.nodes, self.store]))
+        self.pair, self.relays = None, {}
+
+    async def start_redis(self):
+        """Also puts its URL in place of {redis} in the nodes' commands."""
+        opt = self.opt
+        if opt.sentinel:
+            self.pair = await asyncio.to_thread(WatchedPair(Path(opt.logs)).__enter__)
+        if self.store:
+            self.store.start()
+            if not await until(lambda: listening(opt.host, self.store.port), opt.patience):
+                raise Abort(f"the store did not start; see {self.store.log}")
+        for node in self.nodes:
+            if "{redis}" in node.argv:
+                node.argv[node.argv.index("{redis}")] = await self._url_for(node)
+
+    async def _url_for(self, node):
+        if self.pair:
+            return self.pair.url
+        self.relays[node] = Relay(self.opt.host, self.store.port)
+        return await self.relays[node].start()

@@ -1,0 +1,1 @@
+"""Bad and heavy clients, and what they cost a bystander."""

@@ -1,0 +1,36 @@
+"""The ledger's command line for each shape of broker."""
+
+import shlex
+import sys
+
+from tests.support.servers import HOOFBEAT, REDIS_SERVER, free_port
+
+_OF_NODES = "drop-consumer,kill-node,kill-leader,term-node,pause-node,kill-store"
+
+# name: (which Redis, how many nodes, their flags, the faults)
+SETUPS = {
+    "one-node": ("private", 1, [], _OF_NODES),
+    "workers": ("private", 1, ["--workers", "2"], _OF_NODES),
+    "two-nodes": ("store", 2, [], _OF_NODES),
+    "sentinel": ("sentinel", 2, ["--wait-replicas", "1"], "kill-primary"),
+    "cut-link": ("store", 2, [], "cut-link"),
+    "swallow-replies": ("store", 2, [], "swallow-replies"),
+}
+
+
+def ledger_command(setup, folder, *options):
+    """Later `options` override the setup's."""
+    redis, nodes, flags, faults = SETUPS[setup]
+    command = [sys.executable, "-m", "tests.torture.ledger", "--transactions"]
+    command += ["--logs", str(folder), "--faults", faults]
+    if redis == "sentinel":
+        command.append("--sentinel")
+    elif redis == "store":
+        store = [REDIS_SERVER, "--bind", "127.0.0.1", "--port", str(free_port()), "--dir", str(folder)]
+        command += ["--store", shlex.join([*store, "--appendonly", "yes", "--appendfsync", "always"])]
+    where = ["--data-dir", str(folder / "data")] if redis == "private" else ["--redis", "{redis}"]
+    for _ in range(nodes):
+        port = str(free_port())
+        serve = [*HOOFBEAT, "serve", "--port", port, "--http-port", "0", *where, *flags]
+        command += ["--node", shlex.join(serve), port]
+    return [*command, *options]

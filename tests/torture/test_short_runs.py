@@ -1,0 +1,21 @@
+"""One short run of the ledger on each topology. `make torture` has the long ones."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.torture.setups import ledger_command
+
+
+@pytest.mark.parametrize(("setup", "fault"), [("workers", "kill-store"), ("sentinel", "kill-primary")])
+def test_the_ledger_holds(setup, fault, tmp_path):
+    # Whether messages come back late depends on the machine's load.
+    options = ["--faults", fault, "--seconds", "0", "--rate", "300", "--within", "7", "--allow", "late"]
+    command = ledger_command(setup, tmp_path, *options)
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "ledger HOLDS" in run.stdout
+    for log in tmp_path.glob("node*.log"):
+        assert "Traceback" not in log.read_text()
