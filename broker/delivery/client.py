@@ -1,12 +1,12 @@
 """What one connection can do. Every method is synchronous, and records its work in the lane."""
 
-import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
 from broker.access import Permissions
 from broker.config import Policies, Settings
+from broker.delivery import guard
 from broker.delivery.advisories import Advisories
 from broker.delivery.deliveries import Deliveries
 from broker.delivery.feeds import Feeds
@@ -25,18 +25,8 @@ from broker.delivery.transactions import Transactions
 from broker.delivery.wildcards import Wildcards
 from broker.model.destination import Destination
 from broker.model.errors import ClientError, Forbidden
-from broker.model.message import USER_HEADER, Message, now_ms
+from broker.model.message import Message, now_ms
 from broker.store.store import Store
-
-# Some clients trim the names of headers, and would take one of these for the broker's.
-_LIKE_USER_HEADER = re.compile(rf"\W*{USER_HEADER}\W*")
-
-
-def _sign(headers: dict[str, str], user: str) -> None:
-    if USER_HEADER in "".join(headers):
-        for name in list(filter(_LIKE_USER_HEADER.fullmatch, headers)):
-            del headers[name]
-    headers[USER_HEADER] = user
 
 
 class Surroundings(Protocol):
@@ -128,27 +118,11 @@ class Client:
         self._sender.permissions = permissions
         try:
             for subscription in self.subscriptions:
-                self._check_reading(subscription.options)
+                guard.check_reading(permissions, subscription.options, self._hub.routes)
             for destinations, message in self._transactions.sends():
-                self._check_writing(destinations, message)
+                guard.check_writing(self.permissions, destinations, message)
         except Forbidden as error:
             self._outlet.fail(str(error))
-
-    def _check_reading(self, options: SubscriptionOptions) -> None:
-        for destination in options.destinations:
-            self.permissions.check_read(destination)
-            if options.limits:  # they can remove what others sent
-                self.permissions.check_write(destination)
-        if options.durable:
-            for topic in self._hub.routes.topics_of(options.durable.queue) if options.durable.shared else ():
-                self.permissions.check_read(topic)
-
-    def _check_writing(self, destinations: Sequence[Destination], message: Message) -> None:
-        # A broadcast passes over the queues that the user may not write to.
-        for destination in message.reply_to if message.broadcast else (*destinations, *message.reply_to):
-            self.permissions.check_write(destination)
-        for destination in destinations if message.max_length else ():
-            self.permissions.check_read(destination)
 
     # Sending
 
@@ -156,8 +130,8 @@ class Client:
         self, destinations: Sequence[Destination], message: Message, transaction: str | None = None
     ) -> None:
         if user := self._sender.permissions.name:
-            self._check_writing(destinations, message)
-            _sign(message.headers, user)
+            guard.check_writing(self.permissions, destinations, message)
+            guard.sign(message.headers, user)
         if transaction is None:
             self._hub.publisher.send(self._sender, destinations, message)
         elif message.broadcast:
@@ -171,7 +145,7 @@ class Client:
         settings, advisories = self._hub.settings, self._hub.advisories
         if len(self.subscriptions) >= (limit := settings.max_subscriptions):
             raise ClientError(f"a connection may have {limit} subscriptions (max_subscriptions)")
-        self._check_reading(options)
+        guard.check_reading(self.permissions, options, self._hub.routes)
         subscription = Subscription(options, sink, self._outlet, settings.prefetch_size)
         if (durable := options.durable) and not durable.shared:
             if durable in self._durables:

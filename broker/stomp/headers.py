@@ -7,6 +7,8 @@ from broker.model.errors import ClientError, quoted
 from broker.model.message import LATEST_TIME
 from frames import Frame
 
+Headers = dict[str, str]
+
 
 def required(frame: Frame, name: str) -> str:
     value = frame.headers.get(name, "").strip()
