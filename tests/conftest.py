@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 
+from tests.support.rig import Rig
 from tests.support.servers import Broker, Redis
 from tests.support.wire import DLQ, Client
 
@@ -43,6 +44,13 @@ def nodes(request):
     if request.param == "one-node":
         return [request.getfixturevalue("lone_node")]
     return request.getfixturevalue("node_pair")
+
+
+@pytest.fixture
+def rig(tmp_path):
+    """For a test that needs servers of its own."""
+    with Rig(tmp_path) as rig:
+        yield rig
 
 
 @pytest.fixture

@@ -38,12 +38,6 @@ def tuned(servers, redis):
 
 
 @pytest.fixture
-def rig(tmp_path):
-    with Rig(tmp_path) as rig:
-        yield rig
-
-
-@pytest.fixture
 def greet(dial):
     """greet(headers) sends a CONNECT with just these headers, and returns the connected client."""
 

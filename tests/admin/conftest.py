@@ -64,9 +64,3 @@ def api(nodes):
 @pytest.fixture
 def other_api(nodes):
     return Api(nodes[1])
-
-
-@pytest.fixture
-def rig(tmp_path):
-    with Rig(tmp_path) as rig:
-        yield rig

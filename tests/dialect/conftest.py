@@ -83,12 +83,6 @@ def there(nodes):
 
 
 @pytest.fixture
-def rig(tmp_path):
-    with Rig(tmp_path) as rig:
-        yield rig
-
-
-@pytest.fixture
 def stored(redis):
     return Stored(redis.client)
 

@@ -1,13 +1,6 @@
 import pytest
 
-from tests.support.rig import Rig
 from tests.support.stored import Stored
-
-
-@pytest.fixture
-def rig(tmp_path):
-    with Rig(tmp_path) as rig:
-        yield rig
 
 
 @pytest.fixture

@@ -62,12 +62,6 @@ def counter(redis):
 
 
 @pytest.fixture
-def rig(tmp_path):
-    with Rig(tmp_path) as rig:
-        yield rig
-
-
-@pytest.fixture
 def doomed(rig, redis, nodes):
     """A third node, for the test to kill."""
     return rig.broker(redis=redis.url, config=CONFIG, lease="2s")

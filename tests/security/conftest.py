@@ -1,13 +1,5 @@
 import pytest
 
-from tests.support.rig import Rig
-
-
-@pytest.fixture
-def rig(tmp_path):
-    with Rig(tmp_path) as rig:
-        yield rig
-
 
 @pytest.fixture
 def start(rig, shared_redis, name):

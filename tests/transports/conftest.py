@@ -1,7 +1,6 @@
 import pytest
 
 from tests.support.browser import browser, page  # noqa: F401
-from tests.support.rig import Rig
 from tests.support.servers import Broker
 from tests.transports.identity import Identity
 from tests.transports.sockets import Dialler
@@ -19,12 +18,6 @@ def broker(tmp_path_factory, identity):
     with Broker(tmp_path_factory.mktemp("transports"), **settings) as broker:
         yield broker
         assert not [event for event in broker.events() if event["level"] == "error"]
-
-
-@pytest.fixture
-def rig(tmp_path):
-    with Rig(tmp_path) as rig:
-        yield rig
 
 
 @pytest.fixture
