@@ -82,6 +82,8 @@ class Node:
             url = assignment.redis_url
         elif settings.redis:
             url = settings.redis.get_secret_value()
+            for name in sorted(settings.model_fields_set & {"fsync", "max_memory"}):
+                log.warning(f"{name} is ignored", cause="it is for the private Redis; set it in your own")
         else:
             private = PrivateRedis(settings)
             stack.push_async_callback(private.stop)

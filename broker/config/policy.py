@@ -12,7 +12,7 @@ from broker.config.table import AnyCase, Table
 from broker.model.destination import Destination, Kind, stream_and_group
 from broker.model.pattern import THE_REST, GlobPattern
 from broker.model.retry import RetryRule
-from broker.model.units import Count, Duration, Size
+from broker.model.units import Count, Duration, Size, Whole
 
 SHARED_DEAD_LETTERS = "ActiveMQ.DLQ"
 _OWN_NAME = "<name>"
@@ -25,7 +25,7 @@ class PolicyTable(Table):
     redelivery_delay: Duration = 1
     backoff: float = Field(2, ge=1, le=100)
     max_redelivery_delay: Duration = 60
-    max_redeliveries: int = Field(6, ge=-1, strict=True)
+    max_redeliveries: Annotated[Whole, Field(ge=-1)] = 6
     max_deliveries: Count = 0
     dead_letter_queue: str = SHARED_DEAD_LETTERS
     expired: Annotated[Literal["dead-letter", "drop"], AnyCase] = "dead-letter"

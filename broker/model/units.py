@@ -53,5 +53,6 @@ def _not_a_boolean(value: object) -> object:
 
 
 Duration = Annotated[float, BeforeValidator(_seconds), Field(le=100 * 365 * 86400)]  # in seconds
-Count = Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=0)]
+Whole = Annotated[int, BeforeValidator(_not_a_boolean)]
+Count = Annotated[Whole, Field(ge=0)]
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0, lt=2**63)]  # in bytes

@@ -88,7 +88,7 @@ class Keys:
         self.public_prefixes = (f"{namespace}:queue:", f"{namespace}:stream:")
         self.of_any_queue = f"{namespace}:*:{{*"
         self._queue_key = re.compile(rb"%b:([a-z]+):\{(.*)\}(?::(.+))?" % re.escape(namespace).encode(), re.S)
-        self.queue = lru_cache(maxsize=4096)(self._queue)
+        self.queue = lru_cache(maxsize=1024)(self._queue)
         self.parse = lru_cache(maxsize=4096)(self._parse)
 
     def lease(self, lease: str) -> str:

@@ -61,7 +61,7 @@ class Lane:
         self._owner = owner
         self._host = host
         self._waiting: deque[Step] = deque()
-        self._in_flight: deque[Step] = deque()
+        self._in_flight: list[Step] = []
         self._job: _Job | None = None  # the one that is running
         self._run: Step | None = None  # the last step, while more may join it
 

@@ -43,11 +43,14 @@ do
   function streams.top_up(queue, count, size)
     local stream, group = KEYS[queue.policy.stream], queue.policy.group
     if wrong_type(stream, 'stream') or read('EXISTS', stream) == 0 then return end
-    -- If someone has deleted the stream, the group starts again with the new one.
-    redis.pcall('XGROUP', 'CREATE', stream, group, 0)
     local items, _, more = streams.read(stream, count - queue:length(), size, function(wanted)
-      local found = read('XREADGROUP', 'GROUP', group, 'hoofbeat', 'COUNT', wanted, 'NOACK', 'STREAMS', stream, '>')
-      return found and found[1][2] or {}
+      local found = redis.pcall(
+        'XREADGROUP', 'GROUP', group, 'hoofbeat', 'COUNT', wanted, 'NOACK', 'STREAMS', stream, '>')
+      if not (found and found.err) then return found and found[1][2] or {} end
+      -- Someone has deleted the stream, so the group starts again with the new one.
+      write('XGROUP', 'CREATE', stream, group, 0)
+      queue:report_filled()
+      return {}
     end)
     if #items > 0 then queue:append(items, 1, #items, 0) end
     if more and (#items > 0 or size <= 0) then queue:report_filled() end
