@@ -24,7 +24,7 @@ class Listeners:
         self._settings = settings
         self._certificates = Certificates(settings) if settings.tls_cert else None
         self._descriptors = Descriptors()
-        self._ports: list[Any] = []
+        self._ports: dict[str, Any] = {}  # by scheme
 
     def open(self, listening: Sockets, sessions: Sessions, site: Callable[[], Factory[Any]]) -> None:
         """Takes over the sockets."""
@@ -39,16 +39,17 @@ class Listeners:
             entrance = _Entrance(factory, self._descriptors, tls, settings.connect_timeout)
             with each:  # Twisted keeps a copy
                 each.setblocking(False)
-                self._ports.append(self._reactor.adoptStreamPort(each.fileno(), each.family, entrance))
+                self._ports[scheme] = self._reactor.adoptStreamPort(each.fileno(), each.family, entrance)
 
     def reload_certificates(self, settings: Settings) -> None:
         """Raises StartupError, changing nothing, if the files are bad."""
         if self._certificates:
             self._certificates.reload(settings)
 
-    def close(self) -> None:
-        for port in self._ports:
-            port.stopListening()
+    def close(self, *, keep_http: bool = False) -> None:
+        for scheme in list(self._ports):
+            if not (keep_http and scheme.startswith("http")):
+                self._ports.pop(scheme).stopListening()
 
 
 def _websocket(sessions: Sessions, settings: Settings) -> Factory[Any]:

@@ -161,7 +161,7 @@ class Node:
             self._stop.set()
 
     async def _drain(self, sessions: Sessions, hub: Hub) -> None:
-        self._listeners.close()
+        self._listeners.close(keep_http=True)  # so that /readyz can say why
         try:
             async with asyncio.timeout(0 if self._status else _DRAIN_PATIENCE):
                 await sessions.close()
@@ -169,6 +169,7 @@ class Node:
                 await hub.store.resign()
         except TimeoutError:
             log.warning("stopping without Redis", effect="held messages return when the lease lapses")
+        self._listeners.close()
         await self._cancel_jobs()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GOODBYE_PATIENCE):

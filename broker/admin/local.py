@@ -54,6 +54,10 @@ class LocalConnection:
     def is_open(self) -> bool:
         return self._hub.is_open(self._session.client)
 
+    @property
+    def last_message_id(self) -> str:
+        return self._session.client.last_message_id.decode()
+
     def close(self) -> None:
         self._session.lost("the HTTP exchange ended")
 

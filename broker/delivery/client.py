@@ -90,6 +90,10 @@ class Client:
         return self._sender.permissions
 
     @property
+    def last_message_id(self) -> bytes:
+        return self._sender.last_message_id
+
+    @property
     def memory(self) -> int:
         """Roughly the bytes that it takes up, apart from what waits for Redis."""
         return self._subscriptions_size + self._transactions.size + self.lag.size + self._holdings.size

@@ -8,6 +8,7 @@ from broker.access import Accounts
 from broker.config import Policies, Settings
 from broker.delivery.advisories import Advisories
 from broker.delivery.client import Client
+from broker.delivery.crashes import confined
 from broker.delivery.feeds import Feeds
 from broker.delivery.outlet import Outlet
 from broker.delivery.publisher import Publisher
@@ -90,7 +91,8 @@ class Hub:
         while self._to_flush:
             outlets, self._to_flush = self._to_flush, {}
             for outlet in outlets:
-                outlet.flush()
+                with confined(outlet.fail):
+                    outlet.flush()
 
     # For the store
 

@@ -24,6 +24,7 @@ class Sender:
     connection: str = ""
     client_id: str = ""
     permissions: Permissions = ANYONE
+    last_message_id: bytes = b""
     # Adds headers to the receipt of the frame with this ticket.
     annotate: Callable[[int, dict[str, str]], None] = lambda ticket, headers: None
 
@@ -49,6 +50,7 @@ class Publisher:
     def send(self, sender: Sender, destinations: Sequence[Destination], message: Message) -> None:
         """Copies to several destinations have one id, and are stored together or not at all."""
         message_id, lane, first = next(self._ids), sender.lane, destinations[0]
+        sender.last_message_id = message_id
         is_special = message.schedule or message.dedupe_id or message.broadcast or message.max_length
         if len(destinations) == 1 and not is_special and self._policies.of(first).takes_anything:
             self.handlers[first.kind](sender, first, message, message_id)  # what the rest comes down to

@@ -11,7 +11,7 @@ from broker.model.errors import ClientError, quoted
 from broker.model.jms_map import Percentage
 from broker.model.message import Flag, Message
 from broker.model.pattern import Pattern
-from broker.store.catalogue import Figures
+from broker.store.catalogue import WAYS_OUT, Figures
 from broker.store.store import Store
 
 Entries = dict[str, str | int | float]
@@ -27,7 +27,7 @@ def _counts(figures: Figures) -> dict[str, int]:
     return {
         "size": figures.ready + figures.pending,
         "enqueueCount": figures.total("enqueued"),
-        "dequeueCount": sum(map(figures.total, ("acked", "dead_lettered", "expired", "dropped", "moved"))),
+        "dequeueCount": sum(map(figures.total, WAYS_OUT)),
         "dispatchCount": figures.total("dispatched"),
         "inflightCount": figures.pending,
         "expiredCount": figures.total("expired"),

@@ -18,7 +18,14 @@ from broker.store.link import Server
 from broker.store.steps import Call, Key
 
 _PAGE = 250
-_EXITS = ("acked", "returned", "retried", "dead_lettered", "expired", "dropped", "moved")
+WAYS_OUT = (
+    "acked",
+    "dead_lettered",
+    "expired",
+    "dropped",
+    "moved",
+)  # counters of messages that left for good
+_EXITS = (*WAYS_OUT, "returned", "retried")
 _STALE_SAMPLE_MS = 10_000
 
 

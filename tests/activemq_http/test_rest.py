@@ -26,7 +26,7 @@ def test_a_form_is_sent(admin, subscriber, name, target, destination):
 
     message = reader.message()
     assert (answer.status, answer.body, message.text) == (200, b"Message sent", "héllo there")
-    assert answer.headers["messageID"] == message["messageID"]
+    assert answer.headers["messageID"] == message["message-id"]
     assert (message["persistent"], message["priority"]) == ("true", "5")
     assert "content-length" not in message
 

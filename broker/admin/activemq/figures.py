@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from broker.admin.listings import Listings
 from broker.admin.views import ConnectionView, DurableView, Overview, QueueView, TopicView
 from broker.model.destination import topic_named
+from broker.store.catalogue import WAYS_OUT
 
 _ALL = sys.maxsize
 _CONNECTIONS_AT_ONCE = 500
-_WAYS_OUT = ("acked", "dead_lettered", "expired", "dropped", "moved")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ def size(view: QueueView | Overview) -> int:
 
 
 def dequeued(totals: Mapping[str, int]) -> int:
-    return sum(totals[name] for name in _WAYS_OUT)
+    return sum(totals[name] for name in WAYS_OUT)
 
 
 def backlog_counts(queue: QueueView) -> dict[str, int]:

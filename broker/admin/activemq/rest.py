@@ -59,14 +59,12 @@ async def _send(request: Request) -> Response:
     if parameters.get("action") == "unsubscribe" and "clientId" in parameters:
         _listeners.unsubscribe(request.permissions.name, parameters["clientId"])
         return Response()
-    # A RECEIPT does not name the message, so the sender's reference travels with it as a header.
-    reference = {"messageID": next(request.hub.store.message_ids).decode()}
-    headers = rest_headers.to_stomp(parameters) | reference
+    headers = rest_headers.to_stomp(parameters)
     if not _is_text(body):
         headers["content-length"] = str(len(body))
     with request.connect() as connection:
         await connection.publish(_destination(request, parameters), body, headers)
-    return Response(b"Message sent", headers=reference)
+    return Response(b"Message sent", headers={"messageID": connection.last_message_id})
 
 
 def _wait(request: Request) -> float:
