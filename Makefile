@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run bench test test-redis8 test-valkey torture lint format redis browser clean
+.PHONY: run bench test test-redis8 test-valkey torture lint format redis mariadb browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
 
-test: lint redis browser
+test: lint redis mariadb browser
 	$(BIN)/pytest -n 3 $(ARGS)
 
 test-redis8 test-valkey: test-%: .venv/installed-dev .servers/%/bin/redis-server
@@ -32,6 +32,9 @@ format: .venv/installed-dev
 
 redis:
 	@sh scripts/install-redis
+
+mariadb:
+	@sh scripts/install-mariadb
 
 browser: .venv/installed-dev
 	@sh scripts/install-chromium

@@ -13,6 +13,7 @@ from twisted.internet.main import installReactor
 
 from broker import __version__, descriptors, sockets
 from broker.admin.backend import Backend
+from broker.archive import check_driver, open_archive
 from broker.config import Policies, Settings
 from broker.delivery.hub import Hub
 from broker.listeners import Listeners
@@ -78,6 +79,7 @@ class Node:
     async def _start(self, stack: contextlib.AsyncExitStack) -> None:
         """Whatever is started here is stopped by the stack, last first."""
         settings, assignment = self._settings, self._assignment
+        check_driver(settings)
         if assignment:
             url = assignment.redis_url
         elif settings.redis:
@@ -95,10 +97,14 @@ class Node:
         await store.connect()
         hub = Hub(settings, policies, store)
         sessions = Sessions(hub)
-        backend = Backend(hub, sessions, self._stop.is_set)
+        archive = open_archive(hub)
+        backend = Backend(hub, sessions, self._stop.is_set, archive)
         stack.push_async_callback(self._drain, sessions, hub)
         await store.start(hub, alone=not (settings.redis or assignment))
         hub.start()
+        if archive:
+            archive.start()
+            stack.callback(archive.stop)
 
         self._listeners.open(
             assignment.sockets if assignment else sockets.listen(settings)[0], sessions, backend.site

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from twisted.internet.interfaces import IAddress
 from twisted.internet.protocol import ServerFactory
@@ -12,12 +12,18 @@ from broker.admin.holds import Holds
 from broker.delivery.hub import Hub
 from broker.stomp.sessions import Sessions
 
+if TYPE_CHECKING:
+    from broker.archive.service import Archive
+
 
 class Backend:
-    def __init__(self, hub: Hub, sessions: Sessions, is_draining: Callable[[], bool]) -> None:
+    def __init__(
+        self, hub: Hub, sessions: Sessions, is_draining: Callable[[], bool], archive: "Archive | None"
+    ) -> None:
         self.hub = hub
         self.sessions = sessions
         self.is_draining = is_draining
+        self.archive = archive
         self.census = Census(hub)
         self.holds = Holds(hub)
 

@@ -5,6 +5,7 @@ import click
 from broker import __version__
 from broker.cli import changes, listings, messages, transfer
 from broker.cli.check import check
+from broker.cli.history import history, replay
 from broker.cli.passwd import passwd
 from broker.cli.receive import receive
 from broker.cli.send import send
@@ -21,6 +22,7 @@ _SECTIONS = {
         *(changes.create, changes.pause, changes.resume, changes.purge, changes.delete),
         *(messages.remove, messages.move, messages.retry, transfer.import_, changes.close),
     ],
+    "Archive": [history, replay],
 }
 
 

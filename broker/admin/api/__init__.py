@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from broker.admin.api import messaging, openapi, queues, surroundings
+from broker.admin.api import history, messaging, openapi, queues, surroundings
 from broker.admin.web import Route
 
 _V1 = openapi.PREFIX
@@ -35,6 +35,8 @@ ROUTES = [
     Route("GET", f"{_V1}/connections", surroundings.connections),
     Route("DELETE", f"{_V1}/connections/{{id}}", surroundings.close_connection),
     Route("GET", f"{_V1}/nodes", surroundings.nodes),
+    Route("GET", f"{_V1}/history", history.search),
+    Route("POST", f"{_V1}/replay", history.replay),
     Route("POST", f"{_V1}/send", messaging.send, large_body=True),
     Route("POST", f"{_V1}/receive", messaging.receive),
     Route("POST", f"{_V1}/ack", partial(messaging.settle, command="ACK")),

@@ -11,6 +11,8 @@ from broker import __version__
 from broker.admin import views
 from broker.admin.api import bodies
 from broker.admin.api.answers import JSON_LINES
+from broker.admin.api.history import TIME_FORMS, Replaying
+from broker.admin.history import ArchivedView
 from broker.admin.records import Record
 from broker.admin.views import MessageView, Page, QueueView
 from broker.admin.web import Request, Response, json_response
@@ -36,7 +38,13 @@ _PARAMETERS: dict[str, tuple[dict[str, Any], str]] = {
     "selector": (_TEXT, "A JMS selector."),
     "most_bytes": (_NUMBER, "Cuts each body to this size."),
     "first_line": (_NUMBER, "The number that errors give the body's first line."),
+    "destination": (_TEXT, "A queue, topic or stream. It is required."),
+    "history.since": (_TEXT | {"default": "1h"}, TIME_FORMS),
+    "until": (_TEXT, "Written as `since` is. The default is now."),
+    "id": (_TEXT, "Keeps messages with this message-id."),
+    "correlation_id": (_TEXT, "Keeps messages with this correlation-id."),
 }
+_SEARCHING = ("destination", "history.since", "until", "id", "correlation_id", "after", "limit", "most_bytes")
 _PAGING = ("glob", "after", "limit")
 _BROWSING = ("state", "since", "limit", "selector", "most_bytes")
 _OPERATIONS = {
@@ -72,6 +80,8 @@ _OPERATIONS = {
     ),
     "DELETE /connections/{id}": _Operation("Close a connection"),
     "GET /nodes": _Operation("List nodes", Page[views.NodeView]),
+    "GET /history": _Operation("Search the archive, oldest first", Page[ArchivedView], _SEARCHING),
+    "POST /replay": _Operation("Send archived messages again", bodies.Count, (), Replaying),
     "POST /send": _Operation("Send a message", bodies.Sent, (), bodies.Sending),
     "POST /receive": _Operation("Take a message and hold it", bodies.Received, (), bodies.Receiving),
     "POST /ack": _Operation("Acknowledge a held message, at any node", dict, (), bodies.Verdict),
@@ -132,8 +142,9 @@ def _describe(method: str, path: str, operation: _Operation, schemas: dict[Any, 
         {"name": name, "in": "path", "required": True, "schema": _TEXT}
         for name in re.findall(r"{(\w+)}", path)
     ] + [
-        {"name": name, "in": "query", "schema": _PARAMETERS[name][0], "description": _PARAMETERS[name][1]}
-        for name in operation.query
+        {"name": key.rpartition(".")[2], "in": "query", "schema": schema, "description": description}
+        for key in operation.query
+        for schema, description in [_PARAMETERS[key]]
     ]
     described: dict[str, Any] = {
         "summary": operation.summary,

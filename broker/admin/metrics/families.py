@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from broker.admin.metrics.survey import Survey
 from broker.admin.views import NodeView, Overview, QueueView, StreamView, TopicView
+from broker.archive.records import Lag
 
 Samples = Iterable[tuple[list[str], float]]
 
@@ -44,6 +45,15 @@ def of(survey: Survey | None) -> Iterator[Metric]:
         yield from _streams(survey.streams)
         yield from _topics(survey.topics)
         yield from _nodes(survey.nodes)
+
+
+def of_archive(lag: Lag | None) -> Iterator[Metric]:
+    if lag:
+        yield _single("archive_backlog", "Messages that are not yet in MySQL.", lag.messages)
+        yield _single("archive_lag_seconds", "The age of the oldest of them, or 0.", lag.seconds)
+        yield _counter(
+            "archive_dropped", "Messages that a full archive feed missed.", [], [([], lag.dropped)]
+        )
 
 
 def _sums(overview: Overview) -> Iterator[Metric]:

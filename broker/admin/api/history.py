@@ -1,0 +1,64 @@
+"""Handlers for the archive."""
+
+import contextlib
+from collections.abc import Iterator
+
+from pydantic import Field
+
+from broker.admin.api import answers
+from broker.admin.api.bodies import Body
+from broker.admin.changes import Progress
+from broker.admin.history import History, Search
+from broker.admin.web import Request, Response
+from broker.admin.web.failures import HttpError
+from broker.archive.records import Unavailable
+
+TIME_FORMS = "How long ago (`2h`), an ISO 8601 time (in UTC unless it has an offset), or ms since 1970."
+_LARGEST_PAGE = 1000
+
+
+class Replaying(Body):
+    destination: str
+    since: str = Field(description=TIME_FORMS)
+    until: str = Field("", min_length=1, description="Written as `since` is. The default is now.")
+    id: str = Field("", min_length=1)
+    correlation_id: str = Field("", min_length=1)
+    to: str = Field("", min_length=1, description="The default is where the messages were first sent.")
+
+
+async def search(request: Request) -> Response:
+    history, query = History(request.listings, request.backend.archive), request.query
+    wanted = Search(
+        query.get("destination", ""),
+        query.get("since") or "1h",
+        query.get("until", ""),
+        query.get("id", ""),
+        query.get("correlation_id", ""),
+    )
+    limit = min(answers.page_size(request, 100), _LARGEST_PAGE)
+    with _needing_mysql():
+        page = await history.search(
+            wanted, query.get("after", ""), limit, request.number("most_bytes", 2**53)
+        )
+    return answers.page_response(page)
+
+
+async def replay(request: Request) -> Response:
+    history, body = History(request.listings, request.backend.archive), Replaying.of(request)
+    wanted = Search(body.destination, body.since, body.until, body.id, body.correlation_id)
+
+    async def progress() -> Progress:
+        with _needing_mysql():
+            async for count in history.replay(wanted, body.to):
+                yield count
+
+    return await answers.progress_response(request, progress())
+
+
+@contextlib.contextmanager
+def _needing_mysql() -> Iterator[None]:
+    """MySQL's own words name its hosts and users, so they go only to the log."""
+    try:
+        yield
+    except Unavailable:
+        raise HttpError(503, "the archive is unavailable; see the broker's log") from None

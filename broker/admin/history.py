@@ -1,0 +1,138 @@
+"""The operations on the archive. Searching needs read on the destination, and replaying an admin."""
+
+import base64
+import codecs
+import re
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from broker.admin.changes import Progress
+from broker.admin.history_times import moment
+from broker.admin.listings import Listings
+from broker.admin.views import Page
+from broker.archive.records import Position, Query, Record
+from broker.delivery.publisher import Sender
+from broker.model.destination import Destination, Kind
+from broker.model.errors import ClientError, NotFound, quoted
+from broker.model.message import USER_HEADER, Message
+from broker.stomp.addresses import Addresses
+
+if TYPE_CHECKING:
+    from broker.archive.service import Archive
+
+REPLAY_HEADER = "original-message-id"
+_REPLAYED_AT_ONCE = 500
+_CURSOR = re.compile(r"([0-9]{1,17})\.([0-9a-f-]{26})\.([0-9]{1,17})")
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    destination: str
+    since: str
+    until: str = ""  # now
+    id: str = ""
+    correlation_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ArchivedView:
+    id: str
+    enqueued: int  # ms since 1970
+    destination: str
+    user: str
+    size: int
+    headers: dict[str, str]  # as a consumer would have seen them
+    body: str
+    encoding: str  # of `body`: "text" or "base64"
+    truncated: bool
+
+    @staticmethod
+    def of(record: Record) -> "ArchivedView":
+        truncated = len(record.body) < record.size
+        try:  # the cut may split a character
+            body, encoding = (
+                codecs.getincrementaldecoder("utf-8")().decode(record.body, not truncated),
+                "text",
+            )
+        except UnicodeDecodeError:
+            body, encoding = base64.b64encode(record.body).decode(), "base64"
+        fixed = {"message-id": record.id, "expires": str(record.expires), "priority": str(record.priority)}
+        return ArchivedView(
+            id=record.id,
+            enqueued=record.time // 1000,
+            destination=record.destination,
+            user=record.headers.get(USER_HEADER, ""),
+            size=record.size,
+            headers=record.headers | fixed,
+            body=body,
+            encoding=encoding,
+            truncated=truncated,
+        )
+
+
+class History:
+    """Its operations raise Unavailable while MySQL is."""
+
+    def __init__(self, listings: Listings, archive: "Archive | None") -> None:
+        if not archive:
+            raise NotFound("this broker keeps no history, since its config file has no [archive]")
+        self._archive = archive
+        self._hub = listings.hub
+        self._permissions = listings.permissions
+
+    async def search(
+        self, search: Search, after: str = "", limit: int = 100, most_bytes: int | None = None
+    ) -> Page[ArchivedView]:
+        """Oldest first. A page of large messages may be short, and still have a `next`."""
+        query, position = await self._query(search), None
+        if after:
+            if not (cursor := _CURSOR.fullmatch(after)):
+                raise ClientError("after must be the `next` of an earlier page")
+            # The cursor fixes the span, which would otherwise slide if it was given as "2h".
+            position = Position(int(cursor[1]), cursor[2])
+            query = replace(query, since=position.time, until=int(cursor[3]))
+        records, last = await self._archive.search(query, position, limit, most_bytes)
+        following = f"{last.time}.{last.id}.{query.until}" if last else None
+        return Page([ArchivedView.of(record) for record in records], following)
+
+    async def replay(self, search: Search, to: str = "") -> Progress:
+        """Send the messages again, in order and in atomic slices.
+
+        The span ends no later than now, so a replay never meets the messages that it has sent.
+        """
+        self._permissions.check_admin()
+        query = await self._query(search)
+        target = self._destination(to) if to else query.destination
+        total, position = 0, None
+        while True:
+            records, position = await self._archive.search(query, position, _REPLAYED_AT_ONCE)
+            if records:
+                await self._send(records, target)
+            yield (total := total + len(records))
+            if not position:
+                return
+
+    async def _send(self, records: list[Record], target: Destination) -> None:
+        async with self._hub.store.commits.errand() as lane:
+            sender = Sender(lane)
+            with lane.atomic():
+                for record in records:
+                    # The expiry is left out, since it has most likely passed.
+                    headers = {**record.headers, REPLAY_HEADER: record.id}
+                    message = Message(headers, record.body, record.priority, flags=record.flags)
+                    self._hub.publisher.send(sender, [target], message)
+
+    async def _query(self, search: Search) -> Query:
+        destination = self._destination(search.destination)
+        self._permissions.check_read(destination)
+        now = await self._hub.store.commits.call("clock")  # Redis's, which also dates the messages
+        since, until = moment(search.since, now), moment(search.until, now) if search.until else now
+        if since > until:
+            raise ClientError("since is later than until")
+        return Query(destination, since, until, search.id, search.correlation_id)
+
+    def _destination(self, text: str) -> Destination:
+        match Addresses(self._hub.settings, lambda: "").read(text):
+            case [Destination(Kind.QUEUE | Kind.TOPIC | Kind.STREAM) as destination]:
+                return destination
+        raise ClientError(f"{quoted(text)} is not one queue, topic or stream")

@@ -1,0 +1,34 @@
+"""The ends of a span of history, as people and programs write them."""
+
+import contextlib
+import re
+from datetime import UTC, datetime
+
+from pydantic import TypeAdapter
+
+from broker.archive.records import to_microseconds
+from broker.model.errors import ClientError, quoted
+from broker.model.units import Duration
+
+_DURATION: TypeAdapter[float] = TypeAdapter(Duration)
+
+
+def moment(text: str, now: int) -> int:
+    """Both `now` and the result are in µs since 1970. There is no history outside those two."""
+    return min(max(0, _read(text.strip(), now)), now)
+
+
+def _read(text: str, now: int) -> int:
+    # Shorter numbers are more likely seconds, or a duration without its unit, than a time in 1970.
+    if re.fullmatch(r"0|[0-9]{12,16}", text):
+        return 1000 * int(text)
+    if len(text) <= 64 and not text.isdigit():
+        with contextlib.suppress(ValueError):
+            return now - round(1_000_000 * _DURATION.validate_python(text))
+        with contextlib.suppress(ValueError, OverflowError):
+            time = datetime.fromisoformat(text)
+            return to_microseconds(time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time)
+    raise ClientError(
+        f"{quoted(text)} is not a time; write how long ago (2h), a date and time (2025-03-04T09:30,"
+        " in UTC unless it has an offset), or ms since 1970"
+    )

@@ -1,0 +1,77 @@
+"""The archiver's subscription to the feed, for as long as it lasts."""
+
+import asyncio
+from collections import deque
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from broker.delivery.hub import Hub
+from broker.delivery.options import AckMode, SubscriptionOptions
+from broker.model.destination import ARCHIVE_FEED, Destination
+from broker.store.envelope import Envelope
+
+_BATCH = 500
+_PREFETCH = 4 * _BATCH  # so that the next batches are at hand when one is committed
+
+
+class Lost(Exception):
+    """The subscription has ended, and what it held goes back to the feed."""
+
+
+class Held(NamedTuple):
+    copy: Envelope
+    token: str
+
+
+class Intake:
+    congested = False
+
+    def __init__(self, hub: Hub) -> None:
+        self._waiting: deque[Held] = deque()
+        self._news = asyncio.Event()
+        self._ended: str | None = None
+        self._client = hub.admit(self)
+        self._client.subscribe(SubscriptionOptions((ARCHIVE_FEED,), AckMode.INDIVIDUAL, _PREFETCH), self)
+
+    async def take(self) -> list[Held]:
+        """Whatever has gathered, up to a batch. Raises Lost."""
+        while not self._waiting:
+            if self._ended is not None:
+                raise Lost(self._ended)
+            self._news.clear()
+            await self._news.wait()
+        return [self._waiting.popleft() for _ in range(min(_BATCH, len(self._waiting)))]
+
+    def settle(self, batch: list[Held], refused: Container[int]) -> None:
+        """ACK the batch, but dead-letter the copies at the refused places."""
+        client = self._client
+        for place, held in enumerate(batch if self._ended is None else ()):
+            if place in refused:
+                client.nack(client.find(held.token, None), None, requeue=False)
+            else:
+                client.ack(client.find(held.token, None), None)
+
+    # As the sink and outlet of its own client
+
+    def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
+        self._waiting.extend(map(Held, envelopes, tokens))
+        self._news.set()
+
+    def fail(self, reason: str, ticket: int | None = None) -> None:
+        if self._ended is None:
+            self._ended = reason
+            self._waiting.clear()
+            self._news.set()
+            self._client.close()
+
+    def end_of_browsing(self) -> None:
+        """It never browses."""
+
+    def close(self) -> None:
+        """Its subscription ends only with its client."""
+
+    def annotate(self, ticket: int, headers: dict[str, str]) -> None:
+        """It asks for no receipts."""
+
+    def flush(self) -> None:
+        """It has nothing to write."""

@@ -1,0 +1,90 @@
+"""The plain values that go into and come out of the archive."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from broker.model.destination import Destination
+from broker.store import envelope
+from broker.store.envelope import Envelope
+from frames import Version
+from frames.escaping import unescape
+
+_EPOCH = datetime(1970, 1, 1)
+_LABEL = re.compile(rb"^archived:(.+)\narchived-at:([0-9]{1,17})$", re.M)
+
+
+class Unavailable(Exception):
+    """MySQL cannot be used just now. The text is for the operator."""
+
+
+def to_datetime(microseconds: int) -> datetime:
+    """In UTC, with no zone, as a DATETIME column has it."""
+    return _EPOCH + timedelta(microseconds=microseconds)
+
+
+def to_microseconds(time: datetime) -> int:
+    return (time - _EPOCH) // timedelta(microseconds=1)
+
+
+class Position(NamedTuple):
+    """A row's key, in the order of history."""
+
+    time: int  # µs since 1970
+    id: str
+
+
+class Record(NamedTuple):
+    id: str
+    time: int  # µs since 1970, by Redis's clock; no two copies of a message have the same
+    destination: str
+    headers: dict[str, str]
+    priority: int
+    expires: int  # ms since 1970, or 0 for never
+    flags: int
+    size: int  # of the whole body
+    body: bytes  # perhaps only its start
+
+    @staticmethod
+    def of_copy(copy: Envelope) -> "Record":
+        """Read an item of the feed, as archive.lua makes them. Raises ValueError."""
+        label = _LABEL.search(copy.item[envelope.FIXED_SIZE : envelope.FIXED_SIZE + copy.header_size])
+        if not label:
+            raise ValueError("it does not say where and when it was sent")
+        (sent,) = envelope.split(copy.body())
+        headers = sent.headers()
+        headers.pop("destination", None)  # only a topic's message has it
+        return Record(
+            sent.id.decode(),
+            int(label[2]),
+            unescape(label[1].decode(), Version.V1_2),
+            headers,
+            sent.priority,
+            sent.expires,
+            sent.flags,
+            sent.body_size,
+            sent.body(),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """The times are never optional, so that MySQL can always prune partitions."""
+
+    destination: Destination
+    since: int  # µs since 1970, included
+    until: int  # µs since 1970, left out
+    message_id: str = ""
+    correlation_id: str = ""
+
+
+class Slice(NamedTuple):
+    records: list[Record]
+    next: Position | None  # to go on after, if there are more
+
+
+class Lag(NamedTuple):
+    messages: int  # that are not yet in MySQL
+    seconds: float  # since the oldest of them was sent
+    dropped: int  # ever, because the feed was full

@@ -1,0 +1,113 @@
+"""Creates the table, adds its coming partitions and drops the expired ones."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from datetime import date, datetime
+from functools import lru_cache
+
+from broker.archive import partitions
+from broker.archive.database import Connection
+from broker.archive.records import Unavailable
+from broker.config.archive import ArchiveTable
+
+TABLE = "hoofbeat_messages"
+
+_VERSION = "Hoofbeat schema 1"  # in the table's comment, so that neither can exist without the other
+_CATCH_ALL = "later"
+_THIS_TABLE = "table_schema = DATABASE() AND table_name = %s"
+_LOCK = "LEFT(CONCAT('hoofbeat.', DATABASE()), 64)"
+_LOCK_PATIENCE = 30  # seconds
+# RANGE COLUMNS, since a RANGE over TO_DAYS(time) never prunes its first partition.
+_CREATE = f"""
+CREATE TABLE {TABLE} (
+    id CHAR(26) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+    time DATETIME(6) NOT NULL COMMENT 'UTC',
+    destination TEXT NOT NULL,
+    destination_key BINARY(8) NOT NULL COMMENT 'the first bytes of the SHA-256 of the destination',
+    user TEXT,
+    correlation_id MEDIUMTEXT,
+    priority TINYINT UNSIGNED NOT NULL,
+    expires BIGINT UNSIGNED NOT NULL COMMENT 'ms since 1970, or 0',
+    flags TINYINT UNSIGNED NOT NULL,
+    size INT UNSIGNED NOT NULL,
+    headers JSON NOT NULL,
+    body LONGBLOB NOT NULL,
+    PRIMARY KEY (id, time),
+    KEY by_destination (destination_key, time, id),
+    KEY by_correlation_id (correlation_id(64))
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin COMMENT = '{_VERSION}'
+PARTITION BY RANGE COLUMNS (time)
+"""
+
+
+@lru_cache(maxsize=4096)
+def destination_key(destination: str) -> bytes:
+    """A name can be too long for an index, and an index on a prefix cannot give rows in order."""
+    return hashlib.sha256(destination.encode()).digest()[:8]
+
+
+def prepare(connection: Connection, settings: ArchiveTable) -> None:
+    """Create the table if there is none. Raises Unavailable if it is of another version."""
+    if not _exists(connection):
+        with _alone(connection):
+            if not _exists(connection):
+                connection.run(_CREATE + _definitions(partitions.plan([], _now(connection), settings).add))
+
+
+def maintain(connection: Connection, settings: ArchiveTable) -> partitions.Plan:
+    """Returns what it has done."""
+    prepare(connection, settings)
+    with _alone(connection):
+        names = _partitions(connection)
+        plan = partitions.plan(sorted(names), _now(connection), settings)
+        if plan.drop:  # first, in case the disk is full
+            dropped = ", ".join(f"`{names[end].replace('`', '``')}`" for end in plan.drop)
+            connection.run(f"ALTER TABLE {TABLE} DROP PARTITION {dropped}")
+        if plan.add:
+            connection.run(
+                f"ALTER TABLE {TABLE} REORGANIZE PARTITION {_CATCH_ALL} INTO {_definitions(plan.add)}"
+            )
+    return plan
+
+
+def _exists(connection: Connection) -> bool:
+    found = connection.value(
+        f"SELECT table_comment FROM information_schema.tables WHERE {_THIS_TABLE}", [TABLE]
+    )
+    if found not in (None, _VERSION):
+        raise Unavailable(f"the table {TABLE} is marked {found!r}, and this node needs {_VERSION!r}")
+    return found is not None
+
+
+def _partitions(connection: Connection) -> dict[date, str]:
+    """Their names by their ends, without the catch-all."""
+    rows = connection.run(
+        "SELECT partition_description, partition_name FROM information_schema.partitions"
+        f" WHERE {_THIS_TABLE} AND partition_description <> 'MAXVALUE'",
+        [TABLE],
+    )
+    try:
+        return {datetime.fromisoformat(end.strip("'")).date(): name for end, name in rows}
+    except ValueError:
+        raise Unavailable(f"the table {TABLE} is no longer partitioned by RANGE COLUMNS (time)") from None
+
+
+def _definitions(ends: list[date]) -> str:
+    dated = "".join(f"PARTITION before_{end:%Y%m%d} VALUES LESS THAN ('{end}'), " for end in ends)
+    return f"({dated}PARTITION {_CATCH_ALL} VALUES LESS THAN (MAXVALUE))"
+
+
+def _now(connection: Connection) -> datetime:
+    """By the server's clock, so that one node with a wrong date cannot expire everything."""
+    now: datetime = connection.value("SELECT UTC_TIMESTAMP()")
+    return now
+
+
+@contextlib.contextmanager
+def _alone(connection: Connection) -> Iterator[None]:
+    """After an error the pool closes the connection, which frees the lock too."""
+    if not connection.value(f"SELECT GET_LOCK({_LOCK}, %s)", [_LOCK_PATIENCE]):
+        raise Unavailable("another node is still changing the table")
+    yield
+    connection.run(f"DO RELEASE_LOCK({_LOCK})")

@@ -1,0 +1,81 @@
+"""A node's archive: the archiver, the upkeep of partitions, and searches."""
+
+import asyncio
+from functools import partial
+
+import structlog
+
+from broker.archive import reading, schema
+from broker.archive.archiver import Archiver
+from broker.archive.database import Pool
+from broker.archive.records import Lag, Position, Query, Slice, Unavailable
+from broker.config.archive import ArchiveTable
+from broker.delivery.hub import Hub
+from broker.model.destination import ARCHIVE_FEED
+from broker.model.message import now_ms
+from broker.store.catalogue import State
+
+log = structlog.get_logger()
+
+_READERS = 4
+_UPKEEP_PERIOD, _UPKEEP_RETRY = 3600, 10  # seconds
+
+
+class Archive:
+    """Searches and upkeep have their own connections, so that neither holds up the archiver."""
+
+    def __init__(self, hub: Hub, settings: ArchiveTable) -> None:
+        self._store = hub.store
+        self._settings = settings
+        self._archiver = Archiver(hub, settings)
+        self._readers = Pool(settings.address, _READERS)
+
+    def start(self) -> None:
+        """It does not wait for MySQL."""
+        self._store.spawn(self._archiver.run())
+        self._store.spawn(self._maintain_forever())
+
+    def stop(self) -> None:
+        self._archiver.stop()
+
+    async def search(
+        self, query: Query, after: Position | None, limit: int, most_bytes: int | None = None
+    ) -> Slice:
+        """Large messages make a slice shorter than `limit`. Raises Unavailable."""
+        try:
+            return await self._readers.run(
+                partial(reading.read, query=query, after=after, limit=limit, most_bytes=most_bytes)
+            )
+        except Unavailable as trouble:
+            log.warning("a search of the archive failed", cause=str(trouble))
+            raise
+
+    async def lag(self) -> Lag:
+        """Of all nodes together. It asks only Redis."""
+        catalogue = self._store.catalogue
+        (feed,) = await catalogue.figures([ARCHIVE_FEED])
+        now = now_ms()
+        oldest = min(feed.oldest or now, (feed.pending and await self._oldest_held()) or now, now)
+        dropped = (await catalogue.past_totals()).get("unarchived", 0)
+        return Lag(feed.ready + feed.pending, (now - oldest) / 1000, dropped)
+
+    async def _oldest_held(self) -> int:
+        async for found in self._store.catalogue.find(ARCHIVE_FEED, State.PENDING):
+            if found:
+                return found[0].envelope.enqueued
+        return 0
+
+    async def _maintain_forever(self) -> None:
+        pool, last_trouble = Pool(self._settings.address, 1), ""
+        while True:
+            try:
+                added, dropped = await pool.run(partial(schema.maintain, settings=self._settings))
+            except Unavailable as trouble:
+                if str(trouble) != last_trouble:
+                    log.warning("the archive's partitions cannot be kept up", cause=str(trouble))
+                last_trouble = str(trouble)
+            else:
+                last_trouble = ""
+                if added or dropped:
+                    log.info("the archive's partitions changed", added=len(added), dropped=len(dropped))
+            await asyncio.sleep(_UPKEEP_RETRY if last_trouble else _UPKEEP_PERIOD)

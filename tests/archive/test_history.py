@@ -1,0 +1,159 @@
+"""Search and replay over HTTP."""
+
+import base64
+from datetime import UTC, datetime, timedelta, timezone
+
+import pytest
+from argon2 import PasswordHasher
+
+from tests.archive.site import replay, search
+from tests.support.servers import free_port
+from tests.support.wire import now_ms
+
+_HASH = PasswordHasher(time_cost=1, memory_cost=64, parallelism=1).hash
+USERS = f"""
+[[users]]
+name = "groom"
+password_hash = "{_HASH("groom")}"
+read = ["/queue/stable.>"]
+write = ["/queue/>"]
+
+[[users]]
+name = "owner"
+password_hash = "{_HASH("owner")}"
+admin = true
+"""
+
+
+@pytest.fixture(scope="module")
+def node(shared_site):
+    return shared_site.node('[[queues]]\nmatch = "capped.>"\nmax_length = 1\n')
+
+
+@pytest.fixture
+def archived(shared_site, node):
+    def archived(destination, bodies, headers=None):
+        before = shared_site.count(destination)
+        shared_site.connect(node).send_all(destination, bodies, headers)
+        shared_site.wait_for(destination, before + len(bodies))
+
+    return archived
+
+
+def found(node, destination, **query):
+    status, page = search(node, destination, **query)
+    assert status == 200, page
+    return [item["body"] for item in page["items"]]
+
+
+def pages(node, destination, **query):
+    pages = [search(node, destination, **query)[1]]
+    while pages[-1]["next"]:
+        pages.append(search(node, destination, after=pages[-1]["next"], **query)[1])
+    return [[item["body"] for item in page["items"]] for page in pages]
+
+
+def test_pages_run_oldest_first(node, archived, queue):
+    archived(queue, list("abcde"))
+    archived(f"{queue}.other", ["z"])
+    assert pages(node, queue, limit=2) == [["a", "b"], ["c", "d"], ["e"]]
+
+
+def test_a_page_of_large_messages_is_cut_short(node, archived, queue):
+    archived(queue, ["x" * 400_000] * 12)
+    assert [len(page) for page in pages(node, queue)] == [10, 2]
+    assert pages(node, queue, most_bytes=1) == [["x"] * 12]
+
+
+def test_search_by_id_and_by_correlation_id(node, archived, queue):
+    archived(queue, ["a", "b"], {"correlation-id": "it's 100%"})
+    archived(queue, ["c"])
+    second = search(node, queue)[1]["items"][1]
+    assert found(node, queue, id=second["id"]) == ["b"]
+    assert found(node, queue, correlation_id="it's 100%") == ["a", "b"]
+    assert found(node, queue, correlation_id="' OR ''='") == found(node, queue, id="🐎") == []
+
+
+def test_times_may_be_written_in_three_ways(node, archived, queue):
+    archived(queue, ["early"])
+    between = datetime.now(UTC)
+    archived(queue, ["late"])
+    assert found(node, queue, since=between.replace(tzinfo=None).isoformat()) == ["late"]
+    assert found(node, queue, until=between.astimezone(timezone(timedelta(hours=-7))).isoformat()) == [
+        "early"
+    ]
+    assert found(node, queue, since=now_ms() - 60_000, until="9999-01-01") == ["early", "late"]
+    assert found(node, queue, since="2h", until="1h") == []
+
+
+def test_bodies_are_text_or_base64(node, archived, topic):
+    archived(topic, ["aé", b"\xff\1"])
+    assert found(node, topic) == ["aé", base64.b64encode(b"\xff\1").decode()]
+    cut = search(node, topic, most_bytes=2)[1]["items"][0]
+    assert (cut["body"], cut["encoding"], cut["size"], cut["truncated"]) == ("a", "text", 3, True)
+
+
+@pytest.mark.parametrize(
+    ("destination", "query"),
+    [
+        ("", {}),
+        ("/queue/a,/queue/b", {}),
+        ("/temp-queue/a", {}),
+        ("a", {"since": "Tuesday"}),
+        ("a", {"since": "30"}),
+        ("a", {"since": "1h", "until": "2h"}),
+        ("a", {"after": "x"}),
+    ],
+    ids=str,
+)
+def test_a_bad_search_is_explained(node, destination, query):
+    assert search(node, destination, **query)[0] == 400
+
+
+def test_replay_sends_each_message_once_more_and_in_order(shared_site, node, archived, topic):
+    bodies = [str(number) for number in range(1200)]
+    archived(topic, bodies)
+    listener = shared_site.subscriber(node, topic)
+    assert replay(node, topic) == (200, {"count": 1200})
+    assert [message.text for message in listener.messages(1200)] == bodies
+    listener.expect_silence()
+
+
+def test_a_replayed_message_keeps_all_but_its_id_and_expiry(shared_site, node, archived, topic, queue):
+    headers = {"note": "a:'b'", "priority": "7", "expires": "1", "dedupe-id": "d", "content-length": "2"}
+    archived(topic, [b"\0\xff"], headers)
+    (original,) = search(node, topic)[1]["items"]
+    assert replay(node, topic, to=queue) == (200, {"count": 1})
+
+    message = shared_site.subscriber(node, queue).message()
+    assert (message.body, message["note"], message["priority"]) == (b"\0\xff", "a:'b'", "7")
+    assert (message["destination"], message["expires"]) == (queue, "0")
+    assert message["original-message-id"] == original["id"] != message["message-id"]
+
+
+def test_replay_stops_at_a_full_queue(node, archived, queue, name):
+    archived(queue, ["a", "b"])
+    status, answer = replay(node, queue, to=f"capped.{name}")
+    assert status >= 400
+    assert "max_length" in answer["error"]
+
+
+def test_history_needs_read_and_replay_needs_an_admin(site):
+    node = site.node(USERS)
+    groom = site.connect(node, headers={"login": "groom", "passcode": "groom"})
+    groom.send("/queue/stable.hay,/queue/office")
+    site.wait_for("/queue/stable.hay", 1)
+
+    assert search(node, "stable.hay", "groom")[1]["items"][0]["user"] == "groom"
+    assert site.sql("SELECT DISTINCT user FROM hoofbeat_messages") == [("groom",)]
+    assert search(node, "stable.hay")[0] == 401
+    assert search(node, "office", "groom")[0] == 403
+    assert replay(node, "stable.hay", "groom")[0] == 403
+    assert replay(node, "stable.hay", "owner") == (200, {"count": 1})
+
+
+def test_a_broker_with_no_archive_says_so(site, shared_redis):
+    node = site.broker(redis=shared_redis.url, namespace=site.name, http_port=free_port())
+    status, answer = search(node, "hay")
+    assert status == 404
+    assert "[archive]" in answer["error"]
