@@ -50,6 +50,7 @@ class Node:
         self._listeners: Listeners
         self._jobs: set[asyncio.Task[None]] = set()
         self._stop = asyncio.Event()
+        self._orphaned = asyncio.Event()
         self._status = 0
 
     async def serve(self) -> int:
@@ -68,9 +69,15 @@ class Node:
             await self._stop.wait()
             log.info("stopping")
             if self._listeners.addresses and not self._status:
-                await asyncio.sleep(self._settings.shutdown_notice)  # for a load balancer to see /readyz
+                await self._give_notice()
         log.info("stopped")
         return self._status
+
+    async def _give_notice(self) -> None:
+        """Time for a load balancer to see /readyz. An orphan has closed its ports, so it has none to give."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.shutdown_notice):
+                await self._orphaned.wait()
 
     def _on_signal(self, starting: asyncio.Task[None]) -> None:
         starting.cancel()
@@ -130,6 +137,7 @@ class Node:
     def _on_orphaned(self, assignment: Assignment) -> None:
         asyncio.get_running_loop().remove_reader(assignment.line)
         self._listeners.close()  # at once, since the next supervisor needs the ports
+        self._orphaned.set()
         self._stop.set()
 
     def _report_no_users(self) -> None:
