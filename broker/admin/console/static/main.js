@@ -2,6 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
+import { archivePage } from "./pages/archive.js";
 import { connectionsPage } from "./pages/connections.js";
 import { deadLettersPage } from "./pages/dead-letters.js";
 import { durablesPage } from "./pages/durables.js";
@@ -22,6 +23,7 @@ const PAGES = new Map([
   ["streams", streamsPage],
   ["durables", durablesPage],
   ["scheduled", scheduledPage],
+  ["history", archivePage],
   ["connections", connectionsPage],
   ["nodes", nodesPage],
   ["send", sendPage],
