@@ -16,7 +16,7 @@ class Site(Rig):
         super().__init__(folder)
         self.mariadb = mariadb
         self.name = f"t{uuid.uuid4().hex[:12]}"
-        self._redis = redis
+        self.redis_url = redis.url
         mariadb.run(f"CREATE DATABASE {self.name}")
 
     def node(self, more_config="", mysql_port=None, **archive):
@@ -27,7 +27,7 @@ class Site(Rig):
         lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in (table | archive).items())
         return self.broker(
             config=f"[archive]\n{lines}{more_config}",
-            redis=self._redis.url,
+            redis=self.redis_url,
             namespace=self.name,
             lease="1s",
             http_port=free_port(),

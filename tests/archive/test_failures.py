@@ -70,6 +70,17 @@ def test_at_the_cap_copies_can_be_dropped_and_counted(site, queue):
     assert (metric(node, "backlog"), metric(node, "dropped_total")) == (3, 7)
 
 
+def test_a_full_redis_drops_a_topics_copies_if_dropping_is_allowed(site, topic):
+    redis = site.redis()
+    site.redis_url = redis.url
+    node = site.node(overflow="drop")
+    client = site.subscriber(node, topic)
+    redis.client.config_set("maxmemory", 1)
+    client.send(topic, "passes")
+    assert client.message().text == "passes"
+    assert metric(node, "dropped_total") == 1
+
+
 def test_a_hung_mysql_holds_up_neither_messages_nor_shutdown(site, queue):
     node = site.node()
     client = site.connect(node)
