@@ -9,8 +9,8 @@ import click
 
 from broker.cli.api import Api, with_api
 from broker.cli.display import Columns, confirm, json_option, moment, report, show, yes_option
+from broker.cli.messages import PREVIEW, preview
 
-_PREVIEW = 60  # bytes of a body in a table
 _TIMES = "A TIME is how long ago (2h), a date and time (2025-03-04T09:30), or ms since 1970."
 
 
@@ -43,7 +43,7 @@ def history(api: Api, limit: int, as_json: bool, **search: str | None) -> None:
 
     The oldest come first. --json has their headers and whole bodies.
     """
-    items = api.items("history", limit=limit + 1, most_bytes=None if as_json else _PREVIEW, **search)
+    items = api.items("history", limit=limit + 1, most_bytes=None if as_json else PREVIEW, **search)
     found = list(itertools.islice(items, limit + 1))
     columns: Columns = {
         "ID": itemgetter("id"),
@@ -51,9 +51,7 @@ def history(api: Api, limit: int, as_json: bool, **search: str | None) -> None:
         "USER": lambda message: message["user"] or None,
         "CORRELATION": lambda message: message["headers"].get("correlation-id"),
         "SIZE": itemgetter("size"),
-        "BODY": lambda message: (
-            message["body"] + "..." * message["truncated"] if message["encoding"] == "text" else "(binary)"
-        ),
+        "BODY": preview,
     }
     show(found[:limit], columns, as_json=as_json)
     if len(found) > limit:

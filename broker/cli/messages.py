@@ -10,7 +10,7 @@ import click
 from broker.cli.api import Api, segment, with_api
 from broker.cli.display import Columns, confirm, json_option, moment, report, show, yes_option
 
-_PREVIEW = 60  # bytes of a body in a table
+PREVIEW = 60  # bytes of a body in a table
 
 
 def _not_blank(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
@@ -38,7 +38,7 @@ _limit_option = click.option(
 )
 
 
-def _preview(message: Any) -> str:
+def preview(message: Any) -> str:
     if message["encoding"] == "base64":
         return "(binary)"
     return f"{message['body']}{'...' if message['truncated'] else ''}"
@@ -59,7 +59,7 @@ def browse(api: Api, queue: str, as_json: bool, **filters: object) -> None:
 
     --json has their headers and whole bodies.
     """
-    most_bytes = None if as_json else _PREVIEW
+    most_bytes = None if as_json else PREVIEW
     found = list(api.items(f"queues/{segment(queue)}/messages", most_bytes=most_bytes, **filters))
     optional: Columns = {
         "DUE": lambda message: moment(message["due"]),
@@ -72,7 +72,7 @@ def browse(api: Api, queue: str, as_json: bool, **filters: object) -> None:
         "DELIVERIES": itemgetter("deliveries"),
         "SIZE": itemgetter("size"),
         **{heading: read for heading, read in optional.items() if any(map(read, found))},
-        "BODY": _preview,
+        "BODY": preview,
     }
     show(found, columns, as_json=as_json)
 
@@ -167,10 +167,10 @@ def scheduled(api: Api, job: str | None, limit: int, yes: bool, as_json: bool) -
         "JOB": lambda message: message["headers"].get("scheduledJobId"),
         "DUE": lambda message: moment(message["due"]),
         "TO": lambda message: ",".join(json.loads(message["headers"]["hoofbeat-job"])["destinations"]),
-        "BODY": _preview,
+        "BODY": preview,
     }
     show(
-        api.items("scheduled", limit=limit, most_bytes=None if as_json else _PREVIEW),
+        api.items("scheduled", limit=limit, most_bytes=None if as_json else PREVIEW),
         columns,
         as_json=as_json,
     )
