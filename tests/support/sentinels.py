@@ -126,6 +126,12 @@ class WatchedPair(Pair):
         options = f"?sentinel_password={quote(secret, safe='')}" if secret else ""
         return f"redis+sentinel://{login}{hosts}/{SERVICE}{options}"
 
+    def stray_sentinel(self, server):
+        """One that the others do not know, and that takes `server` for the primary."""
+        example = (CONF / "sentinel.conf").read_text().replace("127.0.0.1 6379", self._address(server))
+        stray = _Configured(self._folder / "stray", example, self._sentinel_password, "--sentinel")
+        return self.enter_context(stray)
+
     def kill_primary(self):
         """Returns once the replica has taken over. `start_replica` brings the dead server back."""
         eventually(lambda: all(map(self._trusts_replica, self.sentinels)), _PATIENCE)

@@ -114,14 +114,11 @@ def test_any_one_sentinel_is_enough_however_they_come_and_go(pair):
 
 
 def test_a_sentinel_that_missed_a_failover_is_not_believed(rig, pair):
-    # One that watches another server hears nothing from the rest, as if it were cut off with it.
-    stale, deposed = pair.sentinels[0], rig.redis(requirepass=PASSWORD)
-    stale.client.execute_command("SENTINEL", "REMOVE", SERVICE)
-    stale.client.execute_command("SENTINEL", "MONITOR", SERVICE, "127.0.0.1", deposed.port, 2)
+    stale = pair.stray_sentinel(rig.redis(requirepass=PASSWORD))  # as if cut off with a deposed primary
     fail_over_by_hand(pair)
 
     async def reached():
-        async with server_at(pair.url) as server:
+        async with server_at(pair.url.replace("@", f"@127.0.0.1:{stale.port},")) as server:
             return await ports_reached(server)
 
     eventually(lambda: asyncio.run(reached()) == {pair.primary.port})
