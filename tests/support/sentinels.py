@@ -130,6 +130,8 @@ class WatchedPair(Pair):
         """One that the others do not know, and that takes `server` for the primary."""
         example = (CONF / "sentinel.conf").read_text().replace("127.0.0.1 6379", self._address(server))
         stray = _Configured(self._folder / "stray", example, self._sentinel_password, "--sentinel")
+        if self._password:
+            stray.configure(f'sentinel auth-pass {SERVICE} "{self._password}"')
         return self.enter_context(stray)
 
     def kill_primary(self):
