@@ -112,8 +112,8 @@ class CommitLoop:
     async def connect(self) -> None:
         self._link = await self._server.connect()
         try:
-            await self._wait_for_replicas()
             await self.lease.take(self._link)
+            await self._wait_for_replicas()  # after a write, since any replica has all of no writes
         except BaseException:
             await self._link.close()
             raise

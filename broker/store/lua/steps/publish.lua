@@ -80,19 +80,27 @@ local function is_repeat(op)
   return (tonumber(read('ZSCORE', KEYS[op.seen], op.id)) or 0) > now
 end
 
+local function expire_with_newest(seen)
+  write('PEXPIREAT', seen, integer(read('ZRANGE', seen, -1, -1, 'WITHSCORES')[2] + 0))
+end
+
 function steps.once.check(op, plan)
   return wrong_type(KEYS[op.seen], 'zset') or not is_repeat(op) and check_all(op.ops, plan)
 end
 
 function steps.once.run(op)
-  if is_repeat(op) then return 0 end
+  if is_repeat(op) then
+    -- WAIT covers only what its connection wrote, and the replicas may not have the original yet.
+    expire_with_newest(KEYS[op.seen])
+    return 0
+  end
   local seen, results = KEYS[op.seen], run_all(op.ops)
   -- A queue that missed a broadcast should get the retry.
   if op.ops[1] and op.ops[1].op == 'offer' and results[1] ~= 1 then return results end
   local stale = math.min(read('ZCOUNT', seen, '-inf', integer(now)), SLICE_ITEMS)
   if stale > 0 then write('ZREMRANGEBYRANK', seen, 0, stale - 1) end
   write('ZADD', seen, integer(now + op.window), op.id)
-  write('PEXPIREAT', seen, integer(read('ZRANGE', seen, -1, -1, 'WITHSCORES')[2] + 0))
+  expire_with_newest(seen)
   return results
 end
 
