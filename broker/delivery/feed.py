@@ -204,9 +204,15 @@ class Feed:
             steps.append(self._request(peek, partial(self._on_peeked, bookmarks)))
         return steps
 
-    def _on_taken(self, choice: Choice, standing: Standing, portions: list[Items]) -> None:
+    def _on_taken(self, choice: Choice, standing: Standing, portions: list[Items], order: list[int]) -> None:
         self._chooser.close_groups(choice, portions)
-        self.rota.hand_out(list(choice.takers), portions)
+        taps = list(choice.takers)
+        if order and len({tap.pending for tap in taps}) < len(taps):
+            # Taps that share a pending list must fill the node's picture of it in the order that Redis did.
+            rest = [iter(items) for items in portions if isinstance(items, list)]
+            self.rota.hand_out([taps[n - 1] for n in order], [[next(rest[n - 1])] for n in order])
+        else:
+            self.rota.hand_out(taps, portions)
         if sum(len(items) for items in portions if isinstance(items, list)) < len(choice.picks):
             self._chooser.undo(choice)
             self._look_is_void = True  # the look that follows in this batch began too far on

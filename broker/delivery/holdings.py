@@ -52,5 +52,11 @@ class Holdings:
             self._by_message_id = defaultdict(list)
             for delivery in self._by_token.values():
                 self._by_message_id[delivery.message_id].append(delivery)
-        copies = self._by_message_id.get(name.encode(), ())
-        return next((copy for copy in copies if not among or copy.subscription in among), None)
+        namesakes = self._by_message_id.get(name.encode(), ())
+        answered = None  # by an open transaction, so it is meant only if there is no other
+        for copy in namesakes:
+            if not among or copy.subscription in among:
+                if copy.token in copy.subscription.unacked:
+                    return copy
+                answered = answered or copy
+        return answered

@@ -130,7 +130,9 @@ class Taps:
             tap.holder.taps.remove(tap)
         abandoned = {tap.pending for tap in taps if not tap.holder.taps}
         unwanted, subscription.unwanted = subscription.unwanted, []
-        for delivery in sorted(unwanted, key=lambda delivery: (delivery.pending.holder, delivery.number)):
+        # Newest first: they may take several steps, and each goes in front of the one before.
+        unwanted.sort(key=lambda delivery: (delivery.pending.holder, delivery.number), reverse=True)
+        for delivery in unwanted:
             if delivery.pending not in abandoned:
                 self._lane.settle(delivery, REQUEUE, promised=False)
         self._leave(taps)

@@ -13,6 +13,7 @@ from broker.delivery.taps import Taps
 from broker.model.destination import Destination
 from broker.model.pattern import Pattern, PatternIndex
 from broker.store.lane import Lane
+from broker.store.link import REDIS_TROUBLE
 from broker.store.store import Store
 
 _LONGEST_IDLE = 5  # seconds
@@ -64,16 +65,19 @@ class Wildcards:
     def _let_go(self, watcher: Watcher) -> None:
         # A message may arrive while the tap is closing, and its notice would be spent on that tap.
         if queues := watcher.taps.close_idle(watcher.subscription):
-            watcher.lane.wait_for(partial(self._tap_those_with_messages, watcher, queues))
+            watcher.lane.wait_for(partial(self._tap_those_with_messages, watcher, queues), promised=False)
 
     def _search_soon(self, watcher: Watcher) -> None:
         async def search() -> None:
-            async for queues in self._store.catalogue.matching(watcher.pattern):
-                await self._tap_those_with_messages(watcher, queues)
+            try:
+                async for queues in self._store.catalogue.matching(watcher.pattern):
+                    await self._tap_those_with_messages(watcher, queues)
+            except REDIS_TROUBLE:
+                self.note_gap()  # so it is tried again, and the subscriber stays
             watcher.searching = False
 
         watcher.searching = True
-        watcher.lane.wait_for(search)
+        watcher.lane.wait_for(search, promised=False)
 
     async def _tap_those_with_messages(self, watcher: Watcher, queues: list[Destination]) -> None:
         for figures in await self._store.catalogue.figures(queues):

@@ -100,7 +100,7 @@ def peek(bookmarks: dict[int, int], rewinds: int, most: int, batch: Batch) -> Op
 
 
 def take(takers: list[Taker], picks: list[Pick], rewinds: int, batch: Batch) -> Op:
-    """Its result is each taker's Items."""
+    """Its results are each taker's Items, and each message's taker, counting from 1."""
     windows: dict[int, dict[str, Any]] = {}
     for window, position, message_id, taker in picks:
         new = {"rank": window.rank, "shift": window.shift, "first": position, "picks": []}

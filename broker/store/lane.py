@@ -46,8 +46,9 @@ class _Later(Step):
 
 
 class _Job(Step):
-    def __init__(self, work: Callable[[], Awaitable[object]], size: int) -> None:
+    def __init__(self, work: Callable[[], Awaitable[object]], size: int, promised: bool) -> None:
         self.work = work
+        self.repeatable = not promised
         self.weight = OVERHEAD + size
 
 
@@ -131,13 +132,15 @@ class Lane:
         """Keep a place for steps that depend on the batch in flight. `record` is called once it is over."""
         self.add(_Later(record))
 
-    def wait_for(self, work: Callable[[], Awaitable[object]], size: int = 0) -> None:
+    def wait_for(
+        self, work: Callable[[], Awaitable[object]], size: int = 0, *, promised: bool = True
+    ) -> None:
         """Run `work` once all before it has finished, and hold all after it until it has.
 
         It is for what takes several round trips. If it raises ClientError, the lane fails.
-        `size` is the bytes that it keeps in memory while it waits.
+        `size` is the bytes that it keeps in memory while it waits. Unless `promised`, it sits out an outage.
         """
-        self.add(_Job(work, size))
+        self.add(_Job(work, size, promised))
 
     @contextlib.contextmanager
     def atomic(self, group: Callable[[list[Step]], Step] = Atomic) -> Iterator[None]:
@@ -231,7 +234,7 @@ class Lane:
         self._put_back(list(self._in_flight))
         self._in_flight.clear()
         if not all(step.repeatable or isinstance(step, _Later) for step in doubtful):
-            self._fail(doubtful[0].ticket, reason)
+            self._fail((self._job or doubtful[0]).ticket, reason)  # a running job is in doubt too
             self._owner.lane_advanced()
 
     def _put_back(self, steps: list[Step]) -> None:

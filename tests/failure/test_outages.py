@@ -143,3 +143,58 @@ def test_message_ids_do_not_repeat_when_redis_rolls_back(rig, redis, broker, sna
     eventually(lambda: broker.events("Redis is back"))
 
     assert len(before | new_ids()) == 4
+
+
+def test_a_broadcast_cut_short_is_not_receipted_when_a_later_frame_fails_too(
+    rig, redis, proxy, behind_proxy, name, queue
+):
+    broker = behind_proxy(redis_timeout="1s")
+    producer, other = rig.connect(broker), rig.connect(broker)
+    producer.send(f"{queue}.a", "first")
+    trap = proxy.catch_reply(f"[{name}.".encode())
+    producer.post("SEND", {"destination": f"{queue}.*", "broadcast": "true", "receipt": "broadcast"})
+    trap.wait()
+
+    redis.kill()
+    other.post("SEND", {"destination": queue})
+    eventually(lambda: broker.events("lost Redis"))
+    producer.post("SEND", {"destination": queue, "receipt": "behind it"})
+    trap.release()
+
+    answers = [(frame.command, frame["receipt-id"]) for frame in producer.until_closed()]
+    assert answers == [("ERROR", "broadcast")]
+
+
+def test_an_idle_wildcard_subscriber_outlasts_an_outage(rig, redis, queue):
+    broker = rig.broker(redis=redis.url, idle_queue_time="20ms")
+    subscriber = rig.subscriber(broker, f"{queue}.*")
+
+    redis.kill()
+    eventually(lambda: broker.events("lost Redis"))
+    redis.start()
+    eventually(lambda: broker.events("Redis is back"))
+
+    rig.connect(broker).send(f"{queue}.a", "afterwards")
+    assert subscriber.message().text == "afterwards"
+
+
+def test_a_wildcard_subscriber_outlasts_an_outage_that_begins_as_it_leaves_a_queue(
+    rig, redis, proxy, behind_proxy, queue
+):
+    broker = behind_proxy(redis_timeout="1s", idle_queue_time="100ms")
+    subscriber, producer = rig.subscriber(broker, f"{queue}.*", "client"), rig.connect(broker)
+    producer.send(f"{queue}.a", "before")
+    message = subscriber.message()
+    trap = proxy.catch_request(b'"release"')
+    subscriber.ack(message)
+    trap.wait()
+
+    redis.kill()
+    trap.cut()
+    eventually(lambda: broker.events("lost Redis"))
+    producer.refused("SEND", {"destination": queue})  # so redis_timeout has passed
+    redis.start()
+    eventually(lambda: broker.events("Redis is back"))
+
+    rig.connect(broker).send(f"{queue}.a", "afterwards")
+    assert subscriber.message().text == "afterwards"

@@ -1,8 +1,10 @@
 """What a connection held goes back to the front of its queue, in order."""
 
+import pytest
+
 from tests.support.servers import eventually
 from tests.support.stored import key
-from tests.support.wire import DLQ, texts
+from tests.support.wire import DLQ, encode, texts
 
 MANY = [str(number) for number in range(5000)]  # more than two slices
 HOLD_MANY = {"activemq.prefetchSize": len(MANY)}
@@ -90,3 +92,16 @@ def test_drops_raise_the_delivery_count_and_never_dead_letter(rig, stored, broke
 
     eventually(lambda: stored.ready(queue) == ["a"])
     assert stored.ready(DLQ) == []
+
+
+@pytest.mark.parametrize("following", ["SUBSCRIBE", "DISCONNECT"])
+def test_a_large_unsubscribe_with_a_frame_close_behind_requeues_in_order(
+    rig, broker, stored, queue, following
+):
+    holder, _ = rig.holder(broker, queue, MANY, {"id": "first", **HOLD_MANY})
+    second = {"id": "second", "destination": queue, "selector": "colour = 'none'", "receipt": "r"}
+
+    holder.write(encode("UNSUBSCRIBE", {"id": "first"}) + encode(following, second))
+
+    assert holder.reply().command == "RECEIPT"
+    assert stored.ready(queue) == MANY

@@ -145,3 +145,31 @@ def test_a_drop_returns_what_both_subscriptions_held_in_queue_order(consumer, st
     consumer.drop()
 
     assert stored.ready(queue) == ["a", "b", "c", "d"]
+
+
+def test_a_transaction_can_ack_two_copies_by_their_shared_id(producer, subscriber, stored, queue):
+    both = f"{queue}.a,{queue}.b"
+    producer.send(both, "copy")
+    consumer = subscriber(both, "client-individual", version="1.1")
+    transaction = consumer.begin()
+    for message in consumer.messages(2):
+        consumer.ack(message, transaction)
+
+    consumer.commit(transaction)
+
+    assert stored.pending(f"{queue}.a") == stored.pending(f"{queue}.b") == []
+
+
+def test_an_ack_removes_its_own_message_when_selectors_share_a_connection(producer, consumer, stored, queue):
+    for kind in "ab":
+        consumer.subscribe(queue, "client-individual", {"selector": f"kind = '{kind}'"})
+    transaction = producer.begin()
+    for body in ("a1", "b1", "a2", "b2"):
+        producer.send(queue, body, {"kind": body[0], **transaction})
+    producer.commit(transaction)
+    held = {message.text: message for message in consumer.messages(4)}
+
+    consumer.ack(held["a2"])
+    consumer.disconnect()
+
+    assert stored.ready(queue) == ["a1", "b1", "b2"]

@@ -44,6 +44,7 @@ async def search(request: Request) -> Response:
 
 
 async def replay(request: Request) -> Response:
+    request.permissions.check_admin()
     history, body = History(request.listings, request.backend.archive), Replaying.of(request)
     wanted = Search(body.destination, body.since, body.until, body.id, body.correlation_id)
 

@@ -55,13 +55,14 @@ end
 -- take: move chosen messages to pending lists, if they are still there.
 -- op: queue; want; rewinds, as `peek` gave it; takers, each {holder, pending};
 --     windows, as Queue:extract takes them, with a `taker` in each pick.
--- Returns {what demand.finish does, for each taker its envelopes, or 0 if its holder is gone}.
+-- Returns {what demand.finish does, for each taker its envelopes, or 0 if its holder is gone,
+--          for each message in turn its taker}.
 
 steps.take = {check = check_queue}
 
 function steps.take.run(op)
   local queue = Queue.open(op.queue)
-  local turn, taken, count = demand.begin(queue, op.want), {}, 0
+  local turn, taken, order, count = demand.begin(queue, op.want), {}, {}, 0
   local allowed, rewound = turn.available > 0, (queue:get('rewinds') or 0) ~= op.rewinds
   for i, taker in ipairs(op.takers) do
     taken[i] = is_open(queue, taker.holder) and {} or 0
@@ -75,11 +76,12 @@ function steps.take.run(op)
     write('LPUSH', KEYS[taker.pending], item)
     assign_group(queue, item, taker.holder)
     table.insert(taken[pick.taker], item)
+    table.insert(order, pick.taker)
     return true
   end
 
   for _, window in ipairs(allowed and op.windows or {}) do
     count = count + queue:extract(window, hand_out)
   end
-  return {demand.finish(queue, turn, count), taken}
+  return {demand.finish(queue, turn, count), taken, order}
 end
