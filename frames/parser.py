@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from frames.escaping import unescape
 from frames.frame import COMMANDS, HANDSHAKE_COMMANDS, Frame, FrameError, Limits, Version
+from frames.repeats import LONGEST_HEAD, Repeats, pattern_for
 
 _LINE_ENDS = re.compile(rb"[\r\n]*")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
@@ -33,12 +34,12 @@ class Parser:
         self._lines = 0  # line ends in an unfinished head
         self._frame: Frame | None = None  # has its headers and awaits its body
         self._length: int | None = None  # that frame's content-length
-        self._head_size = 0  # and the bytes that its headers came from
+        self._head = ""  # of that frame, or of the last
 
     @property
     def buffered(self) -> int:
         """How many bytes it is holding."""
-        return len(self._buffer) + (self._head_size if self._frame else 0)
+        return len(self._buffer) + (len(self._head) if self._frame else 0)
 
     def feed(self, data: bytes) -> Iterator[Frame]:
         """Take more bytes. Frames are parsed as they are asked for, so those before a bad one come out."""
@@ -47,10 +48,38 @@ class Parser:
         self._buffer += data
         return self._frames()
 
+    @property
+    def unread(self) -> int:
+        return len(self._buffer) - self._start
+
+    def take_repeats(self, varying: str) -> Repeats:
+        """Take the whole frames that follow the one just given and differ from it only in their bodies
+        and the value of one header. They are then not given one by one.
+        """
+        repeats = values, bodies = Repeats([], [])
+        if self._frame or not 0 < len(self._head) <= LONGEST_HEAD:
+            return repeats
+        pattern = pattern_for(self._head, varying)
+        has_value, has_length = "value" in pattern.groupindex, "length" in pattern.groupindex
+        match_at, header_size, body_size = pattern.match, self.limits.header_size, self.limits.body_size
+        buffer, start = self._buffer, self._start
+        while match := match_at(buffer, start, start + header_size):
+            body = match.end()
+            end = body + int(match["length"]) if has_length else buffer.find(0, body)
+            if not (body <= end < len(buffer) and end - body <= body_size and buffer[end] == 0):
+                break
+            bodies.append(bytes(buffer[body:end]) if end > body else b"")
+            if has_value:
+                values.append(match["value"].decode())
+            start = end + 1
+        self._start = start
+        return repeats
+
     def _frames(self) -> Iterator[Frame]:
         while (frame := self._frame or self._read_head()) and self._read_body(frame):
             yield frame
         # An idle connection should not keep its last frame in memory.
+        self._head = self._head if self._frame else ""
         del self._buffer[: self._start]
         self._start = 0
 
@@ -85,7 +114,7 @@ class Parser:
             headers = _parse_handshake_headers(command, lines)
         else:
             headers = parse_headers(lines, self.version)
-        self._head_size = end - start
+        self._head = head
         self._length = self._content_length(headers) if "content-length" in headers else None
         self._frame = Frame(command, headers, b"")
         return self._frame

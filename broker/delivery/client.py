@@ -143,6 +143,14 @@ class Client:
         else:
             self._transactions.add_send(transaction, destinations, message)
 
+    @property
+    def can_repeat_send(self) -> bool:
+        """Ask just after a `send` outside any transaction."""
+        return self._hub.publisher.can_repeat(self._sender)
+
+    def repeat_send(self, bodies: list[bytes]) -> None:
+        self._hub.publisher.repeat(self._sender, bodies)
+
     # Subscribing
 
     def subscribe(self, options: SubscriptionOptions, sink: Sink) -> Subscription:
@@ -205,6 +213,12 @@ class Client:
 
     def ack(self, delivery: Delivery | None, transaction: str | None) -> None:
         self._deliveries.answer(delivery, transaction, None)
+
+    def ack_all(self, names: list[str], among: list[Subscription] | None) -> None:
+        """Outside any transaction."""
+        if not self._deliveries.consume_if_simple(names):
+            for name in names:
+                self.ack(self.find(name, among), None)
 
     def nack(self, delivery: Delivery | None, transaction: str | None, *, requeue: bool) -> None:
         self._deliveries.answer(delivery, transaction, requeue)

@@ -43,14 +43,13 @@ class Deliveries:
     def claimed(self, subscription: Subscription, pending: PendingList, items: list[bytes]) -> None:
         envelopes = list(map(envelope.unpack, items))
         deliveries = self._holdings.issue(subscription, envelopes, stored=True)
-        for delivery in deliveries:
-            pending.add(delivery)
+        pending.extend(deliveries)
         if not subscription.active:
             subscription.unwanted += deliveries
             return
-        fit, kept = [], []
+        fit, kept, sound = [], [], envelope.are_sound(envelopes)
         for message, delivery in zip(envelopes, deliveries, strict=True):
-            unusual = message.flags or message.expires or message.deliveries or not message.is_sound()
+            unusual = message.flags or message.expires or message.deliveries or not sound
             if unusual and (fate := self._objection(pending.queue, message)):
                 self._lane.settle(delivery, fate, promised=False)
             else:
@@ -169,6 +168,22 @@ class Deliveries:
                 self.settle(delivery, fate)
         if not subscription.active and subscription.is_spent:
             self._wind_up(subscription)
+
+    def consume_if_simple(self, tokens: list[str]) -> bool:
+        """ACK them together if each names a different message of one subscription and queue."""
+        first = self._holdings.find(tokens[0], None)
+        if not (first and first.stored and first.subscription.active) or first.subscription.cumulative:
+            return False
+        subscription = first.subscription
+        found = map(subscription.unacked.get, dict.fromkeys(tokens))
+        deliveries = [each for each in found if each and each.stored and each.pending is first.pending]
+        if len(deliveries) < len(tokens):
+            return False
+        self._holdings.remove_all(deliveries)
+        self._lane.consume_all(deliveries)
+        subscription.timeouts = 0
+        subscription.let_go_of(deliveries)
+        return True
 
     def settle(self, delivery: Delivery, fate: Fate) -> None:
         self._holdings.remove(delivery)

@@ -42,6 +42,14 @@ class Holdings:
             if not self._by_message_id[delivery.message_id]:
                 del self._by_message_id[delivery.message_id]
 
+    def remove_all(self, deliveries: list[Delivery]) -> None:
+        if self._by_message_id is None:
+            for delivery in deliveries:
+                del self._by_token[delivery.token]
+        else:
+            for delivery in deliveries:
+                self.remove(delivery)
+
     def find(self, name: str, among: list[Subscription] | None) -> Delivery | None:
         """By token, or else by message id. If several have the id, `among` tells them apart."""
         if delivery := self._by_token.get(name):

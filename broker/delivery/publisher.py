@@ -17,6 +17,9 @@ from broker.store.lane import Lane
 from broker.store.steps import Call, Dedupe, FanOut, Once, Publish, Retain
 from broker.store.store import Store
 
+# Repeats all join one step, which would be too heavy for a topic with many bound queues.
+_MOST_COPIES_REPEATED = 4
+
 
 @dataclass(slots=True)
 class Sender:
@@ -25,6 +28,7 @@ class Sender:
     client_id: str = ""
     permissions: Permissions = ANYONE
     last_message_id: bytes = b""
+    last_was_plain: bool = False  # how the last message was handled did not depend on its body
     # Adds headers to the receipt of the frame with this ticket.
     annotate: Callable[[int, dict[str, str]], None] = lambda ticket, headers: None
 
@@ -52,7 +56,10 @@ class Publisher:
         message_id, lane, first = next(self._ids), sender.lane, destinations[0]
         sender.last_message_id = message_id
         is_special = message.schedule or message.dedupe_id or message.broadcast or message.max_length
-        if len(destinations) == 1 and not is_special and self._policies.of(first).takes_anything:
+        sender.last_was_plain = (
+            len(destinations) == 1 and not is_special and self._policies.of(first).takes_anything
+        )
+        if sender.last_was_plain:
             self.handlers[first.kind](sender, first, message, message_id)  # what the rest comes down to
             return
         dedupe = Dedupe(message.dedupe_id, self._dedupe_window_ms) if message.dedupe_id else None
@@ -73,6 +80,16 @@ class Publisher:
         else:
             with lane.atomic():
                 self._send_now_or_later(sender, destinations, message, message_id)
+
+    def can_repeat(self, sender: Sender) -> bool:
+        run = sender.lane.open_run
+        return sender.last_was_plain and run is not None and run.copies <= _MOST_COPIES_REPEATED
+
+    def repeat(self, sender: Sender, bodies: list[bytes]) -> None:
+        """Send the last message again with each of these bodies."""
+        run = sender.lane.open_run
+        assert run is not None
+        sender.lane.publish_more(envelope.pack_like(run.items[-1], bodies, self._ids))
 
     def _send_now_or_later(
         self, sender: Sender, destinations: Sequence[Destination], message: Message, message_id: bytes

@@ -100,6 +100,12 @@ class Subscription:
         if self.starved:
             self.wake()
 
+    def let_go_of(self, deliveries: list[Delivery]) -> None:
+        for delivery in deliveries:
+            del self.unacked[delivery.token]
+            self.unacked_size -= delivery.size
+        self.wake()
+
     def let_go_of_all(self) -> list[Delivery]:
         deliveries = list(self.unacked.values())
         self.unacked.clear()

@@ -13,7 +13,7 @@ from broker.stomp.addresses import Addresses
 from broker.stomp.headers import optional, required
 from broker.stomp.outbox import Outbox
 from broker.stomp.sink import MessageSink
-from frames import Frame, Version
+from frames import Frame, Parser, Version
 
 
 class Commands:
@@ -22,6 +22,7 @@ class Commands:
         self._outbox = outbox
         self._settings = settings
         self._addresses = Addresses(settings, client.names.take_token)
+        self._send_is_model = False  # the last SEND's headers would mean the same with any body
         # By id, or by destination in STOMP 1.0 if there is none. Any that are draining come first.
         self._subscriptions: dict[str, list[Subscription]] = {}
 
@@ -45,6 +46,7 @@ class Commands:
             headers.pop("destination", "") or required(frame, "destination")
         )
         transaction = headers.pop("transaction").strip() or None if "transaction" in headers else None
+        retyped = "amq-msg-type" in headers  # which acts on what the body holds
         message = dialect.read_message(frame)
         if message.broadcast and (
             message.schedule or any(each.kind is not Kind.QUEUE for each in destinations)
@@ -55,6 +57,24 @@ class Commands:
             if any(destination.kind is Kind.STATISTICS for destination in destinations):
                 message.reply_to = self._addresses.to_send_to(reply_to)
         self._client.send(destinations, message, transaction)
+        self._send_is_model = transaction is None and not retyped
+
+    def take_repeats(self, frame: Frame, had_receipt: bool, parser: Parser) -> int:
+        """Handle together the frames that repeat the one just handled. Returns how many."""
+        lane, headers = self._client.lane, frame.headers
+        if frame.command == "SEND" and self._send_is_model and self._client.can_repeat_send:
+            receipts, bodies = parser.take_repeats("receipt")
+            if bodies:
+                self._outbox.add_receipts(lane.ticket + 1, receipts)
+                self._client.repeat_send(bodies)
+        elif frame.command == "ACK" and "id" in headers and not (had_receipt or "transaction" in headers):
+            names, bodies = parser.take_repeats("id")
+            if names:
+                self._client.ack_all(names, self._subscriptions.get(headers.get("subscription", "").strip()))
+        else:
+            return 0
+        lane.ticket += len(bodies)
+        return len(bodies)
 
     def _prepare_for_reply(self, headers: dict[str, str]) -> None:
         own = headers["reply-to"].strip()

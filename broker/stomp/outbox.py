@@ -48,6 +48,10 @@ class Outbox:
         self._receipts.append((ticket, receipt))
         self.receipt_bytes += len(receipt) + _RECEIPT_SIZE
 
+    def add_receipts(self, first_ticket: int, receipts: list[str]) -> None:
+        self._receipts.extend(enumerate(receipts, first_ticket))
+        self.receipt_bytes += sum(map(len, receipts)) + _RECEIPT_SIZE * len(receipts)
+
     def annotate(self, ticket: int, headers: dict[str, str]) -> None:
         self._notes.setdefault(ticket, {}).update(headers)
 

@@ -29,6 +29,7 @@ log = structlog.get_logger()
 _MOST_WAITING, _MOST_RECEIPTS = 2 * 2**20, 8 * 2**20
 _WRITE_PATIENCE = 1  # seconds that a closing connection gets to take its last `auto` messages
 _TIME_SLICE = 0.02  # seconds of frames before other connections get a turn
+_FEWEST_REPEATED_BYTES, _LONGEST_LOOK_GAP = 256, 1000
 _STRANGERS_BODY_SIZE = 4096  # before CONNECT, which has no use for a body
 
 
@@ -54,6 +55,8 @@ class Session:
         self._outbox = Outbox(wire, partial(hub.flush_soon, self))
         self._lane = self.client.lane
         self._handlers = {"CONNECT": self._connect, "STOMP": self._connect}
+        self._commands: Commands | None = None
+        self._look_gap = self._frames_until_look = 0
         self._silence = heartbeat.Watchdog(self._on_silence)
         self._reading = True
         self._suspended = False  # frames stay in the parser until `_resume`
@@ -80,7 +83,7 @@ class Session:
         try:
             for frame in frames:
                 lane.ticket += 1
-                if "receipt" in frame.headers:
+                if has_receipt := "receipt" in frame.headers:
                     self._outbox.add_receipt(lane.ticket, frame.headers.pop("receipt").strip())
                 self._handlers.get(frame.command, self._refuse_command)(frame)
                 if self._closing:
@@ -88,6 +91,9 @@ class Session:
                 if self._suspended:
                     self._regulate()
                     return
+                self._frames_until_look -= 1
+                if self._frames_until_look <= 0:
+                    self._look_for_repeats(frame, has_receipt)
                 if clock() > deadline:
                     self._suspended = True
                     asyncio.get_running_loop().call_soon(self._resume)
@@ -107,6 +113,13 @@ class Session:
         # Steps that the broker records between frames must not hold back an earlier frame's receipt.
         lane.ticket += 1
         self.flush()
+
+    def _look_for_repeats(self, frame: Frame, has_receipt: bool) -> None:
+        """A look costs a few frames' time, so a client whose frames all differ is looked at ever less."""
+        if self._commands and self._parser.unread >= _FEWEST_REPEATED_BYTES:
+            paid_off = self._commands.take_repeats(frame, has_receipt, self._parser) > 1
+            self._look_gap = 0 if paid_off else min(2 * self._look_gap + 1, _LONGEST_LOOK_GAP)
+            self._frames_until_look = self._look_gap
 
     def _resume(self) -> None:
         self._suspended = False
@@ -180,8 +193,9 @@ class Session:
             self._outbox.heartbeat.start(handshake.sends_ms / 4000, ticks=1)
         if handshake.expects_ms:
             self._silence.start(handshake.expects_ms / 2000, ticks=2 * settings.heartbeat_grace)
+        self._commands = Commands(self.client, self._outbox, settings)
         self._handlers = {
-            **Commands(self.client, self._outbox, settings).handlers,
+            **self._commands.handlers,
             "DISCONNECT": self._disconnect,
         }
         log.debug("connection opened", connection=self.client.id, peer=self.peer, user=permissions.name)

@@ -17,7 +17,9 @@ from frames import FrameError, encode_headers, parse_headers
 _SIGNATURE = b"\x89HOOF\x01"  # ends with the format's version
 _FIXED = struct.Struct(">6s26sBBQQIIII")
 FIXED_SIZE = _FIXED.size
-_SOUND_HEAD = re.compile(rb".{6}[0-9a-f-]{26}.{34}(?:[^:\n\0]*+:[^\n\0]*+\n)*+", re.S)
+_ID_END = 32
+_IDS = re.compile(rb"[0-9a-f-]*+")
+_HEADER_LINES = re.compile(rb"(?:[^:\n\0]*+:[^\n\0]*+\n)*+")
 
 
 def new_incarnation() -> str:
@@ -37,6 +39,22 @@ def pack(message: Message, message_id: bytes) -> bytes:
         _SIGNATURE, message_id, message.flags, message.priority, now, message.expires, 0, 0, size, len(body)
     )
     return b"".join((fixed, stamp, headers, b"\n", body))
+
+
+def pack_like(item: bytes, bodies: list[bytes], ids: Iterator[bytes]) -> list[bytes]:
+    """Envelopes that differ from this one only in their ids and bodies."""
+    model = unpack(item)
+    lines = b"\n" + item[FIXED_SIZE : FIXED_SIZE + model.header_size]
+    before, label, rest = lines.partition(b"\ncontent-length:")
+    after = rest.partition(b"\n")[2]
+
+    def middle(size: int) -> bytes:
+        headers = (b"%b%b%d\n%b" % (before, label, size, after) if label else before)[1:]
+        fixed = _FIXED.pack(*model[:-3], len(headers), size)
+        return b"%b%b\n" % (fixed[_ID_END:], headers)
+
+    middles = {size: middle(size) for size in set(map(len, bodies))}
+    return [b"".join((_SIGNATURE, next(ids), middles[len(body)], body)) for body in bodies]
 
 
 class Envelope(NamedTuple):
@@ -74,8 +92,7 @@ class Envelope(NamedTuple):
         return Message(self.headers(), self.body(), self.priority, self.expires, self.flags)
 
     def is_sound(self) -> bool:
-        """Lua checks only sizes. This is whether the id and header lines can go into a frame."""
-        return _SOUND_HEAD.fullmatch(self.item, 0, FIXED_SIZE + self.header_size) is not None
+        return are_sound([self])
 
     def has_expired(self) -> bool:
         return 0 < self.expires <= now_ms()
@@ -87,6 +104,13 @@ class Envelope(NamedTuple):
 def unpack(item: bytes) -> Envelope:
     """Read an envelope that the commit script has found whole."""
     return tuple.__new__(Envelope, _FIXED.unpack_from(item) + (item,))  # noqa: RUF005
+
+
+def are_sound(envelopes: list[Envelope]) -> bool:
+    """Lua checks only sizes. This is whether the ids and header lines can go into frames."""
+    blocks = {each.item[FIXED_SIZE : FIXED_SIZE + each.header_size] for each in envelopes}
+    ids = b"".join([each.id for each in envelopes])
+    return _IDS.fullmatch(ids) is not None and all(map(_HEADER_LINES.fullmatch, blocks))
 
 
 def split(items: bytes) -> list[Envelope]:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 import structlog
@@ -107,6 +107,20 @@ class Lane:
         run.weight += weight
         self.weight += weight
 
+    @property
+    def open_run(self) -> Run | None:
+        """The last step, if more items may join it."""
+        return self._run if isinstance(self._run, Run) and self._run.weight < _HEAVIEST_RUN else None
+
+    def publish_more(self, items: list[bytes]) -> None:
+        """Add to the open run items that are like its last."""
+        run = self._run
+        assert isinstance(run, Run)
+        run.items += items
+        weight = (sum(map(len, items)) + OVERHEAD * len(items)) * run.copies
+        run.weight += weight
+        self.weight += weight
+
     def end_run(self) -> None:
         """Let nothing join the last step, so that Redis can refuse it alone."""
         self._run = None
@@ -127,6 +141,15 @@ class Lane:
         weight = _ACK_WEIGHT if fate is CONSUME else OVERHEAD
         run.weight += weight
         self.weight += weight
+
+    def consume_all(self, entries: Sequence[Entry]) -> None:
+        """As `settle` for each of a client's ACKs. They are all of one pending list."""
+        self.settle(entries[0], CONSUME, promised=True)
+        run = self._run
+        assert isinstance(run, Settle)
+        run.entries += entries[1:]
+        run.weight += _ACK_WEIGHT * (len(entries) - 1)
+        self.weight += _ACK_WEIGHT * (len(entries) - 1)
 
     def later(self, record: Callable[[], None]) -> None:
         """Keep a place for steps that depend on the batch in flight. `record` is called once it is over."""

@@ -5,7 +5,7 @@ list. Settling out of order leaves blanks, which are squeezed out once they outn
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from broker.model.destination import Destination
@@ -51,11 +51,11 @@ class PendingList:
     def __iter__(self) -> Iterator[Entry]:
         return iter(self._entries.values())
 
-    def add(self, entry: Entry) -> None:
-        entry.pending = self
-        entry.slot = self._end
-        self._entries[self._end] = entry
-        self._end += 1
+    def extend(self, entries: Sequence[Entry]) -> None:
+        live = self._entries
+        for slot, entry in enumerate(entries, self._end):
+            entry.pending, entry.slot, live[slot] = self, slot, entry
+        self._end += len(entries)
 
     def remove(self, entries: list[Entry]) -> Removal:
         live, first, end = self._entries, self._first, self._end
@@ -76,8 +76,7 @@ class PendingList:
     def _renumber(self) -> None:
         entries, self._entries = self._entries, {}
         self._first = self._end = 0
-        for entry in entries.values():
-            self.add(entry)
+        self.extend(list(entries.values()))
 
 
 def lease_of(holder: str) -> str:

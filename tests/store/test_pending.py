@@ -34,7 +34,7 @@ def test_removals_keep_the_list_in_step_with_what_is_held(rounds):
     pending, held, slots = PendingList(QUEUE, "lease"), [], []
     for claimed, places in rounds:
         for entry in [Entry() for _ in range(claimed)]:
-            pending.add(entry)
+            pending.extend([entry])
             held.append(entry)
             slots.append(entry)
         settled = [held[place] for place in dict.fromkeys(places) if place < len(held)]
@@ -53,7 +53,7 @@ def test_removals_keep_the_list_in_step_with_what_is_held(rounds):
 def test_settling_in_order_only_trims():
     pending, entries = PendingList(QUEUE, "lease"), [Entry() for _ in range(5)]
     for entry in entries:
-        pending.add(entry)
+        pending.extend([entry])
 
     removal = pending.remove(entries[:3])
 
