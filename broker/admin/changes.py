@@ -23,7 +23,7 @@ from broker.store import envelope
 from broker.store.catalogue import State
 from broker.store.editor import Decide, Move
 from broker.store.envelope import Envelope
-from broker.store.steps import Publish
+from broker.store.publishing import Publish
 from frames import FrameError, encode_headers
 
 Progress = AsyncGenerator[int, None]

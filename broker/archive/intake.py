@@ -44,12 +44,14 @@ class Intake:
 
     def settle(self, batch: list[Held], refused: Container[int]) -> None:
         """ACK the batch, but dead-letter the copies at the refused places."""
+        if self._ended is not None:
+            return
         client = self._client
-        for place, held in enumerate(batch if self._ended is None else ()):
+        if written := [held.token for place, held in enumerate(batch) if place not in refused]:
+            client.ack_all(written, None)
+        for place, held in enumerate(batch):
             if place in refused:
                 client.nack(client.find(held.token, None), None, requeue=False)
-            else:
-                client.ack(client.find(held.token, None), None)
 
     # As the sink and outlet of its own client
 

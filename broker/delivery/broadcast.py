@@ -9,7 +9,7 @@ from broker.model.destination import Destination
 from broker.model.glob import Glob
 from broker.model.message import Flag, Message
 from broker.store import envelope
-from broker.store.steps import Dedupe, Offer
+from broker.store.publishing import Dedupe, Offer
 from broker.store.store import Store
 
 _PAGE_BYTES = 4 * 2**20

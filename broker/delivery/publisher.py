@@ -14,7 +14,8 @@ from broker.model.errors import ClientError, quoted
 from broker.model.message import Message
 from broker.store import envelope
 from broker.store.lane import Lane
-from broker.store.steps import Call, Dedupe, FanOut, Once, Publish, Retain
+from broker.store.publishing import Dedupe, FanOut, Once, Publish, Retain
+from broker.store.steps import Call
 from broker.store.store import Store
 
 # Repeats all join one step, which would be too heavy for a topic with many bound queues.

@@ -26,7 +26,7 @@ from broker.model.message import LATEST_TIME, Message, now_ms
 from broker.model.schedule import FOREVER, Schedule, next_cron_time
 from broker.store import envelope
 from broker.store.envelope import Envelope
-from broker.store.steps import Publish
+from broker.store.publishing import Publish
 
 log = structlog.get_logger()
 

@@ -19,7 +19,8 @@ from broker.delivery.wildcards import Watcher, Wildcards
 from broker.model.destination import Destination, Kind, group_of, virtual_topic_of
 from broker.model.pattern import Pattern
 from broker.store.envelope import Envelope
-from broker.store.steps import Call, Publish
+from broker.store.publishing import Publish
+from broker.store.steps import Call
 from broker.store.store import Store
 
 

@@ -10,10 +10,10 @@ from broker.delivery.feeds import Feeds
 from broker.delivery.subscription import Subscription
 from broker.model.destination import Destination
 from broker.model.fate import REQUEUE
+from broker.store.holding import Attach, Release
 from broker.store.lane import Lane
 from broker.store.lease import Lease
 from broker.store.pending import PendingList
-from broker.store.steps import Attach, Release
 
 OnItems = Callable[[Subscription, PendingList, list[bytes]], None]
 

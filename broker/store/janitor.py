@@ -9,10 +9,11 @@ import structlog
 from broker.model.destination import Destination
 from broker.model.errors import ClientError
 from broker.store.commit import CommitLoop
+from broker.store.holding import Release
 from broker.store.keys import Keys, queue_of, tag_of
 from broker.store.link import REDIS_TROUBLE, Server
 from broker.store.pending import lease_of
-from broker.store.steps import Call, Key, Release, Tend
+from broker.store.steps import Call, Key, Tend
 from broker.store.timing import Alarm
 
 log = structlog.get_logger()

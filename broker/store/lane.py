@@ -11,9 +11,11 @@ import structlog
 from broker.model.errors import ClientError
 from broker.model.fate import CONSUME, Fate
 from broker.store.batch import OVERHEAD, Step
+from broker.store.holding import Settle
 from broker.store.link import REDIS_TROUBLE
 from broker.store.pending import Entry
-from broker.store.steps import Atomic, Run, Settle
+from broker.store.publishing import Run
+from broker.store.steps import Atomic
 
 log = structlog.get_logger()
 

@@ -1,0 +1,105 @@
+"""The steps on pending lists. See lua/steps/settle.lua and holders.lua."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from broker.model.destination import Destination
+from broker.model.fate import Consume, Fate, GiveUp, Requeue, Retry
+from broker.store.batch import OVERHEAD, Batch, Op, Step
+from broker.store.pending import Entry, PendingList, Removal, lease_of
+
+# Opening or closing a pending list takes far longer than a small send, so fewer go in a batch.
+_HOLDER_WEIGHT = 32 * OVERHEAD
+
+
+class Settle(Step):
+    """Take entries out of a pending list and send them to their fate."""
+
+    def __init__(self, pending: PendingList, fate: Fate, promised: bool) -> None:
+        self.pending = pending
+        self.fate = fate
+        self.repeatable = not promised
+        self.entries: list[Entry] = []
+        self._removal: Removal | None = None
+
+    def seal(self, lease: str) -> None:
+        self._removal = self._removal or self.pending.remove(self.entries)
+
+    def encode(self, batch: Batch) -> list[Op]:
+        pending, removal = self.pending, self._removal
+        assert removal is not None
+        if pending.lease != batch.lease and self.repeatable:
+            return []  # the list has been requeued whole
+        op: Op = {
+            "op": "settle",
+            "queue": batch.queue(pending.queue),
+            **batch.pending(pending.queue, pending.holder),
+            "count": len(self.entries),
+            **removal._asdict(),
+        }
+        match self.fate:
+            case Consume():
+                del op["positions"]
+            case Requeue():
+                op.update(fate="requeue")
+            case Retry(delay_ms):
+                op.update(fate="retry", delay=delay_ms)
+            case GiveUp(cause, graveyard, reason, as_body):
+                burial = batch.burial(pending.queue, graveyard, reason)
+                op.update(fate="give_up", cause=cause, burial=burial, as_body=as_body)
+        return [op]
+
+
+class Attach(Step):
+    """Register a pending list and its number of consumers. A claim in the same batch may already use it."""
+
+    repeatable = True
+    weight = _HOLDER_WEIGHT
+
+    def __init__(self, pending: PendingList, count_consumers: Callable[[], int]) -> None:
+        self._pending = pending
+        self._count_consumers = count_consumers  # called when it is sealed
+        self._consumers = 0
+
+    def seal(self, lease: str) -> None:
+        self._consumers = self._count_consumers() if self._pending.lease == lease else 0
+
+    def encode(self, batch: Batch) -> list[Op]:
+        pending = self._pending
+        if not self._consumers:
+            return []
+        queue = batch.queue(pending.queue)
+        return [{"op": "attach", "queue": queue, "holder": pending.holder, "consumers": self._consumers}]
+
+
+class Release(Step):
+    """Requeue a whole pending list, in slices, and forget it. It relies on no positions."""
+
+    repeatable = cleanup = True
+
+    def __init__(
+        self, queue: Destination, holder: str, held: int, on_done: Callable[[], None] | None = None
+    ) -> None:
+        self._queue = queue
+        self._holder = holder
+        self._on_done = on_done
+        self.insistent = on_done is not None  # the janitor comes back to its own
+        self.weight = _HOLDER_WEIGHT + OVERHEAD * held
+
+    def encode(self, batch: Batch) -> list[Op]:
+        lease = lease_of(self._holder)
+        return [
+            {
+                "op": "release",
+                "queue": batch.queue(self._queue),
+                **batch.pending(self._queue, self._holder),
+                "lease": lease,
+                "lease_key": batch.key(batch.names.lease(lease)),
+            }
+        ]
+
+    def finish(self, results: Sequence[Any]) -> bool:
+        unfinished = bool(results[0])
+        if self._on_done and not unfinished:
+            self._on_done()
+        return unfinished
