@@ -19,10 +19,10 @@ password_hash = "{hash}"
 admin = true
 
 [[users]]
-name = "ann"
+name = "clerk"
 password_hash = "{hash}"
-read = ["/queue/ann.>"]
-write = ["/queue/ann.>"]
+read = ["/queue/clerk.>"]
+write = ["/queue/clerk.>"]
 """
 
 

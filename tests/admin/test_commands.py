@@ -110,8 +110,8 @@ def test_export_and_import_span_requests(api, producer, queue, name, tmp_path):
 def test_logging_in(guarded):
     api = Api(guarded)
     assert "--login" in failure(api.command("queues"))
-    assert "not an admin" in failure(api.command("create", "a", "--login", "ann", "--passcode", "secret"))
-    api.output("queues", HOOFBEAT_LOGIN="ann", HOOFBEAT_PASSCODE="secret")
+    assert "not an admin" in failure(api.command("create", "a", "--login", "clerk", "--passcode", "secret"))
+    api.output("queues", HOOFBEAT_LOGIN="clerk", HOOFBEAT_PASSCODE="secret")
 
 
 def test_a_wrong_address_fails_in_one_line(api, nodes):

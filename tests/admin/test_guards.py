@@ -13,7 +13,7 @@ ELSEWHERE = "http://elsewhere.example"
 
 
 def example(route):
-    return route.method, route.path.format(name="ann.any", id="any")
+    return route.method, route.path.format(name="clerk.any", id="any")
 
 
 def test_every_route_needs_a_login(guarded):
@@ -30,31 +30,31 @@ def test_probes_need_none(guarded, path):
 
 
 def test_credentials_are_checked(guarded):
-    assert Api(guarded, "ann").do("GET", "me") == {"name": "ann", "admin": False}
-    assert Api(guarded, "ann", "wrong").ask("GET", "me").status == 401
+    assert Api(guarded, "clerk").do("GET", "me") == {"name": "clerk", "admin": False}
+    assert Api(guarded, "clerk", "wrong").ask("GET", "me").status == 401
     assert Api(guarded).ask("GET", "me", None, {"Authorization": "Basic \xff"}).status == 401
 
 
 def test_every_change_needs_an_admin(guarded):
     for route in ROUTES:
         if route.method != "GET" and route.path.rpartition("/")[2] not in ("send", "receive", "ack", "nack"):
-            assert Api(guarded, "ann").ask(*example(route)).status == 403, route
+            assert Api(guarded, "clerk").ask(*example(route)).status == 403, route
 
 
 def test_a_user_sees_and_uses_only_their_own_queues(guarded, name):
-    root, ann = Api(guarded, "root"), Api(guarded, "ann")
+    root, clerk = Api(guarded, "root"), Api(guarded, "clerk")
     root.do("POST", "send", {"destination": f"root.{name}"})
-    ann.do("POST", "send", {"destination": f"ann.{name}"})
-    assert [each["name"] for each in ann.items("queues", glob=f"*{name}")] == [f"ann.{name}"]
-    assert f"root.{name}".encode() not in ann.ask("GET", "/metrics").body
+    clerk.do("POST", "send", {"destination": f"clerk.{name}"})
+    assert [each["name"] for each in clerk.items("queues", glob=f"*{name}")] == [f"clerk.{name}"]
+    assert f"root.{name}".encode() not in clerk.ask("GET", "/metrics").body
     for path in ("", "/messages", "/export"):
-        assert ann.ask("GET", f"queues/root.{name}{path}").status == 403
+        assert clerk.ask("GET", f"queues/root.{name}{path}").status == 403
     for path in ("send", "receive"):
-        assert ann.ask("POST", path, {"destination": f"root.{name}"}).status == 403
-    received = ann.do("POST", "receive", {"destination": f"ann.{name}"})
-    assert received["headers"]["JMSXUserID"] == "ann"
+        assert clerk.ask("POST", path, {"destination": f"root.{name}"}).status == 403
+    received = clerk.do("POST", "receive", {"destination": f"clerk.{name}"})
+    assert received["headers"]["JMSXUserID"] == "clerk"
     assert root.ask("POST", "ack", {"token": received["token"]}).status == 404
-    ann.do("POST", "ack", {"token": received["token"]})
+    clerk.do("POST", "ack", {"token": received["token"]})
 
 
 @pytest.mark.parametrize(
@@ -85,8 +85,8 @@ def test_pages_elsewhere_are_kept_out(api, name, headers, may_read, may_change):
 
 
 def test_http_hosts_adds_names(guarded):
-    assert Api(guarded, "ann").ask("GET", "me", None, {"Host": "MQ.example.org:443"}).status == 200
-    assert Api(guarded, "ann").ask("GET", "me", None, {"Host": "mq.example.com"}).status == 403
+    assert Api(guarded, "clerk").ask("GET", "me", None, {"Host": "MQ.example.org:443"}).status == 200
+    assert Api(guarded, "clerk").ask("GET", "me", None, {"Host": "mq.example.com"}).status == 403
 
 
 def test_an_exposed_broker_takes_names_that_cannot_be_rebound_to_any_use():

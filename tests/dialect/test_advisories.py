@@ -57,9 +57,9 @@ def test_connections_are_announced_without_their_passwords(rig, there, watch, na
     watcher = watch("Connection")
     assert "ConnectionInfo" in next_about(watcher, f"{name}-early")
 
-    late = rig.connect(there, headers={"client-id": name, "login": "ann", "passcode": "oats"})
+    late = rig.connect(there, headers={"client-id": name, "login": "clerk", "passcode": "oats"})
     info = next_about(watcher, name)["ConnectionInfo"]
-    assert (info["clientId"], info["userName"], info["password"]) == (name, "ann", "")
+    assert (info["clientId"], info["userName"], info["password"]) == (name, "clerk", "")
 
     late.disconnect()
     connection = info["connectionId"]["value"]
