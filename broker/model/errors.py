@@ -1,5 +1,7 @@
 """The failures that are explained to someone. Any other exception is a bug."""
 
+INTERNAL_ERROR = "internal error; see the broker's log"  # all that a client is told of a bug
+
 _QUOTED = 80
 
 

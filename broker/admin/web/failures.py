@@ -5,7 +5,7 @@ from typing import NamedTuple
 import structlog
 
 from broker.delivery.hub import Hub
-from broker.model.errors import BadLogin, ClientError, Conflict, Forbidden, NotFound
+from broker.model.errors import INTERNAL_ERROR, BadLogin, ClientError, Conflict, Forbidden, NotFound
 from broker.store.link import REDIS_TROUBLE
 
 log = structlog.get_logger()
@@ -42,4 +42,4 @@ def explain(error: Exception, hub: Hub) -> Failure:
     if isinstance(error, REDIS_TROUBLE):
         return Failure(503, "Redis is unavailable", {})
     log.error("an HTTP handler crashed", exc_info=error)
-    return Failure(500, "internal error; see the broker's log", {})
+    return Failure(500, INTERNAL_ERROR, {})
