@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 
+from tests.support.cluster import Cluster
 from tests.support.proxy import Proxy
 from tests.support.servers import Broker, Redis
 from tests.support.wire import Client
@@ -19,6 +20,9 @@ class Rig(contextlib.ExitStack):
 
     def redis(self, **options):
         return self.enter_context(Redis(next(self._folders), **options))
+
+    def cluster(self, **options):
+        return self.enter_context(Cluster(next(self._folders), **options))
 
     def broker(self, **settings):
         return self.enter_context(Broker(next(self._folders), **settings))

@@ -1,46 +1,15 @@
 """A primary, a replica and sentinels on loopback, set up from the examples in conf/."""
 
 import contextlib
-import re
-from pathlib import Path
 from urllib.parse import quote
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
-from tests.support.servers import REDIS_SERVER, Server, eventually
+from tests.support.configured import CONF, Configured
+from tests.support.servers import eventually
 
-CONF = Path(__file__).parents[2] / "conf"
 SERVICE = "hoofbeat"
 _PATIENCE = 60  # seconds, since a sentinel that is starved of CPU stands aside for 30
-
-
-class _Configured(Server):
-    """A redis-server with a file of its own, which it may rewrite."""
-
-    def __init__(self, folder, example, password, *flags):
-        super().__init__(folder)
-        self.client = redis.Redis(
-            "127.0.0.1", self.port, password=password, protocol=2, retry=Retry(NoBackoff(), 0)
-        )
-        self._file, self._flags = folder / "server.conf", flags
-        self._file.write_text(re.sub(r"(?m)^port \d+$", f"port {self.port}", example))
-        if password:
-            self.configure(f'requirepass "{password}"')
-
-    def configure(self, *lines):
-        """Add to the file, for the next start."""
-        self._file.write_text("\n".join([self._file.read_text(), *lines, ""]))
-
-    def start(self):
-        self.launch([REDIS_SERVER, str(self._file), *self._flags])
-        return self.wait_until(self._answers)
-
-    def _answers(self):
-        with contextlib.suppress(redis.RedisError):
-            return self.client.ping()
-        return False
 
 
 class Pair(contextlib.ExitStack):
@@ -52,7 +21,7 @@ class Pair(contextlib.ExitStack):
         self.primary, self.replica = self._server("a"), self._server("b")
 
     def _server(self, name):
-        server = _Configured(self._folder / name, (CONF / "redis.conf").read_text(), self._password)
+        server = Configured(self._folder / name, (CONF / "redis.conf").read_text(), self._password)
         server.configure("repl-diskless-sync-delay 0", f'masterauth "{self._password or ""}"')
         return server
 
@@ -92,7 +61,7 @@ class WatchedPair(Pair):
         self._sentinel_password = sentinel_password
         example = (CONF / "sentinel.conf").read_text().replace("127.0.0.1 6379", self._address(self.primary))
         self.sentinels = [
-            _Configured(folder / f"sentinel{number}", example, sentinel_password, "--sentinel")
+            Configured(folder / f"sentinel{number}", example, sentinel_password, "--sentinel")
             for number in range(3)
         ]
 
@@ -129,7 +98,7 @@ class WatchedPair(Pair):
     def stray_sentinel(self, server):
         """One that the others do not know, and that takes `server` for the primary."""
         example = (CONF / "sentinel.conf").read_text().replace("127.0.0.1 6379", self._address(server))
-        stray = _Configured(self._folder / "stray", example, self._sentinel_password, "--sentinel")
+        stray = Configured(self._folder / "stray", example, self._sentinel_password, "--sentinel")
         if self._password:
             stray.configure(f'sentinel auth-pass {SERVICE} "{self._password}"')
         return self.enter_context(stray)
