@@ -5,16 +5,20 @@ import sys
 
 from tests.support.servers import HOOFBEAT, REDIS_SERVER, free_port
 
-_OF_NODES = "drop-consumer,kill-node,kill-leader,term-node,pause-node,kill-store"
+_OF_NODES = "drop-consumer,kill-node,kill-leader,term-node,pause-node"
+_OF_NODES_AND_STORE = f"{_OF_NODES},kill-store"
 
 # name: (which Redis, how many nodes, their flags, the faults)
 SETUPS = {
-    "one-node": ("private", 1, [], _OF_NODES),
-    "workers": ("private", 1, ["--workers", "2"], _OF_NODES),
-    "two-nodes": ("store", 2, [], _OF_NODES),
+    "one-node": ("private", 1, [], _OF_NODES_AND_STORE),
+    "workers": ("private", 1, ["--workers", "2"], _OF_NODES_AND_STORE),
+    "two-nodes": ("store", 2, [], _OF_NODES_AND_STORE),
     "sentinel": ("sentinel", 2, ["--wait-replicas", "1"], "kill-primary"),
     "cut-link": ("store", 2, [], "cut-link"),
     "swallow-replies": ("store", 2, [], "swallow-replies"),
+    "cluster-nodes": ("cluster", 2, [], _OF_NODES),
+    "cluster-reshard": ("cluster", 2, [], "reshard"),
+    "cluster-failover": ("cluster", 2, ["--wait-replicas", "1"], "kill-shard"),
 }
 
 
@@ -23,8 +27,8 @@ def ledger_command(setup, folder, *options):
     redis, nodes, flags, faults = SETUPS[setup]
     command = [sys.executable, "-m", "tests.torture.ledger", "--transactions"]
     command += ["--logs", str(folder), "--faults", faults]
-    if redis == "sentinel":
-        command.append("--sentinel")
+    if redis in ("sentinel", "cluster"):
+        command.append(f"--{redis}")
     elif redis == "store":
         store = [REDIS_SERVER, "--bind", "127.0.0.1", "--port", str(free_port()), "--dir", str(folder)]
         command += ["--store", shlex.join([*store, "--appendonly", "yes", "--appendfsync", "always"])]

@@ -13,22 +13,29 @@ one at a time, each at least once, then drains. Nothing is sent twice, so every 
 broker's. The seed fixes bodies and the fault plan, not timing. SIGKILL leaves the page cache intact:
 this says nothing about power loss.
 
+--transactions adds work that spans queues, and on a --cluster, shards: transactions over two queues,
+a forwarder that ACKs and SENDs in one transaction, NACKs into the dead-letter queue (which must start
+empty), and a topic with two durable subscriptions. A tenth of the transactions are aborted.
+
 Faults: drop-consumer (RST while holding messages), kill-node (SIGKILL the group and its children),
 kill-leader (SIGKILL the top process only), term-node, pause-node, kill-store (the --store process,
 or else the node's own redis-server child, which the node must bring back). Under
 `appendfsync everysec` Redis can answer before it writes, so kill-store may find a real loss.
 
-The word {redis} in a node's command becomes the URL of the --sentinel servers, or of a relay to the
---store. With sentinels there is kill-primary (it returns as the replica). With relays there are
-cut-link and swallow-replies, which last for --down. `all` is every fault that the setup allows.
+The word {redis} in a node's command becomes the URL of the --sentinel servers, of the --cluster, or of
+a relay to the --store. With sentinels there is kill-primary (it returns as the replica). With a cluster
+there are kill-shard (the same for one shard) and reshard (slots in use move, and some stay half-moved
+for up to --down). With relays there are cut-link and swallow-replies, which last for --down. `all` is
+every fault that the setup allows.
 
 The verdict (last line, exit 0) holds when each of these is zero or named in --allow:
-  lost         SEND or COMMIT receipted, never delivered
+  lost         SEND, COMMIT or NACK receipted, never delivered
   stranded     receipted and delivered, never ACKed, never delivered again
   corrupt      wrong body, wrong queue or unknown id
   resurrected  delivered again after its ACK was receipted
   unflagged    delivered more than once without redelivered:true
-  torn         transaction delivered in part
+  torn         transaction or fan-out delivered in part, or a message gone with no forward or dead letter
+  doubled      forwarded twice, or delivered again after its forward or dead letter was
   leaked       delivered although its transaction was aborted or never committed
   late         unacked messages took longer than --within to come back
   crashed      a process exited unasked, or ignored SIGTERM for 20 s
@@ -64,7 +71,9 @@ def possible_faults(opt):
     relayed = opt.store and all("{redis}" in command for command, _ in opt.node)
     needs = {
         "kill-primary": opt.sentinel,
-        "kill-store": not opt.sentinel,
+        "kill-store": not (opt.sentinel or opt.cluster),
+        "reshard": opt.cluster,
+        "kill-shard": opt.cluster,
         "cut-link": relayed,
         "swallow-replies": relayed,
     }
@@ -79,11 +88,12 @@ def options():
     add("--node", nargs=2, metavar=("CMD", "PORT"), action="append", required=True)
     add("--store", nargs="+", metavar=("CMD", "PORT"), help="external Redis; PORT defaults to CMD's --port")
     add("--sentinel", action="store_true", help="start a primary, a replica and three sentinels")
+    add("--cluster", action="store_true", help="start three shards, with a replica each for kill-shard")
     add("--faults", type=names(FAULTS), default="drop-consumer,kill-node,term-node")
     add(
         "--allow", type=names(CHECKS), default="none", help="checks that are reported but do not fail the run"
     )
-    add("--transactions", action="store_true", help="mix in transactions over two queues, a tenth aborted")
+    add("--transactions", action="store_true", help="mix in work that spans queues")
     add("--logs", help="folder for the processes' output (default: a new temporary one)")
     for name, default, text in (
         ("seed", 1, "random seed"),
@@ -111,10 +121,11 @@ def options():
     try:
         if not ipaddress.ip_address(opt.host).is_loopback:
             raise ValueError(f"{opt.host} is not a loopback address")
-        if opt.store and opt.sentinel:
-            raise ValueError("choose --store or --sentinel")
-        if not (opt.store or opt.sentinel) and any("{redis}" in command for command, _ in opt.node):
-            raise ValueError("{redis} needs --store or --sentinel")
+        stores = sum(map(bool, (opt.store, opt.sentinel, opt.cluster)))
+        if stores > 1:
+            raise ValueError("choose one of --store, --sentinel and --cluster")
+        if not stores and any("{redis}" in command for command, _ in opt.node):
+            raise ValueError("{redis} needs --store, --sentinel or --cluster")
         if opt.faults is FAULTS:
             opt.faults = possible_faults(opt)
         if impossible := set(opt.faults) - set(possible_faults(opt)):

@@ -2,50 +2,83 @@
 
 import collections
 import dataclasses
-import os
 import random
 import zlib
 from time import monotonic as now
 
-CHECKS = ["lost", "stranded", "corrupt", "resurrected", "unflagged", "torn", "leaked", "late", "crashed"]
+from tests.torture.ledger.places import DURABLES, Places
+
+CHECKS = [
+    "lost",
+    "stranded",
+    "corrupt",
+    "resurrected",
+    "unflagged",
+    "torn",
+    "doubled",
+    "leaked",
+    "late",
+    "crashed",
+]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Entry:
+    """One message in one queue."""
+
     id: str
     queue: str
     checksum: tuple
     during: str  # the latest fault when it was sent
-    released: bool = False  # SEND (or COMMIT) was written, so delivery is legitimate
+    released: bool = False  # SEND (or COMMIT, or NACK) was written, so delivery is legitimate
     confirmed: bool = False
     deliveries: int = 0
     unflagged: int = 0
     acked: bool = False
     ack_confirmed: bool = False
+    sequels: tuple = ()  # what settling it puts in another queue: its dead letter, or each try at a forward
+
+    @property
+    def arrivals(self):
+        """How many of its sequels were delivered."""
+        return sum(bool(sequel.deliveries) for sequel in self.sequels)
 
 
 class Book:
     def __init__(self, opt):
-        self.opt, self.prefix = opt, f"/queue/ledger.{os.urandom(4).hex()}."
-        self.entries, self.transactions = {}, []
+        self.opt, self.places = opt, Places(opt)
+        self.entries = {}  # by id and queue
+        self.transactions, self.fan_outs = [], []  # lists of entries, of which all or none must arrive
         self.found, self.errors = collections.defaultdict(list), collections.Counter()
         self.owed, self.settled_at, self.news_at = set(), 0, 0
         self.fault = "start"
 
-    def message(self, id, queue):
+    def message(self, id, to):
+        """The entries that a SEND makes, its headers and its body."""
         rng = random.Random(f"{self.opt.seed}/{id}")
         body = rng.randbytes(rng.randrange(rng.choices((2, 256, 4096, 200_000), (2, 70, 27, 1))[0]))
-        entry = self.entries[id] = Entry(id, queue, (len(body), zlib.crc32(body)), self.fault)
-        return (
-            entry,
-            {
-                "destination": self.prefix + queue,
-                "persistent": "true",
-                "ledger-id": id,
-                "content-length": len(body),
-            },
-            body,
-        )
+        checksum = len(body), zlib.crc32(body)
+        entries = [self._enter(id, queue, checksum) for queue in (DURABLES if to == "news" else [to])]
+        if to == "news":
+            self.fan_outs.append(entries)
+        elif to == "rejects":
+            entries[0].sequels = (self._enter(id, "dead", checksum),)
+        headers = {
+            "destination": self.places.destination(to),
+            "persistent": "true",
+            "ledger-id": id,
+            "content-length": len(body),
+        }
+        return entries, headers, body
+
+    def _enter(self, id, queue, checksum):
+        entry = self.entries[id, queue] = Entry(id, queue, checksum, self.fault)
+        return entry
+
+    def acknowledged(self, entries):
+        for entry in entries:
+            entry.acked = True
+            self.settle(entry)
 
     def settle(self, entry):
         if entry in self.owed:
@@ -57,7 +90,7 @@ class Book:
 
     def delivered(self, link, queue, headers, body):
         id = headers.get("ledger-id")
-        entry = self.entries.get(id) or Entry(id, None, (), self.fault, released=True)
+        entry = self.entries.get((id, queue)) or Entry(id, None, (), self.fault, released=True)
         if (entry.queue, entry.checksum) != (queue, (len(body), zlib.crc32(body))):
             self.flag("corrupt", id)
         if not entry.released:
@@ -67,6 +100,8 @@ class Book:
         else:
             if entry.ack_confirmed:
                 self.flag("resurrected", id)
+            elif entry.arrivals:
+                self.flag("doubled", id)
             if headers.get("redelivered") != "true":
                 entry.unflagged += 1
                 if entry.unflagged > 1:
@@ -82,19 +117,29 @@ class Book:
         return {
             "lost": [e for e in entries if e.confirmed and not e.deliveries],
             "stranded": [e for e in entries if e.confirmed and e.deliveries and not e.acked],
-            "torn": [tx[0] for tx in self.transactions if len({bool(e.deliveries) for e in tx}) > 1],
+            "torn": [
+                *(
+                    tx[0]
+                    for tx in self.transactions + self.fan_outs
+                    if len({bool(e.deliveries) for e in tx}) > 1
+                ),
+                *(e for e in entries if e.acked and e.sequels and not e.arrivals),
+            ],
         }
 
     def report(self, aborted):
         entries = self.entries.values()
         for check, gone in ({} if aborted else self.missing()).items():
-            self.found[check] = [f"{e.id} (sent after {e.during})" for e in gone]
+            self.found[check] = [f"{e.id} in {e.queue} (sent after {e.during})" for e in gone]
+        self.found["doubled"] += [f"{e.id} (sent after {e.during})" for e in entries if e.arrivals > 1]
         confirmed = sum(e.confirmed for e in entries)
         print(
             f"sent {len(entries)}, confirmed {confirmed}, transactions {len(self.transactions)}, "
             f"ACKs receipted {sum(e.ack_confirmed for e in entries)}, "
             f"duplicates {sum(max(0, e.deliveries - 1) for e in entries)}"
         )
+        arrived = collections.Counter(e.queue for e in entries if e.deliveries)
+        print("delivered", ", ".join(f"{arrived[queue]} from {queue}" for queue in self.places.queues))
         for text, count in self.errors.most_common(5):
             print(f"  {count} x {text}")
         for check, items in self.found.items():
@@ -103,6 +148,8 @@ class Book:
                 print(f"  {check}: {dict(causes)}, first {items[0]}")
         if not aborted and not (confirmed and any(e.ack_confirmed for e in entries)):
             aborted = "no SEND or no ACK was receipted, so nothing was proved"
+        if not aborted and (idle := [queue for queue in self.places.queues if not arrived[queue]]):
+            aborted = f"nothing came from {idle[0]}, so nothing was proved of it"
         holds = not aborted and not any(self.found[c] for c in CHECKS if c not in self.opt.allow)
         counts = " ".join(f"{check}={len(self.found[check])}" for check in CHECKS)
         print(

@@ -6,14 +6,19 @@ import random
 from time import monotonic as now
 
 from tests.torture.ledger.link import BROKEN, Link
+from tests.torture.ledger.places import CUMULATIVE
 
-QUEUES = {"single": "client-individual", "batch": "client", "backlog": "client-individual"}
+# How often a producer chooses each destination, without transactions and with them.
+_PLAIN_MIX = {"single": 9, "batch": 9, "backlog": 2}
+_FULL_MIX = {**_PLAIN_MIX, "inbox": 5, "rejects": 4, "news": 4}
 
 
 class Clients:
     def __init__(self, opt, book, nodes):
         self.opt, self.book, self.nodes = opt, book, nodes
         self.links, self.producing = set(), True
+        self.subscribed = set()  # the queues for which a SUBSCRIBE has been receipted
+        self._mix = _FULL_MIX if opt.transactions else _PLAIN_MIX
 
     async def client(self, name, first, writer, queue=None):
         """Run `writer` and a reader on one connection after another: home node first, then the others."""
@@ -28,23 +33,16 @@ class Clients:
                 self.links.add(link)
                 turn = first
                 if queue:
-                    link.send(
-                        "SUBSCRIBE",
-                        {
-                            "id": "0",
-                            "destination": self.book.prefix + queue,
-                            "ack": QUEUES[queue],
-                            "prefetch-count": 200,
-                            "activemq.prefetchSize": 200,
-                        },
-                    )
+                    link.send("SUBSCRIBE", self.book.places.subscription(queue), vouches=[])
                 writing = asyncio.create_task(writer(link, rng, queue or ids))
                 while True:
                     command, headers, body = await link.read()
                     if command == "MESSAGE":
                         self.book.delivered(link, queue, headers, body)
+                    elif queue:
+                        self.subscribed.add(queue)
                     for entry in link.waiting.pop(headers.get("receipt-id"), ()):
-                        setattr(entry, "ack_confirmed" if queue else "confirmed", True)
+                        setattr(entry, "ack_confirmed" if entry.queue == queue else "confirmed", True)
             except BROKEN as error:
                 if isinstance(error, ValueError):
                     self.book.errors[str(error)] += 1
@@ -65,10 +63,10 @@ class Clients:
             if self.opt.transactions and rng.random() < 0.2:
                 tx, batch = {"transaction": next(ids)}, []
                 link.send("BEGIN", tx)
-                for queue in ("single", "batch") * rng.randint(1, 3):
-                    entry, headers, body = self.book.message(next(ids), queue)
+                for to in ("single", "batch") * rng.randint(1, 3) + ("news",) * (rng.random() < 0.2):
+                    entries, headers, body = self.book.message(next(ids), to)
                     link.send("SEND", headers | tx, body)
-                    batch.append(entry)
+                    batch += entries
                 due += len(batch) * self.opt.producers / self.opt.rate
                 if rng.random() < 0.1:
                     link.send("ABORT", tx)
@@ -77,24 +75,57 @@ class Clients:
                 self.book.transactions.append(batch)
                 link.send("COMMIT", tx, vouches=batch)
             else:
-                entry, headers, body = self.book.message(next(ids), rng.choices(list(QUEUES), (9, 9, 2))[0])
-                link.send("SEND", headers, body, vouches=(batch := [entry]))
+                [to] = rng.choices(list(self._mix), self._mix.values())
+                batch, headers, body = self.book.message(next(ids), to)
+                link.send("SEND", headers, body, vouches=batch)
                 due += self.opt.producers / self.opt.rate
             for entry in batch:
                 entry.released = True
 
-    async def acknowledge(self, link, rng, queue):
+    async def consume(self, link, rng, queue):
+        settle = {"inbox": self._forward, "rejects": self._reject}.get(queue, self._acknowledge)
         while True:
             await asyncio.sleep(rng.uniform(0.01, 0.05) if self.producing else 0.002)
             if link.frozen or not link.held or link.writer.is_closing():
                 continue
-            if QUEUES[queue] != "client":
+            if queue not in CUMULATIVE:
                 rng.shuffle(link.held)
             count = max(1, int(len(link.held) * rng.uniform(0.3, 0.9))) if self.producing else len(link.held)
             ready, link.held = link.held[:count], link.held[count:]
-            for group in [ready] if QUEUES[queue] == "client" else [[item] for item in ready]:
-                entries = [entry for entry, _ in group]
-                link.send("ACK", group[-1][1], vouches=entries)
-                for entry in entries:
-                    entry.acked = True
-                    self.book.settle(entry)
+            while ready:
+                size = len(ready) if queue in CUMULATIVE else rng.randint(1, 3) if queue == "inbox" else 1
+                group, ready = ready[:size], ready[size:]
+                settle(link, rng, group)
+
+    def _acknowledge(self, link, _rng, group):
+        entries = [entry for entry, _ in group]
+        link.send("ACK", group[-1][1], vouches=entries)
+        self.book.acknowledged(entries)
+
+    def _reject(self, link, _rng, group):
+        [(entry, naming)] = group
+        link.send("NACK", naming | {"requeue": "false"}, vouches=[entry, *entry.sequels])
+        for letter in entry.sequels:
+            letter.released = True
+        self.book.acknowledged([entry])
+
+    def _forward(self, link, rng, group):
+        """Each try sends a message with an id of its own, so the book can tell which tries took effect."""
+        tx, copies = {"transaction": f"{group[0][0].id}/{len(group[0][0].sequels)}"}, []
+        link.send("BEGIN", tx)
+        for entry, naming in group:
+            [copy], headers, body = self.book.message(f"{entry.id}/{len(entry.sequels)}", "outbox")
+            entry.sequels += (copy,)
+            copies.append(copy)
+            for frame in rng.sample([("ACK", naming | tx), ("SEND", headers | tx, body)], 2):
+                link.send(*frame)
+        if rng.random() < 0.1:
+            link.send("ABORT", tx)
+            link.held += group
+            return
+        entries = [entry for entry, _ in group]
+        self.book.transactions.append(copies)
+        link.send("COMMIT", tx, vouches=entries + copies)
+        for copy in copies:
+            copy.released = True
+        self.book.acknowledged(entries)

@@ -2,14 +2,17 @@
 
 import asyncio
 import os
+import random
 import signal
 from time import monotonic as now
 
+from tests.torture.ledger import shards
 from tests.torture.ledger.link import BROKEN, Link
 from tests.torture.ledger.processes import signal_all
 from tests.torture.ledger.waiting import Abort, until
 
-OF_REDIS = ["kill-store", "kill-primary", "cut-link", "swallow-replies"]
+OF_SHARDS = {"reshard": shards.reshard, "kill-shard": shards.kill_shard}
+OF_REDIS = ["kill-store", "kill-primary", *OF_SHARDS, "cut-link", "swallow-replies"]
 FAULTS = ["drop-consumer", "kill-node", "kill-leader", "term-node", "pause-node", *OF_REDIS]
 
 
@@ -26,7 +29,7 @@ class Faults:
                 self.book.flag("crashed", f"{node.name} exit {node.top.returncode}")
                 node.start()
                 restarts += 1
-            link, queue = Link(node), f"{self.book.prefix}probe.{os.urandom(4).hex()}"
+            link, queue = Link(node), self.book.places.destination(f"probe.{os.urandom(4).hex()}")
             try:
                 await link.open(self.opt)
                 connected = connected or now()
@@ -42,7 +45,8 @@ class Faults:
         raise Abort(f"{node.name} is not serving after {self.book.fault}; see {node.log}")
 
     async def inject(self, fault, node, rng):
-        opt, shared = self.opt, fault == "kill-primary" or (fault == "kill-store" and self.store)
+        opt = self.opt
+        shared = fault in ("kill-primary", *OF_SHARDS) or (fault == "kill-store" and self.store)
 
         def exposed():
             return [
@@ -53,7 +57,8 @@ class Faults:
 
         family = (self.store if fault == "kill-store" and shared else node).family()
         await until(exposed, 2)
-        links = exposed()[: rng.randint(1, 2)] if fault == "drop-consumer" else exposed()
+        most = len(self.book.places.queues) - 1
+        links = exposed()[: rng.randint(1, most)] if fault == "drop-consumer" else exposed()
         self.book.fault, self.book.owed = (
             fault,
             {entry for link in links for entry, _ in link.held if entry.confirmed},
@@ -62,7 +67,7 @@ class Faults:
             link.frozen = fault not in OF_REDIS  # no more ACKs, so the broker owes us all of these
         held, began = len(self.book.owed), now()
         self.book.settled_at = began
-        await self.strike(fault, node, links, family)
+        await self.strike(fault, node, links, family, rng)
         resumed = now()
         for link in links:
             link.frozen = False
@@ -89,7 +94,7 @@ class Faults:
                 link.reset()
         return began
 
-    async def strike(self, fault, node, links, family):
+    async def strike(self, fault, node, links, family, rng):
         """Returns when the fault is over."""
         opt = self.opt
         if fault == "drop-consumer":
@@ -104,6 +109,10 @@ class Faults:
             await asyncio.to_thread(self.site.pair.kill_primary)
             await asyncio.sleep(opt.down)
             await asyncio.to_thread(self.site.pair.start_replica)
+        elif fault in OF_SHARDS:
+            keys = [self.book.places.key(queue) for queue in self.book.places.queues]
+            own = random.Random(rng.random())  # how often it draws depends on timing
+            await asyncio.to_thread(OF_SHARDS[fault], self.site.cluster, keys, own, opt.down)
         elif fault == "cut-link":
             await self.site.relays[node].cut(opt.down)
         elif fault == "swallow-replies":

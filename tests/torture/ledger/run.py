@@ -11,7 +11,7 @@ from tests.torture.ledger.clients import Clients
 from tests.torture.ledger.faults import Faults
 from tests.torture.ledger.processes import reap
 from tests.torture.ledger.site import Site
-from tests.torture.ledger.waiting import Abort
+from tests.torture.ledger.waiting import Abort, until
 
 
 class Ledger:
@@ -29,15 +29,21 @@ class Ledger:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
         self.tasks.append(asyncio.create_task(reap(self.site.processes)))
         await self.site.start_redis()
+        if self.site.cluster:
+            self.book.places.spread_over(self.site.cluster)
         for node in self.nodes:
             began = now()
             node.start()
             took = await self.faults.serving(node) - began
             print(f"start         {node.name}: CONNECTED at {took:.2f} s", flush=True)
+        read = [queue for queue in self.book.places.queues if queue != "backlog"]
+        for n, queue in itertools.product(range(max(2, len(self.nodes))), read):
+            self.spawn(f"{queue}{n}", n, self.clients.consume, queue)
+        # A durable subscription is owed only what is sent after it is made.
+        if not await until(lambda: self.clients.subscribed.issuperset(read), opt.patience):
+            raise Abort("a SUBSCRIBE was never receipted")
         for n in range(opt.producers):
             self.spawn(f"p{n}", n, self.clients.produce)
-        for n, queue in itertools.product(range(max(2, len(self.nodes))), ("single", "batch")):
-            self.spawn(f"{queue}{n}", n, self.clients.acknowledge, queue)
         end, last = now() + opt.seconds, -opt.within
         for count, fault in enumerate(itertools.cycle(opt.faults)):
             await asyncio.sleep(rng.uniform(1, 2.5))
@@ -51,7 +57,7 @@ class Ledger:
         """`last` is when the last fault began."""
         opt = self.opt
         self.clients.producing = False
-        self.spawn("backlog", 0, self.clients.acknowledge, "backlog")
+        self.spawn("backlog", 0, self.clients.consume, "backlog")
         self.book.news_at = began = now()
         while now() < began + opt.patience:  # outlast the last fault's reclaim, then wait for quiet
             await asyncio.sleep(0.5)

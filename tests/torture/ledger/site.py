@@ -3,6 +3,7 @@
 import asyncio
 from pathlib import Path
 
+from tests.support.cluster import Cluster
 from tests.support.sentinels import WatchedPair
 from tests.torture.ledger.processes import Process, listening
 from tests.torture.ledger.relay import Relay
@@ -15,13 +16,16 @@ class Site:
         self.nodes = [Process(f"node{i}", *node, opt.logs) for i, node in enumerate(opt.node)]
         self.store = opt.store and Process("store", *opt.store, opt.logs)
         self.processes = list(filter(None, [*self.nodes, self.store]))
-        self.pair, self.relays = None, {}
+        self.pair, self.cluster, self.relays = None, None, {}
 
     async def start_redis(self):
         """Also puts its URL in place of {redis} in the nodes' commands."""
         opt = self.opt
         if opt.sentinel:
             self.pair = await asyncio.to_thread(WatchedPair(Path(opt.logs)).__enter__)
+        if opt.cluster:
+            cluster = Cluster(Path(opt.logs), replicas=int("kill-shard" in opt.faults))
+            self.cluster = await asyncio.to_thread(cluster.__enter__)
         if self.store:
             self.store.start()
             if not await until(lambda: listening(opt.host, self.store.port), opt.patience):
@@ -31,7 +35,7 @@ class Site:
                 node.argv[node.argv.index("{redis}")] = await self._url_for(node)
 
     async def _url_for(self, node):
-        if self.pair:
-            return self.pair.url
+        if servers := self.pair or self.cluster:
+            return servers.url
         self.relays[node] = Relay(self.opt.host, self.store.port)
         return await self.relays[node].start()
