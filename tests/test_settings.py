@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from broker.config import Settings, load_settings
+from broker.config import Policies, Settings, load_settings
+from broker.model.destination import Destination, Kind
 from broker.model.errors import StartupError
 
 
@@ -159,6 +160,8 @@ def test_listening_widely_needs_consent(load, refusal):
         "redis = redis://:hunter2@127.0.0.1",
         'redis = "redis://:hunter2@127.0.0.1"\nhost = "0.0.0.0"',
         '[redis]\npassword = "hunter2"',
+        'archive = "mysql://hoofbeat:hunter2@127.0.0.1/history"',
+        'host = "redis://:hunter2@127.0.0.1"',
     ],
 )
 def test_errors_do_not_echo_a_password(refusal, toml):
@@ -180,3 +183,37 @@ def test_an_unreadable_file_is_explained(refusal, tmp_path):
     assert "UTF-8" in refusal("port = 1".encode("utf-16"))
     with pytest.raises(StartupError, match=r"cannot read .*absent\.toml: No such file"):
         load_settings(tmp_path / "absent.toml", {}, {})
+
+
+@pytest.mark.parametrize(
+    ("toml", "advice"),
+    [
+        ('[[queues]]\nmatch = "a"\nprefetch = 5', "it belongs above the first table"),
+        ("max_length = 5", "it belongs in [[queues]]"),
+        ('[[queues]]\nmatch = "a"\nkeep = "1d"', "it belongs in [archive]"),
+        ('[queues]\nmatch = "a"', "write it in the file as [[queues]]"),
+        ('[users]\nname = "a"', "write it in the file as [[users]]"),
+        ('[[archive]]\nmatch = "a"', "write it in the file as [archive]"),
+        ('port = 1\nhost =\xa0"::1"', "(at line 2, column 7), where there is a no-break space"),
+        ("host = \u201c::1\u201d", "left double quotation mark"),
+    ],
+)
+def test_a_file_of_the_wrong_shape_is_explained(refusal, toml, advice):
+    assert advice in refusal(toml)
+
+
+@pytest.mark.parametrize(("text", "hosts"), [("", ()), (" ", ()), ("a, b,", ("a", "b"))])
+def test_a_list_in_a_variable_has_no_blank_entries(load, text, hosts):
+    assert load(HOOFBEAT_HTTP_HOSTS=text).http_hosts == hosts
+
+
+@pytest.mark.parametrize("kind", [Kind.QUEUE, Kind.TOPIC])
+def test_a_policy_may_spell_names_as_activemq_does(load, kind):
+    settings = load(f'[[queues]]\nmatch = "{kind}://a.>"\ndead_letter_queue = "queue://dead"')
+    policy = Policies(settings.queues).of(Destination(kind, "a.b"))
+    assert policy.retry.dead_letters == Destination(Kind.QUEUE, "dead")
+
+
+@pytest.mark.parametrize("lines", ['match = "stream://a"', 'match = "a"\ndead_letter_queue = "topic://a"'])
+def test_another_scheme_is_not_taken_for_a_queues_name(refusal, lines):
+    assert "such as" in refusal(f"[[queues]]\n{lines}")

@@ -16,10 +16,14 @@ from broker.model.units import Count, Duration, Size, Whole
 
 SHARED_DEAD_LETTERS = "ActiveMQ.DLQ"
 _OWN_NAME = "<name>"
+_QUEUE_NAME = re.compile(r"(?!/|\w+://)[^,*>{}\x00-\x1f]+")
+_NOT_FOR_RAW = frozenset({"message_ttl", "priority", "max_deliveries"})
 _NOT_FOR_STREAMS = frozenset({"max_bytes", "overflow", "expire_after", "format", "priority"})
 
 
 class PolicyTable(Table):
+    """As the file has it. `Policies._resolve` turns the tables that match into a `Policy`."""
+
     match: str
 
     redelivery_delay: Duration = 1
@@ -52,8 +56,8 @@ class PolicyTable(Table):
     @field_validator("dead_letter_queue")
     @classmethod
     def _check_dead_letter_queue(cls, name: str) -> str:
-        name = name.removeprefix("/queue/")
-        if not re.fullmatch(r"[^/,*>{}\x00-\x1f][^,*>{}\x00-\x1f]*", name.replace(_OWN_NAME, "x", 1)):
+        name = name.removeprefix("/queue/").removeprefix("queue://")
+        if not _QUEUE_NAME.fullmatch(name.replace(_OWN_NAME, "x", 1)):
             raise ValueError(f'name one queue, such as "{SHARED_DEAD_LETTERS}" or "DLQ.{_OWN_NAME}"')
         return name
 
@@ -62,20 +66,18 @@ class PolicyTable(Table):
         given = self.model_fields_set
         if self.match.startswith("/stream/") and (useless := sorted(given & _NOT_FOR_STREAMS)):
             raise ValueError(f"{useless[0]} does not apply to streams, which keep max_length and message_ttl")
-        if self.format == "raw" and (
-            useless := sorted(given & {"message_ttl", "priority", "max_deliveries"})
-        ):
+        if self.format == "raw" and (useless := sorted(given & _NOT_FOR_RAW)):
             raise ValueError(f'{useless[0]} needs an envelope, so it does not go with format = "raw"')
         return self
 
-    def applies_to(self, destination: Destination) -> bool:
-        return GlobPattern.parse(self.match).matches(destination)
+    @property
+    def pattern(self) -> GlobPattern:
+        return GlobPattern.parse(self.match)
 
     @property
     def precision(self) -> tuple[int, bool]:
-        return len(
-            re.sub(r"\.?[*>]", "", GlobPattern.parse(self.match).destination.name)
-        ), THE_REST not in self.match
+        literal_text = re.sub(r"\.?[*>]", "", self.pattern.destination.name)
+        return len(literal_text), THE_REST not in self.match
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +118,7 @@ class Policies:
     def replace(self, tables: tuple[PolicyTable, ...]) -> None:
         # Later tables override earlier ones: the most precise, and among equals the first in the file.
         self._tables = sorted(tables, key=lambda table: table.precision, reverse=True)[::-1]
+        self._patterns = [table.pattern for table in self._tables]
         names = {SHARED_DEAD_LETTERS, *(table.dead_letter_queue for table in tables)}
         self._dead_letter_names = re.compile("|".join(re.escape(n).replace(_OWN_NAME, ".+") for n in names))
         self._merged.cache_clear()
@@ -139,7 +142,7 @@ class Policies:
         subject = self._topics.get(destination, destination)
         if destination.kind is Kind.GROUP:
             subject = stream_and_group(destination)[0]
-        table = self._merged(tuple(n for n, each in enumerate(self._tables) if each.applies_to(subject)))
+        table = self._merged(tuple(n for n, each in enumerate(self._patterns) if each.matches(subject)))
         has_cap = (table.max_length or table.max_bytes) and subject.kind is not Kind.STREAM
         decides_overflow = has_cap or "overflow" in table.model_fields_set
         dead_letters: Destination | None = None

@@ -6,8 +6,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from broker.model.pattern import THE_REST, GlobPattern
 
-AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-CommaSeparated = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+
+def _split(value: object) -> object:
+    return [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
 
 
 def _check_patterns(texts: tuple[str, ...]) -> tuple[str, ...]:
@@ -19,6 +20,8 @@ def _check_patterns(texts: tuple[str, ...]) -> tuple[str, ...]:
     return patterns
 
 
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+CommaSeparated = BeforeValidator(_split)
 Patterns = Annotated[tuple[str, ...], CommaSeparated, AfterValidator(_check_patterns)]
 
 

@@ -50,10 +50,10 @@ class GlobPattern(Pattern):
     @staticmethod
     def parse(text: str) -> "GlobPattern":
         """Raises ValueError. A bare name is a queue's."""
-        match = re.fullmatch(r"(?:/(queue|topic|stream)/|(?!/))([^,]+)", text)
+        match = re.fullmatch(r"(?:/(queue|topic|stream)/|(queue|topic)://|(?!/|\w+://))([^,]+)", text)
         if not match:
             raise ValueError(f'{text!r} is not one pattern such as "/queue/orders.>" or "/topic/prices.*"')
-        kind, name = match[1], match[2]
+        kind, name = match[1] or match[2], match[3]
         if kind == Kind.STREAM:
             return GlobPattern(Destination(Kind.STREAM, name))
         return GlobPattern(topic_named(name) if kind == Kind.TOPIC else queue_named(name))
