@@ -54,12 +54,16 @@ class Accounts:
         self._hashing = asyncio.Lock()
         self._proven: OrderedDict[tuple[bytes, str], None] = OrderedDict()  # with the address, or with ""
         self._failures: OrderedDict[tuple[str, str], _Failures] = OrderedDict()  # by address and name
-        self._checks: dict[tuple[bytes, str], asyncio.Task[bool]] = {}
+        self._checks: dict[tuple[bytes, str], asyncio.Task[None]] = {}
         self._queues: weakref.WeakValueDictionary[str, _Queue] = weakref.WeakValueDictionary()
         self.replace(users)
 
     def replace(self, users: tuple[UserTable, ...]) -> None:
         self._users = {user.name: Permissions(user) for user in users}
+
+    @property
+    def has_users(self) -> bool:
+        return bool(self._users)
 
     def name_among(self, readings: tuple[str, ...]) -> str:
         """The first that is a user's, or else the first."""
@@ -93,7 +97,7 @@ class Accounts:
             return permissions
         raise BadLogin(_WRONG)
 
-    def _end_check(self, attempt: tuple[bytes, str], task: asyncio.Task[bool]) -> None:
+    def _end_check(self, attempt: tuple[bytes, str], task: asyncio.Task[None]) -> None:
         del self._checks[attempt]
         if not task.cancelled():
             task.exception()  # everyone who was waiting may have gone
@@ -106,12 +110,10 @@ class Accounts:
     def _digest(self, name: str, passwords: tuple[str, ...]) -> bytes:
         return hmac.digest(self._key, repr((name, self._stored_hash(name), passwords)).encode(), "sha256")
 
-    async def _check(self, name: str, passwords: tuple[str, ...], address: str) -> bool:
-        digest, stored_hash, is_user = (
-            self._digest(name, passwords),
-            self._stored_hash(name),
-            name in self._users,
-        )
+    async def _check(self, name: str, passwords: tuple[str, ...], address: str) -> None:
+        """Right credentials are remembered as proven."""
+        digest, stored_hash = self._digest(name, passwords), self._stored_hash(name)
+        is_user = name in self._users
         queue = self._queues.setdefault(address, _Queue())
         if queue.length >= _MOST_WAITING + len(self._users):
             raise BadLogin(_TOO_MANY)
@@ -126,7 +128,6 @@ class Accounts:
             failures.count = max(0, failures.count - 1)
             for proof in ((digest, ""), (digest, address)):
                 _remember(self._proven, proof, None)
-        return right
 
     async def _verify(self, digest: bytes, stored_hash: str, passwords: tuple[str, ...]) -> bool:
         async with self._hashing:

@@ -45,8 +45,9 @@ class Census:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._started = now_ms()
-        answerers = (self._node, self._connections, self._close, self._topics)
-        hub.store.peers.answerers.update({answerer.__name__[1:]: answerer for answerer in answerers})
+        hub.store.peers.answerers.update(
+            node=self._node, connections=self._connections, close=self._close, topics=self._topics
+        )
 
     async def nodes(self) -> list[NodeView]:
         answers = {each["id"]: NodeView(**each) for each in await self._hub.store.peers.ask_all("node")}

@@ -11,8 +11,9 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from broker.admin.listings import Listings, queue_named
-from broker.admin.records import Record, group_flag
+from broker.admin.listings import Listings
+from broker.admin.names import literal_queue, new_queue
+from broker.admin.records import ExportedMessage, group_flags
 from broker.delivery.broadcast import objection
 from broker.delivery.scheduler import JOB_ID_HEADER, JOBS
 from broker.delivery.selector import parse_selector
@@ -66,16 +67,8 @@ class Changes:
 
     async def create(self, name: str) -> None:
         """A created queue stays, however long it is empty and unused."""
-        await self._store.commits.call("mark", queue=self._new_queue(name), field="kept", on=True)
-
-    def _new_queue(self, name: str) -> Destination:
-        """One that STOMP clients will be able to name."""
-        queue = queue_named(name)
-        if len(queue.name) > self._hub.settings.max_name_length:
-            raise ClientError("the queue's name is over max_name_length")
-        if "," in queue.name or queue.name != queue.name.rstrip():
-            raise ClientError("a queue's name cannot hold a comma or end with a space")
-        return queue
+        queue = new_queue(name, self._hub.settings)
+        await self._store.commits.call("mark", queue=queue, field="kept", on=True)
 
     async def set_paused(self, name: str, paused: bool) -> None:
         """A paused queue takes messages and hands none out."""
@@ -84,9 +77,8 @@ class Changes:
 
     async def purge(self, name: str) -> Progress:
         """Drop what is ready or delayed."""
-        async for total in _running_total(
-            self._store.editor.purge((await self._listings.existing(name)).queue)
-        ):
+        queue = (await self._listings.existing(name)).queue
+        async for total in _running_total(self._store.editor.purge(queue)):
             yield total
 
     async def delete(self, name: str) -> None:
@@ -112,9 +104,9 @@ class Changes:
 
     def move(self, name: str, to: str, *, message_id: str = "", selector: str = "") -> Progress:
         """Move ready messages to the back of another queue."""
-        if queue_named(name) == queue_named(to):
+        if literal_queue(name) == literal_queue(to):
             raise ClientError("a queue's messages cannot be moved to itself")
-        move = Move(self._new_queue(to))
+        move = Move(new_queue(to, self._hub.settings))
         return self._relocate(name, [State.READY], message_id, selector, lambda stored: move)
 
     def retry(self, name: str, *, message_id: str = "", selector: str = "") -> Progress:
@@ -135,7 +127,7 @@ class Changes:
         if origin.kind is Kind.DURABLE:
             headers["destination"] = shown
         return Move(
-            origin, envelope.pack(replace(message, headers=headers, flags=group_flag(headers)), stored.id)
+            origin, envelope.pack(replace(message, headers=headers, flags=group_flags(headers)), stored.id)
         )
 
     async def _relocate(
@@ -160,7 +152,7 @@ class Changes:
 
     async def import_lines(self, name: str, lines: Iterable[bytes], first_number: int = 1) -> Progress:
         """Store an export, up to any line that is wrong. Messages keep their ids."""
-        queue, total, size = self._new_queue(name), 0, 0
+        queue, total, size = new_queue(name, self._hub.settings), 0, 0
         waiting: list[_Imported] = []
         for number, line in enumerate(lines, first_number):
             try:
@@ -178,16 +170,16 @@ class Changes:
         yield total + await self._store_all(queue, waiting)
 
     def _imported(self, queue: Destination, line: bytes) -> _Imported:
-        settings, record = self._hub.settings, Record.parse(line)
-        message = record.message()
+        settings, exported = self._hub.settings, ExportedMessage.parse(line)
+        message = exported.message()
         if len(message.body) > settings.max_body_size:
             raise ClientError("its body is over max_body_size")
         if len(encode_headers(message.headers)) > 2 * settings.max_header_size:  # the broker adds its own
             raise ClientError("its headers are over max_header_size")
         if misfit := objection(self._hub.policies.of(queue), message):
             raise ClientError(misfit)
-        item = envelope.pack(message, record.kept_id or next(self._store.message_ids))
-        return _Imported(item, message.expires, record.due)
+        item = envelope.pack(message, exported.kept_id or next(self._store.message_ids))
+        return _Imported(item, message.expires, exported.due)
 
     async def _store_all(self, queue: Destination, messages: list[_Imported]) -> int:
         """All or nothing."""

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from broker.admin.changes import Progress
-from broker.admin.history_times import moment
 from broker.admin.listings import Listings
+from broker.admin.names import destinations
 from broker.admin.views import Page
 from broker.archive.records import Position, Query, Record
 from broker.delivery.publisher import Sender
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, NotFound, quoted
 from broker.model.message import USER_HEADER, Message
-from broker.stomp.addresses import Addresses
+from broker.model.times import past_time
 
 if TYPE_CHECKING:
     from broker.archive.service import Archive
@@ -49,11 +49,9 @@ class ArchivedView:
     @staticmethod
     def of(record: Record) -> "ArchivedView":
         truncated = len(record.body) < record.size
-        try:  # the cut may split a character
-            body, encoding = (
-                codecs.getincrementaldecoder("utf-8")().decode(record.body, not truncated),
-                "text",
-            )
+        decoder = codecs.getincrementaldecoder("utf-8")()  # the cut may split a character
+        try:
+            body, encoding = decoder.decode(record.body, final=not truncated), "text"
         except UnicodeDecodeError:
             body, encoding = base64.b64encode(record.body).decode(), "base64"
         fixed = {"message-id": record.id, "expires": str(record.expires), "priority": str(record.priority)}
@@ -126,13 +124,13 @@ class History:
         destination = self._destination(search.destination)
         self._permissions.check_read(destination)
         now = await self._hub.store.commits.call("clock")  # Redis's, which also dates the messages
-        since, until = moment(search.since, now), moment(search.until, now) if search.until else now
+        since, until = past_time(search.since, now), past_time(search.until, now) if search.until else now
         if since > until:
             raise ClientError("since is later than until")
         return Query(destination, since, until, search.id, search.correlation_id)
 
     def _destination(self, text: str) -> Destination:
-        match Addresses(self._hub.settings, lambda: "").read(text):
+        match destinations(text, self._hub.settings):
             case [Destination(Kind.QUEUE | Kind.TOPIC | Kind.STREAM) as destination]:
                 return destination
         raise ClientError(f"{quoted(text)} is not one queue, topic or stream")

@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 import math
-import re
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import unquote
 
 from broker.access import Permissions
 from broker.admin.census import Census
+from broker.admin.names import literal_queue
 from broker.admin.views import (
     TOTALS,
     ConnectionView,
@@ -26,29 +26,30 @@ from broker.admin.views import (
     TopicView,
 )
 from broker.delivery.hub import Hub
+from broker.delivery.routes import Route
 from broker.delivery.scheduler import JOBS
 from broker.delivery.selector import parse_selector
 from broker.model.destination import Destination, Kind, group_of
-from broker.model.errors import ClientError, NotFound, quoted
+from broker.model.errors import NotFound, quoted
 from broker.model.glob import Glob
 from broker.store.catalogue import Figures, State
 
 T = TypeVar("T", QueueView, StreamView, TopicView)
 
 _DESCRIBED_AT_ONCE = 250
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def queue_named(name: str) -> Destination:
-    """Operations take a queue's name with or without `/queue/`."""
-    name = name.removeprefix("/queue/")
-    if not name or _CONTROL_CHARACTER.search(name):
-        raise ClientError(f"{quoted(name)} cannot be a queue's name")
-    return Destination(Kind.QUEUE, name)
 
 
 def _page(items: list[T], limit: int) -> Page[T]:
     return Page(items[:limit], items[limit - 1].name if len(items) > limit else None)
+
+
+def _durable_view(figures: Figures, routes: Sequence[Route]) -> DurableView:
+    spelling, *parts = map(unquote, figures.queue.name.split("/"))
+    client_id, name = parts if spelling == "client" else ("", parts[0])
+    topics = [str(route.pattern) for route in routes]
+    return DurableView(
+        figures.queue.name, client_id, name, topics, routes[0].selector_text, QueueView.of(figures)
+    )
 
 
 @dataclass(slots=True)
@@ -78,7 +79,7 @@ class Listings:
         return self._view(await self.existing(name))
 
     async def existing(self, name: str) -> Figures:
-        queue = queue_named(name)
+        queue = literal_queue(name)
         self.permissions.check_read(queue)
         (figures,) = await self.hub.store.catalogue.figures([queue])
         if not figures.exists:
@@ -214,32 +215,17 @@ class Listings:
         queues, views = list(routes)[:limit], []
         for start in range(0, len(queues), _DESCRIBED_AT_ONCE):
             for figures in await self.hub.store.catalogue.figures(queues[start : start + _DESCRIBED_AT_ONCE]):
-                spelling, *parts = map(unquote, figures.queue.name.split("/"))
-                client_id, name = parts if spelling == "client" else ("", parts[0])
-                own = routes[figures.queue]
-                topics = [str(route.pattern) for route in own]
-                views.append(
-                    DurableView(
-                        figures.queue.name,
-                        client_id,
-                        name,
-                        topics,
-                        own[0].selector_text,
-                        QueueView.of(figures),
-                    )
-                )
+                views.append(_durable_view(figures, routes[figures.queue]))
         return Page(views, queues[-1].name if len(routes) > limit else None)
 
     # Connections and nodes
 
     async def connections(
-        self, after: str = "", limit: int = 500, queue: str | None = None
+        self, after: str = "", limit: int = 500, of: Destination | None = None
     ) -> Page[ConnectionView]:
-        """An admin sees everyone's, and others their own. `queue` keeps only its consumers."""
+        """An admin sees everyone's, and others their own. `of` keeps only its consumers."""
         user = None if self.permissions.admin else self.permissions.name
-        found = await self.census.connections(
-            after, limit + 1, user, queue_named(queue).path if queue else None
-        )
+        found = await self.census.connections(after, limit + 1, user, of.path if of else None)
         return Page(found[:limit], found[limit - 1].id if len(found) > limit else None)
 
     async def nodes(self) -> list[NodeView]:

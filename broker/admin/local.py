@@ -7,16 +7,22 @@ from collections.abc import Mapping
 from typing import Self
 
 from broker.access import Permissions
+from broker.admin.names import destinations
 from broker.delivery.hub import Hub
 from broker.model.errors import ClientError, Conflict
-from broker.stomp.addresses import Addresses
 from broker.stomp.sessions import Sessions
 from frames import Frame, FrameError, Limits, Parser, Version, encode
 
 _ANY_FRAME = Limits(2**31, 2**31, 2**31)
 _SHORTEST_WAIT = 0.05  # seconds, since a claim with a selector takes several trips to Redis
-_ONE_AT_A_TIME = {"id": "http", "ack": "client-individual", "prefetch-count": "1"}
-_WOULD_TAKE_MORE = ("activemq.prefetchSize", "browser")
+_SUBSCRIPTION = "http"
+# They overrule the caller's headers, which could otherwise take more.
+_ONE_AT_A_TIME = {
+    "id": _SUBSCRIPTION,
+    "ack": "client-individual",
+    "activemq.prefetchSize": "1",
+    "browser": "false",
+}
 
 
 class LocalConnection:
@@ -25,14 +31,11 @@ class LocalConnection:
     A frame that is wrong raises ClientError, and one that Redis turns down raises Conflict.
     """
 
-    def __init__(
-        self, hub: Hub, sessions: Sessions, permissions: Permissions, peer: str, client_id: str = ""
-    ) -> None:
+    def __init__(self, hub: Hub, sessions: Sessions, permissions: Permissions, peer: str) -> None:
         self.peer = peer
         self.permissions = permissions
         self._hub = hub
         self._sessions = sessions
-        self._addresses = Addresses(hub.settings, lambda: "")
         self._parser = Parser(_ANY_FRAME)
         self._parser.version = Version.V1_2
         self._messages: deque[Frame] = deque()
@@ -42,7 +45,7 @@ class LocalConnection:
         self._news = asyncio.Event()
         self._session = sessions.open(self)
         self._session.vouched_for = permissions
-        self._write(Frame("CONNECT", {"accept-version": "1.2", "client-id": client_id}))
+        self._write(Frame("CONNECT", {"accept-version": "1.2"}))
 
     def __enter__(self) -> Self:
         return self
@@ -64,7 +67,7 @@ class LocalConnection:
     async def publish(self, destination: str, body: bytes, headers: Mapping[str, str]) -> Frame:
         """Returns the RECEIPT, so the message is stored."""
         if "broadcast" not in headers:  # which passes over the queues that are forbidden
-            for each in self._addresses.read(destination):
+            for each in destinations(destination, self._hub.settings):
                 self.permissions.check_write(each)
         return await self.call("SEND", {**headers, "destination": destination}, body)
 
@@ -73,16 +76,14 @@ class LocalConnection:
         await self.subscribe(destination, headers)
         message = await self.next_message(max(wait, _SHORTEST_WAIT))
         # Otherwise the ACK would fetch another, only for it to be returned as redelivered.
-        await self.call("UNSUBSCRIBE", {"id": _ONE_AT_A_TIME["id"], "drain": "true"})
+        await self.call("UNSUBSCRIBE", {"id": _SUBSCRIPTION, "drain": "true"})
         return message or await self.next_message(0)
 
     async def subscribe(self, destination: str, headers: Mapping[str, str]) -> None:
         """Messages come one at a time, each after the last is settled."""
-        for each in self._addresses.read(destination):
+        for each in destinations(destination, self._hub.settings):
             self.permissions.check_read(each)
-        own = {name: value for name, value in headers.items() if name not in _WOULD_TAKE_MORE}
-        own |= {**_ONE_AT_A_TIME, "activemq.prefetchSize": "1", "destination": destination}
-        await self.call("SUBSCRIBE", own)
+        await self.call("SUBSCRIBE", {**headers, **_ONE_AT_A_TIME, "destination": destination})
 
     async def next_message(self, wait: float) -> Frame | None:
         with contextlib.suppress(TimeoutError):

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from broker.model.errors import ClientError, quoted
-from broker.model.message import GROUP_HEADER, HIGHEST_PRIORITY, LATEST_TIME, Flag, Message
+from broker.model.message import DEFAULT_PRIORITY, GROUP_HEADER, HIGHEST_PRIORITY, LATEST_TIME, Flag, Message
 
 _NOT_STORED_AS_LINES = ("message-id", "expires", "priority", "redelivered", "delivery-count")
 _NOT_THE_SENDERS = ("destination", "subscription", "ack", "receipt")
@@ -26,11 +26,14 @@ def read_body(text: str, encoding: str) -> bytes:
         raise ClientError("the body is not Base64") from None
 
 
-def group_flag(headers: dict[str, str]) -> int:
-    return Flag.GROUPED if headers.get(GROUP_HEADER) else 0
+def group_flags(headers: dict[str, str]) -> int:
+    """Those that a SEND with these headers would have been stored with."""
+    if not headers.get(GROUP_HEADER):
+        return 0
+    return Flag.GROUPED | (Flag.CLOSES_GROUP if headers.get("JMSXGroupSeq", "").startswith("-") else 0)
 
 
-class Record(BaseModel):
+class ExportedMessage(BaseModel):
     """A line of an export. Only `body` is needed."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
@@ -43,9 +46,9 @@ class Record(BaseModel):
     truncated: bool = False
 
     @staticmethod
-    def parse(line: bytes) -> "Record":
+    def parse(line: bytes) -> "ExportedMessage":
         try:
-            return Record.model_validate_json(line)
+            return ExportedMessage.model_validate_json(line)
         except ValidationError as invalid:
             raise ClientError(first_problem(invalid)) from None
 
@@ -62,8 +65,8 @@ class Record(BaseModel):
         headers = {name: text for name, text in self.headers.items() if name not in left_out}
         if "content-length" in headers or b"\0" in body:
             headers["content-length"] = str(len(body))
-        priority = self._number("priority", 4, HIGHEST_PRIORITY)
-        return Message(headers, body, priority, self._number("expires", 0, LATEST_TIME), group_flag(headers))
+        priority = self._number("priority", DEFAULT_PRIORITY, HIGHEST_PRIORITY)
+        return Message(headers, body, priority, self._number("expires", 0, LATEST_TIME), group_flags(headers))
 
     def _number(self, header: str, default: int, most: int) -> int:
         try:

@@ -3,16 +3,17 @@
 import base64
 import contextlib
 import functools
-import ipaddress
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
 import click
 
 from broker.cli.display import harmless
+from broker.cli.options import LOGIN_OPTIONS, from_environment
+from broker.model.hosts import is_loopback
 
 _TIMEOUT = 60  # seconds of silence
 _SEARCH_TIMEOUT = 3600  # a selector may read a long queue and find nothing to report
@@ -34,15 +35,8 @@ def with_api(command: Callable[..., None]) -> Callable[..., None]:
     def run(url: str, login: str | None, passcode: str | None, **arguments: Any) -> None:
         command(Api(url, login, passcode), **arguments)
 
-    options: dict[str, dict[str, Any]] = {
-        "url": {"default": "http://127.0.0.1:8161", "help": "The broker's HTTP address."},
-        "login": {"help": "A user name."},
-        "passcode": {"help": "That user's password."},
-    }
-    for name, details in reversed(options.items()):
-        variable = f"HOOFBEAT_{name.upper()}"
-        click.option(f"--{name}", envvar=variable, show_envvar=True, show_default=True, **details)(run)
-    return run
+    url = {"default": "http://127.0.0.1:8161", "help": "The broker's HTTP address."}
+    return from_environment(run, url=url, **LOGIN_OPTIONS)
 
 
 def segment(name: str) -> str:
@@ -60,7 +54,7 @@ class Api:
         except ValueError:
             raise click.BadParameter("write it as http://HOST:PORT", param_hint="--url") from None
         self._base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-        self._is_loopback = _is_loopback(parts.hostname)
+        self._is_local = is_loopback(parts.hostname) or parts.hostname in ("0.0.0.0", "::")
         self._login = login or unquote(parts.username or "")
         self._passcode = passcode or unquote(parts.password or "")
 
@@ -98,6 +92,11 @@ class Api:
                     return
             raise ConnectionError("the answer was cut short")
 
+    def progress_with(self, path: str, fields: Mapping[str, str | None]) -> Iterator[int]:
+        """The same, with a JSON body of the fields that were given."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        return self.progress(path, json.dumps(given).encode())
+
     @contextlib.contextmanager
     def _open(
         self, method: str, path: str, query: dict[str, object], body: bytes | None = None
@@ -115,7 +114,7 @@ class Api:
         opener = request.OpenerDirector()  # one that follows no redirects, which would pass the password on
         for handler in (request.HTTPHandler(), request.HTTPSHandler(), request.UnknownHandler()):
             opener.add_handler(handler)
-        if not self._is_loopback:
+        if not self._is_local:
             opener.add_handler(request.ProxyHandler())
         timeout = _SEARCH_TIMEOUT if body or "selector" in given else _TIMEOUT
         response = None
@@ -142,11 +141,3 @@ class Api:
             return click.ClickException(
                 f"{self._base} answered {response.status} {harmless(response.reason)}"
             )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return address.is_loopback or address.is_unspecified

@@ -3,7 +3,8 @@
 import click
 
 from broker.cli.api import Api, segment, with_api
-from broker.cli.display import confirm, json_option, messages, report, yes_option
+from broker.cli.display import confirm, count_of_messages, report
+from broker.cli.options import json_option, yes_option
 
 
 @click.command()
@@ -32,7 +33,7 @@ def resume(api: Api, queue: str) -> None:
 
 def _contents(api: Api, queue: str) -> str:
     figures = api.call("GET", f"queues/{segment(queue)}")
-    return messages(figures["ready"] + figures["delayed"])
+    return count_of_messages(figures["ready"] + figures["delayed"])
 
 
 @click.command()

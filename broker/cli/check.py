@@ -6,11 +6,12 @@ from pathlib import Path
 import click
 
 from broker.cli.display import harmless
+from broker.cli.options import config_option
 from broker.model.errors import StartupError
 
 
 @click.command()
-@click.option("--config", type=click.Path(path_type=Path), envvar="HOOFBEAT_CONFIG", help="A TOML file.")
+@config_option
 @click.option("--redis", metavar="URL", help="Review this Redis, whatever the settings name.")
 @click.option("--data-dir", metavar="DIR", help="Folder of the private Redis.")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")

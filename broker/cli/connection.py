@@ -1,4 +1,4 @@
-"""What `send` and `receive` share: their options, and a stomp.py connection that fails in one line."""
+"""The stomp.py connection of `send` and `receive`."""
 
 import logging
 import math
@@ -6,65 +6,17 @@ import os
 import queue
 import socket
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 import click
 
-from broker.model.errors import quoted
 from frames import Frame
-
-_Command = TypeVar("_Command", bound=Callable[..., None])
 
 _CONNECT_TIMEOUT = 10  # seconds
 _SIGNAL_CHECK = 0.1  # seconds
 _READ_SIZE = 2**20  # stomp.py copies an unfinished frame at each read, so small reads are slow
-# Headers that the commands set themselves.
-_OWN_HEADERS = ("destination", "receipt", "content-length")
-
-
-def check_text(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
-    """Refuse what stomp.py would mangle: bytes that are not UTF-8, and line ends where it cannot escape."""
-    if text and any(character in "\r\n" or "\ud800" <= character <= "\udfff" for character in text):
-        raise click.BadParameter("it must be one line of UTF-8")
-    return text
-
-
-def connection_options(command: _Command) -> _Command:
-    """Add the options that `Connection` takes."""
-    options: dict[str, dict[str, Any]] = {
-        "host": {"default": "127.0.0.1", "help": "The broker's address."},
-        "port": {"default": 61613, "type": click.IntRange(1, 65535), "help": "The broker's STOMP port."},
-        "login": {"callback": check_text, "help": "A user name."},
-        "passcode": {"callback": check_text, "help": "That user's password."},
-    }
-    for name, details in reversed(options.items()):
-        variable = f"HOOFBEAT_{name.upper()}"
-        option = click.option(f"--{name}", envvar=variable, show_envvar=True, show_default=True, **details)
-        command = option(command)
-    return command
-
-
-def header_option(frame: str, reserved: Collection[str] = ()) -> Callable[[_Command], _Command]:
-    """Add a repeatable -H, which arrives as the dictionary `headers`."""
-
-    def parse(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
-        headers: dict[str, str] = {}
-        for text in texts:
-            check_text(context, parameter, text)
-            name, colon, value = text.partition(":")
-            if not (name and colon):
-                raise click.BadParameter(f"write NAME:VALUE, not {quoted(text)}")
-            if name in _OWN_HEADERS or name in reserved:
-                raise click.BadParameter(f"the command sets {name} itself")
-            headers[name] = value.lstrip(" ")
-        return headers
-
-    text = f"A header for the {frame} frame. Repeatable."
-    return click.option(
-        "-H", "--header", "headers", multiple=True, metavar="NAME:VALUE", callback=parse, help=text
-    )
 
 
 class Connection:

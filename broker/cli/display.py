@@ -12,9 +12,7 @@ import click
 
 Columns = Mapping[str, Callable[[Any], object]]  # by heading
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-
+PREVIEW = 60  # bytes of a body in a table
 _REDRAW = 0.1  # seconds
 
 
@@ -25,8 +23,14 @@ def harmless(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def messages(count: int) -> str:
+def count_of_messages(count: int) -> str:
     return f"{count:,} message{'' if count == 1 else 's'}"
+
+
+def preview(message: Any) -> str:
+    if message["encoding"] == "base64":
+        return "(binary)"
+    return f"{message['body']}{'...' if message['truncated'] else ''}"
 
 
 def moment(ms: int | None) -> str | None:
@@ -91,12 +95,14 @@ def follow(counts: Iterable[int], done: str) -> int:
         for count in counts:
             if live and time.monotonic() > drawn + _REDRAW:
                 drawn = time.monotonic()
-                click.echo(f"\r{done} {messages(count)}...", nl=False, err=True)
+                click.echo(f"\r{done} {count_of_messages(count)}...", nl=False, err=True)
     except click.ClickException as error:
-        so_far = f" ({done} {messages(count)} by then)" if count else ""
+        so_far = f" ({done} {count_of_messages(count)} by then)" if count else ""
         raise click.ClickException(error.message + so_far) from None
     except KeyboardInterrupt:
-        raise click.ClickException(f"interrupted ({done} at least {messages(count)} by then)") from None
+        raise click.ClickException(
+            f"interrupted ({done} at least {count_of_messages(count)} by then)"
+        ) from None
     finally:
         if live:
             click.echo("\r\x1b[K", nl=False, err=True)
@@ -108,4 +114,4 @@ def report(counts: Iterable[int], done: str, *, as_json: bool, missing: str | No
     count = follow(counts, done)
     if missing and not count:
         raise click.ClickException(harmless(missing))
-    click.echo(json.dumps({"count": count}) if as_json else f"{done} {messages(count)}")
+    click.echo(json.dumps({"count": count}) if as_json else f"{done} {count_of_messages(count)}")

@@ -1,41 +1,26 @@
 """`hoofbeat history` and `hoofbeat replay`."""
 
 import itertools
-import json
-from datetime import datetime
 from operator import itemgetter
 
 import click
 
 from broker.cli.api import Api, with_api
-from broker.cli.display import Columns, confirm, json_option, moment, report, show, yes_option
-from broker.cli.messages import PREVIEW, preview
+from broker.cli.display import PREVIEW, Columns, confirm, moment, preview, report, show
+from broker.cli.options import TIME_FORMS, json_option, limit_option, with_zone, yes_option
 
-_TIMES = "A TIME is how long ago (2h), a date and time (2025-03-04T09:30), or ms since 1970."
-
-
-def _with_zone(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
-    """Times are shown in this machine's zone, so they are read in it too. The broker reads the rest."""
-    if text is None or text.isdigit():
-        return text
-    try:
-        return datetime.fromisoformat(text).astimezone().isoformat()
-    except (ValueError, OverflowError):
-        return text
-
-
-_until_option = click.option("--until", metavar="TIME", callback=_with_zone, help="[default: now]")
+_until_option = click.option("--until", metavar="TIME", callback=with_zone, help="[default: now]")
 _id_option = click.option("--id", help="Only this message.")
 _correlation_option = click.option("--correlation-id", help="Only those that have it.")
 
 
-@click.command(epilog=_TIMES)
+@click.command(epilog=TIME_FORMS)
 @click.argument("destination")
-@click.option("--since", metavar="TIME", default="1h", show_default=True, callback=_with_zone)
+@click.option("--since", metavar="TIME", default="1h", show_default=True, callback=with_zone)
 @_until_option
 @_id_option
 @_correlation_option
-@click.option("--limit", type=click.IntRange(1), default=100, show_default=True, help="The most to show.")
+@limit_option
 @json_option
 @with_api
 def history(api: Api, limit: int, as_json: bool, **search: str | None) -> None:
@@ -58,9 +43,9 @@ def history(api: Api, limit: int, as_json: bool, **search: str | None) -> None:
         click.echo(f"These are the first {limit:,}. Raise --limit, or narrow the search.", err=True)
 
 
-@click.command(epilog=_TIMES)
+@click.command(epilog=TIME_FORMS)
 @click.argument("destination")
-@click.option("--since", metavar="TIME", required=True, callback=_with_zone)
+@click.option("--since", metavar="TIME", required=True, callback=with_zone)
 @_until_option
 @_id_option
 @_correlation_option
@@ -72,5 +57,4 @@ def replay(api: Api, yes: bool, as_json: bool, **choice: str | None) -> None:
     """Send DESTINATION's archived messages again."""
     source, target = choice["destination"], choice["to"] or choice["destination"]
     confirm(f"Send {source}'s chosen messages since {choice['since']} again, to {target}?", yes)
-    body = json.dumps({name: value for name, value in choice.items() if value is not None}).encode()
-    report(api.progress("replay", body), "replayed", as_json=as_json)
+    report(api.progress_with("replay", choice), "replayed", as_json=as_json)

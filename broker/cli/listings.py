@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from broker.cli.api import Api, Refusal, segment, with_api
-from broker.cli.display import Columns, duration, json_option, moment, show
+from broker.cli.display import Columns, duration, moment, show
+from broker.cli.options import json_option
 
 _glob_argument = click.argument("glob", default="*")
 

@@ -1,16 +1,15 @@
 """The admin commands that look at messages, or pick some out."""
 
 import json
-from datetime import datetime
+import time
 from operator import itemgetter
-from typing import Any
 
 import click
 
 from broker.cli.api import Api, segment, with_api
-from broker.cli.display import Columns, confirm, json_option, moment, report, show, yes_option
-
-PREVIEW = 60  # bytes of a body in a table
+from broker.cli.display import PREVIEW, Columns, confirm, moment, preview, report, show
+from broker.cli.options import TIME_FORMS, json_option, limit_option, with_zone, yes_option
+from broker.model.errors import ClientError
 
 
 def _not_blank(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
@@ -20,38 +19,31 @@ def _not_blank(_context: click.Context, _parameter: click.Parameter, text: str |
     return text
 
 
-def _time_in_ms(_context: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
-    if text is None:
+def _time_in_ms(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    if not (zoned := with_zone(context, parameter, text)):
         return None
+    from broker.model.times import past_time  # late, so that the other commands do not wait for pydantic
+
     try:
-        return int(text) if text.isdigit() else max(0, int(datetime.fromisoformat(text).timestamp() * 1000))
-    except ValueError:
-        raise click.BadParameter("write an ISO 8601 time, or ms since 1970") from None
+        return past_time(zoned, time.time_ns() // 1000) // 1000
+    except ClientError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 _selector_option = click.option(
     "--selector", callback=_not_blank, help="Only those that this JMS selector fits."
 )
 _id_option = click.option("--id", "message_id", callback=_not_blank, help="Only this message.")
-_limit_option = click.option(
-    "--limit", type=click.IntRange(1), default=100, show_default=True, help="The most to show."
-)
 
 
-def preview(message: Any) -> str:
-    if message["encoding"] == "base64":
-        return "(binary)"
-    return f"{message['body']}{'...' if message['truncated'] else ''}"
-
-
-@click.command()
+@click.command(epilog=TIME_FORMS)
 @click.argument("queue")
 @click.option(
     "--state", type=click.Choice(["ready", "pending", "delayed"]), default="ready", show_default=True
 )
-@click.option("--since", metavar="TIME", callback=_time_in_ms, help="Only those sent from this ISO time on.")
+@click.option("--since", metavar="TIME", callback=_time_in_ms, help="Only those sent from then on.")
 @_selector_option
-@_limit_option
+@limit_option
 @json_option
 @with_api
 def browse(api: Api, queue: str, as_json: bool, **filters: object) -> None:
@@ -84,9 +76,9 @@ def _which(message_id: str | None, selector: str | None) -> str:
 
 
 def _relocate(api: Api, queue: str, action: str, done: str, as_json: bool, **choice: str | None) -> None:
-    body = json.dumps({name: value for name, value in choice.items() if value is not None}).encode()
     missing = choice["id"] and f"{queue} has no message {choice['id']} that can be {done}"
-    report(api.progress(f"queues/{segment(queue)}/{action}", body), done, as_json=as_json, missing=missing)
+    counts = api.progress_with(f"queues/{segment(queue)}/{action}", choice)
+    report(counts, done, as_json=as_json, missing=missing)
 
 
 @click.command()
@@ -149,7 +141,7 @@ def retry(
 
 @click.command()
 @click.option("--cancel", "job", metavar="JOB", callback=_not_blank, help="Cancel this job.")
-@_limit_option
+@limit_option
 @yes_option
 @json_option
 @with_api

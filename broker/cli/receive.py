@@ -1,4 +1,4 @@
-"""`hoofbeat receive`"""
+"""`hoofbeat receive`."""
 
 import os
 import re
@@ -10,7 +10,8 @@ from typing import Any
 
 import click
 
-from broker.cli.connection import Connection, check_text, connection_options, header_option
+from broker.cli.connection import Connection
+from broker.cli.options import check_text, connection_options, header_option
 from frames import Frame
 
 _SUBSCRIPTION = "receive"
@@ -28,9 +29,9 @@ _HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 @header_option("SUBSCRIBE", reserved=("id", "ack"))
 @connection_options
 def receive(destination: str, count: int | None, headers: dict[str, str], **broker: Any) -> None:
-    """Print the bodies of messages from DEST, one to a line, until Ctrl-C.
+    """Print the bodies of DEST's messages, one to a line.
 
-    A message is acknowledged only after it has been written.
+    It runs until Ctrl-C, or -n. A message is acknowledged only after it has been written.
     """
     if sys.stdout is None:
         raise click.UsageError("standard output is closed")
@@ -60,6 +61,8 @@ def receive(destination: str, count: int | None, headers: dict[str, str], **brok
 def _take(messages: Iterator[Frame], count: int | None, connection: Connection) -> None:
     is_terminal = sys.stdout.isatty()
     for number, message in enumerate(messages, start=1):
+        if message.headers.get("browser") == "end":
+            return
         _write_out((_harmless(message.body) if is_terminal else message.body) + b"\n")
         if number == count:
             # Before the ACK, which would make room for one more.

@@ -1,4 +1,4 @@
-"""`hoofbeat send`"""
+"""`hoofbeat send`."""
 
 import io
 import os
@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from broker.cli.connection import Connection, check_text, connection_options, header_option
+from broker.cli.connection import Connection
+from broker.cli.options import check_text, connection_options, header_option
 
 
 @click.command()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from broker.cli.options import config_option
 from broker.model.errors import StartupError
 
 
@@ -31,7 +32,7 @@ from broker.model.errors import StartupError
 @click.option("--wait-replicas", metavar="N", help="Answer only once this many replicas have a write.")
 @click.option("--workers", metavar="N", help="Run this many nodes on the same ports.  [default: 1]")
 @click.option("--log-format", metavar="text|json", help="How logs are written.  [default: text]")
-@click.option("--config", type=click.Path(path_type=Path), envvar="HOOFBEAT_CONFIG", help="A TOML file.")
+@config_option
 def serve(config: Path | None, **flags: str | None) -> None:
     """Run a broker.
 

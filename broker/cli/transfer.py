@@ -8,7 +8,8 @@ from typing import BinaryIO
 import click
 
 from broker.cli.api import Api, segment, with_api
-from broker.cli.display import follow, harmless, json_option, messages, report
+from broker.cli.display import count_of_messages, follow, harmless, report
+from broker.cli.options import json_option
 
 _REQUEST_SIZE = 2**19  # bytes of lines, well under the broker's cap
 
@@ -34,7 +35,7 @@ def export(api: Api, queue: str, file: BinaryIO) -> None:
 
     with _file_trouble("write"):
         count = follow(copy(), "exported")
-    click.echo(f"exported {messages(count)}", err=True)
+    click.echo(f"exported {count_of_messages(count)}", err=True)
 
 
 @click.command("import")

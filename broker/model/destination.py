@@ -36,6 +36,7 @@ class Kind(StrEnum):
 _STORED = frozenset({Kind.QUEUE, Kind.TEMP_QUEUE, Kind.DURABLE, Kind.GROUP, Kind.SYSTEM})
 _TOPICS = frozenset({Kind.TOPIC, Kind.TEMP_TOPIC, Kind.ADVISORY})
 _SPELT_AS = {Kind.ADVISORY: Kind.TOPIC, Kind.STATISTICS: Kind.QUEUE}
+_NO_GROUP = ("", "*", ">")
 
 ADVISORY_PREFIX = "ActiveMQ.Advisory."
 STATISTICS_PREFIX = "ActiveMQ.Statistics."
@@ -85,6 +86,6 @@ def stream_and_group(destination: Destination) -> tuple[Destination, str]:
 def virtual_topic_of(queue: Destination) -> Destination | None:
     """The topic, or pattern of topics, that a queue named Consumer.<group>.VirtualTopic.<name> collects."""
     match queue.name.split(".", 3):
-        case ["Consumer", group, "VirtualTopic", rest] if queue.kind is Kind.QUEUE and group not in "*>":
+        case ["Consumer", group, "VirtualTopic", rest] if queue.kind is Kind.QUEUE and group not in _NO_GROUP:
             return Destination(Kind.TOPIC, f"VirtualTopic.{rest}")
     return None

@@ -106,6 +106,11 @@ def test_a_client_id_keeps_a_topics_messages_between_requests(admin, producer, t
     assert admin.get(f"{target}50&oneShot=true").status == 204
 
 
+def test_a_subscription_that_was_refused_is_refused_again(watcher, name):
+    target = f"/api/message/{name}?clientId={name}&readTimeout=0"
+    assert [watcher.get(target).status for _ in range(2)] == [403, 403]
+
+
 def test_a_messages_headers_cannot_instruct_the_receiver(admin, producer, queue, name):
     headers = {
         "note": "é\r\nInjected: yes",

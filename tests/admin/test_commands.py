@@ -48,6 +48,19 @@ def test_users_text_cannot_drive_the_terminal(api, producer, queue, name):
     assert api.output("browse", name, "--json").isascii()
 
 
+def test_browse_reads_times_as_history_does(api, producer, queue, name):
+    producer.send(queue, "recent")
+    assert "recent" in api.output("browse", name, "--since", "2h")
+    assert "recent" not in api.output("browse", name, "--since", "2999-01-01T00:00")
+    assert "is not a time" in api.command("browse", name, "--since", "2").stderr.decode()
+
+
+def test_receive_ends_when_browsing_does(api, nodes, producer, queue, name):
+    producer.send_all(queue, "ab")
+    assert api.output("receive", queue, "-H", "browser:true", "--port", str(nodes[0].port)) == "a\nb\n"
+    assert api.bodies(name) == ["a", "b"]
+
+
 def test_a_queues_life(api, name):
     name += "/é ?#"
     api.output("create", name)

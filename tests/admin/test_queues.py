@@ -5,8 +5,11 @@ import json
 
 import pytest
 
+from broker.model.message import Flag
+from broker.store import envelope
 from tests.admin.calls import JSON_LINES, segment
 from tests.support.servers import eventually
+from tests.support.stored import Stored
 from tests.support.wire import now_ms, texts
 
 LATER = {"AMQ_SCHEDULED_DELAY": 600_000}
@@ -119,6 +122,23 @@ def test_a_dead_letter_is_retried_to_its_origin(api, producer, subscriber, queue
     assert "original-destination" not in again
 
 
+@pytest.mark.parametrize("way", ["retry", "import"])
+def test_a_message_that_is_stored_again_still_closes_its_group(
+    api, redis, producer, subscriber, queue, name, way
+):
+    headers = {"JMSXGroupID": "g", "JMSXGroupSeq": -1, "test": name}
+    if way == "import":
+        api.do("POST", f"queues/{name}/import", {"body": "last", "headers": headers})
+    else:
+        producer.send(queue, "last", headers)
+        consumer = subscriber(queue, "client-individual")
+        consumer.nack(consumer.message(), {"requeue": "false"})
+        consumer.disconnect()
+        api.do("POST", "queues/ActiveMQ.DLQ/retry", {"selector": f"test = '{name}'"})
+    (stored,) = Stored(redis.client, envelope.unpack).ready(queue)
+    assert stored.flags == Flag.GROUPED | Flag.CLOSES_GROUP
+
+
 def test_a_forged_origin_is_not_followed(api, producer, queue, name):
     producer.send(queue, "forged", {"original-destination": f"{queue}.victim"})
     assert api.do("POST", f"queues/{name}/retry") == {"count": 0}
@@ -162,6 +182,10 @@ def test_an_import_stops_at_a_bad_line(api, name, line):
         ("POST", "purge", b"{"),
         ("POST", "move", {}),
         ("POST", "move", {"to": "a,b"}),
+        ("POST", "move", {"to": "/topic/a"}),
+        ("POST", "move", {"to": "queue://a"}),
+        ("POST", "move", {"to": "a?consumer.exclusive=true"}),
+        ("POST", "move", {"to": "ActiveMQ.Statistics.Broker"}),
         ("GET", "messages?state=lost", None),
         ("GET", "messages?limit=-1", None),
         ("GET", "messages?selector=%ff", None),

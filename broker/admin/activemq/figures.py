@@ -10,7 +10,6 @@ from broker.model.destination import topic_named
 from broker.store.catalogue import WAYS_OUT
 
 _ALL = sys.maxsize
-_CONNECTIONS_AT_ONCE = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +81,10 @@ def _topic_names(destinations: list[str]) -> list[str]:
 
 
 async def _connections(listings: Listings, topic: str | None) -> list[ConnectionView]:
-    user = None if listings.permissions.admin else listings.permissions.name
-    path = topic_named(topic).path if topic else None
-    found: list[ConnectionView] = []
-    while True:
-        page = await listings.census.connections(
-            found[-1].id if found else "", _CONNECTIONS_AT_ONCE, user, path
-        )
-        found += page
-        if len(page) < _CONNECTIONS_AT_ONCE:
-            return found
+    of = topic_named(topic) if topic else None
+    page = await listings.connections(of=of)
+    found = list(page.items)
+    while page.next:
+        page = await listings.connections(page.next, of=of)
+        found += page.items
+    return found

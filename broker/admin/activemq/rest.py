@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from urllib.parse import parse_qsl
 
 from broker.admin.activemq import rest_headers
-from broker.admin.activemq.listeners import Listeners
+from broker.admin.activemq.kept_subscriptions import KeptSubscriptions
 from broker.admin.web import Request, Response, Route, text_error
 from broker.model.errors import ClientError
 from frames import Frame
@@ -18,7 +18,7 @@ _SCHEMES = {"queue": "queue", "channel": "queue", "topic": "topic"}
 # A body that is XML could otherwise be a page, with the console's origin.
 _INERT = {"Content-Security-Policy": "sandbox; default-src 'none'"}
 
-_listeners = Listeners()
+_subscriptions = KeptSubscriptions()
 
 
 def _is_true(parameters: Mapping[str, str], name: str) -> bool:
@@ -57,7 +57,7 @@ def _is_text(body: bytes) -> bool:
 async def _send(request: Request) -> Response:
     parameters, body = _posted(request)
     if parameters.get("action") == "unsubscribe" and "clientId" in parameters:
-        _listeners.unsubscribe(request.permissions.name, parameters["clientId"])
+        _subscriptions.unsubscribe(request.permissions.name, parameters["clientId"])
         return Response()
     headers = rest_headers.to_stomp(parameters)
     if not _is_text(body):
@@ -82,7 +82,7 @@ async def _take(request: Request) -> Frame | None:
     # A queue keeps its own messages, and a subscription left open would withhold one from others.
     if client_id and destination.startswith("/topic/"):
         last = _is_true(request.query, "oneShot")
-        return await _listeners.receive(request, client_id, destination, selector, wait, last=last)
+        return await _subscriptions.receive(request, client_id, destination, selector, wait, last=last)
     with request.connect() as connection:
         if message := await connection.take(destination, wait, {"selector": selector}):
             await connection.settle(message)

@@ -11,6 +11,7 @@ from broker.admin.views import Page
 from broker.admin.web import Request, Response, explain, json_response, to_json
 
 JSON_LINES = "application/x-ndjson"
+PAGING = ("glob", "after", "limit")
 Slices = AsyncGenerator[Sequence[Any], None]
 
 _LARGEST_PAGE = 10_000
@@ -22,7 +23,7 @@ def page_size(request: Request, default: int = 1000) -> int:
 
 
 def paging(request: Request) -> tuple[str, str, int]:
-    """`glob`, `after` and `limit`."""
+    """The values of PAGING."""
     return request.query.get("glob") or "*", request.query.get("after", ""), page_size(request)
 
 

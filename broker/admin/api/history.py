@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from broker.admin.api import answers
-from broker.admin.api.bodies import Body
+from broker.admin.api.bodies import Body, Count
+from broker.admin.api.endpoints import endpoint
 from broker.admin.changes import Progress
-from broker.admin.history import History, Search
+from broker.admin.history import ArchivedView, History, Search
+from broker.admin.views import Page
 from broker.admin.web import Request, Response
 from broker.admin.web.failures import HttpError
 from broker.archive.records import Unavailable
 
 TIME_FORMS = "How long ago (`2h`), an ISO 8601 time (in UTC unless it has an offset), or ms since 1970."
 _LARGEST_PAGE = 1000
+_SEARCHING = ("destination", "history.since", "until", "id", "correlation_id", "after", "limit", "most_bytes")
 
 
 class Replaying(Body):
@@ -26,6 +29,7 @@ class Replaying(Body):
     to: str = Field("", min_length=1, description="The default is where the messages were first sent.")
 
 
+@endpoint("GET /history", "Search the archive, oldest first", Page[ArchivedView], _SEARCHING)
 async def search(request: Request) -> Response:
     history, query = History(request.listings, request.backend.archive), request.query
     wanted = Search(
@@ -43,6 +47,7 @@ async def search(request: Request) -> Response:
     return answers.page_response(page)
 
 
+@endpoint("POST /replay", "Send archived messages again", Count, body=Replaying)
 async def replay(request: Request) -> Response:
     request.permissions.check_admin()
     history, body = History(request.listings, request.backend.archive), Replaying.of(request)

@@ -3,11 +3,13 @@
 import contextlib
 
 from broker.admin.api.bodies import Received, Receiving, Sending, Sent, Verdict
+from broker.admin.api.endpoints import endpoint
 from broker.admin.records import read_body
 from broker.admin.views import show_body
 from broker.admin.web import Request, Response, json_response
 
 
+@endpoint("POST /send", "Send a message", Sent, body=Sending, large_body=True)
 async def send(request: Request) -> Response:
     sending = Sending.of(request)
     body = read_body(sending.body, sending.encoding)
@@ -19,6 +21,7 @@ async def send(request: Request) -> Response:
     return json_response(Sent(receipt.headers))
 
 
+@endpoint("POST /receive", "Take a message and hold it", Received, body=Receiving)
 async def receive(request: Request) -> Response:
     asked = Receiving.of(request)
     with contextlib.ExitStack() as unless_held:
@@ -31,7 +34,17 @@ async def receive(request: Request) -> Response:
     return json_response(Received(token, headers["message-id"], headers, *show_body(message.body)))
 
 
-async def settle(request: Request, *, command: str) -> Response:
+@endpoint("POST /ack", "Acknowledge a held message, at any node", body=Verdict)
+async def ack(request: Request) -> Response:
+    return await _settle(request, "ACK")
+
+
+@endpoint("POST /nack", "Reject a held message, at any node", body=Verdict)
+async def nack(request: Request) -> Response:
+    return await _settle(request, "NACK")
+
+
+async def _settle(request: Request, command: str) -> Response:
     verdict = Verdict.of(request)
     user = request.permissions.name
     await request.backend.holds.settle(verdict.token, user, command, requeue=verdict.requeue)

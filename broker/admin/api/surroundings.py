@@ -1,55 +1,78 @@
 """Handlers for everything around the queues: other destinations, jobs, connections and nodes."""
 
-from broker.admin.api.answers import page_response, page_size, paging
+from broker.admin.api.answers import PAGING, page_response, page_size, paging
 from broker.admin.api.bodies import Me
-from broker.admin.views import Page
+from broker.admin.api.endpoints import endpoint
+from broker.admin.names import literal_queue
+from broker.admin.views import (
+    ConnectionView,
+    DurableView,
+    MessageView,
+    NodeView,
+    Overview,
+    Page,
+    StreamView,
+    TopicView,
+)
 from broker.admin.web import Request, Response, json_response
 
 
+@endpoint("GET /overview", "Sums over the queues that the user may read", Overview)
 async def overview(request: Request) -> Response:
     return json_response(await request.listings.overview())
 
 
+@endpoint("GET /me", "Who is logged in", Me)
 async def me(request: Request) -> Response:
     return json_response(Me(request.permissions.name, request.permissions.admin))
 
 
+@endpoint("GET /topics", "List topics", Page[TopicView], PAGING)
 async def topics(request: Request) -> Response:
     return page_response(await request.listings.topics(*paging(request)))
 
 
+@endpoint("GET /streams", "List streams and their groups", Page[StreamView], PAGING)
 async def streams(request: Request) -> Response:
     return page_response(await request.listings.streams(*paging(request)))
 
 
+@endpoint("GET /durables", "List durable subscriptions", Page[DurableView], PAGING)
 async def durables(request: Request) -> Response:
     return page_response(await request.listings.durables(*paging(request)))
 
 
+@endpoint("DELETE /durables/{id}", "Delete a durable subscription that is not in use")
 async def delete_durable(request: Request) -> Response:
     await request.changes.delete_durable(request.parts["id"])
     return json_response({})
 
 
+@endpoint("GET /scheduled", "List scheduled jobs", Page[MessageView], ["limit", "most_bytes"])
 async def scheduled(request: Request) -> Response:
     jobs = await request.listings.scheduled_jobs(page_size(request, 100), request.number("most_bytes", 4096))
     return page_response(Page(jobs))
 
 
+@endpoint("DELETE /scheduled/{id}", "Cancel the job with this scheduledJobId")
 async def cancel_job(request: Request) -> Response:
     await request.changes.cancel_job(request.parts["id"])
     return json_response({})
 
 
+@endpoint("GET /connections", "List connections", Page[ConnectionView], ["after", "limit", "queue"])
 async def connections(request: Request) -> Response:
     after, queue = request.query.get("after", ""), request.query.get("queue")
-    return page_response(await request.listings.connections(after, min(page_size(request), 500), queue))
+    of = literal_queue(queue) if queue else None
+    return page_response(await request.listings.connections(after, min(page_size(request), 500), of))
 
 
+@endpoint("DELETE /connections/{id}", "Close a connection")
 async def close_connection(request: Request) -> Response:
     await request.changes.close_connection(request.parts["id"])
     return json_response({})
 
 
+@endpoint("GET /nodes", "List nodes", Page[NodeView])
 async def nodes(request: Request) -> Response:
     return page_response(Page(await request.listings.nodes()))

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from broker.config import Settings
 from broker.model.errors import Forbidden, quoted
+from broker.model.hosts import is_loopback
 
 Headers = Mapping[str, str]
 
@@ -21,7 +22,7 @@ _FOREIGN = "a web page elsewhere may not use this broker"
 def check_host(headers: Headers, settings: Settings, *, has_users: bool) -> None:
     """Against DNS rebinding, by which a page's own name comes to lead here."""
     name = _host_name(headers.get("host", "localhost"))
-    if _is_local(name) or _is_address(name) or _is_listed(name, settings):
+    if is_loopback(name) or _is_address(name) or _is_listed(name, settings):
         return
     # Other machines need some name. A rebound page has no password, and no private name.
     is_private = "." not in name or name.endswith(_PRIVATE_SUFFIXES)
@@ -49,7 +50,8 @@ def check_changing(headers: Headers, settings: Settings) -> None:
     else:
         source = _source(headers)
         name = _host_name(source)
-        is_own = name == _host_name(headers.get("host", "")) or _is_local(name) or _is_listed(name, settings)
+        own_name = _host_name(headers.get("host", ""))
+        is_own = name == own_name or is_loopback(name) or _is_listed(name, settings)
         allowed = source != "null" and ("://" not in source or is_own)
     if not allowed:
         raise Forbidden(_FOREIGN)
@@ -82,12 +84,6 @@ def _is_address(name: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _is_local(name: str) -> bool:
-    if _is_address(name):
-        return ipaddress.ip_address(name).is_loopback
-    return name == "localhost" or name.endswith(".localhost")
 
 
 def _is_listed(name: str, settings: Settings) -> bool:

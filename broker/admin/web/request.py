@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import parse_qsl
 
-from broker.access import ANYONE, Permissions
+from broker.access import Permissions
 from broker.admin.backend import Backend
 from broker.admin.changes import Changes
 from broker.admin.listings import Listings
 from broker.admin.local import LocalConnection
 from broker.admin.web import guards
 from broker.admin.web.failures import HttpError
-from broker.delivery.hub import Hub
 from broker.model.errors import BadLogin, ClientError
 
 
@@ -24,10 +23,6 @@ class Head:
     headers: dict[str, str]  # by lower-case name
     address: str
     port: int
-
-
-def has_users(hub: Hub) -> bool:
-    return hub.accounts.recognise("", (), "") is not ANYONE
 
 
 class Request:
@@ -45,7 +40,7 @@ class Request:
 
     async def admit(self, *, changes: bool) -> None:
         """The guards come before the login, so that a foreign page can neither guess nor prompt."""
-        needs_login = has_users(self.hub)
+        needs_login = self.hub.accounts.has_users
         guards.check_host(self.headers, self.hub.settings, has_users=needs_login)
         guards.check_reading(self.headers, self.path)
         if changes:
@@ -93,12 +88,12 @@ class Request:
         guards.check_changing(self.headers, self.hub.settings)
         return Changes(self.listings)
 
-    def connect(self, client_id: str = "") -> LocalConnection:
+    def connect(self) -> LocalConnection:
         """A STOMP connection as this user, which the caller must close. It is guarded as a change is."""
         guards.check_changing(self.headers, self.hub.settings)
         self._check_available()
         peer = f"{self._head.address}:{self._head.port}"
-        return LocalConnection(self.hub, self.backend.sessions, self.permissions, peer, client_id)
+        return LocalConnection(self.hub, self.backend.sessions, self.permissions, peer)
 
     def _check_available(self) -> None:
         if self.hub.store.commits.outage is not None:

@@ -9,7 +9,7 @@ from typing import Any
 from twisted.web import http
 
 from broker.admin.web.failures import HttpError
-from broker.admin.web.request import Head, has_users
+from broker.admin.web.request import Head
 from broker.admin.web.responses import Response
 from broker.delivery.hub import Hub
 
@@ -74,7 +74,8 @@ class Exchange(http.Request):
 
     def gotLength(self, length: int | None) -> None:
         self.content = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
-        self._is_stranger = has_users(self._site.hub) and not self.requestHeaders.hasHeader("authorization")
+        has_login = self.requestHeaders.hasHeader("authorization")
+        self._is_stranger = self._site.hub.accounts.has_users and not has_login
         if length and length > self._site.largest_body:
             self.requestHeaders.removeHeader("expect")
             self._refuse_body()

@@ -21,56 +21,55 @@ class _Key(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Listener:
+class _Kept:
     connection: LocalConnection
+    is_subscribed: bool = False
     expiry: asyncio.TimerHandle | None = None  # none while a request is using it
 
 
-class Listeners:
+class KeptSubscriptions:
     def __init__(self) -> None:
-        self._open: dict[_Key, _Listener] = {}
+        self._open: dict[_Key, _Kept] = {}
 
     async def receive(
         self, request: Request, client_id: str, topic: str, selector: str, wait: float, *, last: bool
     ) -> Frame | None:
         guards.check_changing(request.headers, request.hub.settings)
         key = _Key(request.permissions.name, client_id, topic, selector)
-        listener, is_new = self._borrow(key, request)
+        kept = self._borrow(key, request)
         try:
-            if is_new:
-                await listener.connection.subscribe(topic, {"selector": selector})
-            if message := await listener.connection.next_message(wait):
-                await listener.connection.settle(message)
+            if not kept.is_subscribed:
+                await kept.connection.subscribe(topic, {"selector": selector})
+                kept.is_subscribed = True
+            if message := await kept.connection.next_message(wait):
+                await kept.connection.settle(message)
             return message
         finally:
-            if last or not listener.connection.is_open:
-                self._close(key, listener)
+            if last or not (kept.is_subscribed and kept.connection.is_open):
+                self._close(key, kept)
             else:
-                listener.expiry = asyncio.get_running_loop().call_later(
-                    _IDLE_LIFE, self._close, key, listener
-                )
+                kept.expiry = asyncio.get_running_loop().call_later(_IDLE_LIFE, self._close, key, kept)
 
     def unsubscribe(self, user: str, client_id: str) -> None:
-        for key, listener in list(self._open.items()):
+        for key, kept in list(self._open.items()):
             if (key.user, key.client_id) == (user, client_id):
-                self._close(key, listener)
+                self._close(key, kept)
 
-    def _borrow(self, key: _Key, request: Request) -> tuple[_Listener, bool]:
-        """The listener, and whether it has yet to subscribe."""
-        if (listener := self._open.get(key)) and listener.connection.is_open:
-            if not listener.expiry:
+    def _borrow(self, key: _Key, request: Request) -> _Kept:
+        if (kept := self._open.get(key)) and kept.connection.is_open:
+            if not kept.expiry:
                 raise Conflict("another request with this clientId is waiting on the topic")
-            listener.expiry.cancel()
-            listener.expiry = None
-            return listener, False
+            kept.expiry.cancel()
+            kept.expiry = None
+            return kept
         if sum(each.user == key.user for each in self._open) >= _MOST_FOR_A_USER:
             raise Conflict(f"a user may keep {_MOST_FOR_A_USER} subscriptions open; use oneShot=true")
-        self._open[key] = _Listener(request.connect())
-        return self._open[key], True
+        self._open[key] = _Kept(request.connect())
+        return self._open[key]
 
-    def _close(self, key: _Key, listener: _Listener) -> None:
-        if listener.expiry:
-            listener.expiry.cancel()
-        listener.connection.close()
-        if self._open.get(key) is listener:
+    def _close(self, key: _Key, kept: _Kept) -> None:
+        if kept.expiry:
+            kept.expiry.cancel()
+        kept.connection.close()
+        if self._open.get(key) is kept:
             del self._open[key]

@@ -1,20 +1,20 @@
-"""The ends of a span of history, as people and programs write them."""
+"""Past times, as people and programs write them."""
 
 import contextlib
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from pydantic import TypeAdapter
 
-from broker.archive.records import to_microseconds
 from broker.model.errors import ClientError, quoted
 from broker.model.units import Duration
 
 _DURATION: TypeAdapter[float] = TypeAdapter(Duration)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def moment(text: str, now: int) -> int:
-    """Both `now` and the result are in µs since 1970. There is no history outside those two."""
+def past_time(text: str, now: int) -> int:
+    """Both `now` and the result are in µs since 1970. The result is never before 1970 or after `now`."""
     return min(max(0, _read(text.strip(), now)), now)
 
 
@@ -25,9 +25,9 @@ def _read(text: str, now: int) -> int:
     if len(text) <= 64 and not text.isdigit():
         with contextlib.suppress(ValueError):
             return now - round(1_000_000 * _DURATION.validate_python(text))
-        with contextlib.suppress(ValueError, OverflowError):
+        with contextlib.suppress(ValueError):
             time = datetime.fromisoformat(text)
-            return to_microseconds(time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time)
+            return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
     raise ClientError(
         f"{quoted(text)} is not a time; write how long ago (2h), a date and time (2025-03-04T09:30,"
         " in UTC unless it has an offset), or ms since 1970"
