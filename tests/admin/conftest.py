@@ -4,7 +4,7 @@ import pytest
 from argon2 import PasswordHasher
 
 from tests.admin.calls import Api
-from tests.support.rig import Rig
+from tests.fixtures import redis, servers  # noqa: F401
 from tests.support.servers import free_port
 
 POLICIES = """
@@ -27,25 +27,14 @@ write = ["/queue/clerk.>"]
 
 
 @pytest.fixture(scope="package")
-def farm(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("admin")) as rig:
-        yield rig
+def nodes(servers, redis):
+    return [servers.broker(redis=redis.url, http_port=free_port(), config=POLICIES) for _ in range(2)]
 
 
 @pytest.fixture(scope="package")
-def redis(farm):
-    return farm.redis(appendfsync="no")
-
-
-@pytest.fixture(scope="package")
-def nodes(farm, redis):
-    return [farm.broker(redis=redis.url, http_port=free_port(), config=POLICIES) for _ in range(2)]
-
-
-@pytest.fixture(scope="package")
-def guarded(farm, redis):
+def guarded(servers, redis):
     cheap_hash = PasswordHasher(time_cost=1, memory_cost=8, parallelism=1).hash("secret")
-    return farm.broker(
+    return servers.broker(
         redis=redis.url,
         namespace="guarded",
         http_port=free_port(),

@@ -16,7 +16,7 @@ def nodes(broker):
 
 
 @pytest.fixture
-def visit(page, broker):  # noqa: F811
+def visit(page, broker):
     """visit(place) opens the console there. Anything that its content policy blocks fails the test."""
     blocked = []
     page.on("console", lambda line: "Content Security Policy" in line.text and blocked.append(line.text))

@@ -1,7 +1,6 @@
 import pytest
 
-from tests.support.rig import Rig
-from tests.support.stored import Stored
+from tests.fixtures import redis, servers, stored  # noqa: F401
 
 # A test chooses a policy by the first segment of its destination's name.
 POLICIES = """
@@ -56,17 +55,6 @@ max_redeliveries = 0
 
 
 @pytest.fixture(scope="package")
-def servers(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("dialect")) as rig:
-        yield rig
-
-
-@pytest.fixture(scope="package")
-def redis(servers):
-    return servers.redis()
-
-
-@pytest.fixture(scope="package")
 def nodes(servers, redis):
     """Two nodes. Connections that name neither go to each in turn."""
     return [servers.broker(config=POLICIES, redis=redis.url, idle_queue_time="300ms") for _ in range(2)]
@@ -80,11 +68,6 @@ def here(nodes):
 @pytest.fixture
 def there(nodes):
     return nodes[1]
-
-
-@pytest.fixture
-def stored(redis):
-    return Stored(redis.client)
 
 
 @pytest.fixture

@@ -1,16 +1,11 @@
 import pytest
 
-from tests.support.stored import Stored
+from tests.fixtures import stored  # noqa: F401
 
 
 @pytest.fixture
 def redis(rig):
     return rig.redis()
-
-
-@pytest.fixture
-def stored(redis):
-    return Stored(redis.client)
 
 
 @pytest.fixture

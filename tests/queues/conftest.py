@@ -1,7 +1,6 @@
 import pytest
 
-from tests.support.rig import Rig
-from tests.support.stored import Stored
+from tests.fixtures import redis, servers, stored  # noqa: F401
 
 # Small enough to reach in a test.
 SETTINGS = {
@@ -19,17 +18,6 @@ SETTINGS = {
 
 
 @pytest.fixture(scope="package")
-def servers(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("queues")) as rig:
-        yield rig
-
-
-@pytest.fixture(scope="package")
-def redis(servers):
-    return servers.redis()
-
-
-@pytest.fixture(scope="package")
 def broker(servers, redis):
     return servers.broker(redis=redis.url, **SETTINGS)
 
@@ -37,8 +25,3 @@ def broker(servers, redis):
 @pytest.fixture
 def nodes(broker):
     return [broker]
-
-
-@pytest.fixture
-def stored(redis):
-    return Stored(redis.client)

@@ -1,7 +1,6 @@
 import pytest
 
-from tests.support.rig import Rig
-from tests.support.stored import Stored
+from tests.fixtures import redis, servers, stored  # noqa: F401
 
 # A test picks a policy by the first segment of its destination's name.
 POLICIES = {
@@ -28,25 +27,9 @@ CONFIG = "".join(
 
 
 @pytest.fixture(scope="package")
-def servers(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("features")) as rig:
-        yield rig
-
-
-@pytest.fixture(scope="package")
-def redis(servers):
-    return servers.redis()
-
-
-@pytest.fixture(scope="package")
 def nodes(servers, redis):
     """A test's connections go to these two in turn."""
     return [servers.broker(redis=redis.url, config=CONFIG, idle_queue_time="2s") for _ in range(2)]
-
-
-@pytest.fixture
-def stored(redis):
-    return Stored(redis.client)
 
 
 @pytest.fixture
