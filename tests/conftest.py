@@ -38,6 +38,14 @@ def node_with_workers(tmp_path_factory):
         yield node
 
 
+@pytest.fixture(scope="session")
+def nodes_on_cluster(tmp_path_factory):
+    """Two nodes on a Redis Cluster of three shards."""
+    with Rig(tmp_path_factory.mktemp("cluster")) as rig:
+        url = rig.cluster().url
+        yield [rig.broker(redis=url), rig.broker(redis=url)]
+
+
 @pytest.fixture(params=["one-node", "two-nodes"])
 def nodes(request):
     """The brokers that a test's connections are spread over. They outlive the test."""

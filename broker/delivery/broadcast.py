@@ -9,7 +9,9 @@ from broker.model.destination import Destination
 from broker.model.glob import Glob
 from broker.model.message import Flag, Message
 from broker.store import envelope
-from broker.store.publishing import Dedupe, Offer
+from broker.store.batch import Step
+from broker.store.publishing import Dedupe, Offer, Once
+from broker.store.steps import Atomic
 from broker.store.store import Store
 
 _PAGE_BYTES = 4 * 2**20
@@ -59,9 +61,15 @@ class Broadcast:
         able = [queue for queue in queues if not objection(self.policies.of(queue), self.message)]
         self.rejected += len(queues) - len(able)
         at_once = max(1, _PAGE_BYTES // len(item))
+        items = [item]  # one list, so that it travels once
         for start in range(0, len(able), at_once):
-            offer = Offer(able[start : start + at_once], item, self.message.expires, self.dedupe)
-            await self.store.commits.perform(offer)
-            self.stored += offer.stored
-            self.rejected += offer.full
-            self.repeated += offer.repeated
+            offers = [Offer(queue, items, self.message.expires) for queue in able[start : start + at_once]]
+            await self.store.commits.perform(Atomic(list(map(self._unless_repeated, offers))))
+            self.stored += sum(offer.was_stored for offer in offers)
+            self.rejected += sum(offer.was_full for offer in offers)
+
+    def _unless_repeated(self, offer: Offer) -> Step:
+        def note_repeat() -> None:
+            self.repeated += 1
+
+        return Once(offer.place, self.dedupe, note_repeat, [offer]) if self.dedupe else offer

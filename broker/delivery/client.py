@@ -71,7 +71,7 @@ class Client:
         self._deliveries = Deliveries(
             self._holdings, self._transactions, self.lane, hub.policies, self._wind_up
         )
-        self._taps = Taps(self.lane, commits.lease, hub.feeds, self._deliveries.claimed, outlet.fail)
+        self._taps = Taps(self.lane, commits.lease_for, hub.feeds, self._deliveries.claimed, outlet.fail)
         self._sources = Sources(
             hub.store,
             hub.topics,
@@ -264,9 +264,9 @@ class Client:
         self._hub.advisories.connection_closed(self)
         self._hub.forget(self)
 
-    def change_lease(self) -> None:
-        """The node's pending lists are being requeued, so a client that holds messages must be told."""
-        held = (entry for pending in self._taps.pending_lists() for entry in pending)
+    def change_leases(self) -> None:
+        """An old lease's pending lists are being requeued, so a client with messages there must be told."""
+        held = (entry for holder in self._taps.outdated() for entry in holder.pending)
         if any(isinstance(entry, Delivery) and not entry.subscription.auto for entry in held):
             self._outlet.fail("the broker lost its place in Redis; unacknowledged messages were requeued")
         else:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 
 import structlog
 
+from broker.model.errors import INTERNAL_ERROR
+
 log = structlog.get_logger()
 
 
@@ -14,4 +16,4 @@ def confined(fail: Callable[[str], None]) -> Iterator[None]:
         yield
     except Exception:
         log.exception("a delivery crashed")
-        fail("internal error; see the broker's log")
+        fail(INTERNAL_ERROR)

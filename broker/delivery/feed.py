@@ -47,6 +47,10 @@ class Feed:
     def _is_choosy(self) -> bool:
         return self._has_groups or self.rota.selective > 0
 
+    @property
+    def is_claiming(self) -> bool:
+        return bool(self._reserved)
+
     def add(self, tap: Tap) -> None:
         self.rota.add(tap)
         self.stir()

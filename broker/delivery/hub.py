@@ -32,7 +32,7 @@ class Hub:
         self.policies = policies
         self.store = store
         self.accounts = Accounts(settings.users)
-        self.feeds = Feeds(store.commits.wake)
+        self.feeds = Feeds(store)
         self.topics = Topics(policies)
         self.wildcards = Wildcards(store)
         self.readers = Readers(store)
@@ -44,6 +44,7 @@ class Hub:
         self.advisories = Advisories(store, self.routes, self.publisher, settings)
         self._clients: set[Client] = set()
         self._connection_ids = map(f"{new_incarnation()}.{{}}".format, itertools.count(1))
+        self._leases_changed = False
         self._to_flush: dict[Outlet, None] = {}
 
     def start(self) -> None:
@@ -96,10 +97,10 @@ class Hub:
 
     # For the store
 
-    def claims(self, fed: set[Destination]) -> list[Step]:
+    def claims(self, slot: int, fed: set[Destination]) -> list[Step]:
         for stream in fed if self.readers else ():
             self.readers.stir(stream)
-        return self.feeds.claims(fed)
+        return self.feeds.claims(slot, fed)
 
     def touched(self, queue: Destination) -> None:
         self.feeds.notice(queue)
@@ -114,20 +115,21 @@ class Hub:
     def relayed(self, payload: bytes) -> None:
         self.topics.relayed(payload)
 
-    def hear(self, event: str, details: list[Any]) -> None:
-        commits = self.store.commits
+    def hear(self, slot: int, event: str, details: list[Any]) -> None:
+        common = self.store.common
         if event == "due":
-            self.store.due_alarm.ring_within(details[0] / 1000)
+            self.store.tender.ring_within(slot, details[0] / 1000)
         elif event == "bindings":
-            commits.bindings_version, afresh, changes = details
+            common.bindings_version, afresh, changes = details
             self.routes.apply(changes, afresh=afresh)
-            commits.advise = self.routes.has_advisory_listeners
+            common.advise = self.routes.has_advisory_listeners
         elif not (queue := queue_of(details[0])):
             return
         elif event == "filled":
             self.feeds.stir(queue)
             self.wildcards.touched(queue)
         elif event in ("created", "deleted"):
+            common.listed += 1 if event == "created" else -1
             self.advisories.queue_changed(queue, exists=event == "created")
         elif event in list(Cause):
             _, message_id, buried = details
@@ -136,12 +138,18 @@ class Hub:
                 queue, message_id.decode(errors="replace"), expired=expired, buried=buried
             )
 
-    def reconnected(self, *, lease_changed: bool) -> None:
-        self.feeds.abandon_batch()
-        self.store.reconnected(lease_changed=lease_changed)
-        if lease_changed:
-            self.feeds.clear()
-            self.store.spawn(self.advisories.post_wants())
-            for client in list(self._clients):
-                client.change_lease()
-        self.stir_all()
+    def reconnected(self, slot: int, *, lease_changed: bool) -> None:
+        self.feeds.reconnected(slot, lease_changed=lease_changed)
+        self.store.reconnected(slot, lease_changed=lease_changed)
+        if lease_changed and not self._leases_changed:
+            self._leases_changed = True  # many slots' may at once, and one look at the clients does for all
+            asyncio.get_running_loop().call_soon(self._change_leases)
+        if slot == self.store.keys.home:
+            if lease_changed:
+                self.store.spawn(self.advisories.post_wants())
+            self.stir_all()
+
+    def _change_leases(self) -> None:
+        self._leases_changed = False
+        for client in list(self._clients):
+            client.change_leases()

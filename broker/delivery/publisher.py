@@ -15,7 +15,7 @@ from broker.model.message import Message
 from broker.store import envelope
 from broker.store.lane import Lane
 from broker.store.publishing import Dedupe, FanOut, Once, Publish, Retain
-from broker.store.steps import Call
+from broker.store.steps import Declare
 from broker.store.store import Store
 
 # Repeats all join one step, which would be too heavy for a topic with many bound queues.
@@ -103,7 +103,7 @@ class Publisher:
             ):
                 raise ClientError(f"{quoted(str(destination))} cannot take the message: {misfit}")
             if message.max_length is not None and destination.kind.is_stored:
-                sender.lane.add(Call("declare", queue=destination, limits={"max_length": message.max_length}))
+                sender.lane.add(Declare(destination, {"max_length": message.max_length}))
             if not message.schedule:
                 self.handlers[destination.kind](sender, destination, message, message_id)
             rejects |= policy.overflow == "reject"

@@ -20,7 +20,7 @@ from broker.model.destination import Destination, Kind, group_of, virtual_topic_
 from broker.model.pattern import Pattern
 from broker.store.envelope import Envelope
 from broker.store.publishing import Publish
-from broker.store.steps import Call
+from broker.store.steps import Call, Declare
 from broker.store.store import Store
 
 
@@ -88,7 +88,7 @@ class Sources:
 
     def _tap(self, subscription: Subscription, queue: Destination) -> None:
         if limits := subscription.options.limits:
-            self.sender.lane.add(Call("declare", queue=queue, limits=limits))
+            self.sender.lane.add(Declare(queue, limits))
         self.taps.open(subscription, queue)
 
     def _open_stream(self, subscription: Subscription, stream: Destination) -> None:

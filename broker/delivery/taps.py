@@ -14,6 +14,7 @@ from broker.store.holding import Attach, Release
 from broker.store.lane import Lane
 from broker.store.lease import Lease
 from broker.store.pending import PendingList
+from broker.store.steps import Barrier
 
 OnItems = Callable[[Subscription, PendingList, list[bytes]], None]
 
@@ -62,27 +63,29 @@ class Taps:
     def __init__(
         self,
         lane: Lane,
-        lease: Lease,
+        lease_for: Callable[[Destination], Lease],
         feeds: Feeds,
         on_items: OnItems,
         on_failure: Callable[[str], None],
     ) -> None:
         self._lane = lane
-        self._lease = lease
+        self._lease_for = lease_for
         self._feeds = feeds
         self._on_items = on_items
         self._on_failure = on_failure
         self._holders: dict[Destination, Holder] = {}
         self._of: defaultdict[Subscription, dict[Destination, QueueTap]] = defaultdict(dict)
 
-    def pending_lists(self) -> list[PendingList]:
-        return [holder.pending for holder in self._holders.values()]
+    def outdated(self) -> list[Holder]:
+        """Those whose lease has ended."""
+        holders = self._holders.items()
+        return [holder for queue, holder in holders if holder.pending.lease != self._lease_for(queue).id]
 
     def open(self, subscription: Subscription, queue: Destination, *, roaming: bool = False) -> None:
         if not subscription.active or queue in self._of[subscription]:
             return
         if queue not in self._holders:
-            self._holders[queue] = Holder(PendingList(queue, self._lease.id))
+            self._holders[queue] = Holder(self._new_list(queue))
         appetite = _LEAST_APPETITE if roaming or len(subscription.options.destinations) > 1 else 0
         tap = QueueTap(
             subscription, self._holders[queue], self._on_items, self._on_failure, roaming, appetite
@@ -90,6 +93,9 @@ class Taps:
         tap.holder.taps.add(tap)
         self._of[subscription][queue] = tap
         self._attach(tap)
+
+    def _new_list(self, queue: Destination) -> PendingList:
+        return PendingList(queue, self._lease_for(queue).id)
 
     def _attach(self, tap: QueueTap) -> None:
         def join_feed() -> int:
@@ -102,7 +108,11 @@ class Taps:
     def close_idle(self, subscription: Subscription) -> list[Destination]:
         """Close the roaming taps that have had nothing since the last call. Only for `Lane.later`."""
         taps = self._of.get(subscription, {})
-        idle = {queue: tap for queue, tap in taps.items() if tap.roaming and not (tap.used or tap.pending)}
+        idle = {
+            queue: tap
+            for queue, tap in taps.items()
+            if tap.roaming and not (tap.used or tap.pending or self._feeds.is_claiming(queue))
+        }
         for tap in taps.values():
             tap.used = False
         for queue, tap in idle.items():
@@ -114,13 +124,16 @@ class Taps:
 
     def reattach(self) -> None:
         """Start new pending lists under a new lease. The old ones are requeued with the old lease."""
-        for queue, holder in self._holders.items():
-            holder.pending = PendingList(queue, self._lease.id)
+        for holder in self.outdated():
+            holder.pending = self._new_list(holder.pending.queue)
             for tap in holder.taps:
                 self._attach(tap)
 
     def wind_up(self, subscription: Subscription) -> None:
         """Requeue what a stopped subscription does not want, and close its taps if it is spent."""
+        for queue in self._of.get(subscription, ()):
+            if self._feeds.is_claiming(queue):  # what that brings is unwanted too
+                self._lane.add(Barrier(queue))
         # Whether it is spent is judged now, so that its ACKs are all ahead of this in the lane.
         self._lane.later(partial(self._wind_up, subscription, subscription.is_spent))
 

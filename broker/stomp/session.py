@@ -13,7 +13,7 @@ import structlog
 
 from broker.access import Permissions
 from broker.delivery.hub import Hub
-from broker.model.errors import BadLogin, ClientError
+from broker.model.errors import INTERNAL_ERROR, BadLogin, ClientError
 from broker.stomp import heartbeat
 from broker.stomp.budget import Budget
 from broker.stomp.commands import Commands
@@ -109,7 +109,7 @@ class Session:
             self.fail(str(error), lane.ticket)
         except Exception:
             log.exception("a frame's handler crashed", connection=self.client.id)
-            self.fail("internal error; see the broker's log", lane.ticket)
+            self.fail(INTERNAL_ERROR, lane.ticket)
         # Steps that the broker records between frames must not hold back an earlier frame's receipt.
         lane.ticket += 1
         self.flush()
@@ -249,7 +249,7 @@ class Session:
         self._close(reason)
 
     def _regulate(self) -> None:
-        waiting = self._lane.weight
+        waiting = self._lane.weight + self._lane.weight_lent
         if not self._closing:
             held = self._parser.buffered + self._outbox.size + self.client.memory
             self._budget.update(self, held, waiting)

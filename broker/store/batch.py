@@ -6,9 +6,8 @@ from typing import Any
 import orjson
 
 from broker.config import Policies
-from broker.model.destination import ARCHIVE_FEED, Destination, Kind, stream_and_group
-from broker.store.keys import Keys
-from broker.store.link import Argument
+from broker.model.destination import Destination, Kind, stream_and_group
+from broker.store.keys import Keys, Place, tag_of
 from frames import Version, escape_value
 
 Op = dict[str, object]  # the arguments of one Lua step, with its name under "op"
@@ -28,6 +27,17 @@ class Step:
     cleanup = False
     # If it is refused it is tried again now and then, since nothing else would.
     insistent = False
+    # In a cluster it may be stored, and then run by another node. See crossing.py.
+    portable = False
+    place: Place = None
+
+    def parts(self, policies: Policies) -> list["Step"]:
+        """Steps that each run in one slot, and together do all that it does."""
+        return [self]
+
+    def sequels(self, policies: Policies) -> list["Step"]:
+        """Of a part: what it may or may not go on to do. In another slot, that goes by letter."""
+        return []
 
     def seal(self, lease: str) -> None:
         """Called when it joins a batch, by which time every earlier batch has finished."""
@@ -45,20 +55,21 @@ class Step:
 
 
 class Batch:
-    def __init__(self, keys: Keys, policies: Policies, lease: str, *, full: bool = False) -> None:
+    def __init__(self, keys: Keys, policies: Policies, slot: int, lease: str, *, full: bool = False) -> None:
         self.names = keys
+        self.slot = slot
         self.policies = policies
         self.lease = lease
         self.full = full  # Redis has no room, so payloads need not travel
         self.grows = False  # it must not run in a Redis that has no room
         self.routed = False  # it must not run if the bindings have changed
         self.fed: set[Destination] = set()  # queues that it adds to
-        # In the order that batch.lua expects.
-        self.keys = [keys.nodes, keys.lease(lease), keys.lapsed, keys.queues, keys.due]
-        self.keys += [keys.locks, keys.bindings, keys.bindings_log, keys.streams, keys.totals]
+        self.keys = list(keys.common(slot).declared)
+        self.keys.insert(1, keys.lease(slot, lease))
         self.units: list[Op] = []
         self._rules: dict[int, Op] = {}  # by the place of a queue's keys
         self._payloads: list[bytes] = []
+        self._spans: dict[tuple[int, bool], tuple[list[bytes], Op]] = {}  # by the identity of a list
         self._places: dict[str | Destination, int] = {}
 
     def add(self, lane: int, step: Step) -> None:
@@ -71,9 +82,11 @@ class Batch:
             self._places[name] = len(self.keys)
         return self._places[name]
 
-    def queue(self, queue: Destination) -> int:
-        """Declare a queue's keys, and return the place of the first."""
+    def queue(self, queue: Destination) -> int | str:
+        """Declare a queue's keys, and return the place of the first. See post.lua for a far queue."""
         if queue not in self._places:
+            if (slot := self.names.slot_of(queue)) != self.slot:
+                return f"{slot} {tag_of(queue)}"
             self._places[queue] = len(self.keys) + 1
             *keys, ranks = self.names.queue(queue)
             self.keys += [*keys, *ranks]
@@ -121,24 +134,23 @@ class Batch:
             "reason": escape_value(reason, Version.V1_2),
         }
 
-    def archive(self, destination: Destination) -> Op:
-        """What an op that sends to this destination adds, if it is archived. See archive.lua."""
-        if not (table := self.policies.of(destination).archive):
-            return {}
-        self.grows |= not self.full
-        label = escape_value(str(destination), Version.V1_2)
-        terms = {"most": table.max_backlog, "drops": table.overflow == "drop"}
-        return {"archive": {"queue": self.queue(ARCHIVE_FEED), "destination": label, **terms}}
+    def feed(self, queue: Destination) -> int | str:
+        """As `queue`, for an op that adds to it."""
+        if isinstance(place := self.queue(queue), int):
+            self.fed.add(queue)
+        return place
 
     def payloads(self, items: list[bytes], *, stored: bool = True) -> Op:
-        """Add items, and return the places in ARGV of the first and last."""
-        first = len(self._payloads) + 2
-        if not (stored and self.full):
-            self.grows |= stored
-            self._payloads += items
-        return {"first": first, "last": first + len(items) - 1}
+        """Add items, and return the places in ARGV of the first and last. The same list travels once."""
+        travels = not (stored and self.full)
+        self.grows |= stored and travels
+        if (id(items), travels) not in self._spans:
+            first = len(self._payloads) + 2
+            self._spans[id(items), travels] = items, {"first": first, "last": first + len(items) - 1}
+            self._payloads += items if travels else ()
+        return self._spans[id(items), travels][1]
 
-    def arguments(self, **header: object) -> list[Argument]:
+    def arguments(self, **header: object) -> list[bytes]:
         header.update(
             lease=self.lease, full=self.full, routed=self.routed, policies=self._rules, units=self.units
         )

@@ -1,5 +1,7 @@
 """Reads what Redis holds, in slices, and changes nothing."""
 
+import asyncio
+import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -11,10 +13,10 @@ from broker.model.destination import Destination, Kind
 from broker.model.message import now_ms
 from broker.model.pattern import Pattern
 from broker.store import envelope
-from broker.store.commit import CommitLoop
+from broker.store.commits import Commits
 from broker.store.envelope import Envelope
-from broker.store.keys import Keys, queue_of, tag_of
-from broker.store.link import Server
+from broker.store.keys import Place, queue_of, tag_of
+from broker.store.link import Argument
 from broker.store.steps import Call, Key
 
 _PAGE = 250
@@ -69,33 +71,39 @@ class Figures:
         return self.total("dispatched") + self.total("unclaimed") - sum(map(self.total, _EXITS))
 
 
+def _as_dict(names_and_values: list[Any]) -> dict[str, Any]:
+    pairs = zip(names_and_values[::2], names_and_values[1::2], strict=True)
+    return {name.decode(errors="replace"): value for name, value in pairs}
+
+
 def _figures(
     queue: Destination, ready: int, delayed: int, consumers: int, oldest: int, meta: list[bytes]
 ) -> Figures:
-    fields = {
-        name.decode(): int(value)
-        for name, value in zip(meta[::2], meta[1::2], strict=True)
-        if name != b"owner"
-    }
+    fields = {name: int(value) for name, value in _as_dict(meta).items() if name != "owner"}
     return Figures(queue, ready, delayed, consumers, oldest, fields)
 
 
 class Catalogue:
-    def __init__(self, server: Server, keys: Keys, commits: CommitLoop) -> None:
-        self._redis: Any = server.client
-        self._keys = keys
+    def __init__(self, commits: Commits) -> None:
+        self._server = commits.common.server
+        self._keys = commits.common.keys
         self._commits = commits
+
+    async def _read(self, place: Place, *command: Argument) -> Any:
+        return await self._server.read(self._keys.slot_of(place), *command)
 
     async def queues(
         self, prefix: str = "", after: str = "", kind: Kind = Kind.QUEUE
     ) -> AsyncIterator[list[Destination]]:
         """Pages of the users' queues, or streams, whose names begin with `prefix`, in order."""
-        index = self._keys.streams if kind is Kind.STREAM else self._keys.queues
+        index = self._keys.shared.streams if kind is Kind.STREAM else self._keys.shared.queues
         # An escape may straddle the end of the prefix, so the range is cut before any.
         start = tag_of(Destination(Kind.QUEUE, prefix)).partition("%")[0].encode()
         resume = tag_of(Destination(kind, after)).encode() if after else b""
         low = b"(" + resume if resume >= start and after else b"[" + start
-        while tags := await self._redis.zrangebylex(index, low, b"(" + start + b"\xff", 0, _PAGE):
+        while tags := await self._read(
+            None, "ZRANGEBYLEX", index, low, b"(" + start + b"\xff", "LIMIT", 0, _PAGE
+        ):
             found = filter(None, map(queue_of, tags))
             yield [each for each in found if each.kind is kind and each.name.startswith(prefix)]
             low = b"(" + tags[-1]
@@ -119,7 +127,8 @@ class Catalogue:
         if state is State.PENDING:
             for holder in sorted(holders, key=lambda holder: (len(holder), holder)):
                 key = Key(self._keys.pending(queue, holder.decode()))
-                async for found in self._slices(0, await self._redis.llen(key), 0, pending=key):
+                length = await self._read(queue, "LLEN", key)
+                async for found in self._slices(0, length, 0, queue=queue, pending=key):
                     yield found
         elif state is State.READY:
             for rank, start, end in lists:
@@ -147,36 +156,35 @@ class Catalogue:
         """Its length, and each group's lag as Redis counts it."""
         key = self._keys.stream(stream)
         try:
-            groups = await self._redis.xinfo_groups(key)
+            groups = list(map(_as_dict, await self._read(stream, "XINFO", "GROUPS", key)))
         except ResponseError:  # it has no key just now
             return 0, {}
-        return await self._redis.xlen(key), {
-            each["name"].decode(errors="replace"): each["lag"] for each in groups
-        }
+        lags = {group["name"].decode(errors="replace"): group["lag"] for group in groups}
+        return await self._read(stream, "XLEN", key), lags
 
     async def leases(self) -> list[str]:
-        return [lease.decode() for lease in await self._redis.hkeys(self._keys.nodes)]
+        return [lease.decode() for lease in await self._read(None, "HKEYS", self._keys.shared.nodes)]
 
     async def past_totals(self) -> dict[str, int]:
         """The counters of the queues that no longer exist."""
-        return {
-            name.decode(): int(total)
-            for name, total in (await self._redis.hgetall(self._keys.totals)).items()
-        }
+        totals = _as_dict(await self._read(None, "HGETALL", self._keys.shared.totals))
+        return {name: int(total) for name, total in totals.items()}
 
     async def retained(self, pattern: Pattern) -> list[Envelope]:
         """The messages that the matching topics have kept, oldest first."""
+        key, cursor = self._keys.shared.retained, None
+        items: dict[str, bytes] = {}
         if pattern.is_literal:
-            items = {"": await self._redis.hget(self._keys.retained, pattern.destination.name) or b""}
-        else:
-            items = {
-                name: item
-                async for name, item in self._redis.hscan_iter(self._keys.retained, count=16)
-                if pattern.matches(Destination(Kind.TOPIC, name.decode()))
-            }
+            items[""], cursor = await self._read(None, "HGET", key, pattern.destination.name) or b"", b"0"
+        while cursor != b"0":
+            cursor, found = await self._read(None, "HSCAN", key, cursor or 0, "COUNT", 16)
+            for name, item in _as_dict(found).items():
+                if pattern.matches(Destination(Kind.TOPIC, name)):
+                    items[name] = item
         return sorted(envelope.split(b"".join(items.values())), key=lambda kept: (kept.enqueued, kept.id))
 
     async def memory(self) -> tuple[int, int]:
-        """The bytes that Redis uses, and its limit or 0."""
-        info = await self._redis.info("memory")
-        return info["used_memory"], info.get("maxmemory", 0)
+        """The bytes that Redis uses, and its limit or 0. In a cluster, those of the fullest shard."""
+        infos = await asyncio.gather(*(shard.info("memory") for shard in self._server.shards))
+        figures = [(info["used_memory"], info.get("maxmemory", 0)) for info in infos]
+        return max(figures, key=lambda each: (each[0] / (each[1] or math.inf), each[0]))

@@ -5,12 +5,14 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple
 
+from broker.config import Policies
 from broker.model.destination import Destination
-from broker.model.errors import Conflict
+from broker.model.errors import ClientError, Conflict
 from broker.store.batch import Batch, Op, Step
 from broker.store.catalogue import Catalogue, Found, State
-from broker.store.commit import CommitLoop
+from broker.store.commits import Commits
 from broker.store.envelope import Envelope
+from broker.store.publishing import Append
 
 _TIME_SLICE = 0.005  # seconds
 
@@ -24,10 +26,16 @@ Decide = Callable[[Envelope], Move | None]  # None leaves the message where it i
 
 
 class _Relocate(Step):
+    portable = True
+
     def __init__(self, queue: Destination, moves: list[tuple[Found, Move]]) -> None:
         self.count, self.refusal = 0, b""
-        self._queue = queue
+        self.place: Destination = queue
         self._moves = moves
+
+    def sequels(self, policies: Policies) -> list[Step]:
+        moves = ((move.to, move.item or found.envelope.item) for found, move in self._moves)
+        return [Append(queue, [item], 0, {}) for queue, item in moves if queue]
 
     def encode(self, batch: Batch) -> list[Op]:
         picks = []
@@ -38,7 +46,7 @@ class _Relocate(Step):
             if move.item:  # it takes the original's room, so a full Redis need not refuse it
                 pick["item"] = batch.payloads([move.item], stored=False)["first"]
             picks.append(pick)
-        op: Op = {"op": "relocate", "queue": batch.queue(self._queue)}
+        op: Op = {"op": "relocate", "queue": batch.queue(self.place)}
         if "due" in picks[0]:
             return [op | {"delayed": picks}]
         first, last = picks[0], picks[-1]
@@ -69,7 +77,7 @@ async def _decide_on(page: list[Found], decide: Decide) -> list[tuple[Found, Mov
 class Editor:
     """Each generator yields how many messages a slice dealt with. Pending messages are left alone."""
 
-    def __init__(self, commits: CommitLoop, catalogue: Catalogue) -> None:
+    def __init__(self, commits: Commits, catalogue: Catalogue) -> None:
         self._commits = commits
         self._catalogue = catalogue
 
@@ -92,7 +100,10 @@ class Editor:
             async for page in self._catalogue.find(queue, state):
                 moves = await _decide_on(page, decide)
                 while moves:
-                    await self._commits.perform(step := _Relocate(queue, moves))
+                    try:
+                        await self._commits.perform(step := _Relocate(queue, moves))
+                    except ClientError as error:  # a queue in another slot takes all of a slice or none
+                        raise Conflict(str(error)) from None
                     yield step.count
                     if step.refusal:
                         raise Conflict(step.refusal.decode(errors="replace"))

@@ -15,15 +15,20 @@ _HOLDER_WEIGHT = 32 * OVERHEAD
 class Settle(Step):
     """Take entries out of a pending list and send them to their fate."""
 
+    portable = True
+
     def __init__(self, pending: PendingList, fate: Fate, promised: bool) -> None:
+        self.place = pending.queue
         self.pending = pending
         self.fate = fate
         self.repeatable = not promised
         self.entries: list[Entry] = []
         self._removal: Removal | None = None
+        self._added = 0
 
     def seal(self, lease: str) -> None:
-        self._removal = self._removal or self.pending.remove(self.entries)
+        if not self._removal:
+            self._removal, self._added = self.pending.remove(self.entries), self.pending.added
 
     def encode(self, batch: Batch) -> list[Op]:
         pending, removal = self.pending, self._removal
@@ -36,6 +41,7 @@ class Settle(Step):
             **batch.pending(pending.queue, pending.holder),
             "count": len(self.entries),
             **removal._asdict(),
+            "length": removal.length + pending.added - self._added,  # claims may have run since it was sealed
         }
         match self.fate:
             case Consume():
@@ -57,6 +63,7 @@ class Attach(Step):
     weight = _HOLDER_WEIGHT
 
     def __init__(self, pending: PendingList, count_consumers: Callable[[], int]) -> None:
+        self.place = pending.queue
         self._pending = pending
         self._count_consumers = count_consumers  # called when it is sealed
         self._consumers = 0
@@ -80,7 +87,7 @@ class Release(Step):
     def __init__(
         self, queue: Destination, holder: str, held: int, on_done: Callable[[], None] | None = None
     ) -> None:
-        self._queue = queue
+        self.place: Destination = queue
         self._holder = holder
         self._on_done = on_done
         self.insistent = on_done is not None  # the janitor comes back to its own
@@ -91,10 +98,10 @@ class Release(Step):
         return [
             {
                 "op": "release",
-                "queue": batch.queue(self._queue),
-                **batch.pending(self._queue, self._holder),
+                "queue": batch.queue(self.place),
+                **batch.pending(self.place, self._holder),
                 "lease": lease,
-                "lease_key": batch.key(batch.names.lease(lease)),
+                "lease_key": batch.key(batch.names.lease(batch.slot, lease)),
             }
         ]
 

@@ -1,138 +1,122 @@
-"""Gives back what dead nodes held, and repairs the indexes."""
+"""Gives back what dead nodes held, and takes over what they left unfinished."""
 
 import asyncio
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any
 
 import structlog
 
 from broker.model.destination import Destination
 from broker.model.errors import ClientError
-from broker.store.commit import CommitLoop
+from broker.store.commits import Commits
+from broker.store.crossing import Verdict
 from broker.store.holding import Release
-from broker.store.keys import Keys, queue_of, tag_of
-from broker.store.link import REDIS_TROUBLE, Server
+from broker.store.keys import queue_of
+from broker.store.lease import node_of
+from broker.store.link import REDIS_TROUBLE
 from broker.store.pending import lease_of
-from broker.store.steps import Call, Key, Tend
-from broker.store.timing import Alarm
+from broker.store.shard import Shard
+from broker.store.steps import Call, Key
+from broker.store.tender import Tender
 
 log = structlog.get_logger()
 
+SIGNS_OF_USE = ("nodes", "lapsed", "due", "outboxes")  # the common keys that call for a visit
+
 _PAGE = 250
-_MOST_TOUCHED, _ADOPTION_PAUSE = 10_000, 0.1
-_SCAN_PAUSE = 0.5  # seconds between pages, which keeps a walk of a large Redis cheap
+_PATIENCE = 0.5  # seconds before going on beside work that waits for a shard
+_RETRY = 1  # seconds
 
 
 class Janitor:
-    def __init__(self, server: Server, keys: Keys, commits: CommitLoop, period: float) -> None:
-        self.scan_alarm = Alarm(2 * period)
-        self._redis: Any = server.client
-        self._keys = keys
+    def __init__(self, commits: Commits, tender: Tender) -> None:
         self._commits = commits
-        self._lapsed: set[str] = set()
-        self._lapse_heard = asyncio.Event()
-        self._touched: set[Destination] = set()
-        self._touch_heard = asyncio.Event()
+        self._server = commits.common.server
+        self._keys = commits.common.keys
+        self._tender = tender
+        self._clearing: dict[tuple[int, str], asyncio.Event] = {}  # by slot and lease; set when done
 
-    def note_lapsed(self, leases: set[str]) -> None:
-        self._lapsed |= leases
-        self._lapse_heard.set()
+    # Lapsed leases
 
-    async def clear_lapsed_leases(self) -> None:
-        while True:
-            await self._lapse_heard.wait()
-            self._lapse_heard.clear()
-            while self._lapsed:
-                await self.clear(self._lapsed.pop())
+    def note_lapsed(self, slot: int, lease: str) -> asyncio.Event:
+        """Returns an event that is set once the lease is cleared."""
 
-    async def clear(self, lease: str) -> None:
-        """Give back everything in a lapsed lease's record. Several nodes may do so at once.
+        async def clear() -> None:
+            while not await self.try_to_clear(slot, lease):  # noqa: ASYNC110
+                await asyncio.sleep(_RETRY)
+            self._clearing.pop((slot, lease)).set()
 
-        If some of it cannot be done yet, the lease stays on the list, and the next renewal names it again.
-        """
-        record, cursor, whole = self._keys.lease(lease), None, True
+        if (slot, lease) not in self._clearing:
+            self._clearing[slot, lease] = asyncio.Event()
+            self._commits.spawn(clear())
+        return self._clearing[slot, lease]
+
+    async def try_to_clear(self, slot: int, lease: str) -> bool:
+        """Give back everything in a lapsed lease's record, and forget it. Several nodes may do so at once."""
+        loop, record = self._commits.loop_at(slot), self._keys.lease(slot, lease)
         try:
-            while cursor != 0:
-                cursor, fields = await self._redis.hscan(record, cursor or 0, count=_PAGE)
-                held = [field.partition(b":") for field in fields]
-                queues = [queue_of(name) for kind, _, name in held if kind == b"queue"]
-                whole &= await self._release_orphans([queue for queue in queues if queue])
-                names = [name.decode() for kind, _, name in held if kind == b"lock"]
-                await self._commits.perform(*(Call("unlock", name=name, owner=lease) for name in names))
-            await self._commits.call("listen", lease=lease, routes={})
-            if whole:
-                await self._commits.call("forget", lease=lease, lease_key=Key(record))
+            held = await self._read_record(slot, record)
+            await loop.perform(*(Call("unlock", name=name, owner=lease) for name in held["lock"]))
+            queues = [queue for tag in held["queue"] if (queue := queue_of(tag.encode()))]
+            # What crossings have pinned can be released only after them, and the rest need not wait.
+            chores = [*self._crossings_of(slot, lease, held)]
+            if slot == self._keys.home:
+                await loop.call("listen", lease=lease, routes={})
+                if self._server.is_cluster and node_of(lease) not in await self._live_nodes():
+                    chores.append(self.sweep())
+            whole, *_ = await asyncio.gather(self._release_in_pages(slot, queues), *chores)
+            if whole or (chores and await self._release_in_pages(slot, queues)):
+                await loop.call("forget", lease=lease, lease_key=Key(record))
+                return True
         except (*REDIS_TROUBLE, ClientError) as trouble:
             log.debug("lease not cleared yet", cause=str(trouble))
+        return False
 
-    def note_touched(self, queue: Destination) -> None:
-        if len(self._touched) < _MOST_TOUCHED:  # the scan finds the rest
-            self._touched.add(queue)
-        self._touch_heard.set()
+    async def _read_record(self, slot: int, record: str) -> dict[str, dict[str, str]]:
+        """Its fields are <kind>:<name>. Returns their values by kind and name."""
+        held: dict[str, dict[str, str]] = defaultdict(dict)
+        cursor = None
+        while cursor != b"0":
+            cursor, found = await self._server.read(slot, "HSCAN", record, cursor or 0, "COUNT", _PAGE)
+            for field, value in zip(found[::2], found[1::2], strict=True):
+                kind, _, name = field.decode(errors="replace").partition(":")
+                held[kind][name] = value.decode(errors="replace")
+        return held
 
-    async def adopt_native_keys(self) -> None:
-        """List what other programs have created, and hold their streams to the retention policy."""
-        while True:
-            await self._touch_heard.wait()
-            await asyncio.sleep(_ADOPTION_PAUSE)
-            touched = [self._touched.pop() for _ in range(min(len(self._touched), _PAGE))]
-            if not self._touched:
-                self._touch_heard.clear()
-            try:
-                listed = await self._redis.zmscore(self._keys.queues, list(map(tag_of, touched)))
-                unlisted = (queue for queue, score in zip(touched, listed, strict=True) if score is None)
-                await self._commits.perform(*map(Tend, unlisted))
-            except (*REDIS_TROUBLE, ClientError) as trouble:
-                log.debug("adoption cut short", cause=str(trouble))
+    def _crossings_of(
+        self, slot: int, lease: str, held: dict[str, dict[str, str]]
+    ) -> Iterable[Coroutine[Any, Any, None]]:
+        crossings = self._commits.crossings
+        for crossing, decider in held["piece"].items():
+            deciding_slot, deciding_lease = decider.split()
+            yield crossings.finish_piece(Verdict(crossing, int(deciding_slot), deciding_lease), slot)
+        for crossing, verdict in held["verdict"].items():
+            yield crossings.see_through(Verdict(crossing, slot, lease), [*map(int, verdict.split()[1:])])
 
-    async def scan_forever(self) -> None:
-        """Walk the keys themselves, since an index is only a hint."""
-        while True:
-            try:
-                await self._scan()
-            except (*REDIS_TROUBLE, ClientError) as trouble:
-                log.debug("scan cut short", cause=str(trouble))
-            await self.scan_alarm.wait()
+    async def _release_in_pages(self, slot: int, queues: list[Destination]) -> bool:
+        pages = (queues[start : start + _PAGE] for start in range(0, len(queues), _PAGE))
+        return all([await self.release_orphans(slot, page) for page in pages])
 
-    async def _scan(self) -> None:
-        cursor = 0
-        while True:
-            cursor, names = await self._redis.scan(cursor, self._keys.of_any_queue, _PAGE)
-            found = [parsed for name in names if (parsed := self._keys.parse(name))]
-            # A queue with holders is in use, and is tended when the last of them goes.
-            in_use = {queue for role, queue, _ in found if role == "holders"}
-            others = {queue for role, queue, _ in found if role in ("queue", "stream", "delayed", "meta")}
-            await self._commits.perform(*(Tend(queue) for queue in others))
-            lists = [(queue, holder) for role, queue, holder in found if role == "pending"]
-            await self._release_orphans(list(in_use), lists)
-            if not cursor:
-                return
-            await asyncio.sleep(_SCAN_PAUSE)
-
-    async def _release_orphans(
-        self, queues: list[Destination], lists: Sequence[tuple[Destination, str]] = ()
+    async def release_orphans(
+        self, slot: int, queues: list[Destination], lists: Sequence[tuple[Destination, str]] = ()
     ) -> bool:
         """Release the holders of these queues, and these pending lists, whose lease is not live.
 
         Returns whether all went well. One damaged queue does not hold up the others.
         """
+        reads = (self._server.read(slot, "HKEYS", self._keys.queue(queue).holders) for queue in queues)
+        replies = await asyncio.gather(*reads, return_exceptions=True)
         # The leases are read last: one that is missing after its holder was seen is gone for good.
-        async with self._redis.pipeline(transaction=False) as pipeline:
-            for queue in queues:
-                pipeline.hkeys(self._keys.queue(queue).holders)
-            pipeline.hkeys(self._keys.nodes)
-            *replies, leases = await pipeline.execute(raise_on_error=False)
-        if isinstance(leases, Exception):
-            raise leases
+        live = await self._members(slot, "HKEYS", self._keys.common(slot).nodes)
         holders = {
             queue: names for queue, names in zip(queues, replies, strict=True) if isinstance(names, list)
         }
         held = {(queue, name.decode()) for queue, names in holders.items() for name in names}.union(lists)
-        live = {lease.decode() for lease in leases}
         # Newest first, so that what the oldest consumer held ends up at the front.
         orphans = sorted(held, key=lambda pair: (len(pair[1]), pair[1]), reverse=True)
         try:
-            await self._commits.perform(
+            await self._commits.loop_at(slot).perform(
                 *(
                     Release(queue, holder, held=100)
                     for queue, holder in orphans
@@ -142,3 +126,59 @@ class Janitor:
         except ClientError:
             return False
         return len(holders) == len(queues)
+
+    async def _members(self, slot: int, command: str, key: str) -> set[str]:
+        return {member.decode() for member in await self._server.read(slot, command, key)}
+
+    async def _live_nodes(self) -> set[str]:
+        return set(map(node_of, await self._members(self._keys.home, "HKEYS", self._keys.shared.nodes)))
+
+    # The slots of a cluster. Nothing lists those in use, so that using one needs no other shard.
+
+    async def sweep(self) -> None:
+        """Visit every slot that has anything going on."""
+        by_shard: dict[Shard, list[int]] = defaultdict(list)
+        for slot in self._keys.slots:
+            by_shard[self._server.shard_of(slot)].append(slot)
+        await asyncio.gather(*map(self._sweep, by_shard.values()))
+
+    async def _sweep(self, slots: list[int]) -> None:
+        async def look_in(slot: int) -> None:
+            signs = [self._keys.in_slot(slot, role) for role in SIGNS_OF_USE]
+            while True:
+                try:
+                    if await self._server.read(slot, "EXISTS", *signs):
+                        await self.visit(slot)
+                    return
+                except (*REDIS_TROUBLE, ClientError):
+                    await asyncio.sleep(_RETRY)
+
+        async with asyncio.TaskGroup() as looks:
+            for start in range(0, len(slots), _PAGE):
+                page = [looks.create_task(look_in(slot)) for slot in slots[start : start + _PAGE]]
+                await asyncio.wait(page, timeout=_PATIENCE)
+
+    async def visit(self, slot: int) -> None:
+        """Take up the slot's letters and due times, and clear the leases there of nodes that are gone."""
+        common, loop = self._keys.common(slot), self._commits.loop_at(slot)
+        leases, lapsed, targets, has_due = await asyncio.gather(
+            self._members(slot, "HKEYS", common.nodes),
+            self._members(slot, "SMEMBERS", common.lapsed),
+            self._members(slot, "SMEMBERS", common.outboxes),
+            self._server.read(slot, "EXISTS", common.due),
+        )
+        if has_due:
+            self._tender.ring_within(slot, 0)
+        for target in targets:
+            self._commits.courier.send_for(slot, int(target))
+        if loop is self._commits.home:
+            return  # the watch sees to its leases
+        clearings = [self.note_lapsed(slot, lease) for lease in lapsed]
+        others = {lease for lease in leases if node_of(lease) != self._commits.common.node}
+        live = await self._live_nodes() if others else set()
+        for lease in others:
+            if node_of(lease) not in live:
+                await loop.call("revoke", lease=lease, beat=False)
+                clearings.append(self.note_lapsed(slot, lease))
+        for cleared in clearings:
+            await cleared.wait()

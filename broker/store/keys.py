@@ -1,13 +1,23 @@
-"""The names of Redis keys and channels."""
+"""The names of Redis keys and channels, and the slots that they are in.
 
+One script call may use the keys of one *slot*. A single Redis counts as one slot. In a cluster, each slot
+in use has common keys of its own, and those of the *home* slot also hold what concerns the whole broker.
+"""
+
+import itertools
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
+
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.message import DEFAULT_PRIORITY
 
 FORMAT_VERSION = 1
+
+# Where something is done: in a queue's slot, in the slot with this number, or for a topic or None at home.
+Place = Destination | int | None
 
 # Braces would end the hash tag, and a leading ~ marks the broker's own queues. A % is escaped only
 # where it looks like one of these escapes, so that native producers can write most names as they are.
@@ -32,6 +42,9 @@ def tag_of(queue: Destination) -> str:
         # Redis hashes only the first braces, so these keys share the stream's slot.
         stream, group = stream_and_group(queue)
         return f"{_escape(stream.name)}}}{{~{queue.kind}/{_escape(group)}"
+    if queue.kind is Kind.TEMP_QUEUE:  # a connection's all share a slot with the lock on its token
+        token, dot, name = queue.name.partition(".")
+        return f"~{queue.kind}/{_escape(token)}}}{{{dot}{_escape(name)}"
     return f"~{queue.kind}/{_escape(queue.name)}"
 
 
@@ -39,6 +52,8 @@ def queue_of(tag: bytes) -> Destination | None:
     """The queue or stream with this tag, or None if there can be none: anyone may have made the key."""
     try:
         stream, _, name = tag.decode().rpartition("}{")
+        if stream.startswith(f"~{Kind.TEMP_QUEUE}/"):
+            name = stream + name
         kind = Kind.QUEUE
         if name.startswith("~"):
             prefix, _, name = name[1:].partition("/")
@@ -65,20 +80,46 @@ class QueueKeys(NamedTuple):
     ranks: tuple[str, ...]  # a ready list for each priority; the default's is `ready`
 
 
+class CommonKeys(NamedTuple):
+    """A slot's keys that belong to no queue."""
+
+    nodes: str
+    lapsed: str
+    queues: str
+    due: str
+    locks: str
+    bindings: str
+    bindings_log: str
+    streams: str
+    totals: str
+    outboxes: str
+    absent: str  # never exists, so Redis refuses a script while the slot is half moved
+    format: str
+    retained: str
+
+    @property
+    def declared(self) -> tuple[str, ...]:
+        """By every batch, in the order that batch.lua expects."""
+        return self[:-2]
+
+
+@cache
+def _slot_tags() -> dict[int, int]:
+    """For each slot, the smallest number that Redis hashes to it."""
+    tags: dict[int, int] = {}
+    for number in itertools.count():
+        tags.setdefault(key_slot(b"%d" % number), number)
+        if len(tags) == REDIS_CLUSTER_HASH_SLOTS:
+            break
+    return tags
+
+
 class Keys:
-    def __init__(self, namespace: str) -> None:
+    def __init__(self, namespace: str, *, cluster: bool = False) -> None:
         self.namespace = namespace
-        self.format = f"{namespace}:format"
-        self.nodes = f"{namespace}:nodes"
-        self.lapsed = f"{namespace}:lapsed"
-        self.queues = f"{namespace}:queues"
-        self.streams = f"{namespace}:streams"
-        self.totals = f"{namespace}:totals"
-        self.due = f"{namespace}:due"
-        self.locks = f"{namespace}:locks"
-        self.bindings = f"{namespace}:bindings"
-        self.bindings_log = f"{namespace}:bindings:log"
-        self.retained = f"{namespace}:retained"
+        self.home = key_slot(namespace.encode()) if cluster else 0
+        self.slots = range(REDIS_CLUSTER_HASH_SLOTS if cluster else 1)
+        self._slot_tags = _slot_tags() if cluster else None
         # A node listens to the last two with its lease after them.
         self.channels = {
             "wake": f"{namespace}:wake",
@@ -88,11 +129,30 @@ class Keys:
         self.public_prefixes = (f"{namespace}:queue:", f"{namespace}:stream:")
         self.of_any_queue = f"{namespace}:*:{{*"
         self._queue_key = re.compile(rb"%b:([a-z]+):\{(.*)\}(?::(.+))?" % re.escape(namespace).encode(), re.S)
+        self.common = lru_cache(maxsize=1024)(self._common)
         self.queue = lru_cache(maxsize=1024)(self._queue)
+        self.slot_of = lru_cache(maxsize=4096)(self._slot_of)
         self.parse = lru_cache(maxsize=4096)(self._parse)
+        self.shared = self.common(self.home)
 
-    def lease(self, lease: str) -> str:
-        return f"{self.namespace}:lease:{lease}"
+    def _slot_of(self, place: Place) -> int:
+        if isinstance(place, int):
+            return place
+        if self._slot_tags and place and not place.kind.is_topic:
+            return key_slot(f"{{{tag_of(place)}}}".encode())
+        return self.home
+
+    def in_slot(self, slot: int, role: str) -> str:
+        return f"{self.namespace}:{role}" + (f":{{{self._slot_tags[slot]}}}" if self._slot_tags else "")
+
+    def _common(self, slot: int) -> CommonKeys:
+        return CommonKeys(*(self.in_slot(slot, role.replace("_", ":")) for role in CommonKeys._fields))
+
+    def lease(self, slot: int, lease: str) -> str:
+        return f"{self.in_slot(slot, 'lease')}:{lease}"
+
+    def piece(self, slot: int, crossing: str) -> str:
+        return f"{self.in_slot(slot, 'piece')}:{crossing}"
 
     def pending(self, queue: Destination, holder: str) -> str:
         return f"{self.namespace}:pending:{{{tag_of(queue)}}}:{holder}"
@@ -102,7 +162,8 @@ class Keys:
 
     def seen(self, destination: Destination) -> str:
         """The dedupe ids of any kind of destination."""
-        return f"{self.namespace}:seen:{{{_escape(destination.name)}}}:{destination.kind}"
+        start = self.in_slot(self.slot_of(destination), "seen")
+        return f"{start}:{{{_escape(destination.name)}}}:{destination.kind}"
 
     def _queue(self, queue: Destination) -> QueueKeys:
         tag = tag_of(queue)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import structlog
 
-from broker.model.errors import ClientError
+from broker.model.errors import INTERNAL_ERROR, ClientError
 from broker.model.fate import CONSUME, Fate
 from broker.store.batch import OVERHEAD, Step
 from broker.store.holding import Settle
@@ -23,6 +23,7 @@ _HEAVIEST_RUN = 2**20  # a run of sends or ACKs is cut here, so that batches can
 _ACK_WEIGHT = 64
 
 K = TypeVar("K")
+Spawn = Callable[[Coroutine[Any, Any, None]], None]
 
 
 class LaneOwner(Protocol):
@@ -34,9 +35,9 @@ class LaneOwner(Protocol):
 
 
 class LaneHost(Protocol):
-    def lane_has_work(self, lane: "Lane") -> None: ...
+    spawn: Spawn
 
-    def spawn(self, job: Coroutine[Any, Any, None]) -> None: ...
+    def lane_has_work(self, lane: "Lane") -> None: ...
 
     def retry_soon(self, step: Step) -> None:
         """Keep trying a clean-up step that was refused, without holding up its lane."""
@@ -60,11 +61,14 @@ class Lane:
     def __init__(self, owner: LaneOwner, host: LaneHost) -> None:
         self.ticket = 0  # given to the steps now being recorded; the owner advances it
         self.weight = 0  # of the steps that wait
+        self.weight_lent = 0  # of those that a router has, which no batch's cap bounds
         self.failed = False
+        self._failed_at = math.inf  # the ticket that the owner was told of
         self._owner = owner
         self._host = host
         self._waiting: deque[Step] = deque()
         self._in_flight: list[Step] = []
+        self._lent_from = math.inf  # the first ticket of the steps that a router has
         self._job: _Job | None = None  # the one that is running
         self._run: Step | None = None  # the last step, while more may join it
 
@@ -72,6 +76,7 @@ class Lane:
     def first_unfinished(self) -> float:
         """Every frame with a lower ticket has been applied."""
         return min(
+            self._lent_from,
             self._job.ticket if self._job else math.inf,
             self._in_flight[0].ticket if self._in_flight else math.inf,
             self._waiting[0].ticket if self._waiting else math.inf,
@@ -83,7 +88,7 @@ class Lane:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._waiting or self._in_flight or self._job)
+        return not (self._waiting or self._in_flight or self._job or self.weight_lent)
 
     # Recording
 
@@ -191,19 +196,41 @@ class Lane:
         finally:
             self._waiting, self.weight, self._run = waiting, weight, None
 
-    # For the commit loop
+    # For the host
 
     def take(self, room: int, lease: str) -> list[Step]:
-        """Seal and return the next steps, of about this weight in all."""
+        """Seal and return the next steps, of about this weight in all. `conclude` or `give_up` follows."""
+        for step in self._next_steps(room, alike=False):
+            step.seal(lease)
+            self._in_flight.append(step)
+        return list(self._in_flight)
+
+    def lend(self, room: int) -> list[Step]:
+        """Hand over the next steps, which are all portable or all not. `take_back` follows."""
+        steps = list(self._next_steps(room, alike=True))
+        if steps:
+            self._lent_from = min(self._lent_from, steps[0].ticket)
+            self.weight_lent += sum(step.weight for step in steps)
+        return steps
+
+    def take_back(self) -> None:
+        """All that was lent has finished or failed."""
+        self._lent_from, self.weight_lent = math.inf, 0
+        self._owner.lane_advanced()
+
+    def _next_steps(self, room: int, *, alike: bool) -> Iterator[Step]:
         self._run = None
-        waiting, taken = self._waiting, self._in_flight
+        waiting, last = self._waiting, None
         while waiting and room > 0 and not self._job:
-            # Clean-up may need further batches, and what follows it has to wait for them.
-            if taken and taken[-1].cleanup and not waiting[0].cleanup:
+            step = waiting[0]
+            if last and (
+                isinstance(step, _Job)
+                # Clean-up may need further batches, and what follows it has to wait for them.
+                or (last.cleanup and not step.cleanup)
+                or (alike and (isinstance(step, _Later) or step.portable != last.portable))
+            ):
                 break
-            if taken and isinstance(waiting[0], _Job):
-                break
-            step = waiting.popleft()
+            waiting.popleft()
             self.weight -= step.weight
             if isinstance(step, _Later):
                 self._expand(step)
@@ -211,10 +238,8 @@ class Lane:
                 self._job = step
                 self._host.spawn(self._work(step))
             else:
-                step.seal(lease)
-                taken.append(step)
                 room -= step.weight
-        return list(taken)
+                yield (last := step)
 
     def _expand(self, later: _Later) -> None:
         ticket, self.ticket = self.ticket, later.ticket
@@ -227,12 +252,12 @@ class Lane:
         try:
             await job.work()
         except ClientError as error:
-            self._fail(job.ticket, str(error))
+            self.fail(job.ticket, str(error))
         except REDIS_TROUBLE as trouble:
-            self._fail(job.ticket, f"Redis is unavailable: {trouble}")
+            self.fail(job.ticket, f"Redis is unavailable: {trouble}")
         except Exception:
             log.exception("a connection's job crashed")
-            self._fail(job.ticket, "internal error; see the broker's log")
+            self.fail(job.ticket, INTERNAL_ERROR)
         self._job = None
         self._host.lane_has_work(self)
 
@@ -250,7 +275,7 @@ class Lane:
         self._in_flight.clear()
         self._put_back(again)
         if refusal:
-            self._fail(*refusal)
+            self.fail(*refusal)
         self._owner.lane_advanced()
 
     def give_up(self, reason: str, *, waiting_too: bool = False) -> None:
@@ -259,7 +284,7 @@ class Lane:
         self._put_back(list(self._in_flight))
         self._in_flight.clear()
         if not all(step.repeatable or isinstance(step, _Later) for step in doubtful):
-            self._fail((self._job or doubtful[0]).ticket, reason)  # a running job is in doubt too
+            self.fail((self._job or doubtful[0]).ticket, reason)  # a running job is in doubt too
             self._owner.lane_advanced()
 
     def _put_back(self, steps: list[Step]) -> None:
@@ -268,10 +293,18 @@ class Lane:
             self.weight += sum(step.weight for step in steps)
             self._host.lane_has_work(self)
 
-    def _fail(self, ticket: int, reason: str) -> None:
+    @property
+    def can_sit_out_an_outage(self) -> bool:
+        """Nobody was promised, or needs, any of the steps that wait."""
+        return all(
+            (step.repeatable and not step.cleanup) or isinstance(step, _Later) for step in self._waiting
+        )
+
+    def fail(self, ticket: int, reason: str) -> None:
         self._waiting = deque(step for step in self._waiting if step.cleanup)
         self.weight = sum(step.weight for step in self._waiting)
         self._run = None
-        if not self.failed:
-            self.failed = True
+        self.failed = True
+        if ticket < self._failed_at:  # steps in different slots fail in any order
+            self._failed_at = ticket
             self._owner.lane_failed(ticket, reason)

@@ -1,4 +1,4 @@
-"""The node's lease: its right to hold messages, and the number that fences it."""
+"""The node's lease in one slot: its right to hold messages there, and the number that fences it."""
 
 from broker.store.envelope import new_incarnation
 from broker.store.keys import FORMAT_VERSION, Keys
@@ -15,25 +15,43 @@ class FormatError(Exception):
     """Redis holds data that this release cannot read."""
 
 
+def node_of(lease: str) -> str:
+    return lease.partition("-")[0]
+
+
 class Lease:
-    def __init__(self, keys: Keys, period: float) -> None:
-        self.id = ""
+    def __init__(self, keys: Keys, slot: int, node: str, period: float) -> None:
         self.serial = 0  # as of the last batch whose reply came
+        self.is_registered = False
+        self.id_prefix = ""  # for the messages that get their ids in Redis
         self._keys = keys
+        self._slot = slot
+        self._node = node
         self._period_ms = round(period * 1000)
+        self._generation = 0
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._generation += 1
+        self.id = f"{self._node}-{self._generation}"
+        self.key = self._keys.lease(self._slot, self.id)
+        self.is_registered = False
 
     async def take(self, link: Link) -> None:
-        """Keep the lease if Redis is just as this node last saw it, and otherwise take a new one."""
-        await link.call("PING")  # attempts must not pile up in a stalled Redis, to be run when it wakes
-        keys, fresh = self._keys, new_incarnation()
-        lease, number = await link.run(
-            TAKE_LEASE,
-            [keys.format, keys.nodes, keys.lapsed, keys.lease(self.id), keys.lease(fresh), keys.totals],
-            [FORMAT_VERSION, self.id, self.serial, fresh, self._period_ms],
-        )
-        if lease == b"format":
-            raise FormatError(
-                f"{keys.format} is {number.decode(errors='replace')!r} and this release reads format "
-                f"{FORMAT_VERSION}; the data needs a newer Hoofbeat"
+        """Keep the lease if the slot is just as this node last saw it, and otherwise take a new one."""
+        common = self._keys.common(self._slot)
+        version = FORMAT_VERSION if self._slot == self._keys.home else ""
+        while True:
+            keys = [common.format, common.nodes, common.lapsed, self.key, common.totals, common.absent]
+            reply = await link.run(
+                TAKE_LEASE, keys, [version, self.id, self.serial, int(self.is_registered), self._period_ms]
             )
-        self.id, self.serial = lease.decode(), number
+            if isinstance(reply, bytes):
+                raise FormatError(
+                    f"{common.format} is {reply.decode(errors='replace')!r} and this release reads format "
+                    f"{FORMAT_VERSION}; the data needs a newer Hoofbeat"
+                )
+            if reply:
+                self.serial, self.is_registered, self.id_prefix = reply, True, new_incarnation()
+                return
+            self._start_afresh()

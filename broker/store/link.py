@@ -1,113 +1,104 @@
-"""Connections to Redis."""
+"""One connection to Redis, with any number of calls in flight.
+
+redis-py opens it, so URLs, TLS and logins are the library's. Its socket is then read here, since a call
+through the library costs more than Redis takes to answer it.
+"""
 
 import asyncio
-import contextlib
-import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import hiredis
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.connection import AbstractConnection
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import NoScriptError, RedisError
+from redis._parsers import BaseParser
+from redis.exceptions import NoScriptError, ReadOnlyError, RedisError
 
-from broker.model.errors import StartupError
 from broker.store.script import Script
-from broker.store.sentinel import SentinelPool
 
 Argument = str | bytes | int
 
 # What a call raises when Redis is away or will not serve.
 REDIS_TROUBLE = (RedisError, OSError)
 
-_READ_SIZE = 2**20
-_POOL_SIZE = 8
-_FAILOVER_CHECK = 0.25  # seconds
 
+class Link(asyncio.Protocol):
+    """Calls are never retried, since that would run a script twice. It closes if Redis falls silent."""
 
-class Server:
-    """Where Redis is, and how to talk to it."""
-
-    def __init__(self, url: str, timeout: float) -> None:
-        self.timeout = timeout
-        options: dict[str, Any] = {
-            "protocol": 2,
-            "retry": Retry(NoBackoff(), 0),  # a retry would run a script twice
-            "socket_timeout": timeout,
-            "socket_connect_timeout": timeout,
-            "socket_read_size": _READ_SIZE,
-            "driver_info": None,
-            "max_connections": _POOL_SIZE,
-            "timeout": 3 * timeout,  # for a turn in the pool
-        }
-        scheme, _, rest = url.partition("://")
-        try:
-            make_pool = (
-                SentinelPool.for_url if scheme.endswith("+sentinel") else BlockingConnectionPool.from_url
-            )
-            self._pool: BlockingConnectionPool = make_pool(url, **options)
-            self._pool.make_connection()
-        except (ValueError, TypeError, RedisError):
-            # The library's text can quote the URL, password included.
-            raise StartupError("the Redis URL has a bad host, port, service name or option") from None
-        self.address = rest.partition("?")[0].rpartition("@")[2]
-        self._links: weakref.WeakSet[Link] = weakref.WeakSet()
-        self.client = Redis(connection_pool=self._pool)  # for reads whose order does not matter
-
-    async def connect(self) -> "Link":
-        connection = self._pool.make_connection()
-        await connection.connect()
-        connection.socket_timeout = None  # Link keeps one deadline for a whole call, which is cheaper
-        self._links.add(link := Link(connection, self.timeout))
-        return link
-
-    async def follow_failovers(self) -> None:
-        """A deposed primary may go on taking writes for a while, so connections to it are cut."""
-        while isinstance(self._pool, SentinelPool):
-            await asyncio.sleep(_FAILOVER_CHECK)
-            with contextlib.suppress(*REDIS_TROUBLE):
-                primary = await self._pool.get_master_address()  # type: ignore[no-untyped-call]
-                for link in [link for link in self._links if link.address != primary]:
-                    await link.close()
-
-    async def close(self) -> None:
-        await self._pool.disconnect()
-        if isinstance(self._pool, SentinelPool):
-            await self._pool.sentinel_manager.close()
-
-
-class Link:
-    """One connection, with one call in flight."""
-
-    def __init__(self, connection: AbstractConnection, timeout: float) -> None:
-        self._connection = connection
-        self._timeout = timeout
+    def __init__(self, connection: Any, timeout: float) -> None:
         self.address = getattr(connection, "host", None), getattr(connection, "port", None)
+        self.on_message: Callable[[bytes, Any], None] | None = None  # takes the channel and the payload
+        self.closed = asyncio.Event()
+        self._writer: Any = connection._writer  # which would close the socket if it were collected
+        connection._writer = None
+        self._transport = self._writer.transport
+        self._transport.set_protocol(self)
+        self._reader = hiredis.Reader(replyError=BaseParser.parse_error)
+        self._reader.setmaxbuf(2**23)  # so that a busy link keeps its buffer
+        self._timeout = timeout
+        self._loop = asyncio.get_running_loop()
+        self._calls: deque[asyncio.Future[Any]] = deque()
+        self._last_heard = 0.0
+        self._watchdog: asyncio.TimerHandle | None = None
+        self.cause = ""  # why it is closed
 
-    async def call(self, *command: Argument) -> Any:
-        try:
-            async with asyncio.timeout(self._timeout):
-                await self.send(*command)
-                return await self.receive()
-        except TimeoutError:
-            raise TimeoutError(f"no answer in {self._timeout:g} s") from None
+    @property
+    def silence(self) -> float:
+        """How many seconds Redis has owed a reply and given none."""
+        return self._loop.time() - self._last_heard if self._calls else 0
 
-    async def run(self, script: Script, keys: list[str], arguments: list[Argument]) -> Any:
+    def call(self, *command: Argument) -> asyncio.Future[Any]:
+        if self.cause or self._transport.is_closing():
+            raise ConnectionError(self.cause or "Redis closed the connection")
+        if not self._calls:
+            self._last_heard = self._loop.time()
+        self._watchdog = self._watchdog or self._loop.call_later(self._timeout, self._check_silence)
+        self._transport.write(hiredis.pack_command(command))  # type: ignore[arg-type]
+        self._calls.append(reply := self._loop.create_future())
+        return reply
+
+    async def run(self, script: Script, keys: list[str], arguments: Sequence[Argument]) -> Any:
         try:
             return await self.call("EVALSHA", script.sha, len(keys), *keys, *arguments)
         except NoScriptError:
             return await self.call("EVAL", script.source, len(keys), *keys, *arguments)
 
-    async def send(self, *command: Argument) -> None:
-        if not self._connection.is_connected:
-            raise ConnectionError("the connection is closed")  # the library would reconnect unnoticed
-        packed = hiredis.pack_command(command)  # type: ignore[arg-type]
-        await self._connection.send_packed_command(packed, check_health=False)
+    def close(self, cause: str = "the connection is closed") -> None:
+        if self.cause:
+            return
+        self.cause = cause
+        self.closed.set()
+        self._transport.abort()
+        if self._watchdog:
+            self._watchdog.cancel()
+        while self._calls:
+            if not (call := self._calls.popleft()).cancelled():
+                call.set_exception(ConnectionError(cause))
 
-    async def receive(self, patience: float | None = None) -> Any:
-        """The next reply, or None if `patience` seconds pass first."""
-        return await self._connection.read_response(timeout=patience)
+    def _check_silence(self) -> None:
+        self._watchdog = None
+        if (silence := self.silence) >= self._timeout:
+            self.close(f"no answer in {self._timeout:g} s")
+        elif self._calls:
+            self._watchdog = self._loop.call_later(self._timeout - silence, self._check_silence)
 
-    async def close(self) -> None:
-        await self._connection.disconnect(nowait=True)
+    # The protocol
+
+    def data_received(self, data: bytes) -> None:
+        self._last_heard = self._loop.time()
+        self._reader.feed(data)
+        while (reply := self._reader.gets()) is not False:
+            if self.on_message and isinstance(reply, list) and reply[0] == b"message":
+                self.on_message(reply[1], reply[2])
+            elif not self._calls:
+                self.close(f"Redis said, unasked: {reply}")
+            elif (call := self._calls.popleft()).cancelled():
+                pass
+            elif isinstance(reply, Exception):
+                call.set_exception(reply)
+                if isinstance(reply, ReadOnlyError):  # a new connection may find the new primary
+                    self.close("the primary has become a replica")
+            else:
+                call.set_result(reply)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.close(f"the connection to Redis was lost{f': {error}' if error else ''}")

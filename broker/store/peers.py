@@ -8,18 +8,17 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from broker.model.errors import ClientError
-from broker.store.commit import CommitLoop
-from broker.store.keys import Keys
-from broker.store.link import REDIS_TROUBLE, Server
+from broker.store.commits import Commits
+from broker.store.link import REDIS_TROUBLE
 
 _PATIENCE = 1  # seconds for a node that is connected to Redis and does not answer
 
 
 class Peers:
-    def __init__(self, server: Server, keys: Keys, commits: CommitLoop) -> None:
+    def __init__(self, commits: Commits) -> None:
         self.answerers: dict[str, Callable[..., Awaitable[Any]]] = {}  # by question
-        self._redis: Any = server.client
-        self._keys = keys
+        self._server = commits.common.server
+        self._keys = commits.common.keys
         self._commits = commits
         self._numbers = itertools.count()
         self._open: dict[int, asyncio.Queue[Any]] = {}
@@ -35,7 +34,8 @@ class Peers:
         message = {"question": question, "arguments": arguments, "number": number, "from": own}
         answers: list[Any] = []
         try:
-            others = {lease.decode() for lease in await self._redis.hkeys(self._keys.nodes)} - {own}
+            leases = await self._server.read(self._keys.home, "HKEYS", self._keys.shared.nodes)
+            others = {lease.decode() for lease in leases} - {own}
             expected = sum([await self._tell(lease, message) for lease in others])
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PATIENCE):
@@ -59,4 +59,7 @@ class Peers:
             await self._tell(asker, {"number": number, "answer": await answer})
 
     async def _tell(self, lease: str, message: object) -> bool:
-        return bool(await self._redis.publish(self._keys.channels["peers"] + lease, json.dumps(message)))
+        """Returns whether it may have been heard. A cluster counts only the listeners at one shard."""
+        channel = self._keys.channels["peers"] + lease
+        heard = await self._server.read(self._keys.home, "PUBLISH", channel, json.dumps(message))
+        return bool(heard) or self._server.is_cluster

@@ -41,6 +41,7 @@ class PendingList:
         self.queue = queue
         self.lease = lease
         self.holder = f"{lease}.{next(_numbers)}"
+        self.added = 0  # entries, ever
         self._entries: dict[int, Entry] = {}  # by slot, oldest first
         self._first = 0  # the slot at position 0
         self._end = 0
@@ -52,6 +53,10 @@ class PendingList:
         return iter(self._entries.values())
 
     def extend(self, entries: Sequence[Entry]) -> None:
+        self.added += len(entries)
+        self._number(entries)
+
+    def _number(self, entries: Sequence[Entry]) -> None:
         live = self._entries
         for slot, entry in enumerate(entries, self._end):
             entry.pending, entry.slot, live[slot] = self, slot, entry
@@ -76,7 +81,7 @@ class PendingList:
     def _renumber(self) -> None:
         entries, self._entries = self._entries, {}
         self._first = self._end = 0
-        self.extend(list(entries.values()))
+        self._number(list(entries.values()))
 
 
 def lease_of(holder: str) -> str:

@@ -1,23 +1,20 @@
-"""The steps that add messages. See lua/steps/publish.lua."""
+"""The steps that add messages. See lua/steps/publish.lua and archive.lua."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from broker.model.destination import Destination, Kind
+from broker.config import Policies
+from broker.config.archive import ArchiveTable
+from broker.model.destination import ARCHIVE_FEED, Destination, Kind
 from broker.store.batch import OVERHEAD, Batch, Op, Step
 from broker.store.steps import Atomic
+from frames import Version, escape_value
 
 
 class Dedupe(NamedTuple):
     id: str
     window_ms: int
-
-    def guard(self, batch: Batch, destination: Destination, ops: list[Op]) -> Op:
-        # A digest, so that each id costs Redis the same.
-        digest = hashlib.blake2b(self.id.encode(), digest_size=16).hexdigest()
-        seen = batch.key(batch.names.seen(destination))
-        return {"op": "once", "seen": seen, "id": digest, "window": self.window_ms, "ops": ops}
 
 
 class Once(Atomic):
@@ -27,12 +24,22 @@ class Once(Atomic):
         self, destination: Destination, dedupe: Dedupe, on_repeat: Callable[[], None], steps: list[Step]
     ) -> None:
         super().__init__(steps)
-        self._destination = destination
+        self.place: Destination = destination
         self._dedupe = dedupe
         self._on_repeat = on_repeat
 
+    def parts(self, policies: Policies) -> list[Step]:
+        return [self]
+
+    def sequels(self, policies: Policies) -> list[Step]:
+        guarded = super().parts(policies)
+        return [*guarded, *(sequel for part in guarded for sequel in part.sequels(policies))]
+
     def encode(self, batch: Batch) -> list[Op]:
-        return [self._dedupe.guard(batch, self._destination, super().encode(batch))]
+        # A digest, so that each id costs Redis the same.
+        digest = hashlib.blake2b(self._dedupe.id.encode(), digest_size=16).hexdigest()
+        seen, ops = batch.key(batch.names.seen(self.place)), super().encode(batch)
+        return [{"op": "once", "seen": seen, "id": digest, "window": self._dedupe.window_ms, "ops": ops}]
 
     def finish(self, results: Sequence[Any]) -> None:
         if results[0] == 0:
@@ -41,15 +48,59 @@ class Once(Atomic):
             super().finish(results[0])
 
 
+class Append(Step):
+    """Add envelopes to one stream or queue. `terms` are further arguments of the op."""
+
+    def __init__(
+        self, queue: Destination, items: list[bytes], expires: int, terms: Mapping[str, object]
+    ) -> None:
+        self.place: Destination = queue
+        self._items = items
+        self._terms = {
+            "op": "record" if queue.kind is Kind.STREAM else "publish",
+            "expires": expires,
+            **terms,
+        }
+
+    def encode(self, batch: Batch) -> list[Op]:
+        return [{"queue": batch.feed(self.place), **batch.payloads(self._items), **self._terms}]
+
+
+class _Archive(Step):
+    place = ARCHIVE_FEED
+
+    def __init__(self, destination: Destination, items: list[bytes], policy: ArchiveTable) -> None:
+        self._items = items
+        self._terms = {
+            "destination": escape_value(str(destination), Version.V1_2),
+            "most": policy.max_backlog,
+            "drops": policy.overflow == "drop",
+        }
+
+    def encode(self, batch: Batch) -> list[Op]:
+        batch.grows |= not batch.full
+        payloads = batch.payloads(self._items, stored=False)  # a far feed decides for itself if it is full
+        return [{"op": "archive", "queue": batch.queue(ARCHIVE_FEED), **payloads, **self._terms}]
+
+
+def _archiving(destination: Destination, items: list[bytes], policies: Policies) -> list[Step]:
+    policy = policies.of(destination).archive
+    return [_Archive(destination, items, policy)] if policy else []
+
+
 class Run(Step):
     """A step that later messages of the same kind may join, until it is sealed."""
 
+    portable = True
     kind: object  # equal for messages that may share a step
     copies = 1  # how many times Redis stores each
 
     def __init__(self) -> None:
         self.items: list[bytes] = []
         self.expires = 0  # the earliest among the items, or 0
+
+    def encode(self, batch: Batch) -> list[Op]:
+        return [op for part in self.parts(batch.policies) for op in part.encode(batch)]
 
 
 class Publish(Run):
@@ -60,43 +111,55 @@ class Publish(Run):
         self._queue = queue
         self._when = when or {}
 
-    def encode(self, batch: Batch) -> list[Op]:
-        return [publish_op(batch, self._queue, batch.payloads(self.items), self.expires) | self._when]
-
-
-def publish_op(batch: Batch, queue: Destination, payloads: Op, expires: int) -> Op:
-    batch.fed.add(queue)
-    op = "record" if queue.kind is Kind.STREAM else "publish"
-    return {"op": op, "queue": batch.queue(queue), **payloads, "expires": expires, **batch.archive(queue)}
+    def parts(self, policies: Policies) -> list[Step]:
+        append = Append(self._queue, self.items, self.expires, self._when)
+        return [append, *_archiving(self._queue, self.items, policies)]
 
 
 class Offer(Step):
-    """A page of a broadcast: one envelope for those of the queues that exist and have room."""
+    """One queue's copy of a broadcast, if the queue exists and has room."""
 
-    def __init__(self, queues: list[Destination], item: bytes, expires: int, dedupe: Dedupe | None) -> None:
-        self.stored = self.full = self.repeated = 0
-        self.weight = len(queues) * (len(item) + OVERHEAD)
-        self._queues = queues
-        self._item = item
+    portable = True
+
+    def __init__(self, queue: Destination, items: list[bytes], expires: int) -> None:
+        self.place: Destination = queue
+        self.weight = len(items[0]) + OVERHEAD
+        self.was_stored = self.was_full = False
+        self._items = items
         self._expires = expires
-        self._dedupe = dedupe
+
+    def sequels(self, policies: Policies) -> list[Step]:
+        return _archiving(self.place, self._items, policies)
 
     def encode(self, batch: Batch) -> list[Op]:
-        payload = batch.payloads([self._item])
-        ops = [publish_op(batch, queue, payload, self._expires) | {"op": "offer"} for queue in self._queues]
-        if not self._dedupe:
-            return ops
-        return [self._dedupe.guard(batch, queue, [op]) for queue, op in zip(self._queues, ops, strict=True)]
+        also = [op for sequel in self.sequels(batch.policies) for op in sequel.encode(batch)]
+        terms = {"op": "offer", "also": also}
+        return Append(self.place, self._items, self._expires, terms).encode(batch)
 
     def finish(self, results: Sequence[Any]) -> None:
-        if self._dedupe:
-            self.repeated = results.count(0)
-            results = [result[0] for result in results if result]
-        self.stored, self.full = results.count(1), results.count(2)
+        self.was_stored, self.was_full = results[0] == 1, results[0] == 2
+
+
+class Relay(Step):
+    """Pass a topic's messages to the other nodes, and then to this node's subscribers."""
+
+    def __init__(
+        self, topic: Destination, items: list[bytes], on_done: Callable[[list[bytes]], None]
+    ) -> None:
+        self._topic = topic
+        self._items = items
+        self._on_done = on_done
+
+    def encode(self, batch: Batch) -> list[Op]:
+        batch.routed = True
+        return [{"op": "relay", "topic": self._topic.path, **batch.payloads(self._items, stored=False)}]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        self._on_done(self._items)
 
 
 class FanOut(Run):
-    """Pass a topic's messages to bound queues and other nodes, and then to this node's subscribers."""
+    """Copy a topic's messages to the bound queues, and relay them."""
 
     def __init__(
         self,
@@ -109,21 +172,15 @@ class FanOut(Run):
         self.copies = 1 + copies
         self._topic = topic
         self._route = route
-        self._on_done = on_done
+        self._relay = Relay(topic, self.items, on_done)
 
-    def encode(self, batch: Batch) -> list[Op]:
-        batch.routed = True
-        copies = self._route(self.items)
-        places = {id(items): batch.payloads(items) for items in {id(x): x for x in copies.values()}.values()}
-        ops = [
-            publish_op(batch, queue, places[id(items)], self.expires) | {"bound": True, "archive": False}
-            for queue, items in copies.items()
-        ]
-        relayed = places.get(id(self.items)) or batch.payloads(self.items, stored=False)
-        return [*ops, {"op": "relay", "topic": self._topic.path, **relayed, **batch.archive(self._topic)}]
+    def parts(self, policies: Policies) -> list[Step]:
+        copies = self._route(self.items).items()
+        appends = [Append(queue, items, self.expires, {"bound": True}) for queue, items in copies]
+        return [*appends, *_archiving(self._topic, self.items, policies), self._relay]
 
     def finish(self, results: Sequence[Any]) -> None:
-        self._on_done(self.items)
+        self._relay.finish(results)
 
 
 class Retain(Step):
@@ -136,11 +193,5 @@ class Retain(Step):
 
     def encode(self, batch: Batch) -> list[Op]:
         item = batch.payloads([self._item])["first"] if self._item else False
-        return [
-            {
-                "op": "retain",
-                "retained": batch.key(batch.names.retained),
-                "topic": self._topic.name,
-                "item": item,
-            }
-        ]
+        retained = batch.key(batch.names.shared.retained)
+        return [{"op": "retain", "retained": retained, "topic": self._topic.name, "item": item}]

@@ -5,7 +5,18 @@ from importlib.resources import files
 from typing import NamedTuple
 
 # Each file may use what those before it define.
-_LIBRARIES = ("batch", "envelope", "queue", "limits", "archive", "streams", "demand", "locks", "bindings")
+_LIBRARIES = (
+    "batch",
+    "post",
+    "units",
+    "envelope",
+    "queue",
+    "limits",
+    "streams",
+    "demand",
+    "locks",
+    "bindings",
+)
 _STEPS = (
     "publish",
     "holders",
@@ -18,6 +29,9 @@ _STEPS = (
     "inspect",
     "manage",
     "leases",
+    "archive",
+    "letters",
+    "crossing",
 )
 
 

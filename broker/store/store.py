@@ -9,25 +9,26 @@ from redis.exceptions import BusyLoadingError
 
 from broker.config import Policies, Settings
 from broker.model.destination import Destination
-from broker.model.errors import ClientError, StartupError
+from broker.model.errors import StartupError
 from broker.store import envelope
 from broker.store.catalogue import Catalogue
-from broker.store.commit import CommitLoop, Dispatcher, Spawn
+from broker.store.commits import Commits
+from broker.store.common import Common, Dispatcher
 from broker.store.editor import Editor
 from broker.store.janitor import Janitor
-from broker.store.keys import Keys, queue_of
+from broker.store.keys import Keys
+from broker.store.lane import Spawn
 from broker.store.lease import FormatError
-from broker.store.link import REDIS_TROUBLE, Server
+from broker.store.link import REDIS_TROUBLE
 from broker.store.listener import Listener
+from broker.store.patrol import Patrol
 from broker.store.peers import Peers
-from broker.store.review import review
-from broker.store.steps import Tend
-from broker.store.timing import Alarm
+from broker.store.review import survey
+from broker.store.tender import Tender
+from broker.store.urls import server_at
 from broker.store.watch import LeaseWatch
 
 log = structlog.get_logger()
-
-_TENDED_AT_ONCE = 16
 
 
 class Consumers(Dispatcher, Protocol):
@@ -42,26 +43,28 @@ class Consumers(Dispatcher, Protocol):
 
 class Store:
     def __init__(self, url: str, settings: Settings, policies: Policies, spawn: Spawn) -> None:
-        self.keys = Keys(settings.namespace)
-        self.server = Server(url, settings.redis_timeout)
-        self.commits = CommitLoop(self.server, self.keys, settings, policies, spawn)
-        self.catalogue = Catalogue(self.server, self.keys, self.commits)
+        self.server = server_at(url, settings.redis_timeout)
+        self.keys = Keys(settings.namespace, cluster=self.server.is_cluster)
+        self.common = Common(self.server, self.keys, settings, policies, spawn)
+        self.commits = Commits(self.common)
+        self.catalogue = Catalogue(self.commits)
         self.editor = Editor(self.commits, self.catalogue)
-        self.peers = Peers(self.server, self.keys, self.commits)
-        self.listener = Listener(self.server, self.keys, self.commits.lease)
+        self.peers = Peers(self.commits)
+        self.listener = Listener(self.common, self.commits.lease)
+        self.tender = Tender(self.commits)
         self.spawn = spawn
         self.message_ids = envelope.message_ids()
-        self.due_alarm = Alarm(1)  # the period finds what other nodes left undone
-        self._janitor = Janitor(self.server, self.keys, self.commits, settings.lease)
-        self._watch = LeaseWatch(self.keys, self.commits, settings.lease, self._janitor.note_lapsed)
+        self._janitor = Janitor(self.commits, self.tender)
+        self._patrol = Patrol(self.commits, self._janitor)
+        self._watch = LeaseWatch(self.commits, self._janitor)
 
     async def connect(self) -> None:
         try:
-            for warning in review(await self.server.client.info()):
+            for warning in (await survey(self.server, self.keys)).warnings:
                 log.warning("Redis may lose messages", cause=warning)
             while True:
                 with contextlib.suppress(BusyLoadingError):
-                    return await self.commits.connect()
+                    return await self.commits.home.connect()
                 await asyncio.sleep(0.1)
         except REDIS_TROUBLE as trouble:
             raise StartupError(f"cannot use Redis at {self.server.address}: {trouble}") from None
@@ -76,42 +79,38 @@ class Store:
             consumers.stir_all()
 
         def on_touched(queue: Destination) -> None:
-            self._janitor.note_touched(queue)
+            self._patrol.note_touched(queue)
             consumers.touched(queue)
 
+        self.common.dispatcher = consumers
         spawn, listener = self.spawn, self.listener
         listener.on_touched, listener.on_gap = on_touched, on_gap
         listener.on_topics, listener.on_peers = consumers.relayed, self.peers.hear
         spawn(listener.run())
-        spawn(self.commits.run(consumers))
         if alone:
             for lease in await self._watch.revoke_others():
-                await self._janitor.clear(lease)
+                await self._janitor.try_to_clear(self.keys.home, lease)
         spawn(self._watch.run())
-        spawn(self.server.follow_failovers())
-        spawn(self._janitor.clear_lapsed_leases())
-        spawn(self._janitor.scan_forever())
-        spawn(self._janitor.adopt_native_keys())
-        spawn(self._tend_due_queues())
+        spawn(self.server.follow_changes())
+        spawn(self._patrol.scan_forever())
+        spawn(self._patrol.adopt_native_keys())
+        self.tender.ring_within(self.keys.home, 0)
+        if router := self.commits.router:
+            spawn(router.time_out_forever())
+            spawn(self._janitor.sweep())
         await listener.ready.wait()
 
-    def reconnected(self, *, lease_changed: bool) -> None:
-        if lease_changed:
-            self.listener.ready.clear()
-            self.spawn(self.listener.restart())
-        self._watch.alarm.ring()
-        self._janitor.scan_alarm.ring()
-        self.due_alarm.ring()
+    def reconnected(self, slot: int, *, lease_changed: bool) -> None:
+        self._patrol.visit_soon(slot)  # news of letters and due times may have been lost
+        if slot == self.keys.home:
+            if lease_changed:
+                self.listener.restart()
+            self._watch.alarm.ring()
+            self._patrol.alarm.ring()
 
     async def resign(self) -> None:
-        """Give up the lease, once every connection has released what it held."""
-        await self.commits.call("resign")
+        """Give up the lease, once every connection has released what it held.
 
-    async def _tend_due_queues(self) -> None:
-        while True:
-            try:
-                tags = await self.commits.call("due", count=_TENDED_AT_ONCE)
-                await self.commits.perform(*(Tend(queue) for queue in map(queue_of, tags) if queue))
-            except ClientError as error:
-                log.error("cannot tend queues", cause=str(error))
-            await self.due_alarm.wait()
+        In a cluster it is left as lapsed, so that another node sweeps the slots and takes over their work.
+        """
+        await self.commits.home.call("resign", lapse=self.server.is_cluster)

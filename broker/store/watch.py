@@ -1,12 +1,11 @@
-"""Renews this node's lease, and revokes the leases that stand still."""
+"""Renews this node's lease at home, and revokes the leases that stand still."""
 
 import asyncio
-from collections.abc import Callable
 
 import structlog
 
-from broker.store.commit import CommitLoop
-from broker.store.keys import Keys
+from broker.store.commits import Commits
+from broker.store.janitor import Janitor
 from broker.store.steps import Key
 from broker.store.timing import Alarm
 
@@ -16,14 +15,12 @@ _RENEWALS_PER_PERIOD = 5
 
 
 class LeaseWatch:
-    def __init__(
-        self, keys: Keys, commits: CommitLoop, period: float, on_lapsed: Callable[[set[str]], None]
-    ) -> None:
-        self.alarm = Alarm(period / _RENEWALS_PER_PERIOD)
-        self._keys = keys
-        self._commits = commits
-        self._period = period
-        self._on_lapsed = on_lapsed
+    def __init__(self, commits: Commits, janitor: Janitor) -> None:
+        self._common = commits.common
+        self._home = commits.home
+        self._janitor = janitor
+        self._period = commits.common.settings.lease
+        self.alarm = Alarm(self._period / _RENEWALS_PER_PERIOD)
         self._still_since: dict[tuple[str, int], float] = {}  # by lease and beat
         self._last_look = 0.0
 
@@ -36,13 +33,13 @@ class LeaseWatch:
         """For a node that knows itself to be the only one. Returns the leases to be cleared."""
         beats, lapsed = await self._renew()
         for lease in beats:
-            await self._commits.call("revoke", lease=lease, beat=False)
+            await self._home.call("revoke", lease=lease, beat=False)
         return lapsed.union(beats)
 
     async def _renew(self) -> tuple[dict[str, int], set[str]]:
-        nodes, lapsed = await self._commits.call("renew")
+        nodes, lapsed, self._common.listed = await self._home.call("renew")
         beats = {lease.decode(): int(beat) for lease, beat in zip(nodes[::2], nodes[1::2], strict=True)}
-        beats.pop(self._commits.lease.id, None)
+        beats.pop(self._home.lease.id, None)
         return beats, {lease.decode() for lease in lapsed}
 
     async def _look(self) -> None:
@@ -57,11 +54,11 @@ class LeaseWatch:
             if now - since >= self._period and await self._revoke(lease, beat, now - since):
                 log.warning("lease lapsed", lease=lease, effect="its messages are requeued")
                 lapsed.add(lease)
-        if lapsed:
-            self._on_lapsed(lapsed)
+        for lease in lapsed:
+            self._janitor.note_lapsed(self._home.slot, lease)
 
     async def _revoke(self, lease: str, beat: int, waited: float) -> bool:
-        record = Key(self._keys.lease(lease))
+        record = Key(self._common.keys.lease(self._home.slot, lease))
         return bool(
-            await self._commits.call("revoke", lease=lease, beat=beat, lease_key=record, waited=waited * 1000)
+            await self._home.call("revoke", lease=lease, beat=beat, lease_key=record, waited=waited * 1000)
         )

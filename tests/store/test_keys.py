@@ -10,8 +10,11 @@ from broker.store.keys import Keys, queue_of, tag_of
 
 PIECES = st.sampled_from(["{", "}", "~", "%", "7B", "7D", "7E", "25", "/", ":", *map(str, Kind)])
 NAMES = st.lists(PIECES | st.text(min_size=1, max_size=2), min_size=1, max_size=8).map("".join)
+SHARING_A_SLOT = (Kind.GROUP, Kind.TEMP_QUEUE)  # their tags have two parts
 QUEUES = st.builds(
-    Destination, st.sampled_from([kind for kind in Kind if kind.is_stored and kind is not Kind.GROUP]), NAMES
+    Destination,
+    st.sampled_from([kind for kind in Kind if kind.is_stored and kind not in SHARING_A_SLOT]),
+    NAMES,
 )
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
@@ -57,3 +60,25 @@ def test_a_stream_and_its_groups_share_a_slot(name, group):
     for queue in (stream, group_of(stream, group)):
         assert queue_of(tag_of(queue).encode()) == queue
         assert key_slot(keys.queue(queue).meta.encode()) == key_slot(keys.stream(stream).encode())
+
+
+@seeded
+@given(NAMES.filter(lambda token: "." not in token), NAMES)
+def test_a_connections_temporary_queues_share_a_slot(token, name):
+    keys, queue = Keys("hb", cluster=True), Destination(Kind.TEMP_QUEUE, f"{token}.{name}")
+
+    assert keys.parse(keys.queue(queue).ready.encode()) == ("queue", queue, "")
+    assert keys.slot_of(queue) == keys.slot_of(Destination(Kind.TEMP_QUEUE, token))
+
+
+@seeded
+@given(st.builds(Destination, st.sampled_from(Kind), NAMES.filter(str.isprintable)))
+def test_in_a_cluster_all_the_keys_of_a_batch_share_its_slot(destination):
+    keys = Keys("hb", cluster=True)
+    slot = keys.slot_of(destination)
+    names = [*keys.common(slot), keys.lease(slot, "n-1"), keys.piece(slot, "n.1"), keys.seen(destination)]
+    if destination.kind.is_stored:
+        *lists, ranks = keys.queue(destination)
+        names += [*lists, *ranks, keys.pending(destination, "n-1.1")]
+
+    assert {key_slot(name.encode()) for name in names} == {slot}

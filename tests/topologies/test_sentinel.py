@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from broker.store.link import Server
+from broker.store import urls
 from tests.support.sentinels import SERVICE, WatchedPair
 from tests.support.servers import eventually
 from tests.topologies.observe import refusal, send_until_receipted
@@ -85,15 +85,15 @@ def test_a_sentinel_user_needs_two_commands(rig, pair):
 
 
 async def ports_reached(server, count=1):
-    links = await asyncio.gather(*(server.connect() for _ in range(count)))
+    links = await asyncio.gather(*(server.shards[0].connect() for _ in range(count)))
     for link in links:
-        await link.close()
+        link.close()
     return {link.address[1] for link in links}
 
 
 @contextlib.asynccontextmanager
 async def server_at(url):
-    server = Server(url, timeout=10)
+    server = urls.server_at(url, timeout=10)
     try:
         yield server
     finally:

@@ -2,10 +2,14 @@
 -- KEYS: those named below, then whatever the steps name by position.
 -- ARGV: the batch as JSON, then payloads that the steps name by position.
 
+-- `batch.home` is the home slot, and is given only in the others.
 local batch = cjson.decode(ARGV[1])
+-- A piece of a crossing has its own of these three.
+local KEYS, ARGV, policies = KEYS, ARGV, batch.policies
 local keys = {
   nodes = KEYS[1], lease = KEYS[2], lapsed = KEYS[3], queues = KEYS[4], due = KEYS[5],
   locks = KEYS[6], bindings = KEYS[7], bindings_log = KEYS[8], streams = KEYS[9], totals = KEYS[10],
+  outboxes = KEYS[11],
 }
 
 local clock = redis.call('TIME')
@@ -19,29 +23,11 @@ end
 
 -- One run moves about this much, so that no client keeps Redis from the others.
 local SLICE_ITEMS, SLICE_BYTES = 512, 4 * 2 ^ 20
--- `unpack` fails at 8,000 values.
-local MOST_ARGUMENTS = 4000
 
 -- A step is {check = function(op, plan), run = function(op)}. `check` is optional, writes nothing, and
 -- returns a reason to refuse; the checks of one unit share `plan`, a table for their notes. Scripts do
 -- not roll back, so `run` must not fail once the checks have passed.
 local steps = {}
-
-local function check_all(ops, plan)
-  for _, op in ipairs(ops) do
-    local check = steps[op.op].check
-    local refusal = check and check(op, plan)
-    if refusal then return refusal end
-  end
-end
-
-local function run_all(ops)
-  local results = {}
-  for i, op in ipairs(ops) do
-    results[i] = steps[op.op].run(op) or 0
-  end
-  return results
-end
 
 local FULL = 'Redis is full (maxmemory), so the message was not stored; consumers can still drain it'
 
@@ -51,6 +37,13 @@ local changed = false
 local function write(...)
   changed = true
   return redis.call(...)
+end
+
+-- LPUSH or RPUSH items[first..last]. `unpack` fails at 8,000 values.
+local function push(command, key, items, first, last)
+  for from = first, last, 4000 do
+    write(command, key, unpack(items, from, math.min(last, from + 3999)))
+  end
 end
 
 -- What the node should hear of besides its steps' results: a list of {event, details...}.

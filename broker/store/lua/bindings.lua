@@ -1,7 +1,8 @@
 -- Which queues take copies of which topics. Every node keeps the table in memory.
 --
 -- The bindings hash maps a queue's tag to a JSON object of routes by topic pattern. The log names
--- the tags that changed, newest first, each as "<version> <tag>".
+-- the tags that changed, newest first, each as "<version> <tag>". In a cluster, a slot has the
+-- routes of its own queues, and the home slot has the whole table and the log.
 
 local bindings = {}
 do
@@ -15,19 +16,28 @@ do
     return cjson.decode(read('HGET', keys.bindings, name) or '{}')
   end
 
-  function bindings.save(name, routes)
-    if next(routes) then
-      write('HSET', keys.bindings, name, cjson.encode(routes))
-    elseif write('HDEL', keys.bindings, name) == 0 then
-      return
-    end
+  -- Returns whether that changed anything.
+  function bindings.store(name, routes)
+    if not next(routes) then return write('HDEL', keys.bindings, name) == 1 end
+    write('HSET', keys.bindings, name, cjson.encode(routes))
+    return true
+  end
+
+  function bindings.log(name)
     write('LPUSH', keys.bindings_log, integer(bindings.version() + 1) .. ' ' .. name)
     write('LTRIM', keys.bindings_log, 0, LOG_LENGTH - 1)
+  end
+
+  function bindings.save(name, routes, awaited)
+    if not batch.home or bindings.store(name, routes) then
+      post.to_home({op = 'route', name = name, routes = routes}, awaited)
+    end
   end
 
   -- Reports {"bindings", version, 1 if the table starts afresh, {name, routes, ...}} if the node's
   -- table is out of date, and returns whether it was.
   function bindings.report_changes()
+    if batch.home then return false end
     local version = bindings.version()
     if version == batch.bindings_version then return false end
     local behind = version - batch.bindings_version

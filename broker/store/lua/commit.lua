@@ -17,22 +17,14 @@ if read('HEXISTS', keys.nodes, batch.lease) == 0
 end
 if batch.routed and bindings.report_changes() then return {'stale', news} end
 
-local function run_unit(ops)
-  return check_all(ops, {}) or run_all(ops)
-end
-
 local outcomes, stopped = {}, {}
 for i, unit in ipairs(batch.units) do
   if stopped[unit.lane] and not unit.cleanup then
     outcomes[i] = 0
   else
-    -- A key that someone has damaged should fail one client, not the whole batch.
-    local ran, outcome = pcall(run_unit, unit.ops)
-    if not ran then
-      outcome = 'Redis failed part of the way: ' .. (type(outcome) == 'table' and outcome.err or outcome)
-    end
-    outcomes[i] = outcome
-    stopped[unit.lane] = stopped[unit.lane] or type(outcome) == 'string'
+    batch.lane = unit.lane
+    outcomes[i] = attempt(check_and_run, unit.ops)
+    stopped[unit.lane] = stopped[unit.lane] or type(outcomes[i]) == 'string'
   end
 end
 

@@ -75,7 +75,7 @@ do
 
   -- Gives an envelope to an item that has none: a native producer's body, or a damaged envelope.
   function envelope.wrap(item, id)
-    id = id or string.format('%s-%011x', batch.lease, write('HINCRBY', keys.lease, 'ids', 1))
+    id = id or string.format('%s-%011x', batch.id_prefix, write('HINCRBY', keys.lease, 'ids', 1))
     return envelope.new(id, now, '', item, envelope.has_signature(item) and DAMAGED)
   end
 

@@ -1,27 +1,30 @@
 #!lua flags=allow-oom
--- Run on each new connection: keep the node's lease if that is safe, or else take a new one.
--- The lease is kept only if its serial number shows that Redis is just as the node last saw it.
--- KEYS: format, nodes, lapsed, the old lease's record, the new lease's record, totals.
--- ARGV: the format version, the old lease, its serial number, the new lease, its period in ms.
--- Returns {"format", the version found}, having done nothing, or {the lease, its serial number}.
+-- Run on each new connection: register a lease in a slot, or confirm it. One that is registered is kept
+-- only if its serial number shows that the slot is just as the node last saw it.
+-- KEYS: format, nodes, lapsed, the lease's record, totals, absent.
+-- ARGV: the format version, or "" away from home; the lease; its serial number; 1 if it is registered;
+--       its period in ms.
+-- Returns the new serial number; or 0 if the lease has ended; or, having done nothing, another format version.
 
-local format, nodes, lapsed, old_record, new_record, totals = unpack(KEYS)
-local version, old, serial, new, period = unpack(ARGV)
+local format, nodes, lapsed, record, totals = unpack(KEYS)
+local version, lease, serial, registered, period = unpack(ARGV)
 
-local found = redis.call('GET', format)
-if found and found ~= version then return {'format', found} end
-if not found then
-  redis.call('SET', format, version)
-  redis.call('HSETNX', totals, 'enqueued', 0)
-end
-
-if redis.call('HEXISTS', nodes, old) == 1 then
-  if redis.call('HGET', old_record, 'serial') == serial then
-    return {old, redis.call('HINCRBY', old_record, 'serial', 1)}
+if version ~= '' then
+  local found = redis.call('GET', format)
+  if found and found ~= version then return found end
+  if not found then
+    redis.call('SET', format, version)
+    redis.call('HSETNX', totals, 'enqueued', 0)
   end
-  redis.call('SADD', lapsed, old)
-  redis.call('HDEL', nodes, old)
 end
-redis.call('HSET', nodes, new, 0)
-redis.call('HSET', new_record, 'period', period)
-return {new, redis.call('HINCRBY', new_record, 'serial', 1)}
+
+if redis.call('HEXISTS', nodes, lease) == 0 then
+  if registered == '1' or redis.call('EXISTS', record) == 1 then return 0 end
+  redis.call('HSET', nodes, lease, 0)
+  redis.call('HSET', record, 'period', period, 'serial', serial)
+elseif registered == '1' and redis.call('HGET', record, 'serial') ~= serial then
+  redis.call('SADD', lapsed, lease)
+  redis.call('HDEL', nodes, lease)
+  return 0
+end
+return redis.call('HINCRBY', record, 'serial', 1)

@@ -39,7 +39,8 @@ end
 function Queue:check_new(plan)
   if self.enrolled or plan[self] or self.policy.system or read('EXISTS', self.meta, self.ready) > 0 then return end
   plan[self], plan.new_queues = {count = 0, bytes = 0}, (plan.new_queues or 0) + 1
-  if read('ZCARD', keys.queues) + read('ZCARD', keys.streams) + plan.new_queues > batch.max_queues then
+  local listed = batch.home and batch.listed or read('ZCARD', keys.queues) + read('ZCARD', keys.streams)
+  if listed + plan.new_queues > batch.max_queues then
     return 'the broker has its limit of ' .. batch.max_queues .. ' queues (max_queues)'
   end
 end
@@ -96,9 +97,7 @@ function Queue:append(items, first, last, expires)
       self:weigh(item, 1)
     end
   else
-    for from = first, last, MOST_ARGUMENTS do
-      write('LPUSH', self.ready, unpack(items, from, math.min(last, from + MOST_ARGUMENTS - 1)))
-    end
+    push('LPUSH', self.ready, items, first, last)
   end
   self:count('enqueued', count)
   self:note_expiry(stricter(expires > 0 and expires or nil, ttl and now + ttl) or 0)

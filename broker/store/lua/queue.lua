@@ -13,7 +13,7 @@ do
   function Queue.open(at)
     opened[at] = opened[at] or setmetatable({
       at = at,
-      policy = batch.policies[tostring(at)] or {}, -- see Batch.queue in batch.py
+      policy = policies[tostring(at)] or {}, -- see Batch.queue in batch.py
       ready = KEYS[at],
       holders = KEYS[at + 1],
       delayed = KEYS[at + 2],
@@ -23,6 +23,11 @@ do
       tag = string.match(KEYS[at], '{(.*)}$'),
     }, Queue)
     return opened[at]
+  end
+
+  -- For when places in KEYS change their meaning.
+  function Queue.forget_all()
+    opened = {}
   end
 end
 
@@ -65,8 +70,13 @@ function Queue:sample()
   self.shape.sampled = now
 end
 
-function Queue:index()
-  return self.policy.stream and not self.policy.group and keys.streams or keys.queues
+function Queue:is_stream()
+  return self.policy.stream ~= nil and not self.policy.group
+end
+
+-- Lists it at home, or with `totals` strikes it off.
+function Queue:index(totals)
+  post.to_home({op = 'index', tag = self.tag, stream = self:is_stream(), totals = totals})
 end
 
 -- The ready lists in the order of delivery, each {key, rank}.
@@ -148,7 +158,7 @@ function Queue:enrol()
   if self.enrolled then return end
   self.enrolled = true
   if not self:get('created') then
-    write('ZADD', self:index(), 0, self.tag)
+    self:index()
     write('HSET', self.meta, 'created', integer(now))
     report('created', self.tag)
     if self.policy.expire_after then self:tend_by(now + self.policy.expire_after) end
@@ -240,14 +250,17 @@ function Queue:remove(list, positions)
   self:note_removed(list, count)
 end
 
+-- Adds an envelope that another queue has let go of to the back of the queue that an op names as `at`.
+function Queue.pass_on(at, item, expires, awaited)
+  if is_far(at) then return post.to_queue({op = 'append', queue = at, expires = expires}, {item}, 1, 1, awaited) end
+  Queue.open(at):append({item}, 1, 1, expires)
+  Queue.open(at):report_filled()
+end
+
 -- Disposes of an envelope that has left this queue for a `cause`, which is also the counter's name.
 -- `burial` is {queue, origin, path, reason}; with no queue in it, the message is dropped.
 function Queue:give_up(item, cause, burial)
-  if burial.queue then
-    local graveyard = Queue.open(burial.queue)
-    graveyard:append({envelope.dead(item, burial)}, 1, 1, 0)
-    graveyard:report_filled()
-  end
+  if burial.queue then Queue.pass_on(burial.queue, envelope.dead(item, burial), 0) end
   self:count(cause, 1)
   if batch.advise then report(cause, self.tag, envelope.fields(item).id, burial.queue and 1 or 0) end
 end
@@ -259,23 +272,24 @@ local TOTALS = {'enqueued', 'dispatched', 'acked', 'returned', 'retried', 'dead_
 function Queue:delete()
   local left = self:length() + read('ZCARD', self.delayed)
   if left > 0 then self:count('dropped', left) end
+  local totals, created = {}, self:get('created')
   for i, total in ipairs(self.policy.system and {} or read('HMGET', self.meta, unpack(TOTALS))) do
-    if total then redis.pcall('HINCRBY', keys.totals, TOTALS[i], total) end
+    totals[TOTALS[i]] = total or nil
   end
-  if self:get('created') then report('deleted', self.tag) end
+  if created or next(totals) or not batch.home then self:index(totals) end
+  if created then report('deleted', self.tag) end
   for _, list in ipairs(self:lists()) do
     write('UNLINK', list.key)
   end
   write('UNLINK', self.delayed, self.meta, self.groups)
-  write('ZREM', self:index(), self.tag)
   write('ZREM', keys.due, self.tag)
   self.enrolled, self.tended_by, self.shape, self.known_lists, self.used = nil, nil, nil, nil, nil
   self.deleted = true
 end
 
--- The check of a step that needs only its `queue` to be sound.
+-- The check of a step, or a burial, that needs only its `queue` to be sound, if it has one here.
 local function check_queue(op)
-  return Queue.open(op.queue):check()
+  return type(op.queue) == 'number' and Queue.open(op.queue):check()
 end
 
 -- The holders hash has a number of consumers for each pending list, or "closing".

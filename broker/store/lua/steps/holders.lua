@@ -21,7 +21,12 @@ end
 -- op: queue; holder; pending, the list's key; lease and lease_key, of the holder.
 -- Returns 1 if it must run again.
 
-steps.release = {check = check_queue}
+steps.release = {}
+
+function steps.release.check(op)
+  return check_queue(op) or read('HEXISTS', KEYS[op.lease_key], 'pinned:' .. op.holder) == 1
+    and 'what the connection held returns when its last transaction has been finished or undone'
+end
 
 function steps.release.run(op)
   local queue, pending = Queue.open(op.queue), KEYS[op.pending]

@@ -1,12 +1,13 @@
 -- renew: show that this node is alive. It does not count as a change, so that a renewal whose
 -- reply is lost does not cost the node its lease.
--- Returns {every lease and its beat, the lapsed leases that are still to be cleared}.
+-- Returns {every lease and its beat, the lapsed leases that are still to be cleared, how many queues are listed}.
 
 steps.renew = {}
 
 function steps.renew.run()
   redis.call('HINCRBY', keys.nodes, batch.lease, 1)
-  return {read('HGETALL', keys.nodes), read('SMEMBERS', keys.lapsed)}
+  local listed = check_indexes() and 0 or read('ZCARD', keys.queues) + read('ZCARD', keys.streams)
+  return {read('HGETALL', keys.nodes), read('SMEMBERS', keys.lapsed), listed}
 end
 
 -- revoke: end a lease, unless it has been renewed since it was last seen.
@@ -34,14 +35,19 @@ function steps.forget.run(op)
   write('SREM', keys.lapsed, op.lease)
 end
 
--- resign: end this node's own lease. If its record still names anything, the next node to look
--- clears it. No batch of this node runs after this one.
+-- resign: end this node's own lease. No batch runs under it after this one.
+-- op: if_idle, to do nothing if its record names anything; or else the next node to look clears it,
+--     as it also does with `lapse`.
+-- Returns 1 if it ended.
 
 steps.resign = {}
 
-function steps.resign.run()
+function steps.resign.run(op)
+  local holds = read('HLEN', keys.lease) > 2 + read('HEXISTS', keys.lease, 'ids')
+  if holds and op.if_idle then return 0 end
   write('HDEL', keys.lease, 'serial', 'ids', 'period')
-  if read('EXISTS', keys.lease) == 1 then write('SADD', keys.lapsed, batch.lease) end
+  if holds or op.lapse then write('SADD', keys.lapsed, batch.lease) end
   write('HDEL', keys.nodes, batch.lease)
   batch.resigned = true
+  return 1
 end

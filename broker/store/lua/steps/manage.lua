@@ -68,11 +68,11 @@ function steps.relocate.run(op)
 
   local function send_on(item, pick)
     if pick.to then
-      local target, items = Queue.open(pick.to), {pick.item and ARGV[pick.item] or item}
-      refusal = target:check() or target:check_new({}) or target:check_room(items, 1, 1, {}) or false
+      item = pick.item and ARGV[pick.item] or item
+      local target = not is_far(pick.to) and Queue.open(pick.to)
+      refusal = target and (target:check() or target:check_new({}) or target:check_room({item}, 1, 1, {})) or false
       if refusal then return false end
-      target:append(items, 1, 1, envelope.expiry(items[1]))
-      target:report_filled()
+      Queue.pass_on(pick.to, item, envelope.expiry(item), true)
     end
     queue:count(pick.to and 'moved' or 'dropped', 1)
     count = count + 1

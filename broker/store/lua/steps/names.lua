@@ -74,9 +74,10 @@ function steps.bind.run(op)
   end
   queue:enrol()
   if op.user then write('HSETNX', queue.meta, 'owner', op.user) end
-  if differs(old, routes) then
+  -- Away from home, the letter of an earlier try may still be on its way, and this one must outwait it.
+  if batch.home or differs(old, routes) then
     write('HSET', queue.meta, 'bound', 1)
-    bindings.save(queue.tag, routes)
+    bindings.save(queue.tag, routes, true)
   end
   return (afresh or not next(old)) and 1 or 0
 end

@@ -1,25 +1,23 @@
 -- publish: add messages to the back of a queue, now or later.
 -- op: queue; first and last, the envelopes' places in ARGV; expires, the earliest expiry among them,
---     or 0; delay (ms) or at (ms since 1970), if later; bound, if a binding asked for these copies;
---     archive, see archive.lua, as also for `offer`, `relay` and `record`.
+--     or 0; delay (ms) or at (ms since 1970), if later; bound, if a binding asked for these copies.
 
 steps.publish = {}
 
 function steps.publish.check(op, plan)
   local queue = Queue.open(op.queue)
   return batch.full and FULL or queue:check() or queue:check_new(plan)
-    or queue:check_room(ARGV, op.first, op.last, plan) or archive.check(op, plan)
+    or queue:check_room(ARGV, op.first, op.last, plan)
 end
 
 function steps.publish.run(op)
   local queue = Queue.open(op.queue)
   local temporary, abandoned = locks.is_temporary(queue)
-  -- A binding that this very batch removed or changed was still in the node's table.
-  if abandoned or (op.bound and queue.deleted) then return end
+  -- A binding that has only just been removed or changed was still in the node's table.
+  if abandoned or op.bound and (queue.deleted or read('HEXISTS', keys.bindings, queue.tag) == 0) then return end
   queue:enrol()
   if temporary then queue:tend_by(now + batch.idle_ms) end
   if queue.policy.expire_after and not op.bound then queue:note_use() end
-  archive.copy(op)
   if op.delay or op.at then
     for i = op.first, op.last do
       queue:delay(ARGV[i], op.at or after(op.delay))
@@ -31,13 +29,13 @@ end
 
 -- offer: one queue's copy of a broadcast. It neither creates the queue nor counts as using it, and a
 -- full queue misses it without holding up the rest.
--- op: as for publish.
+-- op: as for publish; also, ops to run if it is stored.
 -- Returns 1 if it was stored, 2 if there was no room, or 0 if there is no such queue.
 
 steps.offer = {}
 
 function steps.offer.check(op, plan)
-  return batch.full and FULL or archive.check(op, plan)
+  return batch.full and FULL or check_all(op.also, plan)
 end
 
 function steps.offer.run(op)
@@ -48,7 +46,7 @@ function steps.offer.run(op)
     return 2
   end
   queue:append(ARGV, op.first, op.last, op.expires)
-  archive.copy(op)
+  run_all(op.also)
   return 1
 end
 
@@ -109,10 +107,9 @@ end
 
 local other_nodes
 
-steps.relay = {check = archive.check}
+steps.relay = {}
 
 function steps.relay.run(op)
-  archive.copy(op)
   other_nodes = other_nodes or read('HKEYS', keys.nodes)
   if #other_nodes == 1 then return end
   local payload = integer(microseconds) .. ' ' .. op.topic .. '\n' .. table.concat(ARGV, '', op.first, op.last)

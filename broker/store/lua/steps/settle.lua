@@ -33,14 +33,14 @@ steps.settle = {}
 function steps.settle.check(op)
   local queue = Queue.open(op.queue)
   -- Only the first step on a list in a batch sees it as the node last did.
-  if not verified[op.pending] then
+  if not verified[op.holder] then
     if lease_of(op.holder) ~= batch.lease or not is_open(queue, op.holder)
       or read('LLEN', KEYS[op.pending]) ~= op.length then
       return 'Redis no longer has the messages that this connection held; they may be delivered again'
     end
-    verified[op.pending] = true
+    verified[op.holder] = true
   end
-  return op.positions and queue:check() or op.burial and op.burial.queue and Queue.open(op.burial.queue):check()
+  return op.positions and queue:check() or op.burial and check_queue(op.burial)
 end
 
 function steps.settle.run(op)

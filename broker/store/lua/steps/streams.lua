@@ -11,14 +11,13 @@ end
 steps.record = {}
 
 function steps.record.check(op, plan)
-  return batch.full and FULL or check(op, plan) or archive.check(op, plan)
+  return batch.full and FULL or check(op, plan)
 end
 
 function steps.record.run(op)
   local queue = Queue.open(op.queue)
   queue:enrol()
   queue:sample()
-  archive.copy(op)
   for i = op.first, op.last do
     local head = envelope.head(ARGV[i])
     write('XADD', KEYS[queue.policy.stream], '*', 'body', string.sub(ARGV[i], #head + 2), 'hb', head)

@@ -1,6 +1,6 @@
 -- tend: do a slice of whatever time has made due on a queue, and note when to come back.
 -- It also repairs the queue's entries in the indexes. Safe to run at any time, on any node.
--- op: queue; burial, for expired messages; see Queue:give_up.
+-- op: queue; burial, for expired messages; see Queue:give_up; unlisted, if the index lacks it.
 
 local CHUNK = 32
 -- A sweep for expired messages reads the whole queue, so it paces itself and then rests.
@@ -85,14 +85,14 @@ local function finish_shedding(queue)
 end
 
 local function trim_stream(queue)
-  if queue:index() == keys.streams and not wrong_type(KEYS[queue.policy.stream], 'stream') then
+  if queue:is_stream() and not wrong_type(KEYS[queue.policy.stream], 'stream') then
     return streams.trim(queue)
   end
 end
 
 -- A stream's key outlives its entries, and is worth keeping while it has entries or groups.
 local function has_contents(queue)
-  if queue:index() ~= keys.streams then
+  if not queue:is_stream() then
     return queue:length() > 0 or queue:get('bound') or queue:get('kept') or queue:get('paused')
   end
   local stream = KEYS[queue.policy.stream]
@@ -117,21 +117,21 @@ local function notice_native_use(queue)
   end
 end
 
-local function forget_if_idle(queue)
+local function forget_if_idle(queue, op)
   local temporary, abandoned = locks.is_temporary(queue)
   if abandoned and read('EXISTS', queue.holders) == 0 then return queue:delete() end
   local in_use, lifetime = read('EXISTS', queue.holders, queue.delayed) > 0, queue.policy.expire_after
   local worth_keeping = in_use or has_contents(queue)
   if worth_keeping then
     queue:enrol()
-    if not read('ZSCORE', queue:index(), queue.tag) then write('ZADD', queue:index(), 0, queue.tag) end
+    if op.unlisted then queue:index() end
   end
   if in_use or (worth_keeping and not lifetime) then return temporary and now + batch.idle_ms or nil end
 
   if worth_keeping then notice_native_use(queue) end
   local time = (queue:get('used') or queue:get('created') or 0) + (lifetime or batch.idle_ms)
   if time > now then return time end
-  if queue:index() == keys.streams and not wrong_type(KEYS[queue.policy.stream], 'stream') then
+  if queue:is_stream() and not wrong_type(KEYS[queue.policy.stream], 'stream') then
     write('UNLINK', KEYS[queue.policy.stream])
   end
   bindings.save(queue.tag, {})
@@ -143,7 +143,7 @@ steps.tend = {}
 function steps.tend.run(op)
   local queue = Queue.open(op.queue)
   local next_due = math.huge
-  if queue:check() or op.burial.queue and Queue.open(op.burial.queue):check() then
+  if queue:check() or check_queue(op.burial) then
     -- Someone has to remove a key by hand first.
     next_due = now + 1000
   else

@@ -1,0 +1,110 @@
+"""Finding each slot's primary in a Redis Cluster."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS
+from redis.exceptions import AskError, ClusterDownError, MovedError, TryAgainError
+
+from broker.store.link import REDIS_TROUBLE
+from broker.store.server import Server
+from broker.store.shard import Address, Options, Shard
+
+T = TypeVar("T")
+
+_CHECK_PERIOD, _ASKED_AT_ONCE = 0.5, 3
+_FIRST_PAUSE, _LAST_PAUSE = 0.005, 0.1  # seconds, while a slot is not served
+
+
+class Cluster(Server):
+    is_cluster = True
+
+    def __init__(self, address: str, timeout: float, seeds: list[Address], options: Options) -> None:
+        self._options = options
+        self._seeds = seeds
+        self._members = seeds  # primaries and replicas, as last heard
+        self._by_address: dict[Address, Shard] = {}
+        self.timeout = timeout
+        super().__init__(address, timeout, self._shard_at(seeds[0]))
+        self._owners = self.shards * REDIS_CLUSTER_HASH_SLOTS  # a wrong guess is answered with MOVED
+
+    def _shard_at(self, address: Address) -> Shard:
+        if address not in self._by_address:
+            host, port = address
+            self._by_address[address] = Shard({**self._options, "host": host, "port": port}, self.timeout)
+        return self._by_address[address]
+
+    def shard_of(self, slot: int) -> Shard:
+        return self._owners[slot]
+
+    async def at(self, slot: int, ask: Callable[[Shard], Awaitable[T]]) -> T:
+        """ASK is not followed: a slot's keys are used together, so it waits until they have all moved."""
+        loop = asyncio.get_running_loop()
+        deadline, pause = loop.time() + self.timeout, 0.0
+        while True:
+            shard = self._owners[slot]
+            try:
+                return await ask(shard)
+            except (AskError, TryAgainError, ClusterDownError) as refusal:
+                if isinstance(refusal, MovedError):
+                    asked = next(host for (host, _), each in self._by_address.items() if each is shard)
+                    self._owners[slot] = self._shard_at((refusal.host or asked, refusal.port))
+                if loop.time() > deadline:
+                    cause = refusal if isinstance(refusal, ClusterDownError) else "it is half moved"
+                    raise ConnectionError(f"the cluster does not serve slot {slot}: {cause}") from None
+            await asyncio.sleep(pause)
+            pause = min(max(_FIRST_PAUSE, 2 * pause), _LAST_PAUSE)
+
+    async def discover(self) -> None:
+        await self._ask(self._seeds)
+
+    async def follow_changes(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_PERIOD)
+            known = list({*self._members, *self._seeds})
+            with contextlib.suppress(*REDIS_TROUBLE):
+                async with asyncio.timeout(_CHECK_PERIOD):
+                    await self._ask(random.sample(known, min(len(known), _ASKED_AT_ONCE)))
+            # One that has only lost its last slot still answers, and its replies must not be lost.
+            for shard in set(self._by_address.values()).difference(self.shards):
+                for link in [link for link in shard.links if link.silence > 2 * _CHECK_PERIOD]:
+                    link.close("the shard has another primary")
+
+    async def _ask(self, members: list[Address]) -> None:
+        """Believe the first that answers. If it is behind, a MOVED or the next check puts that right."""
+
+        async def ask(address: Address) -> tuple[str, Any]:
+            try:
+                return address[0], await self._shard_at(address).read("CLUSTER", "SLOTS")
+            except REDIS_TROUBLE as trouble:
+                return address[0], trouble
+
+        asking = [asyncio.create_task(ask(address)) for address in members]
+        try:
+            for answer in asyncio.as_completed(asking):
+                host, ranges = await answer
+                if isinstance(ranges, list) and ranges:
+                    return self._learn(host, ranges)
+            raise ranges or ConnectionError("no slots are assigned in the cluster")
+        finally:
+            for task in asking:
+                task.cancel()
+
+    def _learn(self, informant: str, ranges: list[Any]) -> None:
+        members: dict[Address, None] = {}
+        primaries: dict[Shard, None] = {}
+        for first, last, *servers in ranges:
+            # With no host, a server is at the same one as the informant.
+            addresses = [(host.decode() if host else informant, port) for host, port, *_ in servers]
+            primary = self._shard_at(addresses[0])
+            self._owners[first : last + 1] = [primary] * (last + 1 - first)
+            members.update(dict.fromkeys(addresses))
+            primaries[primary] = None
+        self._members, self.shards = list(members), list(primaries)
+
+    async def close(self) -> None:
+        for shard in self._by_address.values():
+            shard.close()

@@ -1,0 +1,40 @@
+"""The way in to the commit loops: one for a single Redis, or one for each slot that a cluster has in use."""
+
+from broker.model.destination import Destination
+from broker.store.commit import CommitLoop
+from broker.store.common import Common
+from broker.store.courier import Courier
+from broker.store.crossing import Crossings
+from broker.store.errand import Host
+from broker.store.lane import Lane, LaneOwner
+from broker.store.lease import Lease
+from broker.store.router import Router
+
+
+class Commits(Host):
+    def __init__(self, common: Common) -> None:
+        self.common = common
+        self.spawn = common.spawn
+        self._loops: dict[int, CommitLoop] = {}
+        self.home = self.loop_at(common.keys.home)
+        self.lease = self.home.lease  # by which others know that this node lives
+        self.crossings = Crossings(common, self.loop_at)
+        self.courier = Courier(common, self.loop_at, self.crossings)
+        self.router = Router(common, self.loop_at, self.crossings) if common.server.is_cluster else None
+        common.send_for_letters = self.courier.send_for
+
+    def loop_at(self, slot: int) -> CommitLoop:
+        if slot not in self._loops:
+            self._loops[slot] = CommitLoop(slot, self.common)
+        return self._loops[slot]
+
+    def lease_for(self, place: Destination | None) -> Lease:
+        return self.loop_at(self.common.keys.slot_of(place)).lease
+
+    def lane(self, owner: LaneOwner) -> Lane:
+        return (self.router or self.home).lane(owner)
+
+    @property
+    def outage(self) -> str | None:
+        """Why Redis, or a cluster's home slot, cannot be used just now."""
+        return self.common.outages.get(self.home.slot)

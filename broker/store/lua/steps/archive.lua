@@ -1,0 +1,40 @@
+-- archive: add copies of messages to the archive's feed, in the unit that sends them.
+-- op: queue, the feed; first and last; destination, as an escaped header value; most, the feed's cap;
+--     drops, whether a full feed misses the copy instead of refusing the message.
+-- A copy's body is the whole original envelope. Its header `archived` names the destination, and
+-- `archived-at` is the time in µs.
+
+local made = 0
+
+-- The archive's key is (id, time), and a message for several destinations has one id, so each copy gets
+-- a microsecond of its own. Making one takes longer than that, so the next batch begins later still.
+local function next_time()
+  made = made + 1
+  return integer(microseconds + made - 1)
+end
+
+steps.archive = {}
+
+function steps.archive.check(op, plan)
+  local feed = Queue.open(op.queue)
+  plan.archived = (plan.archived or 0) + op.last - op.first + 1
+  if op.drops then return feed:check() end
+  return batch.full and FULL or feed:check()
+    or feed:length() + plan.archived > op.most
+    and 'the archive is ' .. integer(op.most) .. ' messages behind (max_backlog)'
+end
+
+function steps.archive.run(op)
+  local feed, copies = Queue.open(op.queue), {}
+  local count, label = op.last - op.first + 1, 'archived:' .. op.destination .. '\narchived-at:'
+  local room = not op.drops and count or batch.full and 0 or op.most - feed:length()
+  for i = 1, math.min(count, room) do
+    local item = ARGV[op.first + i - 1]
+    copies[i] = envelope.new(envelope.identity(item), now, label .. next_time() .. '\n', item)
+  end
+  if #copies > 0 then
+    feed:append(copies, 1, #copies, 0)
+    feed:report_filled()
+  end
+  if #copies < count then post.to_home({op = 'tally', counter = 'unarchived', amount = count - #copies}) end
+end

@@ -1,0 +1,132 @@
+"""Takes lanes' steps to the slots of a cluster, a stretch at a time."""
+
+import asyncio
+from collections.abc import Iterable
+
+from broker.model.errors import ClientError
+from broker.store.batch import Step
+from broker.store.common import Common
+from broker.store.crossing import Crossings, LoopAt
+from broker.store.errand import Host
+from broker.store.holding import Settle
+from broker.store.lane import Lane
+
+_STRETCH_WEIGHT = 2**20
+_TIMEOUT_CHECK = 0.5  # seconds
+
+
+class Router(Host):
+    def __init__(self, common: Common, loop_at: LoopAt, crossings: Crossings) -> None:
+        self.spawn = common.spawn
+        self.loop_at = loop_at
+        self.crossings = crossings
+        self._common = common
+        self._due: dict[Lane, None] = {}
+        self._away: dict[Lane, _Journey] = {}
+
+    def lane_has_work(self, lane: Lane) -> None:
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._send_off)
+        self._due[lane] = None
+
+    def _send_off(self) -> None:
+        lanes, self._due = self._due, {}
+        for lane in lanes:
+            # A failed lane has only clean-up left, which must not wait for a shard that is away.
+            if lane in self._away and not lane.failed:
+                continue
+            if steps := lane.lend(_STRETCH_WEIGHT):
+                if lane not in self._away:
+                    self._away[lane] = _Journey(lane, self)
+                self._send(self._away[lane], steps)
+                if lane.failed and lane.has_work:
+                    self.lane_has_work(lane)
+            elif lane not in self._away:
+                lane.take_back()
+
+    def _send(self, journey: "_Journey", steps: list[Step]) -> None:
+        # Only a send can be refused for a reason that makes it wrong to go on with later frames.
+        if not steps[0].portable or all(isinstance(step, Settle) for step in steps):
+            journey.scatter((self._common.keys.slot_of(step.place), step) for step in steps)
+        elif len(slots := list(self.crossings.divide(steps))) == 1:
+            journey.scatter((slots[0], step) for step in steps)
+        else:
+            journey.cross(steps)
+
+    def arrived(self, lane: Lane) -> None:
+        del self._away[lane]
+        lane.take_back()
+        if lane.has_work:
+            self.lane_has_work(lane)
+
+    async def time_out_forever(self) -> None:
+        """Frames wait for a shard that is away only as long as they would for a single Redis."""
+        common = self._common
+        while True:
+            await asyncio.sleep(_TIMEOUT_CHECK)
+            overdue = asyncio.get_running_loop().time() - common.server.timeout
+            for journey in [each for each in self._away.values() if common.outages and each.began < overdue]:
+                journey.give_up(next(iter(common.outages.values())))
+
+
+class _Journey:
+    """What one lane has under way. In each slot, its steps are in a lane of their own."""
+
+    def __init__(self, lane: Lane, router: Router) -> None:
+        self.began = asyncio.get_running_loop().time()
+        self._lane = lane
+        self._router = router
+        self._branches: dict[int, _Branch] = {}
+        self._crossing: list[Step] = []
+
+    def scatter(self, steps: Iterable[tuple[int, Step]]) -> None:
+        for slot, step in steps:
+            if slot not in self._branches:
+                self._branches[slot] = _Branch(self, slot, self._router.loop_at(slot))
+            branch = self._branches[slot].lane
+            branch.ticket = step.ticket
+            branch.add(step)
+
+    def cross(self, steps: list[Step]) -> None:
+        async def run() -> None:
+            try:
+                if refusal := await self._router.crossings.run(steps):
+                    self.fail(steps[refusal.number].ticket, refusal.reason)
+            except ClientError as error:
+                self.fail(steps[0].ticket, str(error))
+            self._crossing = []
+            self.note_finished(None)
+
+        self._crossing = steps
+        self._router.spawn(run())
+
+    def note_finished(self, slot: int | None) -> None:
+        if slot is not None:
+            del self._branches[slot]
+        if not (self._branches or self._crossing):
+            self._router.arrived(self._lane)
+
+    def fail(self, ticket: int, reason: str) -> None:
+        self._lane.fail(ticket, reason)
+        self._router.lane_has_work(self._lane)
+
+    def give_up(self, outage: str) -> None:
+        if not self._lane.failed and (self._crossing or not self._lane.can_sit_out_an_outage):
+            reason = f"Redis is unavailable, so frames with no RECEIPT may not have counted: {outage}"
+            self.fail(int(self._lane.first_unfinished), reason)
+
+
+class _Branch:
+    def __init__(self, journey: _Journey, slot: int, host: Host) -> None:
+        self.lane = host.lane(self)
+        self._journey: _Journey | None = journey
+        self._slot = slot
+
+    def lane_advanced(self) -> None:
+        if self._journey and self.lane.is_idle:
+            journey, self._journey = self._journey, None
+            journey.note_finished(self._slot)
+
+    def lane_failed(self, ticket: int, reason: str) -> None:
+        if self._journey:
+            self._journey.fail(ticket, reason)

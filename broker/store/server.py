@@ -1,0 +1,39 @@
+"""Where Redis is. This is a single primary; sentinel.py and cluster.py have the other shapes."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from broker.store.link import Argument
+from broker.store.shard import Shard
+
+T = TypeVar("T")
+
+
+class Server:
+    is_cluster = False
+
+    def __init__(self, address: str, timeout: float, shard: Shard) -> None:
+        self.address = address  # for people, with no password in it
+        self.timeout = timeout
+        self.shards = [shard]
+
+    async def discover(self) -> None:
+        """Learn what has to be known before the first call."""
+
+    async def follow_changes(self) -> None:
+        """Keep up with failovers, for as long as the node runs."""
+
+    def shard_of(self, slot: int) -> Shard:
+        return self.shards[0]
+
+    def at(self, slot: int, ask: Callable[[Shard], Awaitable[T]]) -> Awaitable[T]:
+        """Ask the shard that has the slot. `ask` is repeated only if Redis ran none of it."""
+        return ask(self.shards[0])
+
+    async def read(self, slot: int, *command: Argument) -> Any:
+        """For a command whose order among the batches does not matter."""
+        return await self.at(slot, lambda shard: shard.read(*command))
+
+    async def close(self) -> None:
+        for shard in self.shards:
+            shard.close()
