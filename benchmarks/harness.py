@@ -1,4 +1,4 @@
-"""What the benchmarks share: servers of their own, the load generator, and sampling in the background."""
+"""What the benchmarks share: servers of their own, the load generator, and ways to watch a process."""
 
 import contextlib
 import json
@@ -33,6 +33,15 @@ def stompload(port: int, options: str) -> dict[str, float]:
         _PROGRAM.parent.mkdir(exist_ok=True)
         subprocess.run([os.environ.get("CC", "cc"), "-O2", "-o", _PROGRAM, _SOURCE], check=True)
     return json.loads(subprocess.check_output([_PROGRAM, "-p", str(port), *options.split()]))
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def resident_mib(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 @contextlib.contextmanager

@@ -1,22 +1,13 @@
 """How long a broker with its private Redis takes to start, and what it uses while idle. Linux only."""
 
 import argparse
-import os
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.harness import cpu_seconds, resident_mib
 from tests.support.servers import Broker, free_port
-
-
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def resident_mib(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def main() -> None:
