@@ -12,7 +12,9 @@ import statistics
 import tempfile
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
+from benchmarks.chart import bar_chart
 from benchmarks.harness import stompload
 from tests.support.servers import Broker, Server, eventually, is_listening
 
@@ -27,6 +29,32 @@ WORKLOADS = {
     "fanout": ("topic", "-C 50 -v -a auto -o 2000"),  # the rate counts deliveries
 }
 PEERS = {"activemq": "activemq", "rabbitmq": "rabbitmq-server"}  # and the command that shows it is installed
+TITLES = {"hoofbeat": "Hoofbeat", "activemq": "ActiveMQ", "rabbitmq": "RabbitMQ"}
+
+
+class Figures(NamedTuple):
+    per_second: float
+    p50_ms: float
+    p99_ms: float
+
+
+class Target(NamedTuple):
+    ratio: float  # the least that will do
+    p99_ms: float | None = None  # Hoofbeat's must be under this
+
+
+TARGETS = {  # by --fsync, then by workload
+    "always": {
+        "pipelined": Target(10),
+        "workers": Target(1.5),
+        "pingpong": Target(0.6, p99_ms=2),
+        "volatile": Target(1.5),
+        "queues300": Target(5),
+        "large": Target(0.4),
+        "fanout": Target(5),
+    },
+    "no": {"pingpong": Target(1.5), "large": Target(0.8)},
+}
 
 
 class Peer(Server):
@@ -43,20 +71,36 @@ def measure(port: int, workload: str, seconds: float) -> dict[str, float]:
     return stompload(port, f"-d /{kind}/bench{uuid.uuid4().hex[:8]} -t {seconds} {options}")
 
 
-def compare(ports: dict[str, int], workload: str, seconds: float, runs: int) -> str:
+def compare(ports: dict[str, int], workload: str, seconds: float, runs: int) -> dict[str, Figures]:
+    """Each broker's medians, in the order of `ports`."""
     results = {name: [] for name in ports}
     for _ in range(1 + runs):
         for name, port in ports.items():
             results[name].append(measure(port, workload, seconds))
-    cells, rates = [], []
-    for name, (_warm_up, *counted) in results.items():
-        rate, p50, p99 = (
-            statistics.median(run[key] for run in counted) for key in ("per_second", "p50_ms", "p99_ms")
-        )
-        cells.append(f"{name} {rate:,.0f}/s (p50 {p50:.2f} ms, p99 {p99:.2f} ms)")
-        rates.append(rate)
-    if len(rates) > 1:
-        cells.append(f"ratio {rates[0] / max(rates[1:]):.2f}")
+    return {
+        name: Figures(*(statistics.median(run[key] for run in counted) for key in Figures._fields))
+        for name, (_warm_up, *counted) in results.items()
+    }
+
+
+def verdict(target: Target, ratio: float, p99_ms: float) -> str:
+    checks = {f"target {target.ratio:g}": ratio >= target.ratio}
+    if target.p99_ms is not None:
+        checks[f"p99 under {target.p99_ms:g} ms"] = p99_ms < target.p99_ms
+    return ", ".join(f"{aim} {'met' if is_met else 'MISSED'}" for aim, is_met in checks.items())
+
+
+def summary(workload: str, figures: dict[str, Figures], target: Target | None) -> str:
+    cells = [
+        f"{name} {rate:,.0f}/s (p50 {p50:.2f} ms, p99 {p99:.2f} ms)"
+        for name, (rate, p50, p99) in figures.items()
+    ]
+    ours, *peers = figures.values()
+    if peers:
+        ratio = ours.per_second / max(peer.per_second for peer in peers)
+        cells.append(f"ratio {ratio:.2f}")
+        if target:
+            cells.append(verdict(target, ratio, ours.p99_ms))
     return f"{workload:<10} " + " | ".join(cells)
 
 
@@ -69,7 +113,9 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--fsync", default="always")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the rates in this SVG file")
     args = parser.parse_args()
+    targets, rates = TARGETS.get(args.fsync, {}), {}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         ports = {"hoofbeat": stack.enter_context(Broker(folder / "hoofbeat", fsync=args.fsync)).port}
@@ -79,7 +125,11 @@ def main() -> None:
             else:
                 print(f"{name} is left out, since {command} is not on PATH")
         for workload in args.only.split(","):
-            print(compare(ports, workload, args.seconds, args.runs), flush=True)
+            figures = compare(ports, workload, args.seconds, args.runs)
+            print(summary(workload, figures, targets.get(workload)), flush=True)
+            rates[workload] = {TITLES[name]: each.per_second for name, each in figures.items()}
+    if args.chart:
+        args.chart.write_text(bar_chart(f"Messages a second, with Hoofbeat at fsync = {args.fsync}", rates))
 
 
 if __name__ == "__main__":
