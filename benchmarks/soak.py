@@ -1,6 +1,7 @@
 """Whether the node's memory and Redis's keys and memory stay flat under a long, mixed load. Linux only.
 
-Sizes are the medians of a minute's samples, since keys come and go. It fails if a message goes missing.
+It first fills the node's bounded caches of names. Sizes are the medians of a minute's samples, since keys
+come and go. It fails if a message goes missing.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from benchmarks.harness import cpu_seconds, resident_mib, servers
-from benchmarks.mixed_load import MIX, Traffic
+from benchmarks.mixed_load import MIX, Traffic, fill_caches
 from tests.support.servers import Broker, Redis
 
 _MINUTE = 60  # seconds
@@ -91,8 +92,10 @@ def main() -> None:
         parser.error("it takes at least 2 minutes, and a rate above 0")
 
     print(f"{'minute':>6}{'messages':>10}{'node CPU':>10}{'node MiB':>10}{'Redis keys':>12}{'Redis MiB':>11}")
-    with servers(options.fsync) as (redis, node), Load(node.port, options.rate).running() as load:
-        minutes = [watch_minute(number + 1, load, redis, node) for number in range(options.minutes)]
+    with servers(options.fsync) as (redis, node):
+        fill_caches(node.port)
+        with Load(node.port, options.rate).running() as load:
+            minutes = [watch_minute(number + 1, load, redis, node) for number in range(options.minutes)]
 
     warm_up = max(1, options.minutes // 4)
     change = Sizes(*(last - warm for warm, last in zip(minutes[warm_up - 1], minutes[-1], strict=True)))
