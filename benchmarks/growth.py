@@ -14,7 +14,7 @@ from broker import descriptors
 from tests.support.servers import Broker, Redis, eventually
 
 _FACTOR = 10
-_BACKLOG = 20_000
+_BACKLOG = 10_000
 _WARM_UP = 0.5  # seconds
 _QUEUE = "-d /queue/growth"
 
@@ -43,7 +43,8 @@ class Rig:
         middle = self._clocks()
         count = work()
         readings = zip(start, middle, self._clocks(), strict=True)
-        return Cost(*(1e6 * ((end - mid) - (mid - began)) / count for began, mid, end in readings))
+        spent = [max(0, (end - mid) - (mid - began)) for began, mid, end in readings]
+        return Cost(*(1e6 * seconds / count for seconds in spent))
 
     def steady_cost(self, options: str, copies: int = 1) -> Cost:
         """Leaves out connecting, subscribing and leaving, which a run with no messages measures."""
