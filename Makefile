@@ -1,18 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run bench test test-redis8 test-valkey torture lint format redis mariadb browser clean
+.PHONY: run bench test test-cluster test-redis8 test-valkey torture lint format redis mariadb browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
 
 test: lint redis mariadb browser
+	@$(BIN)/python -m compileall -q broker frames
 	$(BIN)/pytest -n 3 $(ARGS)
 
 test-redis8 test-valkey: test-%: .venv/installed-dev .servers/%/bin/redis-server
 	@.servers/$*/bin/redis-server --version
 	PATH="$(CURDIR)/.servers/$*/bin:$$PATH" $(BIN)/pytest -n 3 \
-		tests/acceptance tests/failure tests/redis_features $(ARGS)
+		tests/acceptance tests/failure tests/redis_features tests/topologies $(ARGS)
+
+test-cluster: .venv/installed-dev redis mariadb
+	$(BIN)/pytest -n 3 --cluster tests/admin tests/archive tests/dialect tests/queues tests/redis_features \
+		tests/test_conversations.py tests/test_model.py $(ARGS)
 
 torture: .venv/installed-dev redis
 	$(BIN)/python -m tests.torture $(ARGS)

@@ -5,9 +5,14 @@ import uuid
 
 import pytest
 
+from tests.support.cluster import Cluster
 from tests.support.rig import Rig
 from tests.support.servers import Broker, Redis
 from tests.support.wire import DLQ, Client
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cluster", action="store_true", help="make the Redis that tests share a Cluster")
 
 
 @pytest.fixture(scope="session")
@@ -18,8 +23,9 @@ def lone_node(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shared_redis(tmp_path_factory):
-    with Redis(tmp_path_factory.mktemp("redis")) as redis:
+def shared_redis(tmp_path_factory, pytestconfig):
+    shape = Cluster if pytestconfig.getoption("cluster") else Redis
+    with shape(tmp_path_factory.mktemp("redis")) as redis:
         yield redis
 
 

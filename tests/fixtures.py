@@ -14,8 +14,8 @@ def servers(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def redis(servers):
-    return servers.redis()
+def redis(servers, pytestconfig):
+    return servers.cluster() if pytestconfig.getoption("cluster") else servers.redis()
 
 
 @pytest.fixture

@@ -279,9 +279,9 @@ class QueueModel(RuleBasedStateMachine):
         worker.pending.append(message)
 
 
-def test_a_queue_behaves_like_its_model(tmp_path):
+def test_a_queue_behaves_like_its_model(tmp_path, pytestconfig):
     with Rig(tmp_path) as rig:
-        redis = rig.redis(appendonly="no")
+        redis = (rig.cluster if pytestconfig.getoption("cluster") else rig.redis)(appendonly="no")
         broker = rig.broker(redis=redis.url, idle_queue_time="1s")
         run_state_machine_as_test(
             lambda: QueueModel(broker, redis),

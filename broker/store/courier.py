@@ -25,7 +25,7 @@ log = structlog.get_logger()
 
 Route = tuple[int, int]  # from one slot to another
 
-_BRIEF_WAIT = 0.25  # seconds
+_SLOW, _SLOWNESS_CHECK, _LONGEST_BRIEF_WAIT = 0.4, 0.05, 3  # seconds
 _TOO_LATE = "another node has carried them"
 
 
@@ -59,14 +59,15 @@ class Courier:
         self._loop_at = loop_at
         self._crossings = crossings
         self._next_round: dict[Route, asyncio.Event] = {}
-        self._busy_since: dict[Route, float] = {}  # when the round that is under way began
+        self._served: set[Route] = set()
+        self._held_up: set[Route] = set()
 
     def send_for(self, source: int, target: int, awaited: bool = False) -> Callable[[], Awaitable[None]]:
         """Returns a way to wait until the letters that are there now have been carried."""
         route = source, target
         done = self._next_round.setdefault(route, asyncio.Event())
-        if route not in self._busy_since:
-            self._busy_since[route] = asyncio.get_running_loop().time()
+        if route not in self._served:
+            self._served.add(route)
             self._common.spawn(self._serve(route))
         return partial(self._wait, done) if awaited else partial(self._wait_briefly, done, route)
 
@@ -78,23 +79,30 @@ class Courier:
 
     async def _wait_briefly(self, done: asyncio.Event, route: Route) -> None:
         """So that what a client was told of can be seen, without a slow shard holding that client up."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout_at(self._busy_since.get(route, 0) + _BRIEF_WAIT):
-                await done.wait()
+        common, target = self._common, route[1]
+        for _ in range(round(_LONGEST_BRIEF_WAIT / _SLOWNESS_CHECK)):
+            is_slow = target in common.outages or common.server.shard_of(target).silence > _SLOW
+            if done.is_set() or is_slow or route in self._held_up:
+                return
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SLOWNESS_CHECK):
+                    await done.wait()
+        self._held_up.add(route)
 
     async def _serve(self, route: Route) -> None:
         while done := self._next_round.pop(route, None):
-            self._busy_since[route] = asyncio.get_running_loop().time()
             left, last_trouble = math.inf, ""
             while left > 0:
                 try:
                     left = await self._carry(*route, left)
                 except ClientError as trouble:
+                    self._held_up.add(route)
                     if str(trouble) != last_trouble:
                         log.warning("moves between slots are held up", cause=(last_trouble := str(trouble)))
                     await asyncio.sleep(1)
+            self._held_up.discard(route)
             done.set()
-        del self._busy_since[route]
+        self._served.remove(route)
 
     async def _carry(self, source: int, target: int, wanted: float) -> float:
         """Carry a slice, and return how many of the wanted letters are left."""

@@ -99,13 +99,18 @@ class Editor:
         for state in states:
             async for page in self._catalogue.find(queue, state):
                 moves = await _decide_on(page, decide)
+                at_once = len(moves)
                 while moves:
+                    step = _Relocate(queue, moves[:at_once])
                     try:
-                        await self._commits.perform(step := _Relocate(queue, moves))
+                        await self._commits.perform(step)
                     except ClientError as error:  # a queue in another slot takes all of a slice or none
-                        raise Conflict(str(error)) from None
+                        if at_once == 1:
+                            raise Conflict(str(error)) from None
+                        at_once //= 2
+                        continue
                     yield step.count
                     if step.refusal:
                         raise Conflict(step.refusal.decode(errors="replace"))
-                    # A slice ends at a message that has gone meanwhile.
-                    moves = moves[step.count + 1 :] if state is State.READY else []
+                    # A slice of a ready list ends at a message that has gone meanwhile.
+                    moves = moves[min(step.count + 1, at_once) if state is State.READY else at_once :]

@@ -81,6 +81,11 @@ class Shard:
             raise
         return link
 
+    @property
+    def silence(self) -> float:
+        """How many seconds it has owed a reply and given none."""
+        return max((link.silence for link in self.links), default=0)
+
     async def read(self, *command: Argument) -> Any:
         return await (await self._reads.link()).call(*command)
 

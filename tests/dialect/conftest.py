@@ -76,9 +76,10 @@ def traces(redis):
 
     def traces(word):
         client = redis.client
-        entries = [*client.zrange("hb:queues", 0, -1), *client.zrange("hb:due", 0, -1)]
-        for table in ("hb:locks", "hb:bindings", "hb:retained", *redis.keys("hb:lease:*")):
-            entries += client.hkeys(table)
+        indexes = [redis.shared("queues"), *redis.keys("hb:due*")]
+        entries = [entry for index in indexes for entry in client.zrange(index, 0, -1)]
+        for table in redis.keys("hb:[blr]*"):  # bindings, leases, locks and retained messages
+            entries += client.hkeys(table) if client.type(table) == b"hash" else []
         return redis.keys(f"*{word}*") + [entry for entry in entries if word.encode() in entry]
 
     return traces

@@ -97,7 +97,9 @@ def test_rejected_message_is_announced_as_dead_and_not_as_expired(rig, there, wa
 
 def test_nodes_stop_making_advisories_when_the_last_watcher_leaves(redis, watch):
     def listeners():
-        return [field for field in redis.client.hkeys("hb:bindings") if field.startswith(b"~listener/")]
+        return [
+            field for field in redis.client.hkeys(redis.shared("bindings")) if field.startswith(b"~listener/")
+        ]
 
     watcher = watch("Connection")
     assert listeners()

@@ -134,7 +134,10 @@ def test_auto_durable_is_removed_while_messages_are_on_their_way(swamped, name, 
 def test_auto_durable_is_changed_while_messages_are_on_their_way(swamped, redis, name, topic):
     changed = {**FEED, "destination": topic, **BLUE}
     pipeline(swamped, ("UNSUBSCRIBE", {"id": "d"}), ("SUBSCRIBE", changed))
-    eventually(lambda: b"blue" in redis.client.hget("hb:bindings", f"~durable/client/{name}/feed"), timeout=5)
+    eventually(
+        lambda: b"blue" in redis.client.hget(redis.shared("bindings"), f"~durable/client/{name}/feed"),
+        timeout=5,
+    )
     send_colours(swamped, topic, "blue")
     swamped.until("blue")
 

@@ -4,7 +4,11 @@ from tests.support.servers import eventually
 
 
 def traces(redis, name):
-    indexes = [index for index in ("hb:queues", "hb:due") if redis.client.zscore(index, name) is not None]
+    indexes = [
+        index
+        for index in (redis.shared("queues"), *redis.keys("hb:due*"))
+        if redis.client.zscore(index, name) is not None
+    ]
     records = [lease for lease in redis.keys("hb:lease:*") if redis.client.hexists(lease, f"queue:{name}")]
     return redis.keys(f"*{name}*") + indexes + records
 

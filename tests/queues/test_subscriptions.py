@@ -96,6 +96,7 @@ def test_messages_larger_than_the_bound_go_one_at_a_time(producer, subscriber, s
     assert len(consumer.message().body) == 150_000
 
 
+@pytest.mark.skipif("config.getoption('cluster')", reason="two slots take turns by whole claims of 2,000")
 def test_a_backlog_does_not_starve_the_connections_other_subscription(producer, consumer, queue):
     queues, count = [f"{queue}.a", f"{queue}.b"], 3000
     for each in queues:

@@ -65,7 +65,7 @@ def test_a_broadcast_keeps_its_place_among_its_senders_messages(queue, producer,
 
 def test_a_broadcast_reaches_a_native_producers_queue(redis, name, queue, producer, drain):
     redis.client.lpush(key("queue", queue), "own")
-    eventually(lambda: redis.client.zscore("hb:queues", name) is not None)
+    eventually(lambda: redis.client.zscore(redis.shared("queues"), name) is not None)
     broadcast(producer, f"{queue}*")
     assert texts(drain(queue)) == ["own", "all"]
 

@@ -3,8 +3,8 @@
 from tests.support.servers import eventually
 
 
-def test_1000_clients_put_the_key_count_back(rig):
-    redis = rig.redis(appendfsync="no")
+def test_1000_clients_put_the_key_count_back(rig, pytestconfig):
+    redis = (rig.cluster if pytestconfig.getoption("cluster") else rig.redis)(appendfsync="no")
     nodes = [rig.broker(redis=redis.url, idle_queue_time="200ms", dedupe_window="200ms") for _ in range(2)]
     before = redis.keys()
 
@@ -26,4 +26,4 @@ def test_1000_clients_put_the_key_count_back(rig):
             client.close()
 
     eventually(lambda: redis.keys() == before, timeout=30)
-    assert int(redis.client.hget("hb:totals", "acked")) == 1000
+    assert int(redis.client.hget(redis.shared("totals"), "acked")) == 1000

@@ -7,7 +7,7 @@ from tests.support.wire import texts
 
 
 def total(redis, counter):
-    return int(redis.client.hget("hb:totals", counter) or 0)
+    return int(redis.client.hget(redis.shared("totals"), counter) or 0)
 
 
 def test_message_ttl_dead_letters_with_no_consumer(name, producer, subscriber, counter):
@@ -29,7 +29,7 @@ def test_dropped_messages_stay_counted_once_their_queue_is_gone(redis, name, pro
     before = total(redis, "expired")
     producer.send_all(f"/queue/fleeting.{name}", map(str, range(1200)))
     eventually(lambda: not redis.keys(f"*{name}*"))
-    assert total(redis, "expired") >= before + 1200  # earlier tests' queues may go meanwhile
+    eventually(lambda: total(redis, "expired") >= before + 1200)  # earlier tests' queues may go meanwhile
 
 
 def test_x_message_ttl_on_send_is_that_messages_lifetime(name, queue, producer, subscriber, stored):
@@ -54,7 +54,7 @@ def test_an_unused_queue_expires_with_what_it_holds(redis, name, producer, subsc
 
     eventually(lambda: not redis.keys(f"*{name}.unused*"))
 
-    assert total(redis, "dropped") >= before + 3  # earlier tests' queues may go meanwhile
+    eventually(lambda: total(redis, "dropped") >= before + 3)  # earlier tests' queues may go meanwhile
     assert stored.ready(watched) == ["a", "b", "c"]
 
 

@@ -28,7 +28,7 @@ def test_a_push_reaches_a_consumer_waiting_on_either_node(push, queue, subscribe
 
 def test_a_pushed_queue_is_listed(redis, push, name, queue, subscriber):
     push(queue, "same", "same")
-    eventually(lambda: redis.client.zscore("hb:queues", name) is not None)
+    eventually(lambda: redis.client.zscore(redis.shared("queues"), name) is not None)
     assert texts(subscriber(queue).messages(2)) == ["same", "same"]
 
 

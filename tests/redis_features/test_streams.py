@@ -147,7 +147,7 @@ def test_retention_applies_to_native_entries(redis, nodes, name):
 
 
 def test_entries_age_out_and_stay_counted_once_the_stream_is_gone(redis, name, producer):
-    before = int(redis.client.hget("hb:totals", "trimmed") or 0)
+    before = int(redis.client.hget(redis.shared("totals"), "trimmed") or 0)
     producer.send_all(f"/stream/brief.{name}", "abc")
     eventually(lambda: not redis.keys(f"*{name}*"))
-    assert int(redis.client.hget("hb:totals", "trimmed") or 0) == before + 3
+    eventually(lambda: int(redis.client.hget(redis.shared("totals"), "trimmed") or 0) == before + 3)

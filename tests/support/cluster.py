@@ -8,6 +8,7 @@ import redis
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
 from redis.crc import key_slot
 
+from broker.store.keys import Keys
 from tests.support.configured import CONF, Configured
 from tests.support.servers import eventually, free_port
 
@@ -146,6 +147,11 @@ class Cluster(contextlib.ExitStack):
 
     def primary_of(self, key):
         return self.owner_of(slot_of(key))
+
+    def shared(self, role):
+        """The name of a key that concerns the whole broker."""
+        keys = Keys("hb", cluster=True)
+        return keys.in_slot(keys.home, role)
 
     def queue_on(self, primary, stem="/queue/q"):
         """The first of `stem`-0, `stem`-1 and so on that lives on this primary's shard."""

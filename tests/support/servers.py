@@ -136,6 +136,10 @@ class Redis(Server):
     def keys(self, pattern="*"):
         return sorted(key.decode() for key in self.client.scan_iter(pattern, count=1000))
 
+    def shared(self, role):
+        """The name of a key that concerns the whole broker."""
+        return f"hb:{role}"
+
 
 class Broker(Server):
     """A `hoofbeat serve`. With no `redis` among its `settings`, it runs its private Redis.

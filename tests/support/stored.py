@@ -28,7 +28,7 @@ class Stored:
 
     def pending(self, queue):
         """Every pending list that holds something, sorted."""
-        names = self._client.keys(f"{key('pending', queue)}:*")
+        names = set(self._client.scan_iter(f"{key('pending', queue)}:*", count=1000))
         return sorted(filter(None, map(self._list, names)))
 
     def leases(self):
