@@ -24,7 +24,9 @@ from broker.model.errors import StartupError
 @click.option("--tls-key", metavar="FILE", help="PEM private key, if it is not in that file.")
 @click.option("--data-dir", metavar="DIR", help="Folder of the private Redis.  [default: hoofbeat-data]")
 @click.option(
-    "--redis", metavar="URL", help="Use this Redis (redis://, rediss://, unix://, redis+sentinel://)."
+    "--redis",
+    metavar="URL",
+    help="Use this Redis (redis://, rediss://, unix://, redis+sentinel://, redis+cluster://).",
 )
 @click.option(
     "--fsync", metavar="always|everysec|no", help="When the private Redis syncs.  [default: always]"
