@@ -27,8 +27,8 @@ def queue_key(queue):
 class Member(Configured):
     """One server of a cluster."""
 
-    def __init__(self, folder, password, directives):
-        super().__init__(folder, (CONF / "redis-cluster.conf").read_text(), password)
+    def __init__(self, folder, password, tls, directives):
+        super().__init__(folder, (CONF / "redis-cluster.conf").read_text(), password, tls=tls)
         self.bus_port = free_port()
         self.id = None
         self.configure(
@@ -67,13 +67,16 @@ class Cluster(contextlib.ExitStack):
     through a failover. Starting takes two seconds, for which Redis holds a new primary back.
     """
 
-    def __init__(self, folder, shards=3, replicas=0, password=None, **directives):
+    def __init__(self, folder, shards=3, replicas=0, password=None, tls=None, **directives):
         super().__init__()
-        self._password = password
+        self._password, self._tls = password, tls
         if replicas:
             directives = {"cluster_node_timeout": 1500, "cluster_replica_validity_factor": 0, **directives}
         self._shards = [
-            [Member(folder / f"shard{shard}-{copy}", password, directives) for copy in range(1 + replicas)]
+            [
+                Member(folder / f"shard{shard}-{copy}", password, tls, directives)
+                for copy in range(1 + replicas)
+            ]
             for shard in range(shards)
         ]  # each with its primary first
         self._owners = [slot * shards // SLOTS for slot in range(SLOTS)]
@@ -99,7 +102,7 @@ class Cluster(contextlib.ExitStack):
             first = self._owners.index(number)
             primary.cluster("ADDSLOTSRANGE", first, first + self._owners.count(number) - 1)
         for one, other in itertools.combinations(self.servers, 2):  # gossip would take seconds
-            one.cluster("MEET", "127.0.0.1", other.port, other.bus_port)
+            one.cluster("MEET", "127.0.0.1", other.public_port, other.bus_port)
         for primary, *replicas in self._shards:
             for replica in replicas:
                 eventually(lambda: primary.id in replica.view, _PATIENCE)  # noqa: B023
@@ -128,7 +131,10 @@ class Cluster(contextlib.ExitStack):
     @property
     def url(self):
         login = f":{quote(self._password, safe='')}@" if self._password else ""
-        return f"redis+cluster://{login}" + ",".join(f"127.0.0.1:{server.port}" for server in self.servers)
+        hosts = ",".join(f"127.0.0.1:{server.public_port}" for server in self.servers)
+        if self._tls:
+            return f"rediss+cluster://{login}{hosts}?ssl_ca_certs={self._tls.root}"
+        return f"redis+cluster://{login}{hosts}"
 
     # Where things are
 
@@ -191,7 +197,7 @@ class Cluster(contextlib.ExitStack):
         if keys := source.cluster("GETKEYSINSLOT", slot, count):
             login = ["AUTH", self._password] if self._password else []
             source.client.execute_command(
-                "MIGRATE", "127.0.0.1", to.port, "", 0, _PATIENCE * 1000, *login, "KEYS", *keys
+                "MIGRATE", "127.0.0.1", to.public_port, "", 0, _PATIENCE * 1000, *login, "KEYS", *keys
             )
         return keys
 

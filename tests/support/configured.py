@@ -8,15 +8,19 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from tests.support.servers import REDIS_SERVER, Server
+from tests.support.servers import REDIS_SERVER, Server, free_port
 
 CONF = Path(__file__).parents[2] / "conf"
 
 
 class Configured(Server):
-    """A redis-server with a file of its own, which it may rewrite."""
+    """A redis-server with a file of its own, which it may rewrite.
 
-    def __init__(self, folder, example, password, *flags):
+    `tls` has the paths `cert`, `key` and `root`. With it, brokers and other servers reach this one by TLS on
+    `public_port`, while `client` keeps to the plain `port`.
+    """
+
+    def __init__(self, folder, example, password, *flags, tls=None):
         super().__init__(folder)
         self.client = redis.Redis(
             "127.0.0.1", self.port, password=password, protocol=2, retry=Retry(NoBackoff(), 0)
@@ -25,6 +29,17 @@ class Configured(Server):
         self._file.write_text(re.sub(r"(?m)^port \d+$", f"port {self.port}", example))
         if password:
             self.configure(f'requirepass "{password}"')
+        self.public_port = free_port() if tls else self.port
+        if tls:
+            self.configure(
+                f"tls-port {self.public_port}",
+                f'tls-cert-file "{tls.cert}"',
+                f'tls-key-file "{tls.key}"',
+                f'tls-ca-cert-file "{tls.root}"',
+                "tls-auth-clients no",
+                "tls-replication yes",
+                "tls-cluster yes",
+            )
 
     def configure(self, *lines):
         """Add to the file, for the next start."""

@@ -1,7 +1,7 @@
 """A primary, a replica and sentinels on loopback, set up from the examples in conf/."""
 
 import contextlib
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import redis
 
@@ -15,13 +15,14 @@ _PATIENCE = 60  # seconds, since a sentinel that is starved of CPU stands aside 
 class Pair(contextlib.ExitStack):
     """A primary and its replica."""
 
-    def __init__(self, folder, password=None):
+    def __init__(self, folder, password=None, tls=None):
         super().__init__()
-        self._folder, self._password = folder, password
+        self._folder, self._password, self._tls = folder, password, tls
         self.primary, self.replica = self._server("a"), self._server("b")
 
     def _server(self, name):
-        server = Configured(self._folder / name, (CONF / "redis.conf").read_text(), self._password)
+        example = (CONF / "redis.conf").read_text()
+        server = Configured(self._folder / name, example, self._password, tls=self._tls)
         server.configure("repl-diskless-sync-delay 0", f'masterauth "{self._password or ""}"')
         return server
 
@@ -39,7 +40,7 @@ class Pair(contextlib.ExitStack):
         self.start_replica()
 
     def start_replica(self):
-        self.replica.configure(f"replicaof 127.0.0.1 {self.primary.port}")
+        self.replica.configure(f"replicaof 127.0.0.1 {self.primary.public_port}")
         self.replica.start()
         self.replicate()
 
@@ -56,18 +57,18 @@ class Pair(contextlib.ExitStack):
 class WatchedPair(Pair):
     """A pair with three sentinels. `primary` and `replica` swap at each failover."""
 
-    def __init__(self, folder, password=None, sentinel_password=None):
-        super().__init__(folder, password)
+    def __init__(self, folder, password=None, sentinel_password=None, tls=None):
+        super().__init__(folder, password, tls)
         self._sentinel_password = sentinel_password
         example = (CONF / "sentinel.conf").read_text().replace("127.0.0.1 6379", self._address(self.primary))
         self.sentinels = [
-            Configured(folder / f"sentinel{number}", example, sentinel_password, "--sentinel")
+            Configured(folder / f"sentinel{number}", example, sentinel_password, "--sentinel", tls=tls)
             for number in range(3)
         ]
 
     @staticmethod
     def _address(server):
-        return f"127.0.0.1 {server.port}"
+        return f"127.0.0.1 {server.public_port}"
 
     def _start(self):
         super()._start()
@@ -90,10 +91,11 @@ class WatchedPair(Pair):
     @property
     def url(self):
         login = f":{quote(self._password, safe='')}@" if self._password else ""
-        hosts = ",".join(f"127.0.0.1:{sentinel.port}" for sentinel in self.sentinels)
-        secret = self._sentinel_password
-        options = f"?sentinel_password={quote(secret, safe='')}" if secret else ""
-        return f"redis+sentinel://{login}{hosts}/{SERVICE}{options}"
+        hosts = ",".join(f"127.0.0.1:{sentinel.public_port}" for sentinel in self.sentinels)
+        options = {"sentinel_password": self._sentinel_password, "ssl_ca_certs": self._tls and self._tls.root}
+        query = urlencode({name: value for name, value in options.items() if value})
+        scheme = "rediss" if self._tls else "redis"
+        return f"{scheme}+sentinel://{login}{hosts}/{SERVICE}" + (query and f"?{query}")
 
     def stray_sentinel(self, server):
         """One that the others do not know, and that takes `server` for the primary."""
@@ -133,6 +135,6 @@ class WatchedPair(Pair):
     def _trusts_replica(self, sentinel):
         return any(
             (each["port"], each["flags"], each.get("master-link-status"))
-            == (self.replica.port, "slave", "ok")
+            == (self.replica.public_port, "slave", "ok")
             for each in sentinel.client.sentinel_slaves(SERVICE)
         )

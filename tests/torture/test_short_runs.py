@@ -8,7 +8,10 @@ import pytest
 from tests.torture.setups import ledger_command
 
 
-@pytest.mark.parametrize(("setup", "fault"), [("workers", "kill-store"), ("sentinel", "kill-primary")])
+@pytest.mark.parametrize(
+    ("setup", "fault"),
+    [("workers", "kill-store"), ("sentinel", "kill-primary"), ("cluster-reshard", "reshard")],
+)
 def test_the_ledger_holds(setup, fault, tmp_path):
     # Whether messages come back late depends on the machine's load.
     options = ["--faults", fault, "--seconds", "0", "--rate", "300", "--within", "7", "--allow", "late"]
