@@ -8,7 +8,7 @@ it, sends its copy and schedules its next turn. So a job fires once, however man
 import asyncio
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import tzinfo
 from functools import partial
@@ -27,13 +27,14 @@ from broker.model.schedule import FOREVER, Schedule, next_cron_time
 from broker.store import envelope
 from broker.store.envelope import Envelope
 from broker.store.publishing import Publish
+from broker.store.store import Store
 
 log = structlog.get_logger()
 
 JOBS = Destination(Kind.SYSTEM, "scheduler")
 _JOB_HEADER, JOB_ID_HEADER = "hoofbeat-job", "scheduledJobId"
 _PREFETCH = 500
-_RESTART_DELAY = 1  # seconds
+_RESTART_DELAY, _PATIENCE = 1, 0.5  # seconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,8 @@ class _Job:
 
 
 class Host(Protocol):
+    store: Store
+
     def admit(self, outlet: Outlet) -> Client: ...
 
 
@@ -111,6 +114,7 @@ class Scheduler:
     def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
         if not (client := self._client):
             return
+        targets: set[Destination] = set()
         for stored, token in zip(envelopes, tokens, strict=True):
             if stored.id in self._refused:
                 self._refused.remove(stored.id)
@@ -123,10 +127,34 @@ class Scheduler:
             except (ValueError, KeyError, TypeError, ClientError):
                 client.nack(client.find(token, None), None, requeue=False)
                 continue
+            if self._would_be_held_up(sends[0][0]):
+                client.nack(client.find(token, None), None, requeue=True)
+                continue
             with client.lane.atomic():
                 client.ack(client.find(token, None), None)
                 for destinations, message in sends:
                     client.send(destinations, message)
+            targets.update(sends[0][0])
+        if targets and self._host.store.server.is_cluster:
+            self._look_soon(client, client.lane.ticket, targets)
+
+    def _look_soon(self, client: Client, ticket: int, targets: set[Destination]) -> None:
+        """Start afresh if these jobs turn out to be held up, so that the rest get past them."""
+
+        def look() -> None:
+            if client is self._client and (stuck := client.lane.first_unfinished) <= ticket:
+                if self._would_be_held_up(targets):
+                    client.lane.fail(int(stuck), "a shard is slow")
+                else:
+                    self._look_soon(client, ticket, targets)
+
+        asyncio.get_running_loop().call_later(_PATIENCE, look)
+
+    def _would_be_held_up(self, destinations: Iterable[Destination]) -> bool:
+        """By a slow shard of a cluster, and with it all the jobs behind it."""
+        store = self._host.store
+        slots = set(map(store.keys.slot_of, destinations)) - {store.keys.slot_of(JOBS)}
+        return any(map(store.common.is_slow, slots))
 
     def _firing(self, stored: Envelope) -> list[tuple[list[Destination], Message]]:
         """What to send now that a job is due: a copy, its next turn, or both."""

@@ -22,7 +22,7 @@ from broker.store.lease import Fenced, FormatError, Lease
 from broker.store.link import REDIS_TROUBLE, Link
 from broker.store.script import COMMIT, COMMIT_IF_ROOM
 from broker.store.shard import Shard
-from broker.store.steps import Barrier, Call
+from broker.store.steps import Call
 
 log = structlog.get_logger()
 
@@ -41,7 +41,7 @@ class CommitLoop(Host):
         self._waiting: dict[Lane, None] = {}  # in turn order
         self._in_flight: dict[Lane, list[Step]] = {}
         self._known_lease = self.lease.id  # to the dispatcher
-        self._has_work = self._is_running = self._is_leaving = False
+        self._has_work = self._is_running = self._is_leaving = self._is_in_doubt = False
         self._idle_timer: asyncio.TimerHandle | None = None
         self._was_used = False  # since the last look at whether it is idle
         self._guests = 0  # who need the lease to last
@@ -63,11 +63,11 @@ class CommitLoop(Host):
     async def _run(self) -> None:
         while self._has_work or self._is_leaving:
             try:
+                if not self._is_connected:
+                    await self._reconnect()
                 if self._is_leaving:
                     await self._leave()
                     continue
-                if not self._is_connected:
-                    await self._reconnect()
                 self._has_work = False
                 await self._commit()
             except (*REDIS_TROUBLE, Fenced, FormatError) as trouble:
@@ -172,14 +172,19 @@ class CommitLoop(Host):
 
     @property
     def _is_connected(self) -> bool:
-        return self._link is not None and not self._link.closed.is_set()
+        return self._link is not None and not self._link.closed.is_set() and not self._is_in_doubt
+
+    def doubt_lease(self) -> None:
+        if self.lease.is_registered:
+            self._is_in_doubt = True
+            self.wake()
 
     async def connect(self) -> None:
         async def take_lease(shard: Shard) -> Link:
             await self.lease.take(link := await shard.writes.link())
             return link
 
-        self._link = None
+        self._link, self._is_in_doubt = None, False
         self._link = await self._common.server.at(self.slot, take_lease)
         self._leave_when_idle()
         if self._common.settings.wait_replicas:
@@ -243,7 +248,7 @@ class CommitLoop(Host):
         self._guests += 1
         try:
             if self._is_leaving or not self._is_connected or self.slot in self._common.outages:
-                await self.perform(Barrier(None))
+                await self.perform(Step())  # which, not being repeatable, fails if an outage lasts
             yield self.lease.id
         finally:
             self._guests -= 1

@@ -31,6 +31,12 @@ class Commits(Host):
     def lease_for(self, place: Destination | None) -> Lease:
         return self.loop_at(self.common.keys.slot_of(place)).lease
 
+    def doubt_other_leases(self) -> None:
+        """If the node was taken for dead, its leases in other slots have been ended too."""
+        for loop in self._loops.values():
+            if loop is not self.home:
+                loop.doubt_lease()
+
     def lane(self, owner: LaneOwner) -> Lane:
         return (self.router or self.home).lane(owner)
 

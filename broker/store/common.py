@@ -17,6 +17,8 @@ from broker.store.shard import Shard
 
 log = structlog.get_logger()
 
+_SLOW = 0.4  # seconds without an answer
+
 
 class Dispatcher(Protocol):
     """The side that has the consumers."""
@@ -65,6 +67,9 @@ class Common:
         if slot == self.keys.home:
             return {**self._constants, "advise": self.advise, "bindings_version": self.bindings_version}
         return {**self._constants, "advise": self.advise, "home": self.keys.home, "listed": self.listed}
+
+    def is_slow(self, slot: int) -> bool:
+        return slot in self.outages or self.server.shard_of(slot).silence > _SLOW
 
     def note_outage(self, slot: int, cause: str) -> None:
         if not self.outages:

@@ -17,7 +17,7 @@ import structlog
 from broker.model.errors import ClientError
 from broker.store.batch import Batch, Op, Step
 from broker.store.common import Common
-from broker.store.crossing import Crossings, LoopAt
+from broker.store.crossing import Crossings, FinishedByAnother, LoopAt, Verdict
 from broker.store.keys import queue_of
 from broker.store.steps import Atomic
 
@@ -25,7 +25,7 @@ log = structlog.get_logger()
 
 Route = tuple[int, int]  # from one slot to another
 
-_SLOW, _SLOWNESS_CHECK, _LONGEST_BRIEF_WAIT = 0.4, 0.05, 3  # seconds
+_SLOWNESS_CHECK, _LONGEST_BRIEF_WAIT = 0.05, 3  # seconds
 _TOO_LATE = "another node has carried them"
 
 
@@ -79,10 +79,8 @@ class Courier:
 
     async def _wait_briefly(self, done: asyncio.Event, route: Route) -> None:
         """So that what a client was told of can be seen, without a slow shard holding that client up."""
-        common, target = self._common, route[1]
         for _ in range(round(_LONGEST_BRIEF_WAIT / _SLOWNESS_CHECK)):
-            is_slow = target in common.outages or common.server.shard_of(target).silence > _SLOW
-            if done.is_set() or is_slow or route in self._held_up:
+            if done.is_set() or self._common.is_slow(route[1]) or route in self._held_up:
                 return
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_SLOWNESS_CHECK):
@@ -106,7 +104,10 @@ class Courier:
 
     async def _carry(self, source: int, target: int, wanted: float) -> float:
         """Carry a slice, and return how many of the wanted letters are left."""
-        length, letters = await self._loop_at(source).call("letters", target=target)
+        length, letters, under_way = await self._loop_at(source).call("letters", target=target)
+        if under_way:  # they are not waited for, since their carrier may be dead
+            field, lease = under_way.decode().split()
+            await self._crossings.see_through(Verdict(field.partition(":")[2], source, lease), [target])
         if not letters:
             return 0
         last = letters[-1].partition(b" ")[0].decode()
@@ -117,7 +118,9 @@ class Courier:
                 _InSlot(target, partial(_receive, letters)),
             ]
         )
-        refusal = await self._crossings.run([move], decider=source)
+        refusal = None
+        with contextlib.suppress(FinishedByAnother):
+            refusal = await self._crossings.run([move], decider=source)
         if refusal and refusal.reason != _TOO_LATE:
             raise ClientError(refusal.reason)
         return float(min(wanted, length) - (0 if refusal else len(letters)))

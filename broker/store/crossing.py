@@ -23,13 +23,17 @@ from broker.store.commit import CommitLoop
 from broker.store.common import Common
 from broker.store.holding import Settle
 from broker.store.keys import Keys, Place
-from broker.store.publishing import Append, Relay
+from broker.store.publishing import Copy, Relay
 from broker.store.steps import Atomic, Call, Key
 
 LoopAt = Callable[[int], CommitLoop]
 Piece = dict[int, list[Step]]  # one slot's parts, by the number of their step
 
 _numbers = itertools.count(1)
+
+
+class FinishedByAnother(ClientError):
+    """The verdict was carried out, and the results of some steps went to whoever did that."""
 
 
 class Refusal(NamedTuple):
@@ -72,7 +76,7 @@ def divide(steps: Sequence[Step], keys: Keys, policies: Policies) -> dict[int, P
                 vets.append((number, sequel))
     for number, part in parts:
         slot = keys.slot_of(part.place)
-        if isinstance(part, Append) and part.place in posted_from:  # or it would overtake the letters
+        if isinstance(part, Copy) and part.place in posted_from:  # or it would overtake the topic's letters
             slot = posted_from[part.place]
             vets.append((number, part))
         pieces[slot][number].append(part)
@@ -193,7 +197,7 @@ class Crossings:
             try:
                 await self._perform_each(prepares.items())
             except ClientError:
-                common.spawn(self._finish_all(verdict, prepares, cutoff=0))
+                common.spawn(self.see_through(verdict, list(prepares), cutoff=0))
                 raise
             refusals = [step.refusal for step in prepares.values() if step.refusal]
             cutoff = min(refusals).number if refusals else len(steps)
@@ -211,6 +215,7 @@ class Crossings:
                 common.spawn(self.see_through(verdict, list(prepares)))
                 raise
         common.spawn(self._discard(verdict))
+        await asyncio.sleep(0)  # so that it is ahead of the caller's next step
         refusals = [step.refusal for step in (decide, *prepares.values()) if step.refusal]
         return not decide.is_stale, min(refusals, default=None)
 
@@ -218,7 +223,7 @@ class Crossings:
         finishes = {slot: _Finish(verdict, cutoff, step) for slot, step in prepares.items()}
         await self._perform_each(finishes.items())
         if not all(step.was_found or prepares[slot].refusal for slot, step in finishes.items()):
-            raise ClientError("the broker lost Redis, so frames with no RECEIPT may not have counted")
+            raise FinishedByAnother("the broker lost Redis, so frames with no RECEIPT may not have counted")
 
     async def _perform_each(self, steps: Iterable[tuple[int, Step]]) -> None:
         await asyncio.gather(*(self._loop_at(slot).perform(step) for slot, step in steps))
@@ -228,8 +233,8 @@ class Crossings:
     async def finish_piece(self, verdict: Verdict, slot: int) -> None:
         await self._finish_all(verdict, [slot], await self._read(verdict))
 
-    async def see_through(self, verdict: Verdict, slots: list[int]) -> None:
-        await self._finish_all(verdict, slots, await self._read(verdict))
+    async def see_through(self, verdict: Verdict, slots: list[int], cutoff: int | None = None) -> None:
+        await self._finish_all(verdict, slots, await self._read(verdict) if cutoff is None else cutoff)
         await self._discard(verdict)
 
     async def _finish_all(self, verdict: Verdict, slots: Iterable[int], cutoff: int) -> None:

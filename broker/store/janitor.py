@@ -1,6 +1,7 @@
 """Gives back what dead nodes held, and takes over what they left unfinished."""
 
 import asyncio
+import contextlib
 from collections import defaultdict
 from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ log = structlog.get_logger()
 SIGNS_OF_USE = ("nodes", "lapsed", "due", "outboxes")  # the common keys that call for a visit
 
 _PAGE = 250
-_PATIENCE = 0.5  # seconds before going on beside work that waits for a shard
+_PATIENCE = 0.5  # seconds for a page of visits, before going on beside those that wait for a shard
 _RETRY = 1  # seconds
 
 
@@ -143,28 +144,35 @@ class Janitor:
         await asyncio.gather(*map(self._sweep, by_shard.values()))
 
     async def _sweep(self, slots: list[int]) -> None:
-        async def look_in(slot: int) -> None:
-            signs = [self._keys.in_slot(slot, role) for role in SIGNS_OF_USE]
-            while True:
-                try:
-                    if await self._server.read(slot, "EXISTS", *signs):
-                        await self.visit(slot)
-                    return
-                except (*REDIS_TROUBLE, ClientError):
-                    await asyncio.sleep(_RETRY)
-
-        async with asyncio.TaskGroup() as looks:
+        async with asyncio.TaskGroup() as visits:
             for start in range(0, len(slots), _PAGE):
-                page = [looks.create_task(look_in(slot)) for slot in slots[start : start + _PAGE]]
-                await asyncio.wait(page, timeout=_PATIENCE)
+                page = slots[start : start + _PAGE]
+                looks = [
+                    ["EXISTS", *(self._keys.in_slot(slot, role) for role in SIGNS_OF_USE)] for slot in page
+                ]
+                replies = await self._server.shard_of(page[0]).read_all(looks)
+                # A slot that gave an error, perhaps because it has moved, is visited too.
+                if found := [slot for slot, reply in zip(page, replies, strict=True) if reply]:
+                    tasks = [visits.create_task(self._clean(slot)) for slot in found]
+                    await asyncio.wait(tasks, timeout=_PATIENCE * len(found) / _PAGE)
 
-    async def visit(self, slot: int) -> None:
-        """Take up the slot's letters and due times, and clear the leases there of nodes that are gone."""
+    async def _clean(self, slot: int) -> None:
+        while True:
+            with contextlib.suppress(*REDIS_TROUBLE, ClientError):
+                for cleared in await self.visit(slot):
+                    await cleared.wait()
+                return
+            await asyncio.sleep(_RETRY)
+
+    async def visit(self, slot: int) -> list[asyncio.Event]:
+        """Take up the slot's letters and due times, and begin to clear the leases of nodes that are gone."""
         common, loop = self._keys.common(slot), self._commits.loop_at(slot)
-        leases, lapsed, targets, has_due = await asyncio.gather(
-            self._members(slot, "HKEYS", common.nodes),
+        leases = await self._members(
+            slot, "HKEYS", common.nodes
+        )  # first, as a lease goes from here to `lapsed`
+        lapsed, targets, has_due = await asyncio.gather(
             self._members(slot, "SMEMBERS", common.lapsed),
-            self._members(slot, "SMEMBERS", common.outboxes),
+            self._members(slot, "HKEYS", common.outboxes),
             self._server.read(slot, "EXISTS", common.due),
         )
         if has_due:
@@ -172,13 +180,11 @@ class Janitor:
         for target in targets:
             self._commits.courier.send_for(slot, int(target))
         if loop is self._commits.home:
-            return  # the watch sees to its leases
+            return []  # the watch sees to its leases
         clearings = [self.note_lapsed(slot, lease) for lease in lapsed]
         others = {lease for lease in leases if node_of(lease) != self._commits.common.node}
         live = await self._live_nodes() if others else set()
         for lease in others:
-            if node_of(lease) not in live:
-                await loop.call("revoke", lease=lease, beat=False)
+            if node_of(lease) not in live and await loop.call("revoke", lease=lease, beat=False):
                 clearings.append(self.note_lapsed(slot, lease))
-        for cleared in clearings:
-            await cleared.wait()
+        return clearings

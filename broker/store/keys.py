@@ -93,6 +93,7 @@ class CommonKeys(NamedTuple):
     streams: str
     totals: str
     outboxes: str
+    reserved: str
     absent: str  # never exists, so Redis refuses a script while the slot is half moved
     format: str
     retained: str

@@ -1,5 +1,6 @@
 """One connection's steps, in the order that Redis must apply them."""
 
+import asyncio
 import contextlib
 import math
 from collections import deque
@@ -51,6 +52,7 @@ class _Later(Step):
 class _Job(Step):
     def __init__(self, work: Callable[[], Awaitable[object]], size: int, promised: bool) -> None:
         self.work = work
+        self.task: asyncio.Task[Any] | None = None
         self.repeatable = not promised
         self.weight = OVERHEAD + size
 
@@ -249,6 +251,7 @@ class Lane:
         self._put_back(list(steps))
 
     async def _work(self, job: _Job) -> None:
+        job.task = asyncio.current_task()
         try:
             await job.work()
         except ClientError as error:
@@ -294,17 +297,38 @@ class Lane:
             self._host.lane_has_work(self)
 
     @property
+    def has_job(self) -> bool:
+        return self._job is not None
+
+    @property
     def can_sit_out_an_outage(self) -> bool:
-        """Nobody was promised, or needs, any of the steps that wait."""
-        return all(
-            (step.repeatable and not step.cleanup) or isinstance(step, _Later) for step in self._waiting
+        """Nobody was promised, or needs, its job or any of the steps that wait, and they are few."""
+        steps = [*self._waiting, self._job] if self._job else self._waiting
+        return self.weight < _HEAVIEST_RUN and all(
+            (step.repeatable and not step.cleanup) or isinstance(step, _Later) for step in steps
         )
+
+    def cancel_job(self) -> None:
+        if self._job and self._job.task:
+            self._job.task.cancel()
+            self._job = None
+
+    def lend_own_settles(self) -> list[Step]:
+        """The next steps, as long as they are Settles that no client asked for. Nothing follows this."""
+        steps: list[Step] = []
+        while self._waiting and isinstance(step := self._waiting[0], Settle) and step.repeatable:
+            steps.append(self._waiting.popleft())
+            self.weight -= step.weight
+            self._run = None
+        return steps
 
     def fail(self, ticket: int, reason: str) -> None:
         self._waiting = deque(step for step in self._waiting if step.cleanup)
         self.weight = sum(step.weight for step in self._waiting)
         self._run = None
         self.failed = True
+        if self._waiting:
+            self._host.lane_has_work(self)
         if ticket < self._failed_at:  # steps in different slots fail in any order
             self._failed_at = ticket
             self._owner.lane_failed(ticket, reason)

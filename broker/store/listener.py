@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import structlog
@@ -18,7 +19,7 @@ from broker.store.shard import Shard
 log = structlog.get_logger()
 
 _INVALIDATIONS = "__redis__:invalidate"
-_RETRY, _SHARD_CHECK = 0.1, 0.5  # seconds
+_RETRY, _SHARD_CHECK, _OVERLAP = 0.1, 0.5, 0.2  # seconds
 
 
 class Listener:
@@ -43,8 +44,7 @@ class Listener:
             self._spawn(self._track_each_shard())
         while True:
             try:
-                self._link = await self._server.shard_of(self._keys.home).connect()
-                await self._hear_channels(self._link)
+                await self._hear_channels()
             except REDIS_TROUBLE:  # the commit loop reports outages
                 if self.ready.is_set():
                     log.warning("stopped hearing Redis", effect="other nodes' topic messages may be missed")
@@ -60,24 +60,51 @@ class Listener:
         if self._link:
             self._link.close()
 
-    async def _hear_channels(self, link: Link) -> None:
-        channels, lease = self._keys.channels, self._lease.id
+    async def _hear_channels(self) -> None:
+        channels, lease, home = self._keys.channels, self._lease.id, self._keys.home
         handlers: dict[str, Callable[[Any], None]] = {
             channels["wake"]: self._on_wake,
             channels["topics"] + lease: self.on_topics,
             channels["peers"] + lease: self.on_peers,
         }
+        shard = self._server.shard_of(home)
+        link = self._link = await shard.connect()
         link.on_message = lambda name, payload: handlers.get(name.decode(), self._on_invalidation)(payload)
         if not self._server.is_cluster:
             await self._track(link)
+        await self._subscribe(link, handlers)
+        while lease == self._lease.id:
+            self.ready.set()
+            await self._stay(link, lambda: self._server.shard_of(home) is shard)  # noqa: B023
+            shard = self._server.shard_of(home)
+            link = self._link = await self._move(link, shard, handlers)
+
+    async def _subscribe(self, link: Link, channels: Iterable[str]) -> None:
         try:
-            for channel in handlers:
+            for channel in channels:
                 await link.call("SUBSCRIBE", channel)
         except ResponseError as error:
             self._note_forbidden("SUBSCRIBE", "topics do not reach other nodes", error)
-        if lease == self._lease.id:
-            self.ready.set()
-            await self._stay(link, lambda: True)
+
+    async def _move(self, old: Link, shard: Shard, channels: Iterable[str]) -> Link:
+        """Follow the home slot. Both links listen for a moment, so nothing is missed or heard twice."""
+        handle, heard, early = old.on_message, set[tuple[bytes, bytes]](), list[tuple[bytes, bytes]]()
+        assert handle is not None
+
+        def hear_old(channel: bytes, payload: bytes) -> None:
+            heard.add((channel, payload))
+            handle(channel, payload)
+
+        new = await shard.connect()
+        old.on_message, new.on_message = hear_old, lambda *message: early.append(message)
+        await self._subscribe(new, channels)
+        await asyncio.sleep(_OVERLAP)
+        old.close()
+        new.on_message = handle
+        for message in early:
+            if message not in heard:
+                handle(*message)
+        return new
 
     async def _track_each_shard(self) -> None:
         tracked: set[Shard] = set()
@@ -109,10 +136,15 @@ class Listener:
     async def _stay(self, link: Link, is_wanted: Callable[[], bool]) -> None:
         """Raises once the link is lost. Redis is pinged, since a dead connection is only silent."""
         self.on_gap()
-        while is_wanted():
+        checks_per_ping = max(1, round(self._server.timeout / 4 / _SHARD_CHECK))
+        for count in itertools.count(1):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(link.closed.wait(), self._server.timeout / 4)
-            await link.call("PING")
+                await asyncio.wait_for(link.closed.wait(), _SHARD_CHECK)
+                raise ConnectionError(link.cause)
+            if not is_wanted():
+                return
+            if count % checks_per_ping == 0:
+                link.call("PING").cancel()  # the link closes itself if no answer comes
 
     def _note_forbidden(self, feature: str, effect: str, error: ResponseError) -> None:
         if feature not in self._forbidden:

@@ -60,7 +60,11 @@ class Patrol:
                     for queue, score in zip(some, scores, strict=True)
                     if listed_too or are_streams or score is None
                 ]
-        await self._commits.perform(*steps)
+        is_slow = self._commits.common.is_slow
+        async with asyncio.timeout(self._server.timeout):  # one shard must not keep the patrol from the rest
+            await self._commits.perform(
+                *(step for step in steps if not is_slow(self._keys.slot_of(step.place)))
+            )
 
     async def scan_forever(self) -> None:
         """Walk the keys themselves, since an index is only a hint."""

@@ -66,6 +66,13 @@ class Append(Step):
         return [{"queue": batch.feed(self.place), **batch.payloads(self._items), **self._terms}]
 
 
+class Copy(Append):
+    """A bound queue's copies of a topic's messages."""
+
+    def __init__(self, queue: Destination, items: list[bytes], expires: int) -> None:
+        super().__init__(queue, items, expires, {"bound": True})
+
+
 class _Archive(Step):
     place = ARCHIVE_FEED
 
@@ -175,9 +182,8 @@ class FanOut(Run):
         self._relay = Relay(topic, self.items, on_done)
 
     def parts(self, policies: Policies) -> list[Step]:
-        copies = self._route(self.items).items()
-        appends = [Append(queue, items, self.expires, {"bound": True}) for queue, items in copies]
-        return [*appends, *_archiving(self._topic, self.items, policies), self._relay]
+        copies = [Copy(queue, items, self.expires) for queue, items in self._route(self.items).items()]
+        return [*copies, *_archiving(self._topic, self.items, policies), self._relay]
 
     def finish(self, results: Sequence[Any]) -> None:
         self._relay.finish(results)

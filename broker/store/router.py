@@ -23,6 +23,7 @@ class Router(Host):
         self._common = common
         self._due: dict[Lane, None] = {}
         self._away: dict[Lane, _Journey] = {}
+        self._at_jobs: dict[Lane, float] = {}  # since when
 
     def lane_has_work(self, lane: Lane) -> None:
         if not self._due:
@@ -43,6 +44,10 @@ class Router(Host):
                     self.lane_has_work(lane)
             elif lane not in self._away:
                 lane.take_back()
+            if lane.has_job:
+                self._at_jobs.setdefault(lane, asyncio.get_running_loop().time())
+            else:
+                self._at_jobs.pop(lane, None)
 
     def _send(self, journey: "_Journey", steps: list[Step]) -> None:
         # Only a send can be refused for a reason that makes it wrong to go on with later frames.
@@ -64,9 +69,26 @@ class Router(Host):
         common = self._common
         while True:
             await asyncio.sleep(_TIMEOUT_CHECK)
-            overdue = asyncio.get_running_loop().time() - common.server.timeout
-            for journey in [each for each in self._away.values() if common.outages and each.began < overdue]:
-                journey.give_up(next(iter(common.outages.values())))
+            now = asyncio.get_running_loop().time()
+            for lane, journey in self._away.items():
+                # `auto` consumers of other shards go on being fed, so what they are given must be settled.
+                if journey.began < now - _TIMEOUT_CHECK and not journey.is_crossing:
+                    journey.scatter(
+                        (common.keys.slot_of(step.place), step) for step in lane.lend_own_settles()
+                    )
+            if common.outages:
+                self._give_up(now - common.server.timeout, next(iter(common.outages.values())))
+
+    def _give_up(self, before: float, outage: str) -> None:
+        stuck = {lane: journey.began for lane, journey in self._away.items()} | self._at_jobs
+        for lane in [lane for lane, began in stuck.items() if began < before]:
+            is_crossing = lane in self._away and self._away[lane].is_crossing
+            if not lane.failed and (is_crossing or not lane.can_sit_out_an_outage):
+                reason = f"Redis is unavailable, so frames with no RECEIPT may not have counted: {outage}"
+                lane.fail(int(lane.first_unfinished), reason)
+            if lane.failed:
+                lane.cancel_job()
+                self.lane_has_work(lane)
 
 
 class _Journey:
@@ -77,7 +99,7 @@ class _Journey:
         self._lane = lane
         self._router = router
         self._branches: dict[int, _Branch] = {}
-        self._crossing: list[Step] = []
+        self.is_crossing = False
 
     def scatter(self, steps: Iterable[tuple[int, Step]]) -> None:
         for slot, step in steps:
@@ -94,26 +116,20 @@ class _Journey:
                     self.fail(steps[refusal.number].ticket, refusal.reason)
             except ClientError as error:
                 self.fail(steps[0].ticket, str(error))
-            self._crossing = []
+            self.is_crossing = False
             self.note_finished(None)
 
-        self._crossing = steps
+        self.is_crossing = True
         self._router.spawn(run())
 
     def note_finished(self, slot: int | None) -> None:
         if slot is not None:
             del self._branches[slot]
-        if not (self._branches or self._crossing):
+        if not (self._branches or self.is_crossing):
             self._router.arrived(self._lane)
 
     def fail(self, ticket: int, reason: str) -> None:
         self._lane.fail(ticket, reason)
-        self._router.lane_has_work(self._lane)
-
-    def give_up(self, outage: str) -> None:
-        if not self._lane.failed and (self._crossing or not self._lane.can_sit_out_an_outage):
-            reason = f"Redis is unavailable, so frames with no RECEIPT may not have counted: {outage}"
-            self.fail(int(self._lane.first_unfinished), reason)
 
 
 class _Branch:

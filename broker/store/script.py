@@ -19,6 +19,7 @@ _LIBRARIES = (
     "bindings",
 )
 
+
 class Script(NamedTuple):
     source: str
     sha: str

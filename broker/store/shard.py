@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from redis._parsers.helpers import parse_info
@@ -10,7 +10,7 @@ from redis.asyncio import ConnectionPool
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from broker.store.link import Argument, Link
+from broker.store.link import REDIS_TROUBLE, Argument, Link
 
 Address = tuple[str, int]
 Options = dict[str, Any]  # of redis-py's connections
@@ -88,6 +88,16 @@ class Shard:
 
     async def read(self, *command: Argument) -> Any:
         return await (await self._reads.link()).call(*command)
+
+    async def read_all(self, commands: Sequence[Sequence[Argument]]) -> list[Any]:
+        """Each one's reply, or its error."""
+        try:
+            link = await self._reads.link()
+            return await asyncio.gather(
+                *(link.call(*command) for command in commands), return_exceptions=True
+            )
+        except REDIS_TROUBLE as trouble:
+            return [trouble for _ in commands]
 
     async def info(self, *sections: str) -> dict[str, Any]:
         """Managed services allow INFO where they forbid CONFIG."""

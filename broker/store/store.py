@@ -105,6 +105,7 @@ class Store:
         if slot == self.keys.home:
             if lease_changed:
                 self.listener.restart()
+                self.commits.doubt_other_leases()
             self._watch.alarm.ring()
             self._patrol.alarm.ring()
 

@@ -9,7 +9,7 @@ local KEYS, ARGV, policies = KEYS, ARGV, batch.policies
 local keys = {
   nodes = KEYS[1], lease = KEYS[2], lapsed = KEYS[3], queues = KEYS[4], due = KEYS[5],
   locks = KEYS[6], bindings = KEYS[7], bindings_log = KEYS[8], streams = KEYS[9], totals = KEYS[10],
-  outboxes = KEYS[11],
+  outboxes = KEYS[11], reserved = KEYS[12],
 }
 
 local clock = redis.call('TIME')

@@ -54,8 +54,10 @@ function Queue:check_room(items, first, last, plan)
     added.bytes = added.bytes + envelope.body_size(items[i])
   end
   local stored = self:length() + read('ZCARD', self.delayed)
-  if self:is_over(stored + added.count, added.bytes, stored) then
-    local cap = stored + added.count > (self:limit('max_length') or math.huge) and 'max_length' or 'max_bytes'
+  local reserved = read('HMGET', keys.reserved, 'count ' .. self.tag, 'bytes ' .. self.tag) -- see `prepare`
+  local length = stored + added.count + (reserved[1] or 0)
+  if self:is_over(length, added.bytes + (reserved[2] or 0), stored) then
+    local cap = length > (self:limit('max_length') or math.huge) and 'max_length' or 'max_bytes'
     return self.policy.name .. ' is full: its ' .. cap .. ' is ' .. integer(self:limit(cap))
   end
 end

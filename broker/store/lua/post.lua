@@ -1,7 +1,8 @@
 -- Work for other slots of a cluster. It is recorded here as letters, which any node then carries.
 --
 -- An op names a queue of this slot by the place of its keys, and a *far* one as "<slot> <tag>".
--- Each target slot has an outbox, a list of "<id> <op as JSON>\n<item>"; the set `outboxes` names them.
+-- Each target slot has an outbox, a list of "<id> <op as JSON>\n<item>". The hash `outboxes` has a field
+-- for each: "", or "<verdict's field> <lease>" while letters have left it and may not have arrived.
 
 local post = {sent = 0, reported = {}}
 
@@ -23,7 +24,7 @@ function post.send(slot, op, items, first, last, awaited)
   local note = string.format('%d %d %s', batch.lane, slot, tostring(awaited))
   if post.reported[note] then return end
   post.reported[note] = true
-  write('SADD', keys.outboxes, slot)
+  write('HSETNX', keys.outboxes, slot, '')
   report('posted', batch.lane, slot, awaited and 1 or 0)
 end
 

@@ -3,8 +3,10 @@
 -- Returns a reason to refuse. The node has a far queue's checks made in that queue's slot.
 local function check_all(ops, plan)
   for _, op in ipairs(ops) do
-    local check = not is_far(op.queue) and steps[op.op].check
-    local refusal = check and check(op, plan)
+    local far = is_far(op.queue)
+    local check = not far and steps[op.op].check
+    -- A full Redis is not sent the messages, so there are none to post.
+    local refusal = check and check(op, plan) or far and batch.full and not op.drops and FULL
     if refusal then return refusal end
   end
 end

@@ -14,7 +14,14 @@ local function within(arguments, action)
   return result
 end
 
--- prepare: check a piece, and store it unless none of it can count.
+local function reserve(room, sign)
+  for field, amount in pairs(room) do
+    if write('HINCRBY', keys.reserved, field, integer(sign * amount)) <= 0 then write('HDEL', keys.reserved, field) end
+  end
+end
+
+-- prepare: check a piece, and store it unless none of it can count. The room that it needs in queues
+-- with caps is reserved, and noted after its arguments.
 -- op: key; first and last, the piece's places in ARGV.
 -- Returns {} if every unit passed, or else {the number of the first that did not, the reason}.
 
@@ -36,7 +43,16 @@ function steps.prepare.run(op)
         break
       end
     end
+    local room = {}
+    for queue, added in pairs(plan) do
+      if type(queue) == 'table' and added.count > 0 then
+        room['count ' .. queue.tag] = added.count
+        room['bytes ' .. queue.tag] = added.bytes > 0 and added.bytes or nil
+      end
+    end
+    reserve(room, 1)
     push('RPUSH', key, arguments, 1, #arguments)
+    write('RPUSH', key, cjson.encode(room))
     for field, value in pairs(piece.notes) do
       write('HSET', keys.lease, field, value)
     end
@@ -68,6 +84,7 @@ end
 
 function steps.decide.run(op)
   local outcomes, cutoff = {}, op.cutoff
+  batch.deciding = op.field .. ' ' .. op.lease
   for i, unit in ipairs(op.units) do
     outcomes[i] = attempt(check_and_run, unit.ops)
     if type(outcomes[i]) == 'string' then
@@ -103,6 +120,7 @@ function steps.finish.run(op)
   write('UNLINK', key)
   return #arguments > 0 and within(arguments, function(piece)
     local outcomes = {}
+    reserve(cjson.decode(arguments[#arguments]), -1)
     for i, unit in ipairs(piece.units) do
       if unit.lane >= op.cutoff then break end
       outcomes[i] = attempt(run_all, unit.ops)
@@ -115,10 +133,16 @@ function steps.finish.run(op)
 end
 
 -- discard: drop a verdict, once every piece is finished.
--- op: field; lease_key.
+-- op: as for `verdict`.
 
 steps.discard = {}
 
 function steps.discard.run(op)
   write('HDEL', KEYS[op.lease_key], op.field)
+  for target, carrier in pairs(as_table(read('HGETALL', keys.outboxes))) do
+    if carrier == op.field .. ' ' .. op.lease then
+      write('HSET', keys.outboxes, target, '')
+      if read('EXISTS', post.outbox(target)) == 0 then write('HDEL', keys.outboxes, target) end
+    end
+  end
 end

@@ -31,6 +31,7 @@ end
 steps.forget = {}
 
 function steps.forget.run(op)
+  if read('HEXISTS', keys.nodes, op.lease) == 1 then return end
   write('UNLINK', KEYS[op.lease_key])
   write('SREM', keys.lapsed, op.lease)
 end
@@ -43,6 +44,11 @@ end
 steps.resign = {}
 
 function steps.resign.run(op)
+  -- A verdict that `verdict` wrote only stops a crossing that is under way, and an idle node has none.
+  local fields = op.if_idle and read('HLEN', keys.lease) <= SLICE_ITEMS and read('HGETALL', keys.lease)
+  for field, value in pairs(as_table(fields or {})) do
+    if value == '0 ' then write('HDEL', keys.lease, field) end
+  end
   local holds = read('HLEN', keys.lease) > 2 + read('HEXISTS', keys.lease, 'ids')
   if holds and op.if_idle then return 0 end
   write('HDEL', keys.lease, 'serial', 'ids', 'period')

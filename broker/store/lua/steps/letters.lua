@@ -2,7 +2,7 @@
 
 -- letters: read a slice of an outbox.
 -- op: target, a slot.
--- Returns {how many there are, the oldest letters}.
+-- Returns {how many there are, the oldest letters, its field in `outboxes`}.
 
 steps.letters = {}
 
@@ -15,22 +15,23 @@ function steps.letters.run(op)
     end
     chunk = next_chunk(chunk, #letters, bytes)
   end
-  return {length, letters}
+  return {length, letters, read('HGET', keys.outboxes, op.target) or ''}
 end
 
--- collect: remove the oldest letters of an outbox, unless another node has.
+-- collect: as part of `decide`, remove the oldest letters of an outbox, unless another node has, or is
+-- still carrying earlier ones.
 -- op: target; count; last, the id of the last of them; too_late, the reason to refuse with.
 
 steps.collect = {}
 
 function steps.collect.check(op)
   local letter = read('LINDEX', post.outbox(op.target), op.count - 1) or ''
-  return string.match(letter, '^%S*') ~= op.last and op.too_late
+  return (string.match(letter, '^%S*') ~= op.last or read('HGET', keys.outboxes, op.target) ~= '') and op.too_late
 end
 
 function steps.collect.run(op)
   write('LTRIM', post.outbox(op.target), op.count, -1)
-  if read('EXISTS', post.outbox(op.target)) == 0 then write('SREM', keys.outboxes, op.target) end
+  write('HSET', keys.outboxes, op.target, batch.deciding)
 end
 
 -- receive: run a letter's op. Its sender has been told that it is stored, so no cap may refuse it.
