@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -11,7 +10,7 @@ import structlog
 import uvloop
 from twisted.internet.main import installReactor
 
-from broker import __version__, descriptors, sockets
+from broker import __version__, descriptors, memory, sockets
 from broker.admin.backend import Backend
 from broker.archive import check_driver, open_archive
 from broker.config import Policies, Settings
@@ -119,10 +118,7 @@ class Node:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload, hub)
         if not settings.users:
             self._report_no_users()
-        # What exists now lives for good, and messages come and go by the thousand without cycles.
-        gc.freeze()
-        gc.set_threshold(20_000, 10, 10)
-        gc.enable()
+        memory.tune_for_messages()
         if assignment:
             assignment.report()
             asyncio.get_running_loop().add_reader(assignment.line, self._on_orphaned, assignment)

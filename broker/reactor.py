@@ -13,6 +13,12 @@ class Reactor(AsyncioSelectorReactor):
     socket is registered afresh before each call, until what it holds has been read and its end is found.
     """
 
+    def addReader(self, reader: Any) -> None:
+        """Without the logging context that Twisted sets up around each read, which nothing here uses."""
+        super().addReader(reader)  # type: ignore[no-untyped-call]
+        if reader in self._readers:
+            self._asyncioEventloop.add_reader(reader.fileno(), self._readOrWrite, reader, True)
+
     def _readOrWrite(self, selectable: Any, read: bool) -> None:
         if _is_broken(selectable.fileno()):
             _register_afresh(self, selectable)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from frames.escaping import unescape
 from frames.frame import COMMANDS, HANDSHAKE_COMMANDS, Frame, FrameError, Limits, Version
-from frames.repeats import LONGEST_HEAD, Repeats, pattern_for
+from frames.repeats import LONGEST_HEAD, Model, Repeats
 
 _LINE_ENDS = re.compile(rb"[\r\n]*")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
@@ -18,6 +18,7 @@ _LONGEST_COMMAND_LINE = max(map(len, _COMMAND_LINES))
 _V1_0 = Version.V1_0  # a member of an enumeration is slow to look up
 _QUOTED = 40  # characters of bad input that an error repeats
 _MOST_LENGTH_DIGITS = 20
+_FIRST_STRETCH = 8192  # bytes
 _NUL_IN_HEADERS = "a NUL byte came before the blank line that ends the headers"
 
 
@@ -56,23 +57,16 @@ class Parser:
         """Take the whole frames that follow the one just given and differ from it only in their bodies
         and the value of one header. They are then not given one by one.
         """
-        repeats = values, bodies = Repeats([], [])
-        if self._frame or not 0 < len(self._head) <= LONGEST_HEAD:
+        repeats = Repeats([], [])
+        if self._frame or not self._start or not 0 < len(self._head) <= LONGEST_HEAD:
             return repeats
-        pattern = pattern_for(self._head, varying)
-        has_value, has_length = "value" in pattern.groupindex, "length" in pattern.groupindex
-        match_at, header_size, body_size = pattern.match, self.limits.header_size, self.limits.body_size
-        buffer, start = self._buffer, self._start
-        while match := match_at(buffer, start, start + header_size):
-            body = match.end()
-            end = body + int(match["length"]) if has_length else buffer.find(0, body)
-            if not (body <= end < len(buffer) and end - body <= body_size and buffer[end] == 0):
-                break
-            bodies.append(bytes(buffer[body:end]) if end > body else b"")
-            if has_value:
-                values.append(match["value"].decode())
-            start = end + 1
-        self._start = start
+        model, may_go_on = Model(self._head, varying), True
+        stretch = _FIRST_STRETCH  # so that a short run is not charged for all that is buffered
+        while may_go_on and self.unread:
+            data = bytes(memoryview(self._buffer)[self._start - 1 : self._start + stretch])
+            taken, may_go_on = model.take(data, self.limits, repeats)
+            self._start += taken
+            stretch *= 8
         return repeats
 
     def _frames(self) -> Iterator[Frame]:

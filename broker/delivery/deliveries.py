@@ -1,9 +1,11 @@
 """A connection's messages, from their arrival for a subscription to their ACK or NACK."""
 
 import asyncio
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from operator import attrgetter
 
 from broker.config import Policies
 from broker.delivery.holdings import Holdings
@@ -41,26 +43,33 @@ class Deliveries:
     # Arriving
 
     def claimed(self, subscription: Subscription, pending: PendingList, items: list[bytes]) -> None:
-        envelopes = list(map(envelope.unpack, items))
+        envelopes = envelope.unpack_all(items)
         deliveries = self._holdings.issue(subscription, envelopes, stored=True)
         pending.extend(deliveries)
         if not subscription.active:
             subscription.unwanted += deliveries
             return
-        fit, kept, sound = [], [], envelope.are_sound(envelopes)
+        if not envelope.are_ordinary(envelopes):
+            envelopes, deliveries = self._sift(pending.queue, envelopes, deliveries)
+        if envelopes:
+            self._hand_over(subscription, pending.queue, envelopes, deliveries)
+            if subscription.auto:
+                self.unwritten.add(subscription)
+            else:
+                self._start_clock(subscription, pending.queue, deliveries)
+
+    def _sift(
+        self, queue: Destination, envelopes: list[Envelope], deliveries: list[Delivery]
+    ) -> tuple[list[Envelope], list[Delivery]]:
+        """Settle those that are not to be delivered, and return the rest."""
+        fit, kept = [], []
         for message, delivery in zip(envelopes, deliveries, strict=True):
-            unusual = message.flags or message.expires or message.deliveries or not sound
-            if unusual and (fate := self._objection(pending.queue, message)):
+            if fate := self._objection(queue, message):
                 self._lane.settle(delivery, fate, promised=False)
             else:
                 fit.append(message)
                 kept.append(delivery)
-        if fit:
-            self._hand_over(subscription, pending.queue, fit, kept)
-            if subscription.auto:
-                self.unwritten.add(subscription)
-            else:
-                self._start_clock(subscription, pending.queue, kept)
+        return fit, kept
 
     def published(self, subscription: Subscription, topic: Destination, envelopes: list[Envelope]) -> None:
         """Messages that Redis does not hold, whose ACKs only return credit."""
@@ -71,10 +80,7 @@ class Deliveries:
         self, subscription: Subscription, source: Destination, envelopes: list[Envelope], held: list[Delivery]
     ) -> None:
         subscription.hold(held)
-        tokens = []
-        if not subscription.auto:
-            self._holdings.add(held)
-            tokens = [delivery.token for delivery in held]
+        tokens = [] if subscription.auto else self._holdings.add(held)
         subscription.sink.deliver(source, envelopes, tokens)
 
     def _objection(self, queue: Destination, message: Envelope) -> Fate | None:
@@ -106,8 +112,8 @@ class Deliveries:
             self._consume_all(subscription)
 
     def _consume_all(self, subscription: Subscription) -> None:
-        for delivery in subscription.let_go_of_all():
-            self._lane.settle(delivery, CONSUME, promised=False)
+        for _, run in itertools.groupby(subscription.let_go_of_all(), attrgetter("pending")):
+            self._lane.consume_all(list(run), promised=False)
         if not subscription.active:
             self._wind_up(subscription)
 
@@ -180,7 +186,7 @@ class Deliveries:
         if len(deliveries) < len(tokens):
             return False
         self._holdings.remove_all(deliveries)
-        self._lane.consume_all(deliveries)
+        self._lane.consume_all(deliveries, promised=True)
         subscription.timeouts = 0
         subscription.let_go_of(deliveries)
         return True

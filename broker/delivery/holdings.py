@@ -23,17 +23,20 @@ class Holdings:
         return _DELIVERY_SIZE * len(self._by_token)
 
     def issue(self, subscription: Subscription, envelopes: list[Envelope], *, stored: bool) -> list[Delivery]:
-        prefix = self._prefix
+        prefix = "" if subscription.auto else self._prefix  # nobody is told of those tokens
         return [
             Delivery(subscription, number, f"{prefix}{number}", envelope, stored)
             for envelope, number in zip(envelopes, self._numbers, strict=False)
         ]
 
-    def add(self, deliveries: list[Delivery]) -> None:
-        self._by_token.update({delivery.token: delivery for delivery in deliveries})
+    def add(self, deliveries: list[Delivery]) -> list[str]:
+        """Returns their tokens."""
+        tokens = [delivery.token for delivery in deliveries]
+        self._by_token.update(zip(tokens, deliveries, strict=True))
         if self._by_message_id is not None:
             for delivery in deliveries:
                 self._by_message_id[delivery.message_id].append(delivery)
+        return tokens
 
     def remove(self, delivery: Delivery) -> None:
         del self._by_token[delivery.token]

@@ -176,7 +176,7 @@ class Topics:
         """By a connection of this node."""
         self._count(topic, len(items), 0)
         if taps := self._index.match(topic):
-            self._fan_out(taps, topic, list(map(envelope.unpack, items)), origin)
+            self._fan_out(taps, topic, envelope.unpack_all(items), origin)
 
     def relayed(self, payload: bytes) -> None:
         """From another node, as the `relay` step sends it."""

@@ -34,7 +34,7 @@ class Outbox:
         self._wire = wire
         self._flush_soon = flush_soon
         self._greeting: tuple[int, bytes] | None = None  # CONNECTED, and its ticket
-        self._receipts: deque[tuple[int, str]] = deque()  # ticket and id
+        self._receipts: deque[tuple[int, list[str]]] = deque()  # a ticket, and the ids from it on
         self._notes: dict[int, dict[str, str]] = {}  # further headers for receipts, by ticket
         self._messages: dict[object, list[bytes]] = {}  # by subscription
         self._unsent = 0
@@ -44,13 +44,14 @@ class Outbox:
     def size(self) -> int:
         return self._unsent + self.receipt_bytes - self._unsent_receipt_bytes
 
-    def add_receipt(self, ticket: int, receipt: str) -> None:
-        self._receipts.append((ticket, receipt))
-        self.receipt_bytes += len(receipt) + _RECEIPT_SIZE
+    @property
+    def awaits_receipts(self) -> bool:
+        return bool(self._receipts)
 
     def add_receipts(self, first_ticket: int, receipts: list[str]) -> None:
-        self._receipts.extend(enumerate(receipts, first_ticket))
-        self.receipt_bytes += sum(map(len, receipts)) + _RECEIPT_SIZE * len(receipts)
+        if receipts:
+            self._receipts.append((first_ticket, receipts))
+            self.receipt_bytes += _size_of(receipts)
 
     def annotate(self, ticket: int, headers: dict[str, str]) -> None:
         self._notes.setdefault(ticket, {}).update(headers)
@@ -68,30 +69,32 @@ class Outbox:
         own = None
         if self._greeting and self._greeting[0] >= ticket:
             self._greeting = None
-        while self._receipts and self._receipts[-1][0] >= ticket:
-            last, receipt = self._receipts.pop()
-            own = receipt if last == ticket else None
+        while self._receipts and (last := self._receipts[-1])[0] + len(last[1]) > ticket:
+            first, receipts = self._receipts.pop()
+            if first <= ticket:
+                own = receipts[ticket - first]
+                if first < ticket:
+                    self._receipts.append((first, receipts[: ticket - first]))
         return own
 
     def flush(self, first_unfinished: float) -> None:
         """Write the receipts that are due, then messages, taking turns among the subscriptions."""
-        frames, receipts, version = [], self._receipts, self.version
+        frames = []
         if self._greeting and self._greeting[0] < first_unfinished:
             frames.append(self._greeting[1])
             self._greeting = None
-        while receipts and receipts[0][0] < first_unfinished:
-            ticket, receipt = receipts.popleft()
-            self._unsent_receipt_bytes += len(receipt) + _RECEIPT_SIZE
-            if ticket in self._notes:
-                frames.append(
-                    encode(Frame("RECEIPT", {"receipt-id": receipt, **self._notes[ticket]}), version)
-                )
-            else:
-                escaped = receipt if receipt.isalnum() else escape_value(receipt, version)
-                frames.append(f"RECEIPT\nreceipt-id:{escaped}\n\n\0".encode())
+        while self._receipts and self._receipts[0][0] < first_unfinished:
+            first, receipts = self._receipts.popleft()
+            if first + len(receipts) > first_unfinished:
+                due = int(first_unfinished) - first
+                self._receipts.appendleft((first + due, receipts[due:]))
+                receipts = receipts[:due]
+            self._unsent_receipt_bytes += _size_of(receipts)
+            frames += self._receipt_frames(first, receipts)
         if self._notes:
             self._notes = {ticket: note for ticket, note in self._notes.items() if ticket >= first_unfinished}
-        self._note_unsent(frames)
+        if frames:
+            self._note_unsent(frames)
         if len(self._messages) == 1:
             frames += self._messages.popitem()[1]
         elif self._messages:
@@ -100,6 +103,14 @@ class Outbox:
         if frames:
             self.heartbeat.active = True
             self._wire.send(frames)
+
+    def _receipt_frames(self, first_ticket: int, receipts: list[str]) -> list[bytes]:
+        if not self._notes and escape_value(text := "".join(receipts), self.version) == text:
+            return [f"RECEIPT\nreceipt-id:{receipt}\n\n\0".encode() for receipt in receipts]
+        return [
+            encode(Frame("RECEIPT", {"receipt-id": receipt, **self._notes.get(ticket, {})}), self.version)
+            for ticket, receipt in enumerate(receipts, first_ticket)
+        ]
 
     def write(self, frame: bytes) -> None:
         self._note_unsent([frame])
@@ -122,6 +133,10 @@ class Outbox:
     def _beat(self) -> None:
         if not (self._unsent or self._greeting):
             self.write(b"\n")
+
+
+def _size_of(receipts: list[str]) -> int:
+    return sum(map(len, receipts)) + _RECEIPT_SIZE * len(receipts)
 
 
 def _in_turns(runs: list[list[bytes]]) -> list[bytes]:

@@ -84,7 +84,7 @@ class Session:
             for frame in frames:
                 lane.ticket += 1
                 if has_receipt := "receipt" in frame.headers:
-                    self._outbox.add_receipt(lane.ticket, frame.headers.pop("receipt").strip())
+                    self._outbox.add_receipts(lane.ticket, [frame.headers.pop("receipt").strip()])
                 self._handlers.get(frame.command, self._refuse_command)(frame)
                 if self._closing:
                     return
@@ -101,7 +101,7 @@ class Session:
         except FrameError as error:
             lane.ticket += 1
             if error.receipt is not None:
-                self._outbox.add_receipt(lane.ticket, error.receipt)
+                self._outbox.add_receipts(lane.ticket, [error.receipt])
             self.fail(str(error), lane.ticket)
         except NoSharedVersion as error:
             self.fail(str(error), lane.ticket, version=",".join(Version))
@@ -112,6 +112,8 @@ class Session:
             self.fail(INTERNAL_ERROR, lane.ticket)
         # Steps that the broker records between frames must not hold back an earlier frame's receipt.
         lane.ticket += 1
+        if self._outbox.awaits_receipts:
+            lane.hurry()
         self.flush()
 
     def _look_for_repeats(self, frame: Frame, has_receipt: bool) -> None:

@@ -1,6 +1,7 @@
 """Writes one subscription's messages as MESSAGE frames, mostly by concatenation."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from broker.delivery.outlet import Shared
 from broker.model import jms_map
@@ -12,8 +13,6 @@ from broker.store import envelope
 from broker.store.envelope import FIXED_SIZE, Envelope
 from frames import Frame, Version, encode, encode_headers
 
-_REST = b"%bmessage-id:%b\nexpires:%d\npriority:%d\n%b%b\0"
-_REDELIVERED = b"redelivered:true\ndelivery-count:%d\n"
 # Messages from these carry their own destination header.
 _SELF_ADDRESSED = (Kind.TOPIC, Kind.ADVISORY, Kind.DURABLE)
 
@@ -42,9 +41,8 @@ class MessageSink:
         if self._json_maps:
             envelopes = [_as_json(message) if message.flags & Flag.MAP else message for message in envelopes]
         if tokens and version is Version.V1_2:
-            frames = _render(
-                [b"%back:%b\n" % (opening, token.encode()) for token in tokens], envelopes, version
-            )
+            start = f"{opening.decode()}ack:"
+            frames = _render([f"{start}{token}\n".encode() for token in tokens], envelopes, version)
         elif isinstance(envelopes, Shared):
             if version not in envelopes.rendered:
                 envelopes.rendered[version] = _render([b""] * len(envelopes), envelopes, version)
@@ -75,19 +73,26 @@ class MessageSink:
 
 
 def _render(openings: list[bytes], envelopes: Sequence[Envelope], version: Version) -> list[bytes]:
-    modern = version is Version.V1_2
+    modern, join = version is Version.V1_2, b"".join
     return [
-        _REST
-        % (
-            opening,
-            message.id,
-            message.expires,
-            message.priority,
-            _REDELIVERED % (message.deliveries + 1) if message.deliveries else b"",
-            message.item[FIXED_SIZE:] if modern else _tail_in(version, message),
+        join(
+            (
+                opening,
+                b"message-id:",
+                message.id,
+                _terms(message.expires, message.priority, message.deliveries),
+                message.item[FIXED_SIZE:] if modern else _tail_in(version, message),
+                b"\0",
+            )
         )
         for opening, message in zip(openings, envelopes, strict=True)
     ]
+
+
+@lru_cache(maxsize=64)
+def _terms(expires: int, priority: int, deliveries: int) -> bytes:
+    again = b"redelivered:true\ndelivery-count:%d\n" % (deliveries + 1) if deliveries else b""
+    return b"\nexpires:%d\npriority:%d\n%b" % (expires, priority, again)
 
 
 def _tail_in(version: Version, message: Envelope) -> bytes:

@@ -11,6 +11,7 @@ from zope.interface import implementer
 
 from broker.stomp.sessions import Sessions
 
+_READ_SIZE, _WRITE_SIZE = 2**18, 2**22
 _LINGER = 2  # seconds that a client gets to read the last frames and close its side
 
 
@@ -32,6 +33,8 @@ class StompProtocol(Protocol):
         self.transport.setTcpNoDelay(True)
         self.transport.setTcpKeepAlive(True)
         self._writes_directly = isinstance(self.transport, Connection)  # and not through TLS
+        if self._writes_directly:
+            self.transport.bufferSize, self.transport.SEND_LIMIT = _READ_SIZE, _WRITE_SIZE
         self._session = self._sessions.open(self)
         # A pull producer is told each time the buffer has all gone to the socket.
         self.transport.registerProducer(self, streaming=False)

@@ -28,6 +28,7 @@ log = structlog.get_logger()
 
 _BATCH_WEIGHT = 4 * 2**20
 _LEAST_LANE_WEIGHT = 2**16
+_CHORE_DELAY = 0.002  # seconds
 _FIRST_RETRY, _LAST_RETRY = 0.02, 0.5  # seconds between attempts to reach Redis
 
 
@@ -42,6 +43,7 @@ class CommitLoop(Host):
         self._in_flight: dict[Lane, list[Step]] = {}
         self._known_lease = self.lease.id  # to the dispatcher
         self._has_work = self._is_running = self._is_leaving = self._is_in_doubt = False
+        self._chore_timer: asyncio.TimerHandle | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._was_used = False  # since the last look at whether it is idle
         self._guests = 0  # who need the lease to last
@@ -54,6 +56,12 @@ class CommitLoop(Host):
     def lane_has_work(self, lane: Lane) -> None:
         self._waiting[lane] = None
         self.wake()
+
+    def lane_has_chores(self, lane: Lane) -> None:
+        """An ACK is often followed by a SEND, which would have to wait for a batch of its own to end."""
+        self._waiting[lane] = None
+        if not (self._has_work or self._chore_timer):
+            self._chore_timer = asyncio.get_running_loop().call_later(_CHORE_DELAY, self.wake)
 
     def _start(self) -> None:
         if not self._is_running:
@@ -97,6 +105,9 @@ class CommitLoop(Host):
         dispatcher.flush()
 
     def _gather(self) -> None:
+        if self._chore_timer:
+            self._chore_timer.cancel()
+            self._chore_timer = None
         room, lease = _BATCH_WEIGHT, self.lease.id
         share = max(_LEAST_LANE_WEIGHT, room // (len(self._waiting) or 1))
         for lane in list(itertools.islice(self._waiting, room // 512)):

@@ -5,6 +5,7 @@ escaping, is already the tail of a MESSAGE frame.
 """
 
 import itertools
+import operator
 import re
 import secrets
 import struct
@@ -54,7 +55,8 @@ def pack_like(item: bytes, bodies: list[bytes], ids: Iterator[bytes]) -> list[by
         return b"%b%b\n" % (fixed[_ID_END:], headers)
 
     middles = {size: middle(size) for size in set(map(len, bodies))}
-    return [b"".join((_SIGNATURE, next(ids), middles[len(body)], body)) for body in bodies]
+    middle_of_each = map(middles.__getitem__, map(len, bodies))
+    return list(map(b"".join, zip(itertools.repeat(_SIGNATURE), ids, middle_of_each, bodies)))
 
 
 class Envelope(NamedTuple):
@@ -92,7 +94,9 @@ class Envelope(NamedTuple):
         return Message(self.headers(), self.body(), self.priority, self.expires, self.flags)
 
     def is_sound(self) -> bool:
-        return are_sound([self])
+        """Lua checks only sizes. This is whether the id and header lines can go into a frame."""
+        lines = _HEADER_LINES.fullmatch(self.item, FIXED_SIZE, FIXED_SIZE + self.header_size)
+        return lines is not None and _IDS.fullmatch(self.id) is not None
 
     def has_expired(self) -> bool:
         return 0 < self.expires <= now_ms()
@@ -106,11 +110,18 @@ def unpack(item: bytes) -> Envelope:
     return tuple.__new__(Envelope, _FIXED.unpack_from(item) + (item,))  # noqa: RUF005
 
 
-def are_sound(envelopes: list[Envelope]) -> bool:
-    """Lua checks only sizes. This is whether the ids and header lines can go into frames."""
-    blocks = {each.item[FIXED_SIZE : FIXED_SIZE + each.header_size] for each in envelopes}
-    ids = b"".join([each.id for each in envelopes])
-    return _IDS.fullmatch(ids) is not None and all(map(_HEADER_LINES.fullmatch, blocks))
+def unpack_all(items: list[bytes]) -> list[Envelope]:
+    """As `unpack` for each, at half the cost."""
+    fields = map(operator.add, map(_FIXED.unpack_from, items), zip(items))
+    return list(map(tuple.__new__, itertools.repeat(Envelope), fields))
+
+
+def are_ordinary(envelopes: list[Envelope]) -> bool:
+    """Whether all are sound, on their first delivery, and without flags or an expiry."""
+    unlike = {each.item[_ID_END : FIXED_SIZE + each.header_size]: each for each in envelopes}.values()
+    return _IDS.fullmatch(b"".join([each.id for each in envelopes])) is not None and all(
+        not (each.flags or each.expires or each.deliveries) and each.is_sound() for each in unlike
+    )
 
 
 def split(items: bytes) -> list[Envelope]:

@@ -19,6 +19,9 @@ class Host:
     def lane_has_work(self, lane: Lane) -> None:
         raise NotImplementedError
 
+    def lane_has_chores(self, lane: Lane) -> None:
+        self.lane_has_work(lane)
+
     def lane(self, owner: LaneOwner) -> Lane:
         return Lane(owner, self)
 

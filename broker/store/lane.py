@@ -40,6 +40,9 @@ class LaneHost(Protocol):
 
     def lane_has_work(self, lane: "Lane") -> None: ...
 
+    def lane_has_chores(self, lane: "Lane") -> None:
+        """Work that can wait a moment for company."""
+
     def retry_soon(self, step: Step) -> None:
         """Keep trying a clean-up step that was refused, without holding up its lane."""
 
@@ -94,14 +97,23 @@ class Lane:
 
     # Recording
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Step, *, can_wait: bool = False) -> None:
+        """If it `can_wait`, it goes with the next batch that has another cause, or very soon."""
         if self.failed and not step.cleanup:
             return
         step.ticket = self.ticket
         self.weight += step.weight
         self._waiting.append(step)
         self._run = None
-        self._host.lane_has_work(self)
+        if can_wait:
+            self._host.lane_has_chores(self)
+        else:
+            self._host.lane_has_work(self)
+
+    def hurry(self) -> None:
+        """Someone awaits the steps that could otherwise have waited."""
+        if self._waiting:
+            self._host.lane_has_work(self)
 
     def publish(self, kind: K, start: Callable[[K], Run], item: bytes, expires: int) -> None:
         """Add an item to the last step if that is a run of this kind, or else to one that `start` makes."""
@@ -144,16 +156,16 @@ class Lane:
             and run.repeatable is not promised
             and run.weight < _HEAVIEST_RUN
         ):
-            self.add(run := Settle(entry.pending, fate, promised))
+            self.add(run := Settle(entry.pending, fate, promised), can_wait=fate is CONSUME)
             self._run = run
         run.entries.append(entry)
         weight = _ACK_WEIGHT if fate is CONSUME else OVERHEAD
         run.weight += weight
         self.weight += weight
 
-    def consume_all(self, entries: Sequence[Entry]) -> None:
-        """As `settle` for each of a client's ACKs. They are all of one pending list."""
-        self.settle(entries[0], CONSUME, promised=True)
+    def consume_all(self, entries: Sequence[Entry], *, promised: bool) -> None:
+        """As `settle` for each. They are all of one pending list."""
+        self.settle(entries[0], CONSUME, promised=promised)
         run = self._run
         assert isinstance(run, Settle)
         run.entries += entries[1:]
@@ -288,7 +300,7 @@ class Lane:
         self._in_flight.clear()
         if not all(step.repeatable or isinstance(step, _Later) for step in doubtful):
             self.fail((self._job or doubtful[0]).ticket, reason)  # a running job is in doubt too
-            self._owner.lane_advanced()
+        self._owner.lane_advanced()  # it may have joined the batch only to be told that its job had ended
 
     def _put_back(self, steps: list[Step]) -> None:
         if steps:

@@ -7,6 +7,7 @@ through the library costs more than Redis takes to answer it.
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import hiredis
@@ -19,6 +20,17 @@ Argument = str | bytes | int
 
 # What a call raises when Redis is away or will not serve.
 REDIS_TROUBLE = (RedisError, OSError)
+
+
+def _pack(command: Sequence[Argument]) -> bytes:
+    """hiredis's packer copies all that it has so far for each argument, which large bodies make slow."""
+    words = [word if type(word) is bytes else str(word).encode() for word in command]
+    pieces = [b"*%d" % len(words), *[b""] * (2 * len(words) + 1)]
+    pieces[1:-1:2], pieces[2::2] = map(_length_line, map(len, words)), words
+    return b"\r\n".join(pieces)
+
+
+_length_line = lru_cache(maxsize=4096)(b"$%d".__mod__)
 
 
 class Link(asyncio.Protocol):
@@ -52,7 +64,7 @@ class Link(asyncio.Protocol):
         if not self._calls:
             self._last_heard = self._loop.time()
         self._watchdog = self._watchdog or self._loop.call_later(self._timeout, self._check_silence)
-        self._transport.write(hiredis.pack_command(command))  # type: ignore[arg-type]
+        self._transport.write(_pack(command))
         self._calls.append(reply := self._loop.create_future())
         return reply
 

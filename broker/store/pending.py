@@ -64,15 +64,17 @@ class PendingList:
 
     def remove(self, entries: list[Entry]) -> Removal:
         live, first, end = self._entries, self._first, self._end
-        positions = sorted([entry.slot - first for entry in entries])
-        for entry in entries:
-            del live[entry.slot]
-        oldest = first
+        slots = sorted([entry.slot for entry in entries])
+        for slot in slots:
+            del live[slot]
+        is_in_order = not slots or slots[-1] == first + len(slots) - 1
+        positions = [*range(len(slots))] if is_in_order else [slot - first for slot in slots]
+        oldest = first + len(slots) if is_in_order else first
         while oldest < end and oldest not in live:
             oldest += 1
         self._first = oldest
         trim = oldest - first
-        holes = [position - trim for position in positions if position > trim]
+        holes = [] if is_in_order else [position - trim for position in positions if position > trim]
         compact = end - oldest > 2 * len(live) + _BLANKS_TOLERATED
         if compact:
             self._renumber()

@@ -9,13 +9,14 @@ from frames import FrameError, Limits, Parser
 
 LIMITS = Limits(body_size=8, header_size=80)
 RECEIPTS = st.sampled_from([b"1", b"22", b"a:b", b"", b" 3", rb"x\cy", b"\xc3\xa9", b"\xff", b"r" * 50])
+NAMES = [b"receipt", b"content-length", b"destination", b"k.(", b"k"]
 
 
 @st.composite
 def conversations(draw):
     """Frames of mostly one shape, some of them bad."""
     end = draw(st.sampled_from([b"\n", b"\r\n"]))
-    shape = draw(st.lists(st.sampled_from([b"receipt", b"content-length", b"k.(", b"k"]), max_size=4))
+    shape = draw(st.lists(st.sampled_from(NAMES), max_size=4))
     wire = b""
     for _ in range(draw(st.integers(1, 6))):
         body = draw(st.binary(max_size=9))
@@ -23,6 +24,7 @@ def conversations(draw):
         values = {
             b"receipt": draw(RECEIPTS),
             b"content-length": length,
+            b"destination": draw(st.sampled_from([b"a", b"a", b"a", b"b", b""])),
             b"k": draw(st.sampled_from([b"v", b"v", b"w"])),
         }
         lines = [b"SEND", *(b"%b:%b" % (name, values.get(name, b"v")) for name in shape)]
@@ -45,7 +47,7 @@ def read(chunks, together):
     return seen
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=400)
+@settings(derandomize=True, database=None, deadline=None, max_examples=1000)
 @given(conversations(), st.integers(0, 300))
 def test_repeats_are_what_a_full_parse_gives(wire, cut):
     chunks = wire[:cut], wire[cut:]
@@ -58,3 +60,13 @@ def test_repeats_end_at_the_first_frame_that_differs():
     next(frames)
     assert parser.take_repeats("id") == (["2", "3"], [b"", b""])
     assert [frame.headers for frame in frames] == [{"id": "4"}]
+
+
+def test_a_body_that_holds_a_like_frame_is_not_cut_at_it():
+    inner = b"\0SEND\ncontent-length:1\n\nx"
+    bodies = [b"a", b"b", inner, b"c"] * 500
+    wire = b"".join(b"SEND\ncontent-length:%d\n\n%b\0" % (len(body), body) for body in bodies)
+    parser, seen = Parser(), []
+    for frame in parser.feed(wire):
+        seen += [frame.body, *parser.take_repeats("receipt").bodies]
+    assert seen == bodies

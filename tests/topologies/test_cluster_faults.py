@@ -304,7 +304,8 @@ def test_connect_with_a_client_id_is_refused_while_home_is_away(rig, cluster, ho
         answer = reply_if_any(client, 6)
     cluster.move_slot(KEYS.home, home)
 
-    assert answer and answer.command == "ERROR"
+    assert answer
+    assert answer.command == "ERROR"
 
 
 def test_written_messages_are_settled_while_another_subscription_waits(rig, cluster, home, impatient, away):

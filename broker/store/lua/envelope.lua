@@ -4,6 +4,8 @@ local envelope = {DEFAULT_PRIORITY = 4, BLANK = '\137HOOF\0'}
 do
   local SIGNATURE, VERSION = '\137HOOF', 1
   local LAYOUT, FIXED_SIZE = '>c5Bc26BBI8I8I4I4I4I4', 66
+  -- What `inspect` needs, as numbers, since Lua would have to allocate a string.
+  local OUTLINE, SIGNATURE_AND_VERSION = '>I6xxxxxxxxxxxxxxxxxxxxxxxxxxBxxxxxxxxxxxxxxxxxxxxxxxxxI4I4', 0x89484F4F4601
   local FLAGS_AT, PRIORITY_AT, EXPIRES_AT, SIZES_AT = 33, 34, 43, 59
   local DAMAGED, GROUPED, CLOSES_GROUP, DEAD = 1, 2, 4, 16
 
@@ -13,11 +15,11 @@ do
 
   -- Returns whether the item is a whole envelope, and whether it has a group.
   function envelope.inspect(item)
-    if #item <= FIXED_SIZE or string.sub(item, 1, 6) ~= '\137HOOF\1' then return false end
-    local header_size, body_size = struct.unpack('>I4I4', item, SIZES_AT)
-    local whole = #item == FIXED_SIZE + header_size + 1 + body_size
+    if #item <= FIXED_SIZE then return false end
+    local signature, flags, header_size, body_size = struct.unpack(OUTLINE, item)
+    local whole = signature == SIGNATURE_AND_VERSION and #item == FIXED_SIZE + header_size + 1 + body_size
       and string.byte(item, FIXED_SIZE + header_size + 1) == 10
-    return whole, whole and string.byte(item, FLAGS_AT) % 4 >= GROUPED
+    return whole, whole and flags % 4 >= GROUPED
   end
 
   function envelope.priority(item)

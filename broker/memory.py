@@ -1,0 +1,20 @@
+"""How a node's process gets and frees memory."""
+
+import ctypes
+import gc
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def tune_for_messages() -> None:
+    """Call it once the node is built."""
+    # What exists now lives for good, and messages come and go by the thousand without cycles.
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
+    gc.enable()
+    # Left alone, glibc returns each batch's buffers to the kernel, which then has to clear them again.
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
