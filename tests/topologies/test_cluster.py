@@ -36,11 +36,9 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="module")
 def nodes(cluster, tmp_path_factory):
     """Their timeout is so long that whatever waits for a paused shard fails its test."""
+    settings = {"config": POLICIES, "redis": cluster.url, "redis_timeout": "10m", "lease": "2s"}
     with Rig(tmp_path_factory.mktemp("nodes")) as rig:
-        yield [
-            rig.broker(config=POLICIES, redis=cluster.url, redis_timeout="10m", http_port=free_port())
-            for _ in range(2)
-        ]
+        yield [rig.broker(**settings, http_port=free_port()) for _ in range(2)]
 
 
 @pytest.fixture

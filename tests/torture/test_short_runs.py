@@ -9,12 +9,12 @@ from tests.torture.setups import ledger_command
 
 
 @pytest.mark.parametrize(
-    ("setup", "fault"),
-    [("workers", "kill-store"), ("sentinel", "kill-primary"), ("cluster-reshard", "reshard")],
+    ("setup", "fault", "within"),
+    [("workers", "kill-store", "7"), ("sentinel", "kill-primary", "7"), ("cluster-reshard", "reshard", "4")],
 )
-def test_the_ledger_holds(setup, fault, tmp_path):
+def test_the_ledger_holds(setup, fault, within, tmp_path):
     # Whether messages come back late depends on the machine's load.
-    options = ["--faults", fault, "--seconds", "0", "--rate", "300", "--within", "7", "--allow", "late"]
+    options = ["--faults", fault, "--seconds", "0", "--rate", "300", "--within", within, "--allow", "late"]
     command = ledger_command(setup, tmp_path, *options)
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
