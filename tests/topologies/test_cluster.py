@@ -1,6 +1,7 @@
 """Two nodes on a Redis Cluster of three shards, from the example in conf/."""
 
 import itertools
+import socket
 import time
 
 import pytest
@@ -433,6 +434,29 @@ def test_a_paused_shard_stalls_only_those_who_use_it(cluster, connect, subscribe
 
     assert [sender.reply().command for sender in senders] == ["RECEIPT"] * 2
     assert texts(waiting.messages(2)) == ["stalled"] * 2
+
+
+def test_a_nack_is_answered_when_the_batch_after_its_dead_letter_fails(rig, cluster, nodes, queue):
+    """The pauses line up a batch in which the consumer has no step, and only awaits its RECEIPT."""
+    graveyard = cluster.primary_of(queue_key(DLQ))
+    source = next(each for each in cluster.primaries if each not in (graveyard, cluster.primary_of("hb")))
+    queue = cluster.queue_on(source, queue)
+    consumer, [message] = rig.holder(nodes[0], queue, ["rejected"])
+    senders = [rig.connect(nodes[0]) for _ in range(2)]
+    operator = rig.enter_context(socket.create_connection(("127.0.0.1", source.port)))
+
+    with graveyard.paused():
+        consumer.post("NACK", {**consumer.naming(message), "requeue": "false", "receipt": "nacked"})
+        time.sleep(0.15)
+        with source.paused():
+            for sender in senders:  # one for the batch in flight, and one for the next
+                sender.post("SEND", {"destination": queue})
+                time.sleep(0.35)
+            operator.sendall(b"CLIENT PAUSE 500 WRITE\r\n")
+        time.sleep(0.2)
+        source.client.client_kill_filter(_type="normal")
+
+    assert consumer.reply().command in ("RECEIPT", "ERROR")
 
 
 def test_the_home_slot_can_move(cluster, connect, producer, subscriber, topic, durables):
