@@ -37,6 +37,7 @@ The verdict (last line, exit 0) holds when each of these is zero or named in --a
   torn         transaction or fan-out delivered in part, or a message gone with no forward or dead letter
   doubled      forwarded twice, or delivered again after its forward or dead letter was
   leaked       delivered although its transaction was aborted or never committed
+  hung         a connection that is still open after the drain is owed a RECEIPT
   late         unacked messages took longer than --within to come back
   crashed      a process exited unasked, or ignored SIGTERM for 20 s
 With several nodes, what a paused node flushes in its first 2 s awake is counted apart, as `stale`.

@@ -17,6 +17,7 @@ CHECKS = [
     "torn",
     "doubled",
     "leaked",
+    "hung",
     "late",
     "crashed",
 ]

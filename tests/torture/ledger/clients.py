@@ -20,6 +20,9 @@ class Clients:
         self.subscribed = set()  # the queues for which a SUBSCRIBE has been receipted
         self._mix = _FULL_MIX if opt.transactions else _PLAIN_MIX
 
+    def unanswered(self):
+        return [link for link in self.links if link.waiting]
+
     async def client(self, name, first, writer, queue=None):
         """Run `writer` and a reader on one connection after another: home node first, then the others."""
         rng = random.Random(f"{self.opt.seed}/{name}")

@@ -61,11 +61,14 @@ class Ledger:
         self.book.news_at = began = now()
         while now() < began + opt.patience:  # outlast the last fault's reclaim, then wait for quiet
             await asyncio.sleep(0.5)
-            quiet = opt.within + 2 if any(self.book.missing().values()) else 1.5
+            outstanding = any(self.book.missing().values()) or self.clients.unanswered()
+            quiet = opt.within + 2 if outstanding else 1.5
             if now() > max(self.book.news_at + quiet, last + opt.within):
                 break
         else:
             raise Abort(f"still delivering after {opt.patience} s of draining")
+        for link in self.clients.unanswered():
+            self.book.flag("hung", f"{len(link.waiting)} frames at {link.node.name}")
         for process in self.site.processes:
             if process.top.poll() is not None:
                 self.book.flag("crashed", f"{process.name} exit {process.top.returncode}")
