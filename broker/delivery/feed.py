@@ -61,24 +61,22 @@ class Feed:
         self.stir()
 
     def stir(self) -> None:
+        if self._echo:
+            self._echo.cancel()
+            self._echo = None
         self._may_have_messages = True
         self._schedule_if_useful()
 
     def notice(self) -> None:
         """Redis says that the list has changed, which it also says after this node's own claims.
 
-        So a notice just after a claim waits a moment, for a later claim to make it needless.
+        So a notice during or just after a claim waits a moment, for a later claim to make it needless.
         """
         loop = asyncio.get_running_loop()
-        if self._contested or loop.time() > self._claimed_at + _ECHO_TIME:
+        if self._contested or not (self.is_claiming or loop.time() < self._claimed_at + _ECHO_TIME):
             self.stir()
-        elif not self._may_have_messages:
-            self._may_have_messages = True
-            self._echo = self._echo or loop.call_later(_ECHO_TIME, self._after_echo)
-
-    def _after_echo(self) -> None:
-        self._echo = None
-        self._schedule_if_useful()
+        elif not self._echo:
+            self._echo = loop.call_later(_ECHO_TIME, self.stir)
 
     def abandon_batch(self) -> None:
         """The batch in flight will have no results."""

@@ -23,12 +23,14 @@ class _Slot:
         self.feeds: set[Feed] = set()
         self.scheduled: OrderedDict[Feed, None] = OrderedDict()
         self.in_flight: list[Feed] = []
+        self.is_gathering = False  # a batch is being made, so there is no need to ask for one
         self.wake = wake
 
     def schedule(self, feed: Feed) -> None:
         if feed.rota.taps:
             self.scheduled[feed] = None
-            self.wake()
+            if not self.is_gathering:
+                self.wake()
 
 
 class Feeds:
@@ -88,10 +90,12 @@ class Feeds:
             feed.stir()
 
     def claims(self, slot: int, fed: set[Destination]) -> list[Step]:
-        for queue in fed:
-            self.stir(queue)
         if not (here := self._by_slot.get(slot)):
             return []
+        here.is_gathering = True
+        for queue in fed:
+            self.stir(queue)
+        here.is_gathering = False
         count = min(len(here.scheduled), _MOST_QUEUES)
         feeds = here.in_flight = [here.scheduled.popitem(last=False)[0] for _ in range(count)]
         if here.scheduled:

@@ -13,8 +13,8 @@ class Budget:
     def __init__(self, settings: Settings) -> None:
         self._each = settings.max_connection_memory
         self._all = settings.max_node_memory
-        self._held: dict[Tenant, int] = {}  # what only the client, or closing it, can free
-        self._waiting: dict[Tenant, int] = {}  # for Redis, which frees it
+        # What only the client, or closing it, can free; and what waits for Redis, which frees it.
+        self._uses: dict[Tenant, tuple[int, int]] = {}
         self._total_held = self._total_waiting = 0
 
     @property
@@ -23,16 +23,18 @@ class Budget:
         return self._total_waiting > self._all // 8
 
     def update(self, tenant: Tenant, held: int, waiting: int) -> None:
-        self._total_held += held - self._held.get(tenant, 0)
-        self._total_waiting += waiting - self._waiting.get(tenant, 0)
-        self._held[tenant], self._waiting[tenant] = held, waiting
+        before = self._uses.get(tenant, (0, 0))
+        self._total_held += held - before[0]
+        self._total_waiting += waiting - before[1]
+        self._uses[tenant] = held, waiting
         if held > self._each:
             tenant.fail(f"the connection takes over {self._each} bytes of memory (max_connection_memory)")
         elif self._total_held > self._all:
-            largest = max(self._held, key=self._held.__getitem__)
+            largest = max(self._uses, key=self._uses.__getitem__)
             self.forget(largest)
             largest.fail(f"connections take over {self._all} bytes (max_node_memory), and this one the most")
 
     def forget(self, tenant: Tenant) -> None:
-        self._total_held -= self._held.pop(tenant, 0)
-        self._total_waiting -= self._waiting.pop(tenant, 0)
+        held, waiting = self._uses.pop(tenant, (0, 0))
+        self._total_held -= held
+        self._total_waiting -= waiting

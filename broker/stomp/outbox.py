@@ -48,6 +48,10 @@ class Outbox:
     def awaits_receipts(self) -> bool:
         return bool(self._receipts)
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._receipts or self._messages or self._greeting or self._notes)
+
     def add_receipts(self, first_ticket: int, receipts: list[str]) -> None:
         if receipts:
             self._receipts.append((first_ticket, receipts))

@@ -123,6 +123,10 @@ class Session:
             self._look_gap = 0 if paid_off else min(2 * self._look_gap + 1, _LONGEST_LOOK_GAP)
             self._frames_until_look = self._look_gap
 
+    @property
+    def owes_a_receipt(self) -> bool:
+        return self._outbox.awaits_receipts
+
     def _resume(self) -> None:
         self._suspended = False
         self.receive(b"")
@@ -232,6 +236,8 @@ class Session:
             self._regulate()
 
     def _write_what_is_due(self) -> None:
+        if self._outbox.is_empty:
+            return
         due_before = self._lane.first_unfinished
         # A DISCONNECT's receipt has to wait for the requeue, and a CONNECT's goes into CONNECTED.
         if (self._closing and not self._released) or not self.client.is_introduced:

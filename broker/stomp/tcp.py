@@ -1,6 +1,8 @@
 """Sessions over TCP, with or without TLS."""
 
 import asyncio
+import contextlib
+import socket
 from typing import Any
 
 from twisted.internet.interfaces import IAddress, IHalfCloseableProtocol, IPullProducer
@@ -12,6 +14,7 @@ from zope.interface import implementer
 from broker.stomp.sessions import Sessions
 
 _READ_SIZE, _WRITE_SIZE = 2**18, 2**22
+_QUICKACK = getattr(socket, "TCP_QUICKACK", 0)  # only Linux has it
 _LINGER = 2  # seconds that a client gets to read the last frames and close its side
 
 
@@ -35,12 +38,18 @@ class StompProtocol(Protocol):
         self._writes_directly = isinstance(self.transport, Connection)  # and not through TLS
         if self._writes_directly:
             self.transport.bufferSize, self.transport.SEND_LIMIT = _READ_SIZE, _WRITE_SIZE
+        self._socket = (self.transport if self._writes_directly else self.transport.transport).getHandle()
         self._session = self._sessions.open(self)
         # A pull producer is told each time the buffer has all gone to the socket.
         self.transport.registerProducer(self, streaming=False)
 
     def dataReceived(self, data: bytes) -> None:
         self._session.receive(data)
+        # With Nagle's algorithm on, as stomp.py leaves it, a client's next frame waits until TCP has
+        # acknowledged this one. If no reply is coming to carry that, the kernel would take 40 ms.
+        if _QUICKACK and not self._session.owes_a_receipt:
+            with contextlib.suppress(OSError):
+                self._socket.setsockopt(socket.IPPROTO_TCP, _QUICKACK, 1)
 
     def resumeProducing(self) -> None:
         self._buffered = False

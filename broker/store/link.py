@@ -5,6 +5,8 @@ through the library costs more than Redis takes to answer it.
 """
 
 import asyncio
+import contextlib
+import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -44,6 +46,13 @@ class Link(asyncio.Protocol):
         connection._writer = None
         self._transport = self._writer.transport
         self._transport.set_protocol(self)
+        # So that a batch leaves whole and at once, and Redis works on it while the node reads its clients.
+        self._transport.set_write_buffer_limits(0)
+        if (
+            own := self._transport.get_extra_info("socket")
+        ).family == socket.AF_UNIX:  # TCP's grows by itself
+            with contextlib.suppress(OSError):  # some systems refuse what is over their limit
+                own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
         self._reader = hiredis.Reader(replyError=BaseParser.parse_error)
         self._reader.setmaxbuf(2**23)  # so that a busy link keeps its buffer
         self._timeout = timeout
