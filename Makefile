@@ -6,9 +6,10 @@ BIN := .venv/bin
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
 
+# Hundreds of brokers start, and each would compile the source if bytecode is not being written.
 test: lint redis mariadb browser
 	@$(BIN)/python -m compileall -q broker frames
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 test-redis8 test-valkey: test-%: .venv/installed-dev .servers/%/bin/redis-server
 	@.servers/$*/bin/redis-server --version

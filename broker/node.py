@@ -19,7 +19,7 @@ from broker.listeners import Listeners
 from broker.model.errors import StartupError
 from broker.reactor import Reactor
 from broker.stomp.sessions import Sessions
-from broker.store.private import PrivateRedis
+from broker.store.private.server import PrivateRedis
 from broker.store.store import Store
 from broker.workers import Assignment
 

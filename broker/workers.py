@@ -20,7 +20,7 @@ from broker import __version__, sockets
 from broker.config import Settings
 from broker.model.errors import StartupError
 from broker.sockets import Sockets
-from broker.store.private import PrivateRedis
+from broker.store.private.server import PrivateRedis
 
 log = structlog.get_logger()
 

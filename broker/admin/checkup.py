@@ -7,11 +7,11 @@ from typing import Literal
 from broker.config import Settings
 from broker.model.errors import StartupError
 from broker.store.keys import FORMAT_VERSION, Keys
-from broker.store.link import REDIS_TROUBLE
-from broker.store.private_process import check_version, find_program
-from broker.store.review import survey
-from broker.store.server import Server
-from broker.store.urls import server_at
+from broker.store.private.process import check_version, find_program
+from broker.store.wire.link import REDIS_TROUBLE
+from broker.store.wire.review import survey
+from broker.store.wire.server import Server
+from broker.store.wire.urls import server_at
 from broker.tls.certificates import Certificates
 
 Finding = tuple[Literal["ok", "warning"], str]

@@ -19,8 +19,8 @@ from broker.model.message import Message
 from broker.model.pattern import Pattern
 from broker.store import envelope
 from broker.store.envelope import Envelope
-from broker.store.link import REDIS_TROUBLE
 from broker.store.store import Store
+from broker.store.wire.link import REDIS_TROUBLE
 
 log = structlog.get_logger()
 

@@ -10,7 +10,7 @@ from broker.model.errors import ClientError
 from broker.model.pattern import Pattern
 from broker.store.catalogue import Catalogue, State
 from broker.store.envelope import Envelope
-from broker.store.link import REDIS_TROUBLE
+from broker.store.wire.link import REDIS_TROUBLE
 
 # A browser in a client mode will ACK what it is shown. This names no delivery, so that is ignored.
 _TOKEN = "browsed"

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 
 from broker.delivery.feed import Feed
@@ -35,6 +35,7 @@ class _Slot:
 
 class Feeds:
     def __init__(self, store: Store) -> None:
+        self.arrivals: deque[Callable[[], None]] = deque()  # each unloads what a claim brought a tap
         self._slot_of = store.keys.slot_of
         self._commits = store.commits
         self._feeds: OrderedDict[Destination, Feed] = OrderedDict()  # longest unpolled first
@@ -101,6 +102,10 @@ class Feeds:
         if here.scheduled:
             here.wake()
         return [step for feed in feeds for step in feed.steps(_MOST_MESSAGES // count, _MOST_BYTES // count)]
+
+    def unload(self) -> None:
+        while self.arrivals:
+            self.arrivals.popleft()()
 
     def reconnected(self, slot: int, *, lease_changed: bool) -> None:
         """The slot's batch in flight will have no results. Under a new lease, its taps are void too."""

@@ -89,6 +89,7 @@ class Hub:
         self._to_flush[outlet] = None
 
     def flush(self) -> None:
+        self.feeds.unload()
         while self._to_flush:
             outlets, self._to_flush = self._to_flush, {}
             for outlet in outlets:

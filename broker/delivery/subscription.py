@@ -46,6 +46,7 @@ class Subscription:
         self.next_check = math.inf  # for deliveries that are past their deadline
         self.ack_timer: asyncio.TimerHandle | None = None
         self.reserved = 0  # credit that claims in flight may use
+        self._arriving = self._arriving_size = 0  # claimed, and not yet unpacked
         self.auto = options.ack is AckMode.AUTO
         self.cumulative = options.ack is AckMode.CUMULATIVE
         self.active = True  # it wants more messages
@@ -62,17 +63,17 @@ class Subscription:
     @property
     def credit(self) -> int:
         """How many more messages it can take."""
-        if not self.active or self._outlet.congested or self.unacked_size >= self._window_size:
+        if not self.active or self._outlet.congested or self.credit_size <= 0:
             return 0
-        return max(0, self._window - len(self.unacked) - self.reserved)
+        return max(0, self._window - len(self.unacked) - self.reserved - self._arriving)
 
     @property
     def credit_size(self) -> int:
-        return self._window_size - self.unacked_size
+        return self._window_size - self.unacked_size - self._arriving_size
 
     @property
     def load(self) -> int:
-        return len(self.unacked) + self.timeouts
+        return len(self.unacked) + self._arriving + self.timeouts
 
     @property
     def is_spent(self) -> bool:
@@ -87,6 +88,10 @@ class Subscription:
     def stop_clock(self) -> None:
         if self.ack_timer:
             self.ack_timer.cancel()
+
+    def expect(self, count: int, size: int) -> None:
+        self._arriving += count
+        self._arriving_size += size
 
     def hold(self, deliveries: list[Delivery]) -> None:
         unacked = self.unacked

@@ -1,6 +1,6 @@
 """A connection's places at queues, and the pending lists behind them."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -33,6 +33,7 @@ class Holder:
 class QueueTap:
     subscription: Subscription
     holder: Holder
+    arrivals: deque[Callable[[], None]]
     on_items: OnItems
     on_failure: Callable[[str], None]
     roaming: bool  # a wildcard found it, and it is closed when idle
@@ -48,11 +49,22 @@ class QueueTap:
         return min(self.subscription.credit, self.appetite) if self.appetite else self.subscription.credit
 
     def receive(self, items: list[bytes]) -> None:
+        """Only count them for now. Unpacking them can wait until Redis has its next batch."""
         self.used = True
         if self.appetite:
             self.appetite = max(_LEAST_APPETITE, 2 * len(items))
-        with confined(self.fail):
-            self.on_items(self.subscription, self.holder.pending, items)
+        subscription, pending, count, size = self.subscription, self.pending, len(items), sum(map(len, items))
+
+        def unload() -> None:
+            subscription.expect(-count, -size)
+            pending.arriving -= count
+            with confined(self.fail):
+                self.on_items(subscription, pending, items)
+            subscription.wake()
+
+        subscription.expect(count, size)
+        pending.arriving += count
+        self.arrivals.append(unload)
 
     def fail(self, reason: str) -> None:
         self.subscription.stop()
@@ -88,7 +100,13 @@ class Taps:
             self._holders[queue] = Holder(self._new_list(queue))
         appetite = _LEAST_APPETITE if roaming or len(subscription.options.destinations) > 1 else 0
         tap = QueueTap(
-            subscription, self._holders[queue], self._on_items, self._on_failure, roaming, appetite
+            subscription,
+            self._holders[queue],
+            self._feeds.arrivals,
+            self._on_items,
+            self._on_failure,
+            roaming,
+            appetite,
         )
         tap.holder.taps.add(tap)
         self._of[subscription][queue] = tap
@@ -107,6 +125,7 @@ class Taps:
 
     def close_idle(self, subscription: Subscription) -> list[Destination]:
         """Close the roaming taps that have had nothing since the last call. Only for `Lane.later`."""
+        self._feeds.unload()
         taps = self._of.get(subscription, {})
         idle = {
             queue: tap
@@ -138,6 +157,7 @@ class Taps:
         self._lane.later(partial(self._wind_up, subscription, subscription.is_spent))
 
     def _wind_up(self, subscription: Subscription, spent: bool) -> None:
+        self._feeds.unload()
         taps = list(self._of.pop(subscription, {}).values()) if spent else []
         for tap in taps:
             tap.holder.taps.remove(tap)

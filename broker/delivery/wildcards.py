@@ -13,8 +13,8 @@ from broker.delivery.taps import Taps
 from broker.model.destination import Destination
 from broker.model.pattern import Pattern, PatternIndex
 from broker.store.lane import Lane
-from broker.store.link import REDIS_TROUBLE
 from broker.store.store import Store
+from broker.store.wire.link import REDIS_TROUBLE
 
 _LONGEST_IDLE = 5  # seconds
 

@@ -16,8 +16,8 @@ from broker.store import envelope
 from broker.store.commits import Commits
 from broker.store.envelope import Envelope
 from broker.store.keys import Place, queue_of, tag_of
-from broker.store.link import Argument
 from broker.store.steps import Call, Key
+from broker.store.wire.link import Argument
 
 _PAGE = 250
 WAYS_OUT = (

@@ -19,14 +19,15 @@ from broker.store.common import Common
 from broker.store.errand import Host
 from broker.store.lane import Lane
 from broker.store.lease import Fenced, FormatError, Lease
-from broker.store.link import REDIS_TROUBLE, Link
 from broker.store.script import COMMIT, COMMIT_IF_ROOM
-from broker.store.shard import Shard
 from broker.store.steps import Call
+from broker.store.wire.link import REDIS_TROUBLE, Link
+from broker.store.wire.shard import Shard
 
 log = structlog.get_logger()
 
-_BATCH_WEIGHT = 4 * 2**20
+# Small enough that a busy node has two batches' work: one for Redis, while it prepares the other.
+_BATCH_WEIGHT = 768 * 2**10
 _LEAST_LANE_WEIGHT = 2**16
 _CHORE_DELAY = 0.002  # seconds
 _FIRST_RETRY, _LAST_RETRY = 0.02, 0.5  # seconds between attempts to reach Redis
@@ -78,6 +79,8 @@ class CommitLoop(Host):
                     continue
                 self._has_work = False
                 await self._commit()
+                if not (self._has_work and self._is_connected):  # or else once the next batch has left
+                    self._common.dispatcher.flush()
             except (*REDIS_TROUBLE, Fenced, FormatError) as trouble:
                 await self._recover(trouble)
         self._is_running = False
@@ -93,7 +96,6 @@ class CommitLoop(Host):
             batch.add(number, claim)
         outcomes = await self._send(batch, claims)
 
-        # Receipts come first, so that a SUBSCRIBE's is ahead of its first MESSAGE.
         lanes, self._in_flight = self._in_flight, {}
         for lane, steps in lanes.items():
             lane.conclude(list(itertools.islice(outcomes, len(steps))))
@@ -102,7 +104,6 @@ class CommitLoop(Host):
                 claim.refused(outcome.decode(errors="replace"))
             else:
                 claim.finish(outcome)
-        dispatcher.flush()
 
     def _gather(self) -> None:
         if self._chore_timer:
@@ -159,7 +160,9 @@ class CommitLoop(Host):
         link = self._link = await shard.writes.link()
         header = self._common.header(self.slot)
         arguments = batch.arguments(serial=self.lease.serial, id_prefix=self.lease.id_prefix, **header)
-        return await link.run(COMMIT_IF_ROOM if batch.grows else COMMIT, batch.keys, arguments)
+        return await link.run(
+            COMMIT_IF_ROOM if batch.grows else COMMIT, batch.keys, arguments, self._common.dispatcher.flush
+        )
 
     def _hear(self, event: str, details: list[Any]) -> None:
         if event != "posted":

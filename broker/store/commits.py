@@ -1,14 +1,14 @@
 """The way in to the commit loops: one for a single Redis, or one for each slot that a cluster has in use."""
 
 from broker.model.destination import Destination
+from broker.store.across.courier import Courier
+from broker.store.across.crossing import Crossings
+from broker.store.across.router import Router
 from broker.store.commit import CommitLoop
 from broker.store.common import Common
-from broker.store.courier import Courier
-from broker.store.crossing import Crossings
 from broker.store.errand import Host
 from broker.store.lane import Lane, LaneOwner
 from broker.store.lease import Lease
-from broker.store.router import Router
 
 
 class Commits(Host):

@@ -12,8 +12,8 @@ from broker.store.batch import Step
 from broker.store.envelope import new_incarnation
 from broker.store.keys import Keys
 from broker.store.lane import Spawn
-from broker.store.server import Server
-from broker.store.shard import Shard
+from broker.store.wire.server import Server
+from broker.store.wire.shard import Shard
 
 log = structlog.get_logger()
 
@@ -30,7 +30,7 @@ class Dispatcher(Protocol):
         """News from the commit script."""
 
     def flush(self) -> None:
-        """Write what the batch had for each connection."""
+        """Unpack what claims have brought, and write what there is for each connection."""
 
     def reconnected(self, slot: int, *, lease_changed: bool) -> None: ...
 

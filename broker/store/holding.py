@@ -24,7 +24,7 @@ class Settle(Step):
         self.repeatable = not promised
         self.entries: list[Entry] = []
         self._removal: Removal | None = None
-        self._added = 0
+        self._added = 0  # to the list when it was sealed, since claims may run before it does
 
     def seal(self, lease: str) -> None:
         if not self._removal:
@@ -41,7 +41,7 @@ class Settle(Step):
             **batch.pending(pending.queue, pending.holder),
             "count": len(self.entries),
             **removal._asdict(),
-            "length": removal.length + pending.added - self._added,  # claims may have run since it was sealed
+            "length": removal.length + pending.arriving + pending.added - self._added,
         }
         match self.fate:
             case Consume():

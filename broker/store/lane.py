@@ -13,14 +13,14 @@ from broker.model.errors import INTERNAL_ERROR, ClientError
 from broker.model.fate import CONSUME, Fate
 from broker.store.batch import OVERHEAD, Step
 from broker.store.holding import Settle
-from broker.store.link import REDIS_TROUBLE
 from broker.store.pending import Entry
 from broker.store.publishing import Run
 from broker.store.steps import Atomic
+from broker.store.wire.link import REDIS_TROUBLE
 
 log = structlog.get_logger()
 
-_HEAVIEST_RUN = 2**20  # a run of sends or ACKs is cut here, so that batches can be
+_HEAVIEST_RUN = 2**18  # a run of sends or ACKs is cut here, so that batches can be
 _ACK_WEIGHT = 64
 
 K = TypeVar("K")

@@ -2,8 +2,8 @@
 
 from broker.store.envelope import new_incarnation
 from broker.store.keys import FORMAT_VERSION, Keys
-from broker.store.link import Link
 from broker.store.script import TAKE_LEASE
+from broker.store.wire.link import Link
 
 
 class Fenced(Exception):

@@ -13,8 +13,8 @@ from broker.model.destination import Destination
 from broker.store.common import Common
 from broker.store.keys import queue_of
 from broker.store.lease import Lease
-from broker.store.link import REDIS_TROUBLE, Link
-from broker.store.shard import Shard
+from broker.store.wire.link import REDIS_TROUBLE, Link
+from broker.store.wire.shard import Shard
 
 log = structlog.get_logger()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from broker.model.errors import ClientError
 from broker.store.commits import Commits
-from broker.store.link import REDIS_TROUBLE
+from broker.store.wire.link import REDIS_TROUBLE
 
 _PATIENCE = 1  # seconds for a node that is connected to Redis and does not answer
 

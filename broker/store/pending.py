@@ -42,6 +42,7 @@ class PendingList:
         self.lease = lease
         self.holder = f"{lease}.{next(_numbers)}"
         self.added = 0  # entries, ever
+        self.arriving = 0  # messages that Redis has added, and that have no entries yet
         self._entries: dict[int, Entry] = {}  # by slot, oldest first
         self._first = 0  # the slot at position 0
         self._end = 0

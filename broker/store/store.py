@@ -15,18 +15,18 @@ from broker.store.catalogue import Catalogue
 from broker.store.commits import Commits
 from broker.store.common import Common, Dispatcher
 from broker.store.editor import Editor
-from broker.store.janitor import Janitor
 from broker.store.keys import Keys
 from broker.store.lane import Spawn
 from broker.store.lease import FormatError
-from broker.store.link import REDIS_TROUBLE
 from broker.store.listener import Listener
-from broker.store.patrol import Patrol
 from broker.store.peers import Peers
-from broker.store.review import survey
-from broker.store.tender import Tender
-from broker.store.urls import server_at
-from broker.store.watch import LeaseWatch
+from broker.store.upkeep.janitor import Janitor
+from broker.store.upkeep.patrol import Patrol
+from broker.store.upkeep.tender import Tender
+from broker.store.upkeep.watch import LeaseWatch
+from broker.store.wire.link import REDIS_TROUBLE
+from broker.store.wire.review import survey
+from broker.store.wire.urls import server_at
 
 log = structlog.get_logger()
 

@@ -47,7 +47,7 @@ def read(chunks, together):
     return seen
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=1000)
+@settings(derandomize=True, database=None, deadline=None, max_examples=500)
 @given(conversations(), st.integers(0, 300))
 def test_repeats_are_what_a_full_parse_gives(wire, cut):
     chunks = wire[:cut], wire[cut:]

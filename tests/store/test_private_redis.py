@@ -15,16 +15,16 @@ from structlog.testing import capture_logs
 
 from broker.config import Settings
 from broker.model.errors import StartupError
-from broker.store import private_process
-from broker.store.machine_memory import usable_memory
-from broker.store.private import PrivateRedis
+from broker.store.private import process as private_process
+from broker.store.private.machine_memory import usable_memory
+from broker.store.private.server import PrivateRedis
 from tests.support.servers import REDIS_SERVER, Server, eventually, free_port, is_listening
 
 # A process that owns a private Redis as a node does, for the tests that signal or kill the owner.
 OWNER = """
 import asyncio, signal, uvloop
 from broker.config import Settings
-from broker.store.private import PrivateRedis
+from broker.store.private.server import PrivateRedis
 
 async def main():
     for number in signal.SIGINT, signal.SIGTERM:

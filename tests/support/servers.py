@@ -52,7 +52,7 @@ class Server:
     def __init__(self, folder):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
-        self.port = free_port()
+        self.port = self.public_port = free_port()
         self.process = None
         self._log = folder / "log"
         self._groups = []

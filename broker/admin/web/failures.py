@@ -6,7 +6,7 @@ import structlog
 
 from broker.delivery.hub import Hub
 from broker.model.errors import INTERNAL_ERROR, BadLogin, ClientError, Conflict, Forbidden, NotFound
-from broker.store.link import REDIS_TROUBLE
+from broker.store.wire.link import REDIS_TROUBLE
 
 log = structlog.get_logger()
 

@@ -77,9 +77,18 @@ class Link(asyncio.Protocol):
         self._calls.append(reply := self._loop.create_future())
         return reply
 
-    async def run(self, script: Script, keys: list[str], arguments: Sequence[Argument]) -> Any:
+    async def run(
+        self,
+        script: Script,
+        keys: list[str],
+        arguments: Sequence[Argument],
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Any:
+        """`meanwhile` is called as soon as the script is on its way."""
+        reply = self.call("EVALSHA", script.sha, len(keys), *keys, *arguments)
+        meanwhile()
         try:
-            return await self.call("EVALSHA", script.sha, len(keys), *keys, *arguments)
+            return await reply
         except NoScriptError:
             return await self.call("EVAL", script.source, len(keys), *keys, *arguments)
 

@@ -10,16 +10,16 @@ import structlog
 
 from broker.model.destination import Destination
 from broker.model.errors import ClientError
+from broker.store.across.crossing import Verdict
 from broker.store.commits import Commits
-from broker.store.crossing import Verdict
 from broker.store.holding import Release
 from broker.store.keys import queue_of
 from broker.store.lease import node_of
-from broker.store.link import REDIS_TROUBLE
 from broker.store.pending import lease_of
-from broker.store.shard import Shard
 from broker.store.steps import Call, Key
-from broker.store.tender import Tender
+from broker.store.upkeep.tender import Tender
+from broker.store.wire.link import REDIS_TROUBLE
+from broker.store.wire.shard import Shard
 
 log = structlog.get_logger()
 

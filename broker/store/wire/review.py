@@ -8,7 +8,7 @@ from redis.exceptions import ResponseError
 
 from broker.model.errors import StartupError
 from broker.store.keys import Keys
-from broker.store.server import Server
+from broker.store.wire.server import Server
 
 OLDEST_VERSION = (7, 0)
 _SHARD_PATIENCE = 1  # seconds; only the home shard is needed to start

@@ -10,12 +10,12 @@ from redis.crc import key_slot
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError
 from broker.store.commits import Commits
-from broker.store.janitor import SIGNS_OF_USE, Janitor
 from broker.store.keys import tag_of
-from broker.store.link import REDIS_TROUBLE
-from broker.store.shard import Shard
 from broker.store.steps import Tend
-from broker.store.timing import Alarm
+from broker.store.upkeep.janitor import SIGNS_OF_USE, Janitor
+from broker.store.upkeep.timing import Alarm
+from broker.store.wire.link import REDIS_TROUBLE
+from broker.store.wire.shard import Shard
 
 log = structlog.get_logger()
 

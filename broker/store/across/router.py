@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Iterable
 
 from broker.model.errors import ClientError
+from broker.store.across.crossing import Crossings, LoopAt
 from broker.store.batch import Step
 from broker.store.common import Common
-from broker.store.crossing import Crossings, LoopAt
 from broker.store.errand import Host
 from broker.store.holding import Settle
 from broker.store.lane import Lane

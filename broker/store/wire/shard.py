@@ -10,7 +10,7 @@ from redis.asyncio import ConnectionPool
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from broker.store.link import REDIS_TROUBLE, Argument, Link
+from broker.store.wire.link import REDIS_TROUBLE, Argument, Link
 
 Address = tuple[str, int]
 Options = dict[str, Any]  # of redis-py's connections

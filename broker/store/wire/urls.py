@@ -11,10 +11,10 @@ from redis.asyncio.connection import parse_url
 from redis.exceptions import RedisError
 
 from broker.model.errors import StartupError
-from broker.store.cluster import Cluster
-from broker.store.sentinel import WatchedServer
-from broker.store.server import Server
-from broker.store.shard import Shard
+from broker.store.wire.cluster import Cluster
+from broker.store.wire.sentinel import WatchedServer
+from broker.store.wire.server import Server
+from broker.store.wire.shard import Shard
 
 _DEFAULT_PORTS = {"sentinel": 26379, "cluster": 6379}
 

@@ -8,9 +8,9 @@ import structlog
 
 from broker.config import Settings
 from broker.model.errors import StartupError
-from broker.store.machine_memory import usable_memory
-from broker.store.private_folder import SOCKET_NAME, DataFolder
-from broker.store.private_process import RedisProcess, check_version, find_program
+from broker.store.private.folder import SOCKET_NAME, DataFolder
+from broker.store.private.machine_memory import usable_memory
+from broker.store.private.process import RedisProcess, check_version, find_program
 
 log = structlog.get_logger()
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import structlog
 
 from broker.model.errors import StartupError
-from broker.store.private_folder import STOP_TIMEOUT, DataFolder
+from broker.store.private.folder import STOP_TIMEOUT, DataFolder
 
 log = structlog.get_logger()
 

@@ -15,9 +15,9 @@ import orjson
 import structlog
 
 from broker.model.errors import ClientError
+from broker.store.across.crossing import Crossings, FinishedByAnother, LoopAt, Verdict
 from broker.store.batch import Batch, Op, Step
 from broker.store.common import Common
-from broker.store.crossing import Crossings, FinishedByAnother, LoopAt, Verdict
 from broker.store.keys import queue_of
 from broker.store.steps import Atomic
 

@@ -5,9 +5,9 @@ import asyncio
 import structlog
 
 from broker.store.commits import Commits
-from broker.store.janitor import Janitor
 from broker.store.steps import Key
-from broker.store.timing import Alarm
+from broker.store.upkeep.janitor import Janitor
+from broker.store.upkeep.timing import Alarm
 
 log = structlog.get_logger()
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 from redis.exceptions import AskError, ClusterDownError, MovedError, TryAgainError
 
-from broker.store.link import REDIS_TROUBLE
-from broker.store.server import Server
-from broker.store.shard import Address, Options, Shard
+from broker.store.wire.link import REDIS_TROUBLE
+from broker.store.wire.server import Server
+from broker.store.wire.shard import Address, Options, Shard
 
 T = TypeVar("T")
 

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from broker.store.link import Argument
-from broker.store.shard import Shard
+from broker.store.wire.link import Argument
+from broker.store.wire.shard import Shard
 
 T = TypeVar("T")
 

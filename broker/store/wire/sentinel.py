@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from redis.asyncio.sentinel import MasterNotFoundError
 
-from broker.store.link import REDIS_TROUBLE
-from broker.store.server import Server
-from broker.store.shard import Address, Options, Shard
+from broker.store.wire.link import REDIS_TROUBLE
+from broker.store.wire.server import Server
+from broker.store.wire.shard import Address, Options, Shard
 
 _SENTINEL_TIMEOUT = 1  # seconds
 _GRACE = 0.1  # seconds for the other sentinels, once most have named a primary

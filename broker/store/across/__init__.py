@@ -1,0 +1,1 @@
+"""Work that spans the slots of a cluster."""

@@ -1,0 +1,1 @@
+"""The Redis that a node runs for itself."""

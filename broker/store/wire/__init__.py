@@ -1,0 +1,1 @@
+"""Reaching Redis: connections, and finding the primaries."""
