@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run bench test test-cluster test-redis8 test-valkey torture lint format redis mariadb browser clean
+.PHONY: run bench test test-cluster test-redis8 test-valkey torture lint format redis mariadb programs clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
 
 # Hundreds of brokers start, and each would compile the source if bytecode is not being written.
-test: lint redis mariadb browser
+test:
+	@$(MAKE) --no-print-directory -j2 lint programs
+	@sh scripts/install-stompjs .venv/stompjs
 	@$(BIN)/python -m compileall -q broker frames
 	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
@@ -42,9 +44,11 @@ redis:
 mariadb:
 	@sh scripts/install-mariadb
 
-browser: .venv/installed-dev
+# One at a time, since a package manager takes a lock.
+programs:
+	@sh scripts/install-redis
+	@sh scripts/install-mariadb
 	@sh scripts/install-chromium
-	@sh scripts/install-stompjs .venv/stompjs
 
 clean:
 	rm -rf .venv .servers build dist *.egg-info .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache

@@ -85,6 +85,7 @@ def test_variables_meant_for_something_else_are_left_alone(load, variable):
         ("host", "LocalHost", "127.0.0.1"),
         ("host", "[::1]", "::1"),
         ("data_dir", "~/hay", Path.home() / "hay"),
+        ("tls_cert", "", None),
     ],
 )
 def test_values_are_written_as_people_write_them(load, name, text, value):
@@ -217,3 +218,7 @@ def test_a_policy_may_spell_names_as_activemq_does(load, kind):
 @pytest.mark.parametrize("lines", ['match = "stream://a"', 'match = "a"\ndead_letter_queue = "topic://a"'])
 def test_another_scheme_is_not_taken_for_a_queues_name(refusal, lines):
     assert "such as" in refusal(f"[[queues]]\n{lines}")
+
+
+def test_a_certificate_may_be_in_the_home_folder():
+    assert Settings(tls_cert="~/hay.pem", tls_port=61614).tls_cert == Path.home() / "hay.pem"

@@ -24,13 +24,8 @@ from broker.model.units import Count, Duration, Size
 MOST_PREFETCH = 32_767  # ActiveMQ's limit
 
 _REDIS_SCHEMES = (
-    "redis://",
-    "rediss://",
+    *(f"{scheme}{shape}://" for shape in ("", "+sentinel", "+cluster") for scheme in ("redis", "rediss")),
     "unix://",
-    "redis+sentinel://",
-    "rediss+sentinel://",
-    "redis+cluster://",
-    "rediss+cluster://",
 )
 _Port = Annotated[Count, Field(le=65535)]
 _Positive = Field(gt=0)
@@ -116,6 +111,11 @@ class Settings(Table):
         if isinstance(folder, str) and not folder.strip():
             raise ValueError("name a folder")
         return os.path.expanduser(folder) if isinstance(folder, str) else folder
+
+    @field_validator("tls_cert", "tls_key", "tls_client_ca", mode="before")
+    @classmethod
+    def _check_file(cls, file: object) -> object:
+        return os.path.expanduser(file.strip()) or None if isinstance(file, str) else file
 
     @field_validator("users")
     @classmethod

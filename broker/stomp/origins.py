@@ -1,8 +1,9 @@
 """Which web pages may open a WebSocket. Without a check, any page that a user visits could."""
 
-import ipaddress
 import re
 from collections.abc import Iterable
+
+from broker.model.hosts import is_loopback
 
 _WEB_ORIGIN = re.compile(r"(?P<scheme>https?)://(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(?P<port>:[0-9]+)?")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -17,7 +18,7 @@ class Origins:
             return True
         spellings = [origin.lower()]
         if web := _WEB_ORIGIN.fullmatch(spellings[0]):
-            if _is_loopback(web["host"]):
+            if is_loopback(web["host"].strip("[]")):
                 return True
             if not web["port"]:
                 spellings.append(f"{web[0]}:{_DEFAULT_PORTS[web['scheme']]}")
@@ -35,10 +36,3 @@ def _pattern(entry: str) -> re.Pattern[str]:
 
 def _glob(text: str) -> str:
     return ".*".join(map(re.escape, text.split("*")))
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")

@@ -257,7 +257,7 @@ class Session:
         self._close(reason)
 
     def _regulate(self) -> None:
-        waiting = self._lane.weight + self._lane.weight_lent
+        waiting = self._lane.backlog
         if not self._closing:
             held = self._parser.buffered + self._outbox.size + self.client.memory
             self._budget.update(self, held, waiting)

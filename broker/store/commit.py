@@ -1,13 +1,12 @@
 """The commit loop of one slot: one batch in flight, and all that gathers meanwhile goes in the next.
 
-An idle loop sends at once, so there is no timer. A busy one batches by itself, and one fsync covers
-the whole batch. The loops of one shard share a connection.
+An idle loop sends at once. A busy one batches by itself, and one fsync covers the whole batch. The loops
+of one shard share a connection.
 """
 
 import asyncio
-import contextlib
 import itertools
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,6 @@ from broker.store.errand import Host
 from broker.store.lane import Lane
 from broker.store.lease import Fenced, FormatError, Lease
 from broker.store.script import COMMIT, COMMIT_IF_ROOM
-from broker.store.steps import Call
 from broker.store.wire.link import REDIS_TROUBLE, Link
 from broker.store.wire.shard import Shard
 
@@ -43,16 +41,15 @@ class CommitLoop(Host):
         self._waiting: dict[Lane, None] = {}  # in turn order
         self._in_flight: dict[Lane, list[Step]] = {}
         self._known_lease = self.lease.id  # to the dispatcher
-        self._has_work = self._is_running = self._is_leaving = self._is_in_doubt = False
+        self._has_work = self._is_running = self._is_in_doubt = False
         self._chore_timer: asyncio.TimerHandle | None = None
-        self._idle_timer: asyncio.TimerHandle | None = None
-        self._was_used = False  # since the last look at whether it is idle
-        self._guests = 0  # who need the lease to last
 
     def wake(self) -> None:
         """There are steps to run or claims to make."""
-        self._has_work = self._was_used = True
-        self._start()
+        self._has_work = True
+        if not self._is_running:
+            self._is_running = True
+            self.spawn(self._run())
 
     def lane_has_work(self, lane: Lane) -> None:
         self._waiting[lane] = None
@@ -64,19 +61,11 @@ class CommitLoop(Host):
         if not (self._has_work or self._chore_timer):
             self._chore_timer = asyncio.get_running_loop().call_later(_CHORE_DELAY, self.wake)
 
-    def _start(self) -> None:
-        if not self._is_running:
-            self._is_running = True
-            self.spawn(self._run())
-
     async def _run(self) -> None:
-        while self._has_work or self._is_leaving:
+        while self._has_work:
             try:
                 if not self._is_connected:
                     await self._reconnect()
-                if self._is_leaving:
-                    await self._leave()
-                    continue
                 self._has_work = False
                 await self._commit()
                 if not (self._has_work and self._is_connected):  # or else once the next batch has left
@@ -200,7 +189,6 @@ class CommitLoop(Host):
 
         self._link, self._is_in_doubt = None, False
         self._link = await self._common.server.at(self.slot, take_lease)
-        self._leave_when_idle()
         if self._common.settings.wait_replicas:
             await self._wait_for_replicas()  # after a write, since any replica has all of no writes
 
@@ -253,40 +241,3 @@ class CommitLoop(Host):
             self._common.note_outage(self.slot, str(trouble))
             return False
         return True
-
-    # Leaving a slot of a cluster, so that nothing is left behind in it
-
-    @contextlib.asynccontextmanager
-    async def staying(self) -> AsyncIterator[str]:
-        """Gives a lease that is registered, and is not given up before the block ends."""
-        self._guests += 1
-        try:
-            if self._is_leaving or not self._is_connected or self.slot in self._common.outages:
-                await self.perform(Step())  # which, not being repeatable, fails if an outage lasts
-            yield self.lease.id
-        finally:
-            self._guests -= 1
-
-    def _leave_when_idle(self) -> None:
-        def look() -> None:
-            self._idle_timer = None
-            if self._was_used or self._guests or self._is_running:
-                self._leave_when_idle()
-            else:
-                self._is_leaving = True
-                self._start()
-
-        if not self._idle_timer and self.slot != self._common.keys.home:
-            self._was_used, period = False, self._common.settings.idle_queue_time
-            self._idle_timer = asyncio.get_running_loop().call_later(period, look)
-
-    async def _leave(self) -> None:
-        step = Call("resign", if_idle=True)
-        try:
-            (outcome,) = await self._send(self._encode([[step]]), [step])
-        finally:
-            self._is_leaving = False
-        if outcome == [1]:
-            self._link, self.lease.is_registered = None, False
-        else:
-            self._leave_when_idle()

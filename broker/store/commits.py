@@ -4,7 +4,7 @@ from broker.model.destination import Destination
 from broker.store.across.courier import Courier
 from broker.store.across.crossing import Crossings
 from broker.store.across.router import Router
-from broker.store.commit import CommitLoop
+from broker.store.across.slot_loop import SlotLoop
 from broker.store.common import Common
 from broker.store.errand import Host
 from broker.store.lane import Lane, LaneOwner
@@ -15,7 +15,7 @@ class Commits(Host):
     def __init__(self, common: Common) -> None:
         self.common = common
         self.spawn = common.spawn
-        self._loops: dict[int, CommitLoop] = {}
+        self._loops: dict[int, SlotLoop] = {}
         self.home = self.loop_at(common.keys.home)
         self.lease = self.home.lease  # by which others know that this node lives
         self.crossings = Crossings(common, self.loop_at)
@@ -23,9 +23,9 @@ class Commits(Host):
         self.router = Router(common, self.loop_at, self.crossings) if common.server.is_cluster else None
         common.send_for_letters = self.courier.send_for
 
-    def loop_at(self, slot: int) -> CommitLoop:
+    def loop_at(self, slot: int) -> SlotLoop:
         if slot not in self._loops:
-            self._loops[slot] = CommitLoop(slot, self.common)
+            self._loops[slot] = SlotLoop(slot, self.common)
         return self._loops[slot]
 
     def lease_for(self, place: Destination | None) -> Lease:

@@ -47,7 +47,7 @@ class LaneHost(Protocol):
         """Keep trying a clean-up step that was refused, without holding up its lane."""
 
 
-class _Later(Step):
+class Later(Step):
     def __init__(self, record: Callable[[], None]) -> None:
         self.record = record
 
@@ -66,14 +66,12 @@ class Lane:
     def __init__(self, owner: LaneOwner, host: LaneHost) -> None:
         self.ticket = 0  # given to the steps now being recorded; the owner advances it
         self.weight = 0  # of the steps that wait
-        self.weight_lent = 0  # of those that a router has, which no batch's cap bounds
         self.failed = False
         self._failed_at = math.inf  # the ticket that the owner was told of
         self._owner = owner
         self._host = host
         self._waiting: deque[Step] = deque()
         self._in_flight: list[Step] = []
-        self._lent_from = math.inf  # the first ticket of the steps that a router has
         self._job: _Job | None = None  # the one that is running
         self._run: Step | None = None  # the last step, while more may join it
 
@@ -81,7 +79,6 @@ class Lane:
     def first_unfinished(self) -> float:
         """Every frame with a lower ticket has been applied."""
         return min(
-            self._lent_from,
             self._job.ticket if self._job else math.inf,
             self._in_flight[0].ticket if self._in_flight else math.inf,
             self._waiting[0].ticket if self._waiting else math.inf,
@@ -93,7 +90,12 @@ class Lane:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._waiting or self._in_flight or self._job or self.weight_lent)
+        return not (self._waiting or self._in_flight or self._job)
+
+    @property
+    def backlog(self) -> int:
+        """The weight of its steps, bar those that the cap on a batch bounds."""
+        return self.weight
 
     # Recording
 
@@ -174,7 +176,7 @@ class Lane:
 
     def later(self, record: Callable[[], None]) -> None:
         """Keep a place for steps that depend on the batch in flight. `record` is called once it is over."""
-        self.add(_Later(record))
+        self.add(Later(record))
 
     def wait_for(
         self, work: Callable[[], Awaitable[object]], size: int = 0, *, promised: bool = True
@@ -214,39 +216,25 @@ class Lane:
 
     def take(self, room: int, lease: str) -> list[Step]:
         """Seal and return the next steps, of about this weight in all. `conclude` or `give_up` follows."""
-        for step in self._next_steps(room, alike=False):
+        for step in self._next_steps(room):
             step.seal(lease)
             self._in_flight.append(step)
         return list(self._in_flight)
 
-    def lend(self, room: int) -> list[Step]:
-        """Hand over the next steps, which are all portable or all not. `take_back` follows."""
-        steps = list(self._next_steps(room, alike=True))
-        if steps:
-            self._lent_from = min(self._lent_from, steps[0].ticket)
-            self.weight_lent += sum(step.weight for step in steps)
-        return steps
+    def _may_follow(self, last: Step, step: Step) -> bool:
+        """In the same batch. Clean-up may need further ones, and what follows it has to wait for them."""
+        return not isinstance(step, _Job) and (step.cleanup or not last.cleanup)
 
-    def take_back(self) -> None:
-        """All that was lent has finished or failed."""
-        self._lent_from, self.weight_lent = math.inf, 0
-        self._owner.lane_advanced()
-
-    def _next_steps(self, room: int, *, alike: bool) -> Iterator[Step]:
+    def _next_steps(self, room: int) -> Iterator[Step]:
         self._run = None
         waiting, last = self._waiting, None
         while waiting and room > 0 and not self._job:
             step = waiting[0]
-            if last and (
-                isinstance(step, _Job)
-                # Clean-up may need further batches, and what follows it has to wait for them.
-                or (last.cleanup and not step.cleanup)
-                or (alike and (isinstance(step, _Later) or step.portable != last.portable))
-            ):
+            if last and not self._may_follow(last, step):
                 break
             waiting.popleft()
             self.weight -= step.weight
-            if isinstance(step, _Later):
+            if isinstance(step, Later):
                 self._expand(step)
             elif isinstance(step, _Job):
                 self._job = step
@@ -255,7 +243,7 @@ class Lane:
                 room -= step.weight
                 yield (last := step)
 
-    def _expand(self, later: _Later) -> None:
+    def _expand(self, later: Later) -> None:
         ticket, self.ticket = self.ticket, later.ticket
         with self._aside() as steps:
             later.record()
@@ -298,7 +286,7 @@ class Lane:
         doubtful = [*self._in_flight, *(self._waiting if waiting_too else ())]
         self._put_back(list(self._in_flight))
         self._in_flight.clear()
-        if not all(step.repeatable or isinstance(step, _Later) for step in doubtful):
+        if not all(step.repeatable or isinstance(step, Later) for step in doubtful):
             self.fail((self._job or doubtful[0]).ticket, reason)  # a running job is in doubt too
         self._owner.lane_advanced()  # it may have joined the batch only to be told that its job had ended
 
@@ -307,32 +295,6 @@ class Lane:
             self._waiting.extendleft(reversed(steps))
             self.weight += sum(step.weight for step in steps)
             self._host.lane_has_work(self)
-
-    @property
-    def has_job(self) -> bool:
-        return self._job is not None
-
-    @property
-    def can_sit_out_an_outage(self) -> bool:
-        """Nobody was promised, or needs, its job or any of the steps that wait, and they are few."""
-        steps = [*self._waiting, self._job] if self._job else self._waiting
-        return self.weight < _HEAVIEST_RUN and all(
-            (step.repeatable and not step.cleanup) or isinstance(step, _Later) for step in steps
-        )
-
-    def cancel_job(self) -> None:
-        if self._job and self._job.task:
-            self._job.task.cancel()
-            self._job = None
-
-    def lend_own_settles(self) -> list[Step]:
-        """The next steps, as long as they are Settles that no client asked for. Nothing follows this."""
-        steps: list[Step] = []
-        while self._waiting and isinstance(step := self._waiting[0], Settle) and step.repeatable:
-            steps.append(self._waiting.popleft())
-            self.weight -= step.weight
-            self._run = None
-        return steps
 
     def fail(self, ticket: int, reason: str) -> None:
         self._waiting = deque(step for step in self._waiting if step.cleanup)

@@ -135,7 +135,7 @@ def _entry_before(headers: Headers) -> str:
             time, sequence = moment(headers, name) or 0, 0
         except ClientError:
             raise ClientError(
-                f"{name} must be first, next, an entry id or an ISO time, not {quoted(text)}"
+                f"{name} must be first, last, next, an entry id or an ISO time, not {quoted(text)}"
             ) from None
     if sequence:
         return f"{time}-{sequence - 1}"

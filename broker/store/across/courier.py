@@ -15,7 +15,8 @@ import orjson
 import structlog
 
 from broker.model.errors import ClientError
-from broker.store.across.crossing import Crossings, FinishedByAnother, LoopAt, Verdict
+from broker.store.across.crossing import Crossings, FinishedByAnother, Verdict
+from broker.store.across.slot_loop import LoopAt
 from broker.store.batch import Batch, Op, Step
 from broker.store.common import Common
 from broker.store.keys import queue_of

@@ -18,15 +18,14 @@ from typing import Any, NamedTuple
 from broker.config import Policies
 from broker.model.destination import Destination
 from broker.model.errors import ClientError
+from broker.store.across.slot_loop import LoopAt
 from broker.store.batch import Batch, Op, Step
-from broker.store.commit import CommitLoop
 from broker.store.common import Common
 from broker.store.holding import Settle
 from broker.store.keys import Keys, Place
 from broker.store.publishing import Copy, Relay
 from broker.store.steps import Atomic, Call, Key
 
-LoopAt = Callable[[int], CommitLoop]
 Piece = dict[int, list[Step]]  # one slot's parts, by the number of their step
 
 _numbers = itertools.count(1)

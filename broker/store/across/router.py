@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Iterable
 
 from broker.model.errors import ClientError
-from broker.store.across.crossing import Crossings, LoopAt
+from broker.store.across.crossing import Crossings
+from broker.store.across.routed_lane import RoutedLane
+from broker.store.across.slot_loop import LoopAt
 from broker.store.batch import Step
 from broker.store.common import Common
 from broker.store.errand import Host
 from broker.store.holding import Settle
-from broker.store.lane import Lane
+from broker.store.lane import Lane, LaneOwner
 
 _STRETCH_WEIGHT = 2**20
 _TIMEOUT_CHECK = 0.5  # seconds
@@ -21,11 +23,15 @@ class Router(Host):
         self.loop_at = loop_at
         self.crossings = crossings
         self._common = common
-        self._due: dict[Lane, None] = {}
-        self._away: dict[Lane, _Journey] = {}
-        self._at_jobs: dict[Lane, float] = {}  # since when
+        self._due: dict[RoutedLane, None] = {}
+        self._away: dict[RoutedLane, _Journey] = {}
+        self._at_jobs: dict[RoutedLane, float] = {}  # since when
+
+    def lane(self, owner: LaneOwner) -> Lane:
+        return RoutedLane(owner, self)
 
     def lane_has_work(self, lane: Lane) -> None:
+        assert isinstance(lane, RoutedLane)
         if not self._due:
             asyncio.get_running_loop().call_soon(self._send_off)
         self._due[lane] = None
@@ -58,7 +64,7 @@ class Router(Host):
         else:
             journey.cross(steps)
 
-    def arrived(self, lane: Lane) -> None:
+    def arrived(self, lane: RoutedLane) -> None:
         del self._away[lane]
         lane.take_back()
         if lane.has_work:
@@ -94,7 +100,7 @@ class Router(Host):
 class _Journey:
     """What one lane has under way. In each slot, its steps are in a lane of their own."""
 
-    def __init__(self, lane: Lane, router: Router) -> None:
+    def __init__(self, lane: RoutedLane, router: Router) -> None:
         self.began = asyncio.get_running_loop().time()
         self._lane = lane
         self._router = router
