@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run bench test test-cluster test-redis8 test-valkey torture lint format redis mariadb programs clean
+.PHONY: run bench test test-cluster test-redis8 test-valkey torture lint format redis mariadb programs browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
@@ -9,7 +9,7 @@ run: .venv/installed redis
 # Hundreds of brokers start, and each would compile the source if bytecode is not being written.
 test:
 	@$(MAKE) --no-print-directory -j2 lint programs
-	@sh scripts/install-stompjs .venv/stompjs
+	@$(MAKE) --no-print-directory browser
 	@$(BIN)/python -m compileall -q broker frames
 	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
@@ -49,6 +49,10 @@ programs:
 	@sh scripts/install-redis
 	@sh scripts/install-mariadb
 	@sh scripts/install-chromium
+
+browser: .venv/installed-dev
+	@sh scripts/install-chromium
+	@sh scripts/install-stompjs .venv/stompjs
 
 clean:
 	rm -rf .venv .servers build dist *.egg-info .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache

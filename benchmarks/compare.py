@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from benchmarks.chart import bar_chart
 from benchmarks.harness import stompload
+from tests.support.cluster import Cluster
 from tests.support.servers import Broker, Server, eventually, is_listening
 
 WORKLOADS = {
@@ -113,12 +114,16 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--fsync", default="always")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--shards", type=int, help="give Hoofbeat a Redis Cluster with so many shards")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the rates in this SVG file")
     args = parser.parse_args()
     targets, rates = TARGETS.get(args.fsync, {}), {}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        ports = {"hoofbeat": stack.enter_context(Broker(folder / "hoofbeat", fsync=args.fsync)).port}
+        store = {"fsync": args.fsync}
+        if args.shards:
+            store = {"redis": stack.enter_context(Cluster(folder, args.shards, appendfsync=args.fsync)).url}
+        ports = {"hoofbeat": stack.enter_context(Broker(folder / "hoofbeat", **store)).port}
         for name, command in PEERS.items() if not args.alone else ():
             if shutil.which(command):
                 ports[name] = stack.enter_context(Peer(folder / name)).port

@@ -1,16 +1,18 @@
 """A connection's places at queues, and the pending lists behind them."""
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 
 from broker.delivery.crashes import confined
 from broker.delivery.feeds import Feeds
-from broker.delivery.subscription import Subscription
+from broker.delivery.subscription import Delivery, Subscription
 from broker.model.destination import Destination
 from broker.model.fate import REQUEUE
-from broker.store.holding import Attach, Release
+from broker.store.holding import Attach, Bar, Release
 from broker.store.lane import Lane
 from broker.store.lease import Lease
 from broker.store.pending import PendingList
@@ -19,6 +21,7 @@ from broker.store.steps import Barrier
 OnItems = Callable[[Subscription, PendingList, list[bytes]], None]
 
 _LEAST_APPETITE = 16
+_MOST_REQUEUED_UNBARRED = 256  # fewer than a lane puts in one step
 
 
 @dataclass(slots=True, eq=False)
@@ -165,10 +168,20 @@ class Taps:
         unwanted, subscription.unwanted = subscription.unwanted, []
         # Newest first: they may take several steps, and each goes in front of the one before.
         unwanted.sort(key=lambda delivery: (delivery.pending.holder, delivery.number), reverse=True)
-        for delivery in unwanted:
-            if delivery.pending not in abandoned:
-                self._lane.settle(delivery, REQUEUE, promised=False)
+        for pending, deliveries in itertools.groupby(unwanted, attrgetter("pending")):
+            if pending not in abandoned:
+                self._requeue(pending.queue, list(deliveries))
         self._leave(taps)
+
+    def _requeue(self, queue: Destination, deliveries: list[Delivery]) -> None:
+        """If that may take several batches, nothing is claimed meanwhile, or newer would overtake older."""
+        bar = self._new_list(queue) if len(deliveries) > _MOST_REQUEUED_UNBARRED else None
+        if bar is not None:
+            self._lane.add(Bar(bar))
+        for delivery in deliveries:
+            self._lane.settle(delivery, REQUEUE, promised=False)
+        if bar is not None:
+            self._lane.add(Release(queue, bar.holder, 0, on_done=lambda: None))
 
     def _leave(self, taps: list[QueueTap]) -> None:
         """For taps that their holders no longer list."""

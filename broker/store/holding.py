@@ -79,6 +79,21 @@ class Attach(Step):
         return [{"op": "attach", "queue": queue, "holder": pending.holder, "consumers": self._consumers}]
 
 
+class Bar(Step):
+    """Stop claims on a queue until this pending list, which stays empty, is released."""
+
+    repeatable = True
+
+    def __init__(self, pending: PendingList) -> None:
+        self.place = pending.queue
+        self._pending = pending
+
+    def encode(self, batch: Batch) -> list[Op]:
+        if self._pending.lease != batch.lease:
+            return []
+        return [{"op": "bar", "queue": batch.queue(self._pending.queue), "holder": self._pending.holder}]
+
+
 class Release(Step):
     """Requeue a whole pending list, in slices, and forget it. It relies on no positions."""
 

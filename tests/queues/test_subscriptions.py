@@ -174,3 +174,18 @@ def test_an_ack_removes_its_own_message_when_selectors_share_a_connection(produc
     consumer.disconnect()
 
     assert stored.ready(queue) == ["a1", "b1", "b2"]
+
+
+def test_what_one_of_two_subscriptions_held_returns_in_order(rig, redis, queue):
+    node = rig.broker(redis=redis.url)  # with room for so many
+    producer, consumer = rig.connect(node), rig.connect(node)
+    bodies, prefetch = [str(number) for number in range(3000)], {"prefetch-count": 3000}
+    consumer.subscribe(queue, "client-individual", {"id": "leaves", **prefetch})
+    consumer.subscribe(queue, "client-individual", {"id": "stays", "selector": "never = 'true'"})
+    producer.send_all(queue, bodies)
+    consumer.messages(len(bodies))
+    heir = rig.subscriber(node, queue)
+
+    consumer.unsubscribe("leaves")
+
+    assert texts(heir.messages(len(bodies))) == bodies

@@ -32,8 +32,13 @@ def test_the_documented_acl_has_every_command_that_a_script_names():
     assert {command.lower() for command in named} - granted == set()
 
 
-def test_the_documented_acl_is_enough(rig, redis):
-    url = grant(redis, *LEAST)
+@pytest.mark.parametrize("shape", ["single", "cluster"])
+def test_the_documented_acl_is_enough(rig, shape):
+    redis = rig.cluster() if shape == "cluster" else rig.redis()
+    servers, extra = (redis.primaries, ["+cluster|slots"]) if shape == "cluster" else ([redis], [])
+    for server in servers:
+        server.client.execute_command("ACL", "SETUSER", "hoofbeat", "on", ">oats", *LEAST, *extra)
+    url = redis.url.replace("//", "//hoofbeat:oats@")
     first, second = rig.broker(redis=url, lease="1s"), rig.broker(redis=url, lease="1s")
     producer = rig.connect(first)
 
@@ -56,7 +61,7 @@ def test_the_documented_acl_is_enough(rig, redis):
     second.kill()
     assert rig.subscriber(first, "/queue/hay").message().text == "held"
     assert first.terminate() == 0
-    assert redis.client.acl_log() == []
+    assert [entry for server in servers for entry in server.client.acl_log()] == []
 
 
 @pytest.mark.parametrize("from_the_start", [True, False])

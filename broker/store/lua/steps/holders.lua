@@ -16,6 +16,20 @@ function steps.attach.run(op)
   demand.adjust(queue, batch.lease, before and 0 or 1, op.consumers - (before or 0))
 end
 
+-- bar: stop claims on a queue until `release`, by means of a holder that has no list and is closing.
+-- Safe to run twice.
+-- op: queue; holder.
+
+steps.bar = {check = check_queue}
+
+function steps.bar.run(op)
+  local queue = Queue.open(op.queue)
+  if write('HSETNX', queue.holders, op.holder, 'closing') == 0 then return end
+  write('HSET', keys.lease, 'queue:' .. queue.tag, 1)
+  queue:count('closing', 1)
+  demand.adjust(queue, batch.lease, 1, 0)
+end
+
 -- release: return a slice of a pending list to the front of its queue, newest first, and forget
 -- the list once it is empty. Any node may run it, on its own list or on a lapsed lease's.
 -- op: queue; holder; pending, the list's key; lease and lease_key, of the holder.
