@@ -15,7 +15,7 @@ test:
 
 test-redis8 test-valkey: test-%: .venv/installed-dev .servers/%/bin/redis-server
 	@.servers/$*/bin/redis-server --version
-	PATH="$(CURDIR)/.servers/$*/bin:$$PATH" $(BIN)/pytest -n 3 \
+	PATH="$(CURDIR)/.servers/$*/bin:$$PATH" $(BIN)/pytest -n 4 --dist worksteal \
 		tests/acceptance tests/failure tests/redis_features tests/topologies $(ARGS)
 
 test-cluster: .venv/installed-dev redis mariadb
