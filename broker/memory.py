@@ -11,7 +11,7 @@ def tune_for_messages() -> None:
     """Call it once the node is built."""
     # What exists now lives for good, and messages come and go by the thousand without cycles.
     gc.freeze()
-    gc.set_threshold(20_000, 10, 10)
+    gc.set_threshold(20_000, 5, 2)  # closed connections do have cycles, and must not wait an hour
     gc.enable()
     # Left alone, glibc returns each batch's buffers to the kernel, which then has to clear them again.
     if platform.libc_ver()[0] == "glibc":
