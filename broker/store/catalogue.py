@@ -19,7 +19,7 @@ from broker.store.keys import Place, queue_of, tag_of
 from broker.store.steps import Call, Key
 from broker.store.wire.link import Argument
 
-_PAGE = 250
+_PAGE = 125  # queues; a page is one batch, which other clients have to wait for
 WAYS_OUT = (
     "acked",
     "dead_lettered",
