@@ -159,6 +159,7 @@ def test_repeat_of_minus_one_goes_on(producer, subscriber, topic, jobs):
     eventually(jobs)
 
 
+@pytest.mark.skipif("config.getoption('cluster')", reason="it edits hb:due, which only a single Redis polls")
 def test_cron_fires_when_due_and_books_its_next_turn(producer, subscriber, redis, destination, jobs):
     reader, day = subscriber(destination), 86_400_000
     tomorrow = now_ms() + day
