@@ -4,16 +4,14 @@ Each size gets a fresh Redis and node. Messages are acknowledged one by one. Lin
 """
 
 import argparse
-import os
 import statistics
-from pathlib import Path
 
-from benchmarks.harness import sampling, servers, stompload
+from benchmarks.harness import resident_mib, sampling, servers, stompload
 from tests.support.servers import eventually
 
 
 def resident_mb(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+    return resident_mib(pid) * 2**20 / 1e6
 
 
 def measure(count: int, options: argparse.Namespace) -> float:

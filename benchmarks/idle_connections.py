@@ -5,13 +5,13 @@ python -m benchmarks.idle_connections [--connections 10000] [--shared]
 
 import argparse
 import contextlib
-import re
 import resource
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.harness import resident_mib
 from broker import descriptors
 from tests.support.servers import Broker
 from tests.support.wire import Client, encode
@@ -19,10 +19,6 @@ from tests.support.wire import Client, encode
 TARGET_MIB = 250
 AT_ONCE = 100
 PATIENCE = 60  # seconds for a frame
-
-
-def rss_mib(pid):
-    return int(re.search(r"VmRSS:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
 def subscribers(stack, port, queues):
@@ -49,11 +45,11 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         broker = stack.enter_context(Broker(Path(folder)))
-        empty, clients = rss_mib(broker.process.pid), []
+        empty, clients = resident_mib(broker.process.pid), []
         for start in range(0, len(queues), AT_ONCE):
             clients += subscribers(stack, broker.port, queues[start : start + AT_ONCE])
         time.sleep(options.idle)
-        held = rss_mib(broker.process.pid)
+        held = resident_mib(broker.process.pid)
         clients[0].send(queues[-1], "still served")
         assert options.shared or clients[-1].message().text == "still served"
         assert not broker.events("connection closed")

@@ -79,10 +79,6 @@ class Model:
 @lru_cache(maxsize=256)
 def _separator_for(head: str, varying: str) -> re.Pattern[bytes]:
     """Matches from the NUL that ends one frame to the body of the next."""
-    lines, blanks = (
-        [],
-        {f"{varying}:": _PLAIN_VALUE, "content-length:": _LENGTH, "destination:": _DESTINATION},
-    )
-    for line in head.split("\n"):
-        lines.append(re.escape(line) + blanks.pop(line, ""))
+    blanks = {f"{varying}:": _PLAIN_VALUE, "content-length:": _LENGTH, "destination:": _DESTINATION}
+    lines = [re.escape(line) + blanks.pop(line, "") for line in head.split("\n")]
     return re.compile(("(?P<head>\0[\r\n]{0,8}" + "\n".join(lines) + "\n\r?\n)").encode())

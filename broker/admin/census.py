@@ -51,7 +51,7 @@ class Census:
 
     async def nodes(self) -> list[NodeView]:
         answers = {each["id"]: NodeView(**each) for each in await self._hub.store.peers.ask_all("node")}
-        leases = sorted({*answers, *await self._hub.store.catalogue.leases()})
+        leases = sorted({*answers, *await self._hub.store.common.live_leases()})
         return [answers.get(lease) or NodeView(lease, answering=False) for lease in leases]
 
     async def connections(

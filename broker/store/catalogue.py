@@ -18,6 +18,7 @@ from broker.store.envelope import Envelope
 from broker.store.keys import Place, queue_of, tag_of
 from broker.store.steps import Call, Key
 from broker.store.wire.link import Argument
+from broker.store.wire.server import as_dict
 
 _PAGE = 125  # queues; a page is one batch, which other clients have to wait for
 WAYS_OUT = (
@@ -71,15 +72,10 @@ class Figures:
         return self.total("dispatched") + self.total("unclaimed") - sum(map(self.total, _EXITS))
 
 
-def _as_dict(names_and_values: list[Any]) -> dict[str, Any]:
-    pairs = zip(names_and_values[::2], names_and_values[1::2], strict=True)
-    return {name.decode(errors="replace"): value for name, value in pairs}
-
-
 def _figures(
     queue: Destination, ready: int, delayed: int, consumers: int, oldest: int, meta: list[bytes]
 ) -> Figures:
-    fields = {name: int(value) for name, value in _as_dict(meta).items() if name != "owner"}
+    fields = {name: int(value) for name, value in as_dict(meta).items() if name != "owner"}
     return Figures(queue, ready, delayed, consumers, oldest, fields)
 
 
@@ -156,31 +152,28 @@ class Catalogue:
         """Its length, and each group's lag as Redis counts it."""
         key = self._keys.stream(stream)
         try:
-            groups = list(map(_as_dict, await self._read(stream, "XINFO", "GROUPS", key)))
+            groups = list(map(as_dict, await self._read(stream, "XINFO", "GROUPS", key)))
         except ResponseError:  # it has no key just now
             return 0, {}
         lags = {group["name"].decode(errors="replace"): group["lag"] for group in groups}
         return await self._read(stream, "XLEN", key), lags
 
-    async def leases(self) -> list[str]:
-        return [lease.decode() for lease in await self._read(None, "HKEYS", self._keys.shared.nodes)]
-
     async def past_totals(self) -> dict[str, int]:
         """The counters of the queues that no longer exist."""
-        totals = _as_dict(await self._read(None, "HGETALL", self._keys.shared.totals))
+        totals = as_dict(await self._read(None, "HGETALL", self._keys.shared.totals))
         return {name: int(total) for name, total in totals.items()}
 
     async def retained(self, pattern: Pattern) -> list[Envelope]:
         """The messages that the matching topics have kept, oldest first."""
-        key, cursor = self._keys.shared.retained, None
-        items: dict[str, bytes] = {}
+        key = self._keys.shared.retained
         if pattern.is_literal:
-            items[""], cursor = await self._read(None, "HGET", key, pattern.destination.name) or b"", b"0"
-        while cursor != b"0":
-            cursor, found = await self._read(None, "HSCAN", key, cursor or 0, "COUNT", 16)
-            for name, item in _as_dict(found).items():
-                if pattern.matches(Destination(Kind.TOPIC, name)):
-                    items[name] = item
+            items = {"": await self._read(None, "HGET", key, pattern.destination.name) or b""}
+        else:
+            items = {
+                name: item
+                async for name, item in self._server.scan_hash(self._keys.home, key, 16)
+                if pattern.matches(Destination(Kind.TOPIC, name))
+            }
         return sorted(envelope.split(b"".join(items.values())), key=lambda kept: (kept.enqueued, kept.id))
 
     async def memory(self) -> tuple[int, int]:

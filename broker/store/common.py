@@ -68,6 +68,10 @@ class Common:
             return {**self._constants, "advise": self.advise, "bindings_version": self.bindings_version}
         return {**self._constants, "advise": self.advise, "home": self.keys.home, "listed": self.listed}
 
+    async def live_leases(self) -> set[str]:
+        """At home, where each running node has one."""
+        return await self.server.names(self.keys.home, "HKEYS", self.keys.shared.nodes)
+
     def is_slow(self, slot: int) -> bool:
         return slot in self.outages or self.server.shard_of(slot).silence > _SLOW
 

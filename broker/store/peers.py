@@ -34,8 +34,7 @@ class Peers:
         message = {"question": question, "arguments": arguments, "number": number, "from": own}
         answers: list[Any] = []
         try:
-            leases = await self._server.read(self._keys.home, "HKEYS", self._keys.shared.nodes)
-            others = {lease.decode() for lease in leases} - {own}
+            others = await self._commits.common.live_leases() - {own}
             expected = sum([await self._tell(lease, message) for lease in others])
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PATIENCE):

@@ -60,7 +60,7 @@ class Barrier(Step):
     repeatable = True
     weight = 1
 
-    def __init__(self, queue: Destination | None) -> None:
+    def __init__(self, queue: Destination) -> None:
         self.place = queue
 
 

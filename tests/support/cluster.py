@@ -9,7 +9,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
 from redis.crc import key_slot
 
 from broker.store.keys import Keys
-from tests.support.configured import CONF, Configured
+from tests.support.configured import CONF, Configured, Group
 from tests.support.servers import eventually, free_port
 
 _PATIENCE = 60  # seconds
@@ -60,7 +60,7 @@ class Member(Configured):
         return {row[0]: row[3] for row in rows if "fail" not in row[2] and "handshake" not in row[2]}
 
 
-class Cluster(contextlib.ExitStack):
+class Cluster(Group):
     """`shards` primaries with equal shares of the slots, and `replicas` replicas for each.
 
     `directives` are added to every server's file, with `_` for `-`. A shard keeps its place in `primaries`
@@ -82,14 +82,6 @@ class Cluster(contextlib.ExitStack):
         self._owners = [slot * shards // SLOTS for slot in range(SLOTS)]
         self.servers = [server for shard in self._shards for server in shard]
         self.client = None
-
-    def __enter__(self):
-        try:
-            self._start()
-        except BaseException:
-            self.close()
-            raise
-        return self
 
     def _start(self):
         for server in self.servers:

@@ -59,3 +59,15 @@ class Configured(Server):
         with contextlib.suppress(redis.RedisError):
             return self.client.ping()
         return False
+
+
+class Group(contextlib.ExitStack):
+    """Servers that `_start` starts on entering. If that fails, those that did start are stopped."""
+
+    def __enter__(self):
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+        return self

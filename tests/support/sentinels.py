@@ -5,14 +5,14 @@ from urllib.parse import quote, urlencode
 
 import redis
 
-from tests.support.configured import CONF, Configured
+from tests.support.configured import CONF, Configured, Group
 from tests.support.servers import eventually
 
 SERVICE = "hoofbeat"
 _PATIENCE = 60  # seconds, since a sentinel that is starved of CPU stands aside for 30
 
 
-class Pair(contextlib.ExitStack):
+class Pair(Group):
     """A primary and its replica."""
 
     def __init__(self, folder, password=None, tls=None):
@@ -25,14 +25,6 @@ class Pair(contextlib.ExitStack):
         server = Configured(self._folder / name, example, self._password, tls=self._tls)
         server.configure("repl-diskless-sync-delay 0", f'masterauth "{self._password or ""}"')
         return server
-
-    def __enter__(self):
-        try:
-            self._start()
-        except BaseException:
-            self.close()
-            raise
-        return self
 
     def _start(self):
         self.enter_context(self.primary)

@@ -174,9 +174,6 @@ class Crossings:
         self._common = common
         self._loop_at = loop_at
 
-    def divide(self, steps: Sequence[Step]) -> dict[int, Piece]:
-        return divide(steps, self._common.keys, self._common.policies)
-
     async def run(self, steps: Sequence[Step], decider: int | None = None) -> Refusal | None:
         """Raises ClientError if the outcome is unknown. It is then settled in the background."""
         while True:
@@ -185,7 +182,8 @@ class Crossings:
                 return refusal
 
     async def _try(self, steps: Sequence[Step], decider: int | None) -> tuple[bool, Refusal | None]:
-        common, pieces = self._common, self.divide(steps)
+        common = self._common
+        pieces = divide(steps, common.keys, common.policies)
         if decider is None:  # a topic's routes are checked at home, and have to be at the last moment
             decider = common.keys.home if common.keys.home in pieces else next(iter(pieces))
         own, version = pieces.pop(decider), common.bindings_version

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from broker.model.errors import ClientError
-from broker.store.across.crossing import Crossings
+from broker.store.across.crossing import Crossings, divide
 from broker.store.across.routed_lane import RoutedLane
 from broker.store.across.slot_loop import LoopAt
 from broker.store.batch import Step
@@ -59,7 +59,7 @@ class Router(Host):
         # Only a send can be refused for a reason that makes it wrong to go on with later frames.
         if not steps[0].portable or all(isinstance(step, Settle) for step in steps):
             journey.scatter((self._common.keys.slot_of(step.place), step) for step in steps)
-        elif len(slots := list(self.crossings.divide(steps))) == 1:
+        elif len(slots := list(divide(steps, self._common.keys, self._common.policies))) == 1:
             journey.scatter((slots[0], step) for step in steps)
         else:
             journey.cross(steps)
@@ -102,7 +102,7 @@ class _Journey:
 
     def __init__(self, lane: RoutedLane, router: Router) -> None:
         self.began = asyncio.get_running_loop().time()
-        self._lane = lane
+        self.lane = lane
         self._router = router
         self._branches: dict[int, _Branch] = {}
         self.is_crossing = False
@@ -119,23 +119,22 @@ class _Journey:
         async def run() -> None:
             try:
                 if refusal := await self._router.crossings.run(steps):
-                    self.fail(steps[refusal.number].ticket, refusal.reason)
+                    self.lane.fail(steps[refusal.number].ticket, refusal.reason)
             except ClientError as error:
-                self.fail(steps[0].ticket, str(error))
+                self.lane.fail(steps[0].ticket, str(error))
             self.is_crossing = False
-            self.note_finished(None)
+            self._arrive_if_done()
 
         self.is_crossing = True
         self._router.spawn(run())
 
-    def note_finished(self, slot: int | None) -> None:
-        if slot is not None:
-            del self._branches[slot]
-        if not (self._branches or self.is_crossing):
-            self._router.arrived(self._lane)
+    def note_branch_done(self, slot: int) -> None:
+        del self._branches[slot]
+        self._arrive_if_done()
 
-    def fail(self, ticket: int, reason: str) -> None:
-        self._lane.fail(ticket, reason)
+    def _arrive_if_done(self) -> None:
+        if not (self._branches or self.is_crossing):
+            self._router.arrived(self.lane)
 
 
 class _Branch:
@@ -147,8 +146,8 @@ class _Branch:
     def lane_advanced(self) -> None:
         if self._journey and self.lane.is_idle:
             journey, self._journey = self._journey, None
-            journey.note_finished(self._slot)
+            journey.note_branch_done(self._slot)
 
     def lane_failed(self, ticket: int, reason: str) -> None:
         if self._journey:
-            self._journey.fail(ticket, reason)
+            self._journey.lane.fail(ticket, reason)

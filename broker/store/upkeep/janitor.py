@@ -77,12 +77,9 @@ class Janitor:
     async def _read_record(self, slot: int, record: str) -> dict[str, dict[str, str]]:
         """Its fields are <kind>:<name>. Returns their values by kind and name."""
         held: dict[str, dict[str, str]] = defaultdict(dict)
-        cursor = None
-        while cursor != b"0":
-            cursor, found = await self._server.read(slot, "HSCAN", record, cursor or 0, "COUNT", _PAGE)
-            for field, value in zip(found[::2], found[1::2], strict=True):
-                kind, _, name = field.decode(errors="replace").partition(":")
-                held[kind][name] = value.decode(errors="replace")
+        async for field, value in self._server.scan_hash(slot, record, _PAGE):
+            kind, _, name = field.partition(":")
+            held[kind][name] = value.decode(errors="replace")
         return held
 
     def _crossings_of(
@@ -109,7 +106,7 @@ class Janitor:
         reads = (self._server.read(slot, "HKEYS", self._keys.queue(queue).holders) for queue in queues)
         replies = await asyncio.gather(*reads, return_exceptions=True)
         # The leases are read last: one that is missing after its holder was seen is gone for good.
-        live = await self._members(slot, "HKEYS", self._keys.common(slot).nodes)
+        live = await self._server.names(slot, "HKEYS", self._keys.common(slot).nodes)
         holders = {
             queue: names for queue, names in zip(queues, replies, strict=True) if isinstance(names, list)
         }
@@ -128,11 +125,8 @@ class Janitor:
             return False
         return len(holders) == len(queues)
 
-    async def _members(self, slot: int, command: str, key: str) -> set[str]:
-        return {member.decode() for member in await self._server.read(slot, command, key)}
-
     async def _live_nodes(self) -> set[str]:
-        return set(map(node_of, await self._members(self._keys.home, "HKEYS", self._keys.shared.nodes)))
+        return set(map(node_of, await self._commits.common.live_leases()))
 
     # The slots of a cluster. Nothing lists those in use, so that using one needs no other shard.
 
@@ -167,12 +161,11 @@ class Janitor:
     async def visit(self, slot: int) -> list[asyncio.Event]:
         """Take up the slot's letters and due times, and begin to clear the leases of nodes that are gone."""
         common, loop = self._keys.common(slot), self._commits.loop_at(slot)
-        leases = await self._members(
-            slot, "HKEYS", common.nodes
-        )  # first, as a lease goes from here to `lapsed`
+        # Read first, since a lease goes from here to `lapsed`.
+        leases = await self._server.names(slot, "HKEYS", common.nodes)
         lapsed, targets, has_due = await asyncio.gather(
-            self._members(slot, "SMEMBERS", common.lapsed),
-            self._members(slot, "HKEYS", common.outboxes),
+            self._server.names(slot, "SMEMBERS", common.lapsed),
+            self._server.names(slot, "HKEYS", common.outboxes),
             self._server.read(slot, "EXISTS", common.due),
         )
         if has_due:

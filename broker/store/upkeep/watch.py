@@ -8,6 +8,7 @@ from broker.store.commits import Commits
 from broker.store.steps import Key
 from broker.store.upkeep.janitor import Janitor
 from broker.store.upkeep.timing import Alarm
+from broker.store.wire.server import as_dict
 
 log = structlog.get_logger()
 
@@ -38,7 +39,7 @@ class LeaseWatch:
 
     async def _renew(self) -> tuple[dict[str, int], set[str]]:
         nodes, lapsed, self._common.listed = await self._home.call("renew")
-        beats = {lease.decode(): int(beat) for lease, beat in zip(nodes[::2], nodes[1::2], strict=True)}
+        beats = {lease: int(beat) for lease, beat in as_dict(nodes).items()}
         beats.pop(self._home.lease.id, None)
         return beats, {lease.decode() for lease in lapsed}
 

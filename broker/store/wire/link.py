@@ -48,9 +48,8 @@ class Link(asyncio.Protocol):
         self._transport.set_protocol(self)
         # So that a batch leaves whole and at once, and Redis works on it while the node reads its clients.
         self._transport.set_write_buffer_limits(0)
-        if (
-            own := self._transport.get_extra_info("socket")
-        ).family == socket.AF_UNIX:  # TCP's grows by itself
+        own = self._transport.get_extra_info("socket")
+        if own.family == socket.AF_UNIX:  # TCP's buffer grows by itself
             with contextlib.suppress(OSError):  # some systems refuse what is over their limit
                 own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
         self._reader = hiredis.Reader(replyError=BaseParser.parse_error)

@@ -1,12 +1,17 @@
 """Where Redis is. This is a single primary; sentinel.py and cluster.py have the other shapes."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 from broker.store.wire.link import Argument
 from broker.store.wire.shard import Shard
 
 T = TypeVar("T")
+
+
+def as_dict(names_and_values: list[Any]) -> dict[str, Any]:
+    pairs = zip(names_and_values[::2], names_and_values[1::2], strict=True)
+    return {name.decode(errors="replace"): value for name, value in pairs}
 
 
 class Server:
@@ -33,6 +38,17 @@ class Server:
     async def read(self, slot: int, *command: Argument) -> Any:
         """For a command whose order among the batches does not matter."""
         return await self.at(slot, lambda shard: shard.read(*command))
+
+    async def names(self, slot: int, command: str, key: str) -> set[str]:
+        """What HKEYS or SMEMBERS gives."""
+        return {name.decode() for name in await self.read(slot, command, key)}
+
+    async def scan_hash(self, slot: int, key: str, at_once: int) -> AsyncIterator[tuple[str, bytes]]:
+        cursor = None
+        while cursor != b"0":
+            cursor, found = await self.read(slot, "HSCAN", key, cursor or 0, "COUNT", at_once)
+            for field in as_dict(found).items():
+                yield field
 
     async def close(self) -> None:
         for shard in self.shards:
