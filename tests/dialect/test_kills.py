@@ -91,6 +91,26 @@ def test_dead_nodes_client_id_and_durable_move_to_another(rig, victim, survivor,
     assert texts(client.messages(3)) == list("abc")
 
 
+def test_dead_nodes_client_id_is_not_free_before_its_messages_are_back(rig, name, topic):
+    redis = rig.redis()
+    proxy = rig.proxy(redis)
+    rig.broker(redis=f"redis://127.0.0.1:{proxy.port}", lease="1s")  # the one that will clear up
+    victim, bystander = rig.broker(redis=redis.url, lease="1s"), rig.broker(redis=redis.url, lease="10m")
+    client = rig.connect(victim, headers={"client-id": name})
+    client.subscribe(topic, EACH, FEED)
+    client.send(topic, "a")
+    client.message()
+    trap = proxy.catch_request(b'"op":"release"')
+
+    victim.kill()
+    trap.wait()
+
+    early = rig.dial(bystander)
+    early.post("CONNECT", {"client-id": name})
+    assert "in use" in early.read().get("message", "")
+    trap.release()
+
+
 def test_dead_nodes_exclusivity_and_groups_pass_on_in_order(rig, victim, survivor, queue):
     producer, standbys = rig.connect(survivor), []
     roles = [

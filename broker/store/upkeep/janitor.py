@@ -58,15 +58,16 @@ class Janitor:
         loop, record = self._commits.loop_at(slot), self._keys.lease(slot, lease)
         try:
             held = await self._read_record(slot, record)
-            await loop.perform(*(Call("unlock", name=name, owner=lease) for name in held["lock"]))
             queues = [queue for tag in held["queue"] if (queue := queue_of(tag.encode()))]
-            # What crossings have pinned can be released only after them, and the rest need not wait.
+            whole = await self._release_in_pages(slot, queues)
+            await loop.perform(*(Call("unlock", name=name, owner=lease) for name in held["lock"]))
             chores = [*self._crossings_of(slot, lease, held)]
             if slot == self._keys.home:
                 await loop.call("listen", lease=lease, routes={})
                 if self._server.is_cluster and node_of(lease) not in await self._live_nodes():
                     chores.append(self.sweep())
-            whole, *_ = await asyncio.gather(self._release_in_pages(slot, queues), *chores)
+            await asyncio.gather(*chores)
+            # What crossings had pinned could not be released before them.
             if whole or (chores and await self._release_in_pages(slot, queues)):
                 await loop.call("forget", lease=lease, lease_key=Key(record))
                 return True

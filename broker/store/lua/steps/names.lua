@@ -4,11 +4,21 @@
 
 steps.lock = {}
 
+-- A lapsed lease keeps its names until the janitor has given back its messages, which a successor
+-- would otherwise overtake.
+local function is_another_connections(op)
+  local lease, connection = string.match(read('HGET', keys.locks, op.name) or '', '^(%S+) (.*)')
+  if not lease or connection == op.connection then return false end
+  for _, lapsed in ipairs(read('SMEMBERS', keys.lapsed)) do
+    if lapsed == lease then return true end
+  end
+  return locks.owner(op.name)
+end
+
 function steps.lock.run(op)
-  local mine = batch.lease .. ' ' .. op.connection
-  if (locks.owner(op.name) or mine) ~= mine then return 0 end
+  if is_another_connections(op) then return 0 end
   write('HSET', keys.lease, 'lock:' .. op.name, 1)
-  write('HSET', keys.locks, op.name, mine)
+  write('HSET', keys.locks, op.name, batch.lease .. ' ' .. op.connection)
   return 1
 end
 
