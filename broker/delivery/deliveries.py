@@ -146,8 +146,7 @@ class Deliveries:
             if isinstance(fate, GiveUp):
                 fate = replace(fate, reason=f"held past the ack timeout, and so {fate.reason}")
             subscription.let_go(delivery)
-            self._holdings.remove(delivery)
-            self._lane.settle(delivery, fate, promised=False)
+            self.settle(delivery, fate, promised=False)
         subscription.timeouts += len(overdue)
         following = min((delivery.deadline for delivery in subscription.unacked.values()), default=math.inf)
         self._check_by(subscription, max(following, now + _TIMEOUT_STEP))
@@ -191,10 +190,12 @@ class Deliveries:
         subscription.let_go_of(deliveries)
         return True
 
-    def settle(self, delivery: Delivery, fate: Fate) -> None:
+    def settle(self, delivery: Delivery, fate: Fate, *, promised: bool = True) -> None:
         self._holdings.remove(delivery)
         if delivery.stored:
-            self._lane.settle(delivery, fate, promised=True)
+            self._lane.settle(delivery, fate, promised=promised)
+        if fate is not CONSUME and (subscription := delivery.subscription).cumulative:
+            subscription.last_refused = max(subscription.last_refused, delivery.number)
 
     def _reopen(self, delivery: Delivery, transaction: Transaction | None) -> None:
         """Make way for a second answer to a delivery that an open transaction has answered."""
@@ -213,16 +214,23 @@ class Deliveries:
         return rule.after_nack(delivery.nacks, requeue=requeue)
 
     def take_back(self, deliveries: Iterable[Delivery]) -> None:
-        """What an aborted transaction answered stays with its consumer, to be answered again."""
+        """What an aborted transaction answered stays with its consumer, to be answered again.
+
+        But what a cumulative NACK has passed meanwhile is NACKed, or the next ACK would consume it.
+        """
         subscriptions = set()
-        for delivery in deliveries:
-            delivery.subscription.hold([delivery])
-            subscriptions.add(delivery.subscription)
-            self._check_by(delivery.subscription, delivery.deadline)
+        for delivery in sorted(deliveries, key=attrgetter("number")):
+            subscriptions.add(subscription := delivery.subscription)
+            if delivery.number < subscription.last_refused and subscription.keeps_held:
+                self.settle(delivery, self._fate_after_nack(delivery, requeue=True))
+            else:
+                subscription.hold([delivery])
+                self._check_by(subscription, delivery.deadline)
         for subscription in subscriptions:
             subscription.restore_order()
             if not subscription.keeps_held:
                 self.disown(subscription)
+            if subscription.is_spent or not subscription.keeps_held:
                 self._wind_up(subscription)
 
     def disown(self, subscription: Subscription) -> None:

@@ -54,6 +54,7 @@ class Subscription:
         self.unacked: OrderedDict[str, Delivery] = OrderedDict()  # by token; in `auto` mode, unwritten
         self.unacked_size = 0
         self.in_transactions = 0  # deliveries whose ACK or NACK awaits a COMMIT; they use no credit
+        self.last_refused = 0  # the number of the newest delivery that a cumulative NACK has covered
         self.unwanted: list[Delivery] = []  # to go back to their queue, now that it has stopped
         self.starved: dict[object, Callable[[], None]] = {}  # each is called once, when credit returns
         self._outlet = outlet

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.servers import eventually
 from tests.support.stored import key
-from tests.support.wire import DLQ, texts
+from tests.support.wire import DLQ, encode, texts
 
 AT_ONCE = {"activemq.redeliveryDelay": 0}
 
@@ -142,3 +142,26 @@ def test_rejecting_a_dead_letter_does_not_lose_it(producer, subscriber, dead_let
     dead_letters.nack(dead_letters.message(), {"requeue": "false"})
 
     assert dead_letters.message()["original-destination"] == queue
+
+
+@pytest.mark.parametrize("answer", ["ack", "nack"])
+@pytest.mark.parametrize("refusal", ["a NACK", "a NACK in another transaction", "the ack timeout"])
+def test_an_abort_does_not_spare_a_message_from_a_later_cumulative_refusal(
+    producer, subscriber, queue, answer, refusal
+):
+    timeout = {"ack-timeout": 1000} if refusal == "the ack timeout" else {}
+    consumer = subscriber(queue, "client", AT_ONCE | timeout)
+    producer.send_all(queue, ["answered", "refused"])
+    answered, refused = consumer.messages(2)
+    transaction = consumer.begin()
+    getattr(consumer, answer)(answered, transaction)
+    if refusal == "a NACK":
+        consumer.nack(refused)
+    elif refusal == "a NACK in another transaction":
+        consumer.nack(refused, other := consumer.begin("other"))
+        consumer.commit(other)
+    again = consumer.message()
+
+    consumer.write(encode("ABORT", transaction) + encode("ACK", consumer.naming(again)))
+
+    assert texts([again, consumer.message()]) == ["refused", "answered"]
