@@ -35,6 +35,16 @@ export function get(path, parameters, signal) {
   return call(url(path, parameters), { signal });
 }
 
+/** Resolves to null if there is no such queue. */
+export async function getQueue(name, signal) {
+  try {
+    return await get(queuePath(name), {}, signal);
+  } catch (error) {
+    if (error.status === 404) return null;
+    throw error;
+  }
+}
+
 export function change(method, path, body) {
   const content = body && { headers: { "content-type": "application/json" }, body: JSON.stringify(body) };
   return call(url(path), { method, ...content });

@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { bytes, count, since } from "./format.js";
 import { listing } from "./listing.js";
 import { actions, column, numeric } from "./table.js";
-import { badge, button, number } from "./widgets.js";
+import { badge, changeButton, number } from "./widgets.js";
 
 const MOST_SUBSCRIPTIONS = 5;
 
@@ -54,7 +54,7 @@ export function connectionList(visit, nothing, queue) {
       column("Node", (connection) => h("code", {}, connection.node)),
       numeric("Memory", (connection) => connection.memory, bytes),
       numeric("Open for", (connection) => connection.opened, since),
-      actions((connection) => button("Close", () => close(connection), "small danger needs-admin")),
+      actions((connection) => changeButton("Close", () => close(connection), "small danger")),
     ],
   });
   return list.element;

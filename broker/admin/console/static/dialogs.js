@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { sentence } from "./format.js";
-import { button, field } from "./widgets.js";
+import { button, field, submitButton } from "./widgets.js";
 
 const TOAST_LIFE = { done: 5000, failed: 12000 }; // ms
 
@@ -28,7 +28,7 @@ export async function attempt(work) {
 function modal(title, content, verb, tone) {
   const dialog = h("dialog", { "aria-labelledby": "question" });
   // Cancel comes first and so has the focus: a stray Enter destroys nothing.
-  const choices = [button("Cancel", () => dialog.close()), h("button", { class: tone, value: "yes" }, verb)];
+  const choices = [button("Cancel", () => dialog.close()), submitButton(verb, { class: tone, value: "yes" })];
   const parts = [h("h2", { id: "question" }, title), content, h("div", { class: "actions" }, choices)];
   dialog.append(h("form", { method: "dialog" }, parts));
   document.body.append(dialog);
@@ -39,6 +39,10 @@ function modal(title, content, verb, tone) {
       resolve(dialog.returnValue === "yes");
     });
   });
+}
+
+export function dismissDialog() {
+  document.querySelector("dialog")?.close();
 }
 
 export function confirmed(title, consequence, verb, tone = "primary danger") {

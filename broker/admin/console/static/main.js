@@ -1,6 +1,7 @@
 // Shows the page that the address names: #/section, or #/section/name, and then any ?parameters.
 
 import { get } from "./api.js";
+import { dismissDialog } from "./dialogs.js";
 import { h } from "./dom.js";
 import { archivePage } from "./pages/archive.js";
 import { connectionsPage } from "./pages/connections.js";
@@ -46,10 +47,18 @@ function decoded(text) {
 
 function show() {
   leaving.abort();
-  leaving = new AbortController();
+  dismissDialog(); // Back works behind one, and its question was about the last page
+  const { signal } = (leaving = new AbortController());
   const [, section, name, query] = /^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/.exec(location.hash);
   const current = section || "queues";
-  const visit = { name: decoded(name), parameters: new URLSearchParams(query), signal: leaving.signal };
+  const visit = {
+    name: decoded(name),
+    parameters: new URLSearchParams(query),
+    signal,
+    goTo(address) {
+      if (!signal.aborted) location.hash = address; // a slow change can end after the user has moved on
+    },
+  };
   main.replaceChildren(h("div", { class: "page" }, (PAGES.get(current) ?? missingPage)(visit)));
   document.title = `${main.querySelector("h1").textContent} · Hoofbeat`;
   for (const link of document.querySelectorAll("nav a")) {

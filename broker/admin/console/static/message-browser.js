@@ -6,7 +6,7 @@ import { fill, h } from "./dom.js";
 import { plural, sentence } from "./format.js";
 import { MOST_BYTES, messageItem, originOf } from "./message.js";
 import { poll } from "./poll.js";
-import { button, empty } from "./widgets.js";
+import { button, changeButton, empty } from "./widgets.js";
 
 const FIRST_LIMIT = 25;
 const LAST_LIMIT = 400;
@@ -20,7 +20,7 @@ const MEANINGS = {
 export function messageBrowser(visit, queue, changed, states = Object.keys(MEANINGS)) {
   let [state, selector, limit] = [states[0], "", FIRST_LIMIT];
   const list = h("div", { class: "card" }, empty("Loading…"));
-  const bulk = h("div", { class: "actions needs-admin" });
+  const bulk = h("div", { class: "actions" });
 
   const { refresh, problem } = poll(visit.signal, null, async (signal) => {
     const wanted = { state, selector, limit: limit + 1, most_bytes: MOST_BYTES };
@@ -28,7 +28,7 @@ export function messageBrowser(visit, queue, changed, states = Object.keys(MEANI
       draw((await get(queuePath(queue, "messages"), wanted, signal)).items);
     } catch (error) {
       if (error.status === 404) return draw([]);
-      if (!signal.aborted) [list, bulk].forEach((element) => element.replaceChildren());
+      if (!signal.aborted) [list, bulk].forEach((element) => fill(element));
       throw error;
     }
   });
@@ -39,9 +39,9 @@ export function messageBrowser(visit, queue, changed, states = Object.keys(MEANI
     list.replaceChildren(items.length ? h("ul", {}, items) : nothing);
     if (messages.length > limit) list.append(h("p", { class: "more" }, more()));
     fill(bulk, state === "ready" && items.length > 0 && [
-      messages.some(originOf) && button(selector ? "Retry matching" : "Retry all", retryAll),
-      button(selector ? "Move matching" : "Move all", moveAll),
-      selector && button("Delete matching", removeAll, "danger"),
+      messages.some(originOf) && changeButton(selector ? "Retry matching" : "Retry all", retryAll),
+      changeButton(selector ? "Move matching" : "Move all", moveAll),
+      selector && changeButton("Delete matching", removeAll, "danger"),
     ]);
   }
 
@@ -56,8 +56,8 @@ export function messageBrowser(visit, queue, changed, states = Object.keys(MEANI
   function actionsOn(message) {
     const retry = () => apply("retry", { id: message.id }, "Retried");
     return [
-      state === "ready" && originOf(message) && button("Retry", retry, "small primary needs-admin"),
-      state !== "pending" && button("Delete", () => remove(message), "small danger needs-admin"),
+      state === "ready" && originOf(message) && changeButton("Retry", retry, "small primary"),
+      state !== "pending" && changeButton("Delete", () => remove(message), "small danger"),
     ];
   }
 
@@ -71,7 +71,7 @@ export function messageBrowser(visit, queue, changed, states = Object.keys(MEANI
     changed();
   }
 
-  const chosen = () => (selector ? `that matches ${selector}` : `in ${queue}`);
+  const chosen = () => `in ${queue}${selector && ` that matches ${selector}`}`;
 
   async function remove({ id }) {
     if (await confirmed("Delete this message?", `${id} will be gone for good.`, "Delete")) {
@@ -99,7 +99,13 @@ export function messageBrowser(visit, queue, changed, states = Object.keys(MEANI
 
   function search(event) {
     event.preventDefault();
-    [state, selector, limit] = [form.elements.state?.value ?? state, input.value.trim(), FIRST_LIMIT];
+    const [newState, newSelector] = [form.elements.state?.value ?? state, input.value.trim()];
+    if (newState !== state || newSelector !== selector) {
+      // The old buttons would act on the new search: "Delete matching" with no selector deletes all.
+      fill(list, empty("Loading…"));
+      fill(bulk);
+    }
+    [state, selector, limit] = [newState, newSelector, FIRST_LIMIT];
     refresh();
   }
 

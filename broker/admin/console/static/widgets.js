@@ -24,6 +24,28 @@ export function button(label, onclick, classes = "") {
   return h("button", { type: "button", class: classes, onclick }, label);
 }
 
+/** By a double click's second half, the change may be done and another button may be under the pointer. */
+const isSecondClick = (event) => event.detail > 1;
+
+/** For a change that only an admin may make. It cannot be pressed again until `change` has finished. */
+export function changeButton(label, change, classes = "") {
+  let busy = false;
+  async function press(event) {
+    if (busy || isSecondClick(event)) return;
+    busy = true;
+    try {
+      await change();
+    } finally {
+      busy = false;
+    }
+  }
+  return button(label, press, `needs-admin ${classes}`);
+}
+
+export function submitButton(label, attributes) {
+  return h("button", { ...attributes, onclick: (event) => isSecondClick(event) && event.preventDefault() }, label);
+}
+
 export function field(label, control, hint) {
   return h("div", { class: "field" }, h("label", {}, label, control), hint && h("small", {}, hint));
 }
@@ -38,8 +60,10 @@ export function facts(pairs, classes = "card facts") {
   return h("dl", { class: classes }, pairs.map(entry));
 }
 
+export const queueAddress = (name) => `#/queues/${encodeURIComponent(name)}`;
+
 export function queueLink(name) {
-  return h("a", { class: "name", href: `#/queues/${encodeURIComponent(name)}` }, name);
+  return h("a", { class: "name", href: queueAddress(name) }, name);
 }
 
 export function sendLink(destination, classes = "") {

@@ -6,7 +6,7 @@ import { fill, h } from "../dom.js";
 import { plural } from "../format.js";
 import { MOST_BYTES, messageItem } from "../message.js";
 import { poll } from "../poll.js";
-import { button, empty, heading } from "../widgets.js";
+import { button, changeButton, empty, heading } from "../widgets.js";
 
 const PAGE = 50;
 const ALL = "Every message that fits the search, shown here or not,";
@@ -21,26 +21,38 @@ const FIELDS = {
 
 const filled = (entries) => entries.map(([name, value]) => [name, value?.trim()]).filter(([, value]) => value);
 
+// A `since` such as 1h moves on while the page is read, and would leave out messages that are shown.
+const startingAt = (message) => ({ since: String(message.enqueued) });
+
 /** The search is in the address, so that it can be shared. */
 export function archivePage(visit) {
   const given = filled(Object.keys(FIELDS).map((name) => [name, visit.parameters.get(name)]));
   const search = { since: "1h", ...Object.fromEntries(given) };
   const card = h("div", { class: "card" });
   const list = h("ul");
-  const bulk = h("div", { class: "actions needs-admin" });
+  const bulk = h("div", { class: "actions" });
   let after = "";
+  let oldest; // of the messages shown
 
   const { refresh, problem } = poll(visit.signal, null, async (signal) => {
     if (!search.destination) return fill(card, empty("Name a destination", "Its messages are listed oldest first."));
     const page = await get("history", { ...search, after, limit: PAGE, most_bytes: MOST_BYTES }, signal);
-    const again = ({ id }) => button("Replay", () => replayHere({ id }, id), "small needs-admin");
-    if (!after) list.replaceChildren();
-    list.append(...page.items.map((message) => messageItem(message, again(message))));
-    const found = list.children.length > 0;
-    card.replaceChildren(found ? list : empty("Nothing was found", "Only what [archive] matches is kept."));
+    if (!after) {
+      list.replaceChildren();
+      oldest = page.items[0];
+    }
+    list.append(...page.items.map((message) => messageItem(message, replayButton(message))));
+    card.replaceChildren(oldest ? list : empty("Nothing was found", "Only what [archive] matches is kept."));
     if (page.next) card.append(h("p", { class: "more" }, button("Show more", () => load(page.next))));
-    fill(bulk, found && [button("Replay all", () => replayHere({}, ALL)), button("Replay all to…", replayElsewhere)]);
+    fill(bulk, oldest && [
+      changeButton("Replay all", () => replayHere(startingAt(oldest), ALL)),
+      changeButton("Replay all to…", replayElsewhere),
+    ]);
   });
+
+  function replayButton(message) {
+    return changeButton("Replay", () => replayHere({ ...startingAt(message), id: message.id }, message.id), "small");
+  }
 
   function load(following) {
     after = following;
@@ -61,7 +73,7 @@ export function archivePage(visit) {
 
   async function replayElsewhere() {
     const to = await ask("Replay elsewhere", `${ALL} will be sent there.`, "To the destination", "Replay");
-    if (to) await replay({ to });
+    if (to) await replay({ ...startingAt(oldest), to });
   }
 
   function submit(event) {

@@ -1,4 +1,4 @@
-import { get, queuePath } from "../api.js";
+import { get, getQueue } from "../api.js";
 import { messageBrowser } from "../message-browser.js";
 import { fill, h } from "../dom.js";
 import { plural } from "../format.js";
@@ -21,10 +21,15 @@ async function* deadLetterQueues(glob, signal) {
 function section(visit, queue, open) {
   const size = h("span");
   const showSize = (ready) => fill(size, badge(plural(ready, "message"), ready ? "bad" : ""));
-  const figures = () => get(queuePath(queue.name), {}, visit.signal);
-  const recount = () => figures().then(({ ready }) => showSize(ready), () => fill(size));
   const element = h("details", { class: "group", open }, h("summary", {}, h("h2", {}, queue.name, size)));
-  const browse = () => element.append(messageBrowser(visit, queue.name, recount, ["ready"]).element);
+
+  function browse() {
+    const recount = poll(visit.signal, null, async (signal) => {
+      showSize((await getQueue(queue.name, signal))?.ready ?? 0);
+    });
+    element.append(recount.problem, messageBrowser(visit, queue.name, recount.refresh, ["ready"]).element);
+  }
+
   element.addEventListener("toggle", browse, { once: true });
   showSize(queue.ready);
   return element;

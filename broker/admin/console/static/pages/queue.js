@@ -1,4 +1,4 @@
-import { change, get, queuePath, url } from "../api.js";
+import { change, getQueue, queuePath, url } from "../api.js";
 import { messageBrowser } from "../message-browser.js";
 import { chartCards } from "../chart.js";
 import { connectionList } from "../connection-list.js";
@@ -8,7 +8,7 @@ import { count, plural, span } from "../format.js";
 import { record } from "../history.js";
 import { poll } from "../poll.js";
 import { diagnosis } from "../queue-status.js";
-import { button, empty, facts, heading, sendLink } from "../widgets.js";
+import { changeButton, empty, facts, heading, sendLink } from "../widgets.js";
 
 const EVERY = 2; // seconds
 
@@ -37,9 +37,7 @@ export function queuePage(visit) {
   const [cards, controls] = [h("div", { class: "cards" }), h("div", { class: "actions" })];
 
   const figures = poll(visit.signal, EVERY, async (signal) => {
-    const queue = await get(queuePath(name), {}, signal).catch((error) => {
-      if (error.status !== 404) throw error;
-    });
+    const queue = await getQueue(name, signal);
     const absent = "There is no such queue now. An empty one that nobody uses is forgotten until its next message.";
     cards.hidden = !queue;
     fill(hint, queue && totals(queue));
@@ -47,9 +45,9 @@ export function queuePage(visit) {
     fill(cards, queue && summary(queue));
     fill(controls, queue && [
       h("a", { class: "button", href: url(queuePath(name, "export")), download: `${name}.jsonl` }, "Export"),
-      button(queue.paused ? "Resume" : "Pause", () => setPaused(!queue.paused), "needs-admin"),
-      button("Purge", purge, "danger needs-admin"),
-      button("Delete queue", remove, "danger needs-admin"),
+      changeButton(queue.paused ? "Resume" : "Pause", () => setPaused(!queue.paused)),
+      changeButton("Purge", purge, "danger"),
+      changeButton("Delete queue", remove, "danger"),
     ]);
   });
   const messages = messageBrowser(visit, name, figures.refresh);
@@ -73,7 +71,7 @@ export function queuePage(visit) {
     if (!(await confirmed(`Delete ${name}?`, "The queue and its messages will be gone for good.", "Delete"))) return;
     await attempt(async () => {
       await change("DELETE", queuePath(name));
-      location.hash = "#/queues";
+      visit.goTo("#/queues");
       return `Deleted ${name}`;
     });
   }

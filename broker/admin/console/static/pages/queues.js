@@ -8,7 +8,7 @@ import { listing } from "../listing.js";
 import { poll } from "../poll.js";
 import { statusBadges } from "../queue-status.js";
 import { column, numeric } from "../table.js";
-import { button, empty, facts, heading, queueLink } from "../widgets.js";
+import { changeButton, empty, facts, heading, queueAddress, queueLink } from "../widgets.js";
 
 const OVERVIEW_EVERY = 5; // seconds at the least: it reads every queue
 
@@ -40,20 +40,22 @@ function summary(overview) {
   ];
 }
 
-async function create() {
+async function create(visit) {
   const name = await ask("New queue", "A queue made here stays, however long it is empty.", "Name", "Create");
   if (!name) return;
   await attempt(async () => {
     const bare = name.replace(/^\/queue\//, "");
     await change("PUT", queuePath(bare));
-    location.hash = queueLink(bare).hash;
+    visit.goTo(queueAddress(bare));
     return `Created ${bare}`;
   });
 }
 
 export function queuesPage(visit) {
   const cards = h("div", { class: "cards" });
-  poll(visit.signal, OVERVIEW_EVERY, async (signal) => fill(cards, summary(await get("overview", {}, signal))));
+  const { problem } = poll(visit.signal, OVERVIEW_EVERY, async (signal) => {
+    fill(cards, summary(await get("overview", {}, signal)));
+  });
   const list = listing(visit, {
     path: "queues",
     noun: "queues",
@@ -62,5 +64,5 @@ export function queuesPage(visit) {
     seen: (queue) => record(queue.name, queue),
     nothing: empty("No queues yet", "One appears when a client uses it. ", h("a", { href: "#/send" }, "Send to one")),
   });
-  return [heading("Queues", null, button("New queue", create, "needs-admin")), cards, list.element];
+  return [heading("Queues", null, changeButton("New queue", () => create(visit))), problem, cards, list.element];
 }

@@ -3,7 +3,7 @@ import { attempt, confirmed } from "../dialogs.js";
 import { h } from "../dom.js";
 import { MOST_BYTES, messageItem } from "../message.js";
 import { poll } from "../poll.js";
-import { button, empty, heading } from "../widgets.js";
+import { button, changeButton, empty, heading } from "../widgets.js";
 
 const LIMIT = 200;
 
@@ -12,7 +12,7 @@ export function scheduledPage(visit) {
 
   const { refresh, problem } = poll(visit.signal, null, async (signal) => {
     const { items } = await get("scheduled", { limit: LIMIT, most_bytes: MOST_BYTES }, signal);
-    const jobs = items.map((job) => messageItem(job, button("Cancel job", () => cancel(job), "small danger")));
+    const jobs = items.map((job) => messageItem(job, changeButton("Cancel job", () => cancel(job), "small danger")));
     const nothing = empty("Nothing is scheduled", "A queue's own delayed messages are on its page.");
     list.replaceChildren(jobs.length ? h("ul", {}, jobs) : nothing);
     if (jobs.length === LIMIT) list.append(h("p", { class: "more" }, `These are the first ${LIMIT}.`));

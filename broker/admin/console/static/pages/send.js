@@ -1,7 +1,7 @@
 import { change } from "../api.js";
 import { fill, h } from "../dom.js";
 import { moment, sentence } from "../format.js";
-import { field, heading, queueLink } from "../widgets.js";
+import { field, heading, queueLink, submitButton } from "../widgets.js";
 
 function parsedHeaders(text) {
   const lines = text.split("\n").filter((line) => line.trim());
@@ -21,7 +21,6 @@ export function sendPage(visit) {
   const headers = h("textarea", { ...plain, rows: 3, placeholder: "content-type:application/json" });
   const body = h("textarea", { ...plain, rows: 10 });
   const encoding = h("select", {}, h("option", { value: "text" }, "Text"), h("option", { value: "base64" }, "Base64"));
-  const submit = h("button", { class: "primary" }, "Send");
   const outcome = h("div", { role: "status" });
   let sending = false;
 
@@ -50,7 +49,7 @@ export function sendPage(visit) {
     field("Headers", headers, "One name:value on each line, such as priority:7 or AMQ_SCHEDULED_DELAY:60000."),
     field("Body", body),
     field("Encoding", encoding, "Base64 is decoded before sending, for binary messages."),
-    h("div", { class: "actions" }, submit),
+    h("div", { class: "actions" }, submitButton("Send", { class: "primary" })),
     outcome,
   );
   return [heading("Send a message"), form];
