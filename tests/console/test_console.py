@@ -4,15 +4,13 @@ import json
 import re
 from urllib.parse import quote
 
+import pytest
 from argon2 import PasswordHasher
 from playwright.sync_api import expect
 
+from tests.console.gestures import press
 from tests.support.servers import Broker, free_port
 from tests.support.wire import Client, texts
-
-
-def press(within, label):
-    within.get_by_role("button", name=label, exact=True).click()
 
 
 def test_a_poisoned_message_is_found_and_retried(visit, producer, subscriber, queue, name):
@@ -183,3 +181,55 @@ def test_a_reader_is_offered_no_changes_and_is_told_when_the_broker_goes(browser
         broker.kill()
         press(page, "Refresh")
         expect(page.get_by_text("The broker is not answering").first).to_be_visible()
+
+
+def test_the_form_takes_any_spelling_of_a_destination(visit, subscriber, topic, name):
+    reader = subscriber(topic)
+    page = visit(f"send?destination=topic://{name}")
+    page.get_by_label("Body").fill("hay")
+
+    press(page, "Send")
+
+    expect(page.get_by_text(f"Sent to topic://{name}")).to_be_visible()
+    assert reader.message().text == "hay"
+
+
+@pytest.mark.parametrize(
+    ("header", "outcome"), [("dedupe-id:1", "Not sent again"), ("broadcast:true", "No queue matches")]
+)
+def test_the_form_says_when_nothing_was_stored(visit, producer, queue, header, outcome):
+    producer.send(queue, headers={"dedupe-id": 1})
+    page = visit(f"send?destination={queue}{'.*' if 'broadcast' in header else ''}")
+    page.get_by_label("Headers").fill(header)
+
+    press(page, "Send")
+
+    expect(page.locator(".problem")).to_contain_text(outcome)
+
+
+@pytest.mark.parametrize("typed", ["{name}[1]", "/queue/{name}", "{name}[[]*"])
+def test_the_filter_finds_a_queue_by_what_its_clients_call_it(visit, producer, queue, name, typed):
+    producer.send(f"{queue}[1]")
+
+    page = visit(f"queues?filter={quote(typed.format(name=name))}")
+
+    expect(page.locator("td .name")).to_have_text([f"{name}[1]"])
+
+
+@pytest.mark.parametrize("typed", ["é/{name} (1)", "café/{name}*"])
+def test_the_filter_finds_a_durable_by_the_name_that_is_shown(visit, durable, topic, name, typed):
+    durable(topic, headers={"activemq.subscriptionName": f"café/{name} (1)"})
+
+    page = visit(f"durables?filter={quote(typed.format(name=name))}")
+
+    expect(page.locator("td .name")).to_have_text([f"café/{name} (1)"])
+
+
+def test_a_virtual_topics_copy_is_not_taken_for_a_dead_letter(visit, producer, subscriber, name):
+    subscriber(f"/queue/Consumer.a.VirtualTopic.{name}").disconnect()
+    producer.send(f"/topic/VirtualTopic.{name}", "copy")
+
+    page = visit(f"queues/Consumer.a.VirtualTopic.{name}")
+
+    expect(page.locator("summary")).to_contain_text("copy")
+    expect(page.get_by_role("button", name="Retry")).to_have_count(0)

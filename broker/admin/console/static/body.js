@@ -1,6 +1,7 @@
 // A message's body: JSON indented, binary as a hex dump, and other text as it is.
 
 import { h } from "./dom.js";
+import { hex } from "./format.js";
 
 const JSON_TOKEN = /"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s{}[\],:"]+/g;
 const DEEPEST_INDENT = 40; // levels; with no limit, a body of brackets would grow by its square
@@ -36,7 +37,6 @@ function indented(text) {
   });
 }
 
-const hex = (value, digits) => value.toString(16).padStart(digits, "0");
 const hexPairs = (octets) => Array.from(octets, (octet) => hex(octet.charCodeAt(0), 2)).join(" ");
 
 function hexDump(octets) {

@@ -9,6 +9,7 @@ const SIZES = [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [2 ** 10, "KiB"], [1, "B"]];
 export const count = (value) => WHOLE.format(value);
 export const rate = (value) => (value < 10 ? TENTHS : WHOLE).format(value);
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const hex = (value, digits) => value.toString(16).padStart(digits, "0");
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 export function moment(ms) {

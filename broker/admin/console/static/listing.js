@@ -10,12 +10,17 @@ const PAGE_SIZE = 50;
 const EVERY = 2; // seconds
 const TYPING_PAUSE = 200; // ms
 
-function globFor(text) {
-  return !text || /[*?[]/.test(text) ? text : `*${text}*`;
+/** Text with a * is a glob already. Other text is part of a name, in which a [ is only a bracket. */
+function nameGlob(text) {
+  const name = text.replace(/^\/(queue|topic|stream)\//, "");
+  return name.includes("*") ? text : `*${name.replaceAll("[", "[[]")}*`;
 }
 
-/** `noun` names what the filter box looks for; with none there is no box. `seen` gets each item fetched. */
-export function listing(visit, { path, parameters, noun, columns, keyOf, nothing, seen }) {
+/**
+ * `noun` names what the filter box looks for; with none there is no box. `globFor` turns what is typed there
+ * into the API's glob. `seen` gets each item fetched.
+ */
+export function listing(visit, { path, parameters, noun, globFor = nameGlob, columns, keyOf, nothing, seen }) {
   const rows = table(columns, keyOf);
   const filter = h("input", {
     type: "search",
@@ -33,7 +38,8 @@ export function listing(visit, { path, parameters, noun, columns, keyOf, nothing
   const pager = h("div", { class: "pager", hidden: true }, place, previous, next);
 
   const { refresh, problem } = poll(visit.signal, EVERY, async (signal) => {
-    const wanted = { ...parameters, glob: globFor(filter.value.trim()), after: cursors.at(-1), limit: PAGE_SIZE };
+    const typed = filter.value.trim();
+    const wanted = { ...parameters, glob: typed && globFor(typed), after: cursors.at(-1), limit: PAGE_SIZE };
     const page = await get(path, wanted, signal);
     if (!page.items.length && cursors.length > 1) return turnTo(cursors.slice(0, -1));
     if (seen) page.items.forEach(seen);

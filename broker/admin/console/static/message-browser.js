@@ -4,7 +4,7 @@ import { change, get, queuePath } from "./api.js";
 import { ask, attempt, confirmed } from "./dialogs.js";
 import { fill, h } from "./dom.js";
 import { plural, sentence } from "./format.js";
-import { MOST_BYTES, messageItem, originOf } from "./message.js";
+import { MOST_BYTES, isDeadLetter, messageItem } from "./message.js";
 import { poll } from "./poll.js";
 import { button, changeButton, empty } from "./widgets.js";
 
@@ -39,7 +39,7 @@ export function messageBrowser(visit, queue, changed, states = Object.keys(MEANI
     list.replaceChildren(items.length ? h("ul", {}, items) : nothing);
     if (messages.length > limit) list.append(h("p", { class: "more" }, more()));
     fill(bulk, state === "ready" && items.length > 0 && [
-      messages.some(originOf) && changeButton(selector ? "Retry matching" : "Retry all", retryAll),
+      messages.some(isDeadLetter) && changeButton(selector ? "Retry matching" : "Retry all", retryAll),
       changeButton(selector ? "Move matching" : "Move all", moveAll),
       selector && changeButton("Delete matching", removeAll, "danger"),
     ]);
@@ -56,7 +56,7 @@ export function messageBrowser(visit, queue, changed, states = Object.keys(MEANI
   function actionsOn(message) {
     const retry = () => apply("retry", { id: message.id }, "Retried");
     return [
-      state === "ready" && originOf(message) && changeButton("Retry", retry, "small primary"),
+      state === "ready" && isDeadLetter(message) && changeButton("Retry", retry, "small primary"),
       state !== "pending" && changeButton("Delete", () => remove(message), "small danger"),
     ];
   }

@@ -7,13 +7,14 @@ import { badge, facts, queueLink } from "./widgets.js";
 
 export const MOST_BYTES = 32 * 1024; // of each body, to ask the broker for
 
-export function originOf(message) {
-  return message.headers["original-destination"];
+/** An origin alone is not enough, since a virtual topic's copy has one. */
+export function isDeadLetter({ headers }) {
+  return Boolean(headers["original-destination"] && headers.dlqDeliveryFailureCause);
 }
 
 function causeOfDeath(message) {
-  const [origin, reason] = [originOf(message), message.headers.dlqDeliveryFailureCause];
-  if (!origin || !reason) return null;
+  if (!isDeadLetter(message)) return null;
+  const { "original-destination": origin, dlqDeliveryFailureCause: reason } = message.headers;
   const from = origin.startsWith("/queue/") ? queueLink(origin.slice("/queue/".length)) : origin;
   return h("p", { class: "cause" }, h("span", {}, "From ", from), h("span", { class: "reason" }, sentence(reason)));
 }

@@ -1,13 +1,20 @@
 import { h } from "../dom.js";
-import { span } from "../format.js";
+import { hex, span } from "../format.js";
 import { listing } from "../listing.js";
 import { column, numeric } from "../table.js";
 import { badge, empty, heading } from "../widgets.js";
+
+const percentEncoded = (text) =>
+  Array.from(new TextEncoder().encode(text), (octet) => `%${hex(octet, 2).toUpperCase()}`).join("");
+
+/** The API matches the id, in which the client's id and the name are percent-encoded. */
+const idGlob = (text) => `*${text.replace(/[^\w .~:@*-]+/g, percentEncoded)}*`;
 
 export function durablesPage(visit) {
   const list = listing(visit, {
     path: "durables",
     noun: "durables",
+    globFor: idGlob,
     keyOf: (durable) => durable.id,
     nothing: empty("No durable subscriptions", "Connect with client-id, and subscribe with activemq.subscriptionName."),
     columns: [

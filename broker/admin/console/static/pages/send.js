@@ -1,6 +1,6 @@
 import { change } from "../api.js";
 import { fill, h } from "../dom.js";
-import { moment, sentence } from "../format.js";
+import { moment, plural, sentence } from "../format.js";
 import { field, heading, queueLink, submitButton } from "../widgets.js";
 
 function parsedHeaders(text) {
@@ -12,6 +12,21 @@ function parsedHeaders(text) {
       return [name.trim(), value.trim()];
     }),
   );
+}
+
+/** A link if `destination` is plainly one queue. The broker reads the other spellings. */
+function linked(destination) {
+  const name = /^(?:\/queue\/|(?!\/|\w+:\/\/))([^,?]+)$/.exec(destination)?.[1];
+  return name ? queueLink(name) : destination;
+}
+
+function report(destination, { duplicate, matched, rejected }) {
+  const warning = (text) => h("p", { class: "problem mild" }, text);
+  if (duplicate) return warning("Not sent again: the broker has already had a message with this dedupe id");
+  if (rejected) return warning(`${plural(Number(rejected), "matching queue")} had no room, and got no copy`);
+  if (matched === "0") return warning(`No queue matches ${destination}`);
+  const where = matched ? plural(Number(matched), "queue") : linked(destination);
+  return h("p", { class: "problem none" }, "Sent to ", where, ` on ${moment(Date.now())}`);
 }
 
 export function sendPage(visit) {
@@ -28,13 +43,11 @@ export function sendPage(visit) {
     event.preventDefault();
     if (sending) return;
     sending = true;
-    const typed = destination.value.trim();
-    const to = typed.startsWith("/") ? typed : `/queue/${typed}`;
+    const to = destination.value.trim();
     try {
       const message = { body: body.value, encoding: encoding.value, headers: parsedHeaders(headers.value) };
-      await change("POST", "send", { destination: to, ...message });
-      const where = /^\/queue\/[^,]+$/.test(to) ? queueLink(to.slice("/queue/".length)) : to;
-      fill(outcome, h("p", { class: "problem none" }, "Sent to ", where, ` on ${moment(Date.now())}`));
+      const { receipt } = await change("POST", "send", { destination: to, ...message });
+      fill(outcome, report(to, receipt));
     } catch (error) {
       fill(outcome, h("p", { class: "problem" }, sentence(error.message)));
     } finally {
