@@ -3,7 +3,7 @@
 // Not a relative URL: fetch refuses one if the page's address has a user and password in it.
 const ROOT = `${location.origin}${location.pathname.replace(/[^/]*$/, "")}api/v1/`;
 
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;

@@ -1,4 +1,4 @@
-// Line charts of the samples in history.js. They start from zero and stretch to fit their box.
+// Line charts of the samples in samples.js. They start from zero and stretch to fit their box.
 
 import { h, svg } from "./dom.js";
 import { count, rate, since } from "./format.js";

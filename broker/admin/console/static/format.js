@@ -3,7 +3,7 @@
 const WHOLE = new Intl.NumberFormat(undefined, { maximumFractionDigits: 0 });
 const TENTHS = new Intl.NumberFormat(undefined, { maximumFractionDigits: 1 });
 const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
-const SPANS = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]];
+const DURATIONS = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]];
 const SIZES = [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [2 ** 10, "KiB"], [1, "B"]];
 
 export const count = (value) => WHOLE.format(value);
@@ -17,8 +17,8 @@ export function moment(ms) {
   return Number.isNaN(date.getTime()) ? String(ms) : MOMENT.format(date);
 }
 
-export function span(seconds) {
-  const [size, unit] = SPANS.find(([size]) => seconds >= size) ?? SPANS.at(-1);
+export function duration(seconds) {
+  const [size, unit] = DURATIONS.find(([size]) => seconds >= size) ?? DURATIONS.at(-1);
   return `${count(Math.max(0, Math.floor(seconds / size)))} ${unit}`;
 }
 
@@ -27,5 +27,5 @@ export function bytes(value) {
   return `${TENTHS.format(value / size)} ${unit}`;
 }
 
-export const since = (ms) => span((Date.now() - ms) / 1000);
-export const until = (ms) => span((ms - Date.now()) / 1000);
+export const since = (ms) => duration((Date.now() - ms) / 1000);
+export const until = (ms) => duration((ms - Date.now()) / 1000);

@@ -3,10 +3,10 @@
 import { get } from "./api.js";
 import { dismissDialog } from "./dialogs.js";
 import { h } from "./dom.js";
-import { archivePage } from "./pages/archive.js";
 import { connectionsPage } from "./pages/connections.js";
 import { deadLettersPage } from "./pages/dead-letters.js";
 import { durablesPage } from "./pages/durables.js";
+import { historyPage } from "./pages/history.js";
 import { nodesPage } from "./pages/nodes.js";
 import { queuePage } from "./pages/queue.js";
 import { queuesPage } from "./pages/queues.js";
@@ -24,7 +24,7 @@ const PAGES = new Map([
   ["streams", streamsPage],
   ["durables", durablesPage],
   ["scheduled", scheduledPage],
-  ["history", archivePage],
+  ["history", historyPage],
   ["connections", connectionsPage],
   ["nodes", nodesPage],
   ["send", sendPage],

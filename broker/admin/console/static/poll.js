@@ -27,9 +27,9 @@ export function poll(leaving, seconds, load) {
       failure = error;
     }
     if (signal.aborted) return;
-    const passing = failure && !(failure.status >= 400 && failure.status < 500);
-    fill(problem, failure && h("p", { class: "problem" }, sentence(failure.message), passing && ". Trying again…"));
-    if (passing) rest(Math.min((seconds ?? Infinity) * 1000, LONGEST_REST_AFTER_FAILURE));
+    const transient = failure && !(failure.status >= 400 && failure.status < 500);
+    fill(problem, failure && h("p", { class: "problem" }, sentence(failure.message), transient && ". Trying again…"));
+    if (transient) rest(Math.min((seconds ?? Infinity) * 1000, LONGEST_REST_AFTER_FAILURE));
     else if (seconds) rest(Math.max(seconds * 1000, (performance.now() - started) * REST_PER_WORK));
   }
 

@@ -1,7 +1,7 @@
 import { get, getQueue } from "../api.js";
-import { messageBrowser } from "../message-browser.js";
 import { fill, h } from "../dom.js";
 import { plural } from "../format.js";
+import { messageBrowser } from "../message-browser.js";
 import { poll } from "../poll.js";
 import { badge, empty, heading } from "../widgets.js";
 

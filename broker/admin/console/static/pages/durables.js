@@ -1,5 +1,5 @@
 import { h } from "../dom.js";
-import { hex, span } from "../format.js";
+import { duration, hex } from "../format.js";
 import { listing } from "../listing.js";
 import { column, numeric } from "../table.js";
 import { badge, empty, heading } from "../widgets.js";
@@ -24,7 +24,7 @@ export function durablesPage(visit) {
       numeric("Ready", ({ queue }) => queue.ready),
       numeric("Pending", ({ queue }) => queue.pending),
       numeric("Delayed", ({ queue }) => queue.delayed),
-      numeric("Oldest", ({ queue }) => queue.oldest_age, span),
+      numeric("Oldest", ({ queue }) => queue.oldest_age, duration),
     ],
   });
   const hint = "Subscriptions that keep a topic's messages while their client is away.";

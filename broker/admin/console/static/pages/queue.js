@@ -1,13 +1,13 @@
 import { change, getQueue, queuePath, url } from "../api.js";
-import { messageBrowser } from "../message-browser.js";
 import { chartCards } from "../chart.js";
 import { connectionList } from "../connection-list.js";
 import { attempt, confirmed } from "../dialogs.js";
 import { fill, h } from "../dom.js";
-import { count, plural, span } from "../format.js";
-import { record } from "../history.js";
+import { count, duration, plural } from "../format.js";
+import { messageBrowser } from "../message-browser.js";
 import { poll } from "../poll.js";
 import { diagnosis } from "../queue-status.js";
+import { record } from "../samples.js";
 import { changeButton, empty, facts, heading, sendLink } from "../widgets.js";
 
 const EVERY = 2; // seconds
@@ -19,7 +19,7 @@ function summary(queue) {
       ["Pending", count(queue.pending)],
       ["Delayed", count(queue.delayed)],
       ["Consumers", count(queue.consumers)],
-      ["Oldest", queue.oldest_age === null ? "–" : span(queue.oldest_age)],
+      ["Oldest", queue.oldest_age === null ? "–" : duration(queue.oldest_age)],
       ["Retried", count(queue.totals.retried)],
       ["Dead-lettered", count(queue.totals.dead_lettered)],
     ]),

@@ -2,11 +2,11 @@ import { change, get, queuePath } from "../api.js";
 import { DEPTH, RATES, chartCards, sparkline } from "../chart.js";
 import { ask, attempt } from "../dialogs.js";
 import { fill, h } from "../dom.js";
-import { bytes, count, rate, span } from "../format.js";
-import { WHOLE_BROKER, record, samplesOf } from "../history.js";
+import { bytes, count, duration, rate } from "../format.js";
 import { listing } from "../listing.js";
 import { poll } from "../poll.js";
 import { statusBadges } from "../queue-status.js";
+import { WHOLE_BROKER, record, samplesOf } from "../samples.js";
 import { column, numeric } from "../table.js";
 import { changeButton, empty, facts, heading, queueAddress, queueLink } from "../widgets.js";
 
@@ -22,7 +22,7 @@ const COLUMNS = [
   numeric("In / s", (queue) => queue.enqueue_rate, rate),
   numeric("Acked / s", (queue) => queue.ack_rate, rate),
   column("Rates", (queue) => sparkline(samplesOf(queue.name), RATES), "trend"),
-  numeric("Oldest", (queue) => queue.oldest_age, span),
+  numeric("Oldest", (queue) => queue.oldest_age, duration),
 ];
 
 function summary(overview) {

@@ -25,7 +25,7 @@ const filled = (entries) => entries.map(([name, value]) => [name, value?.trim()]
 const startingAt = (message) => ({ since: String(message.enqueued) });
 
 /** The search is in the address, so that it can be shared. */
-export function archivePage(visit) {
+export function historyPage(visit) {
   const given = filled(Object.keys(FIELDS).map((name) => [name, visit.parameters.get(name)]));
   const search = { since: "1h", ...Object.fromEntries(given) };
   const card = h("div", { class: "card" });
