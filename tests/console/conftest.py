@@ -3,10 +3,16 @@ import pytest
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.servers import Broker, free_port
 
+CONFIG = """
+[[queues]]
+match = "/queue/*.small"
+max_message_size = 1
+"""
+
 
 @pytest.fixture(scope="package")
 def broker(tmp_path_factory):
-    with Broker(tmp_path_factory.mktemp("console"), http_port=free_port()) as node:
+    with Broker(tmp_path_factory.mktemp("console"), CONFIG, http_port=free_port()) as node:
         yield node
 
 

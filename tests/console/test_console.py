@@ -207,6 +207,18 @@ def test_the_form_says_when_nothing_was_stored(visit, producer, queue, header, o
     expect(page.locator(".problem")).to_contain_text(outcome)
 
 
+def test_the_form_says_how_far_a_broadcast_got(visit, producer, queue):
+    producer.send(f"{queue}.small,{queue}.large")
+    page = visit(f"send?destination={queue}.*")
+    page.get_by_label("Headers").fill("broadcast:true")
+
+    press(page, "Send")
+    expect(page.locator(".problem")).to_contain_text("Sent to 2 queues")
+    page.get_by_label("Body").fill("hay")
+    press(page, "Send")
+    expect(page.locator(".problem")).to_contain_text("1 matching queue had no room")
+
+
 @pytest.mark.parametrize("typed", ["{name}[1]", "/queue/{name}", "{name}[[]*"])
 def test_the_filter_finds_a_queue_by_what_its_clients_call_it(visit, producer, queue, name, typed):
     producer.send(f"{queue}[1]")
