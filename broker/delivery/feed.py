@@ -4,21 +4,37 @@ import asyncio
 import heapq
 import itertools
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from broker.delivery.chooser import Bookmarks, Choice, Chooser
 from broker.delivery.rota import Rota, Tap, Tier
 from broker.delivery.subscription import Subscription
 from broker.model.destination import Destination
-from broker.store import claims
-from broker.store.batch import Batch, Op, Step
-from broker.store.claims import Claimed, Items, Peeked, Request, Standing, Taker, Want, Window
+from broker.store.batch import Step
+from broker.store.claims import (
+    Claim,
+    Claimed,
+    Peek,
+    Peeked,
+    Question,
+    Request,
+    Standing,
+    Take,
+    Taken,
+    Taker,
+    Want,
+)
+
+T = TypeVar("T")
 
 # A claim names only as many consumers as it is likely to have messages for.
 _FEWEST_TAKERS, _MOST_TAKERS = 8, 256
 _ECHO_TIME = 0.002  # seconds
+# Messages that bypass the ready list cause no notice, and wildcard subscribers find queues by notices.
+_LONGEST_UNSEEN = 1  # seconds
 _RIVALS_PATIENCE = 0.1  # seconds that messages are left for other nodes
 
 
@@ -29,8 +45,8 @@ class Feed:
         self._schedule = schedule  # asks for `steps` to be called for the next batch
         self._may_have_messages = True
         self._breadth = _FEWEST_TAKERS
-        self._reserved: list[tuple[Subscription, int]] = []  # credit that the batch in flight may use
-        self._claimed_at = -math.inf
+        self._reserved: dict[Subscription, int] = {}  # credit that the batch in flight may use
+        self._claimed_at = self._unseen_until = -math.inf
         self._echo: asyncio.TimerHandle | None = None
         # For selectors and groups.
         self._has_groups = False
@@ -72,15 +88,15 @@ class Feed:
 
         So a notice during or just after a claim waits a moment, for a later claim to make it needless.
         """
-        loop = asyncio.get_running_loop()
-        if self._contested or not (self.is_claiming or loop.time() < self._claimed_at + _ECHO_TIME):
+        if self._contested or not (self.is_claiming or time.monotonic() < self._claimed_at + _ECHO_TIME):
             self.stir()
         elif not self._echo:
-            self._echo = loop.call_later(_ECHO_TIME, self.stir)
+            self._echo = asyncio.get_running_loop().call_later(_ECHO_TIME, self.stir)
 
     def abandon_batch(self) -> None:
         """The batch in flight will have no results."""
-        self._release_credit()
+        for subscription in self._release_credit():
+            subscription.wake()
         self._chooser.rewinds, self._choice, self._posted = -1, None, None
 
     def _on_hungry(self) -> None:
@@ -113,30 +129,34 @@ class Feed:
         self._insist_at = -1
         return steps
 
-    def _request(self, arguments: Callable[[Batch], Op], on_result: Callable[..., None]) -> Step:
-        def conclude(standing: Standing, *results: Any) -> None:
-            self._release_credit(then=partial(on_result, standing, *results))
+    def _request(self, question: Question[T], on_answer: Callable[[Standing, T], None]) -> Step:
+        def conclude(standing: Standing, answer: T) -> None:
+            reserved = self._release_credit()
+            on_answer(standing, answer)
+            for subscription in reserved:
+                subscription.wake()
             self._contested = bool(standing.contested)
             self._schedule_if_useful()
 
-        self._posted = self.rota.want()
-        want = self._posted._replace(insist_at=self._insist_at)
-        return Request(self.queue, want, arguments, conclude, self._refuse)
+        want = self._posted = self.rota.want()
+        if self._insist_at >= 0:
+            want = want._replace(insist_at=self._insist_at)
+        return Request(self.queue, want, question, conclude, self._refuse)
 
-    def _reserve(self, tap: Tap, count: int) -> None:
-        tap.subscription.reserved += count
-        self._reserved.append((tap.subscription, count))
+    def _reserve(self, subscription: Subscription, count: int) -> None:
+        subscription.reserved += count
+        self._reserved[subscription] = self._reserved.get(subscription, 0) + count
 
-    def _release_credit(self, then: Callable[[], None] = lambda: None) -> None:
-        reserved, self._reserved = self._reserved, []
-        for subscription, count in reserved:
+    def _release_credit(self) -> Iterable[Subscription]:
+        """Returns those to wake, once they have been given what the credit was for."""
+        reserved, self._reserved = self._reserved, {}
+        for subscription, count in reserved.items():
             subscription.reserved -= count
-        then()
-        for subscription, _ in reserved:
-            subscription.wake()
+        return reserved
 
     def _refuse(self, reason: str) -> None:
-        self._release_credit()
+        for subscription in self._release_credit():
+            subscription.wake()
         for tap in list(self.rota.taps):
             tap.fail(reason)
 
@@ -161,18 +181,20 @@ class Feed:
     def _claim(self, taps: list[Tap], most: int, size: int) -> Step:
         takers = []
         for tap in taps:
-            takers.append(Taker(tap.pending, tap.credit, tap.subscription.credit_size))
-            self._reserve(tap, takers[-1].most)
+            takers.append(Taker(tap.pending, credit := tap.credit, tap.subscription.credit_size))
+            self._reserve(tap.subscription, credit)
         self._may_have_messages &= not taps
-        return self._request(partial(claims.claim, takers, most, size), partial(self._on_claimed, taps))
+        direct = time.monotonic() < self._unseen_until
+        return self._request(Claim(takers, most, size, direct), partial(self._on_claimed, taps, direct))
 
-    def _on_claimed(self, taps: list[Tap], standing: Standing, *results: Any) -> None:
-        claimed = Claimed(*results)
-        served = self.rota.hand_out(taps, claimed.items)
+    def _on_claimed(self, taps: list[Tap], direct: bool, standing: Standing, claimed: Claimed) -> None:
+        served = self.rota.hand_out(taps, claimed.portions)
         self._breadth = min(max(_FEWEST_TAKERS, (4 if claimed.left else 2) * served), _MOST_TAKERS)
         if served:
-            self._claimed_at = asyncio.get_running_loop().time()
-        self._has_groups |= bool(claimed.met_group)
+            self._claimed_at = time.monotonic()
+            if not direct:
+                self._unseen_until = self._claimed_at + _LONGEST_UNSEEN
+        self._has_groups |= claimed.met_group
         if taps:
             self._may_have_messages |= bool(claimed.left)
             if claimed.withheld:
@@ -191,10 +213,8 @@ class Feed:
         choice, self._choice, self._look_is_void = self._choice, None, False
         if choice and all(tap in self.rota.taps and tap.credit >= n for tap, n in choice.counts.items()):
             for tap, count in choice.counts.items():
-                self._reserve(tap, count)
-            take = partial(
-                claims.take, [Taker(tap.pending) for tap in choice.takers], choice.picks, chooser.rewinds
-            )
+                self._reserve(tap.subscription, count)
+            take = Take([Taker(tap.pending) for tap in choice.takers], choice.picks, chooser.rewinds)
             steps.append(self._request(take, partial(self._on_taken, choice)))
         elif choice:
             chooser.undo(choice)
@@ -202,11 +222,12 @@ class Feed:
             self._may_have_messages = False
             chooser.behind.update((tap, None) for tier in tiers for tap in tier)
         if (bookmarks := chooser.next_bookmarks(tiers)) is not None:
-            peek = partial(claims.peek, bookmarks, chooser.rewinds, chooser.width)
+            peek = Peek(bookmarks, chooser.rewinds, chooser.width)
             steps.append(self._request(peek, partial(self._on_peeked, bookmarks)))
         return steps
 
-    def _on_taken(self, choice: Choice, standing: Standing, portions: list[Items], order: list[int]) -> None:
+    def _on_taken(self, choice: Choice, standing: Standing, taken: Taken) -> None:
+        portions, order = taken
         self._chooser.close_groups(choice, portions)
         taps = list(choice.takers)
         if order and len({tap.pending for tap in taps}) < len(taps):
@@ -219,11 +240,9 @@ class Feed:
             self._chooser.undo(choice)
             self._look_is_void = True  # the look that follows in this batch began too far on
 
-    def _on_peeked(self, asked: Bookmarks, standing: Standing, *results: Any) -> None:
+    def _on_peeked(self, asked: Bookmarks, standing: Standing, peeked: Peeked) -> None:
         if self._look_is_void:
             return
-        share, rewinds, more, windows = results
-        peeked = Peeked(share, rewinds, bool(more), [Window(*window) for window in windows])
         choice = self._chooser.choose(asked, peeked, self._hungry_tiers())
         self._choice = choice if choice.picks else None
         if choice.withheld:

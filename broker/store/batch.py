@@ -122,8 +122,8 @@ class Batch:
             return {}
         return {name: value for name, value in rules.items() if value}
 
-    def pending(self, queue: Destination, holder: str) -> Op:
-        return {"holder": holder, "pending": self.key(self.names.pending(queue, holder))}
+    def pending(self, queue: Destination, holder: str) -> int:
+        return self.key(self.names.pending(queue, holder))
 
     def burial(self, origin: Destination, graveyard: Destination | None, reason: str) -> Op:
         """Where and how a queue's dead go. See Queue:give_up in queue.lua."""
@@ -149,6 +149,10 @@ class Batch:
             self._spans[id(items), travels] = items, {"first": first, "last": first + len(items) - 1}
             self._payloads += items if travels else ()
         return self._spans[id(items), travels][1]
+
+    def sent(self, first: int, last: int) -> list[bytes]:
+        """The items at these places in ARGV."""
+        return self._payloads[first - 2 : last - 1]
 
     def arguments(self, **header: object) -> list[bytes]:
         header.update(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from broker.model.destination import Destination
-from broker.model.fate import Consume, Fate, GiveUp, Requeue, Retry
+from broker.model.fate import CONSUME, Fate, GiveUp, Requeue, Retry
 from broker.store.batch import OVERHEAD, Batch, Op, Step
 from broker.store.pending import Entry, PendingList, Removal, lease_of
 
@@ -38,14 +38,18 @@ class Settle(Step):
         op: Op = {
             "op": "settle",
             "queue": batch.queue(pending.queue),
-            **batch.pending(pending.queue, pending.holder),
-            "count": len(self.entries),
-            **removal._asdict(),
+            "holder": pending.holder,
+            "pending": batch.pending(pending.queue, pending.holder),
             "length": removal.length + pending.arriving + pending.added - self._added,
+            "count": len(self.entries),
+            "trim": removal.trim,
         }
+        if removal.holes or removal.compact:
+            op["holes"], op["compact"] = removal.holes, removal.compact
+        if self.fate is CONSUME:
+            return [op]
+        op["positions"] = removal.positions
         match self.fate:
-            case Consume():
-                del op["positions"]
             case Requeue():
                 op.update(fate="requeue")
             case Retry(delay_ms):
@@ -114,7 +118,8 @@ class Release(Step):
             {
                 "op": "release",
                 "queue": batch.queue(self.place),
-                **batch.pending(self.place, self._holder),
+                "holder": self._holder,
+                "pending": batch.pending(self.place, self._holder),
                 "lease": lease,
                 "lease_key": batch.key(batch.names.lease(batch.slot, lease)),
             }

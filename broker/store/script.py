@@ -11,6 +11,7 @@ _LIBRARIES = (
     "post",
     "units",
     "envelope",
+    "arrivals",
     "queue",
     "limits",
     "streams",

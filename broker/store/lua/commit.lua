@@ -28,6 +28,7 @@ for i, unit in ipairs(batch.units) do
   end
 end
 
+arrivals.store_all()
 bindings.report_changes()
 local serial = changed and not batch.resigned and redis.call('HINCRBY', keys.lease, 'serial', 1) or batch.serial
 return {'ok', serial, outcomes, news}

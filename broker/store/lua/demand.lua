@@ -89,6 +89,7 @@ do
   --   contested  whether other nodes consume too
   -- Pass the turn to `demand.finish`.
   function demand.begin(queue, want)
+    local weight, priority, exclusive, insist_at = unpack(want)
     local rivals = demand.entries(queue)
     local mine = rivals[batch.lease]
     if not mine then return {available = 0, share = 0} end
@@ -97,12 +98,12 @@ do
     local turn = {mine = mine, available = available, share = available, contested = next(rivals) ~= nil}
 
     local was_hungry = mine.weight > 0
-    local reshaped = was_hungry ~= (want.weight > 0) or mine.priority ~= want.priority
-      or mine.exclusive ~= want.exclusive
+    local reshaped = was_hungry ~= (weight > 0) or mine.priority ~= priority
+      or mine.exclusive ~= exclusive
     -- A node that is alone spares the writes; its weight is corrected at its first contested claim.
-    turn.stale = reshaped or (turn.contested and mine.weight ~= want.weight)
-    if mine.exclusive ~= want.exclusive then mine.since = integer(microseconds) end
-    mine.weight, mine.priority, mine.exclusive = want.weight, want.priority, want.exclusive
+    turn.stale = reshaped or (turn.contested and mine.weight ~= weight)
+    if mine.exclusive ~= exclusive then mine.since = integer(microseconds) end
+    mine.weight, mine.priority, mine.exclusive = weight, priority, exclusive
     if not turn.contested then return turn end
     if reshaped then demand.wake_rivals(queue) end
 
@@ -110,7 +111,7 @@ do
       turn.available, turn.share = 0, 0
     elseif mine.exclusive == 0 and mine.weight > 0 then
       -- Rivals that have left their share untouched since the node last looked are dead or stuck.
-      local insist = want.insist_at == (queue:get('dispatched') or 0)
+      local insist = insist_at == (queue:get('dispatched') or 0)
       turn.share = share_among_hungry(queue, mine, rivals, available, was_hungry, insist)
     end
     return turn

@@ -92,14 +92,14 @@ function Queue:append(items, first, last, expires)
   self:enrol()
   self:sample()
   if policy.ranked then self:rank() end
-  if ttl or policy.raw or policy.max_bytes or #self:lists() > 1 then
+  if ttl or policy.raw or policy.max_bytes or #self:lists_so_far() > 1 then
     for i = first, last do
       local item = self:as_stored(ttl and envelope.expiring_by(items[i], now + ttl) or items[i])
       write('LPUSH', self:list_of_rank(envelope.priority(item)).key, item)
       self:weigh(item, 1)
     end
   else
-    push('LPUSH', self.ready, items, first, last)
+    arrivals.add(self, items, first, last)
   end
   self:count('enqueued', count)
   self:note_expiry(stricter(expires > 0 and expires or nil, ttl and now + ttl) or 0)

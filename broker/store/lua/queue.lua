@@ -20,6 +20,7 @@ do
       meta = KEYS[at + 3],
       demand = KEYS[at + 4],
       groups = KEYS[at + 5],
+      arriving = 0, -- see arrivals.lua
       tag = string.match(KEYS[at], '{(.*)}$'),
     }, Queue)
     return opened[at]
@@ -27,6 +28,7 @@ do
 
   -- For when places in KEYS change their meaning.
   function Queue.forget_all()
+    arrivals.store_all()
     opened = {}
   end
 end
@@ -79,8 +81,8 @@ function Queue:index(totals)
   post.to_home({op = 'index', tag = self.tag, stream = self:is_stream(), totals = totals})
 end
 
--- The ready lists in the order of delivery, each {key, rank}.
-function Queue:lists()
+-- The ready lists in the order of delivery, each {key, rank}. They may lack this batch's arrivals.
+function Queue:lists_so_far()
   if not self.known_lists then
     self.known_lists = {{key = self.ready, rank = envelope.DEFAULT_PRIORITY}}
     if self:declared().ranked then
@@ -90,6 +92,11 @@ function Queue:lists()
     end
   end
   return self.known_lists
+end
+
+function Queue:lists()
+  arrivals.store(self)
+  return self:lists_so_far()
 end
 
 function Queue:list_of_rank(rank)
@@ -118,7 +125,7 @@ function Queue:check()
     self.checked = true
     self.problem = wrong_type(self.meta, 'hash') or wrong_type(self.delayed, 'zset')
       or wrong_type(self.holders, 'hash') or wrong_type(self.demand, 'hash') or check_indexes()
-    for _, list in ipairs(self.problem and {} or self:lists()) do
+    for _, list in ipairs(self.problem and {} or self:lists_so_far()) do
       self.problem = self.problem or wrong_type(list.key, 'list')
     end
   end
@@ -126,8 +133,8 @@ function Queue:check()
 end
 
 function Queue:length()
-  local length = 0
-  for _, list in ipairs(self:lists()) do
+  local length = self.arriving
+  for _, list in ipairs(self:lists_so_far()) do
     length = length + read('LLEN', list.key)
   end
   return length

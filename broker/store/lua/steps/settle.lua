@@ -1,6 +1,6 @@
 -- settle: take messages out of a pending list, by position, and send them to their fate.
 -- op: queue; holder; pending; length, what the node believes the list's to be; count, of messages;
---     trim, how many of the oldest entries to drop; holes, positions to blank after that;
+--     trim, how many of the oldest entries to drop; holes, any positions to blank after that;
 --     compact, whether to remove blanks then; fate; and unless that is "consume", positions.
 --     "retry" takes delay (ms). "give_up" takes cause and burial (see Queue:give_up), and as_body.
 -- Position 0 is the oldest entry. pending.py works the positions out.
@@ -56,7 +56,7 @@ function steps.settle.run(op)
     queue:count('acked', op.count)
   end
   if op.trim > 0 then write('LTRIM', pending, 0, -1 - op.trim) end
-  for _, position in ipairs(op.holes) do
+  for _, position in ipairs(op.holes or {}) do
     write('LSET', pending, -1 - position, '')
   end
   if op.compact then write('LREM', pending, 0, '') end
