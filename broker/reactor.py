@@ -1,6 +1,7 @@
 """Twisted's asyncio reactor, made safe over uvloop."""
 
 import select
+from collections.abc import Callable
 from typing import Any
 
 from twisted.internet.asyncioreactor import AsyncioSelectorReactor
@@ -14,15 +15,25 @@ class Reactor(AsyncioSelectorReactor):
     """
 
     def addReader(self, reader: Any) -> None:
-        """Without the logging context that Twisted sets up around each read, which nothing here uses."""
         super().addReader(reader)  # type: ignore[no-untyped-call]
         if reader in self._readers:
-            self._asyncioEventloop.add_reader(reader.fileno(), self._readOrWrite, reader, True)
+            self._watch(self._asyncioEventloop.add_reader, reader, read=True)
 
-    def _readOrWrite(self, selectable: Any, read: bool) -> None:
-        if _is_broken(selectable.fileno()):
+    def addWriter(self, writer: Any) -> None:
+        super().addWriter(writer)  # type: ignore[no-untyped-call]
+        if writer in self._writers:
+            self._watch(self._asyncioEventloop.add_writer, writer, read=False)
+
+    def _watch(self, add: Callable[..., None], selectable: Any, *, read: bool) -> None:
+        """In place of Twisted's callback, which sets up a logging context that nothing here uses."""
+        faults = select.poll()
+        faults.register(selectable.fileno(), 0)  # errors and hang-ups are always reported
+        add(selectable.fileno(), self._serve, selectable, faults, read)
+
+    def _serve(self, selectable: Any, faults: Any, read: bool) -> None:
+        if faults.poll(0) and selectable.fileno() >= 0:
             _register_afresh(self, selectable)
-        super()._readOrWrite(selectable, read)  # type: ignore[no-untyped-call]
+        self._readOrWrite(selectable, read)  # type: ignore[no-untyped-call]
 
 
 def _register_afresh(reactor: Any, selectable: Any) -> None:
@@ -33,11 +44,3 @@ def _register_afresh(reactor: Any, selectable: Any) -> None:
         reactor.addReader(selectable)
     if writing:
         reactor.addWriter(selectable)
-
-
-def _is_broken(descriptor: int) -> bool:
-    if descriptor < 0:
-        return False
-    poll = select.poll()
-    poll.register(descriptor, 0)  # errors and hang-ups are always reported
-    return bool(poll.poll(0))

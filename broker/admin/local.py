@@ -121,7 +121,7 @@ class LocalConnection:
 
     # The session's wire
 
-    def send(self, frames: list[bytes]) -> None:
+    def send(self, frames: list[bytes]) -> bool:
         for frame in self._parser.feed(b"".join(frames)):
             if frame.command == "MESSAGE":
                 self._messages.append(frame)
@@ -130,7 +130,7 @@ class LocalConnection:
             elif frame.command == "ERROR":
                 self._error = frame.headers["message"]
         self._news.set()
-        asyncio.get_running_loop().call_soon(self._session.drained)
+        return True
 
     def set_reading(self, reading: bool) -> None:
         """Each frame waits for its receipt, so there is nothing to hold back."""

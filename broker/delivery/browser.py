@@ -25,8 +25,8 @@ async def browse(subscription: Subscription, catalogue: Catalogue, outlet: Outle
             if not subscription.active:
                 return
             shown = [message for message in envelopes if _is_wanted(subscription, message)][:left]
-            with confined(outlet.fail):
-                subscription.sink.deliver(queue, shown, [] if subscription.auto else [_TOKEN] * len(shown))
+            tokens = [] if subscription.auto else [_TOKEN] * len(shown)
+            confined(outlet.fail, subscription.sink.deliver, queue, shown, tokens)
             outlet.flush()
             if left is not None and (left := left - len(shown)) == 0:
                 break

@@ -1,7 +1,7 @@
 """A bug met while serving one connection ends that connection, not the node."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
 
 import structlog
 
@@ -9,11 +9,14 @@ from broker.model.errors import INTERNAL_ERROR
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
-@contextlib.contextmanager
-def confined(fail: Callable[[str], None]) -> Iterator[None]:
+
+def confined(fail: Callable[[str], None], action: Callable[[*Ts], T], *arguments: *Ts) -> T | None:
     try:
-        yield
+        return action(*arguments)
     except Exception:
         log.exception("a delivery crashed")
         fail(INTERNAL_ERROR)
+        return None

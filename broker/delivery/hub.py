@@ -93,8 +93,7 @@ class Hub:
         while self._to_flush:
             outlets, self._to_flush = self._to_flush, {}
             for outlet in outlets:
-                with confined(outlet.fail):
-                    outlet.flush()
+                confined(outlet.fail, outlet.flush)
 
     # For the store
 

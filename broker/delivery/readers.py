@@ -41,8 +41,7 @@ class Reader:
                 if wanted := subscription.active and list(
                     filter(self._is_wanted, map(envelope.unpack, items))
                 ):
-                    with confined(self._fail):
-                        self._deliver(wanted)
+                    confined(self._fail, self._deliver, wanted)
                 if not more:
                     await self.stirred.wait()
                 await subscription.wait_for_credit()

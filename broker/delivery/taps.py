@@ -61,8 +61,7 @@ class QueueTap:
         def unload() -> None:
             subscription.expect(-count, -size)
             pending.arriving -= count
-            with confined(self.fail):
-                self.on_items(subscription, pending, items)
+            confined(self.fail, self.on_items, subscription, pending, items)
             subscription.wake()
 
         subscription.expect(count, size)

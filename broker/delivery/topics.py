@@ -199,8 +199,7 @@ class Topics:
         self._count(topic, 0, len(run) * len(taps))
         limit = _Limit(policy.max_lag, policy.drops_when_lagging)
         for tap in taps:
-            with confined(tap.lag.fail):
-                self.dropped += tap.offer(topic, run, origin, limit)
+            self.dropped += confined(tap.lag.fail, tap.offer, topic, run, origin, limit) or 0
 
     def _count(self, topic: Destination, enqueued: int, dispatched: int) -> None:
         if topic.kind is Kind.TOPIC:

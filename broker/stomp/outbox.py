@@ -17,7 +17,8 @@ class Wire(Protocol):
 
     peer: str
 
-    def send(self, frames: list[bytes]) -> None: ...
+    def send(self, frames: list[bytes]) -> bool:
+        """Returns whether the kernel has them already. If not, the session is told when it has drained."""
 
     def set_reading(self, reading: bool) -> None: ...
 
@@ -34,7 +35,9 @@ class Outbox:
         self._wire = wire
         self._flush_soon = flush_soon
         self._greeting: tuple[int, bytes] | None = None  # CONNECTED, and its ticket
-        self._receipts: deque[tuple[int, list[str]]] = deque()  # a ticket, and the ids from it on
+        self._receipts: deque[tuple[int, list[str], int]] = (
+            deque()
+        )  # a ticket, the ids from it on, their size
         self._notes: dict[int, dict[str, str]] = {}  # further headers for receipts, by ticket
         self._messages: dict[object, list[bytes]] = {}  # by subscription
         self._unsent = 0
@@ -49,20 +52,21 @@ class Outbox:
         return bool(self._receipts)
 
     @property
-    def is_empty(self) -> bool:
-        return not (self._receipts or self._messages or self._greeting or self._notes)
+    def awaits_steps(self) -> bool:
+        """What it may write depends on how far the lane has got."""
+        return bool(self._receipts or self._greeting or self._notes)
 
     def add_receipts(self, first_ticket: int, receipts: list[str]) -> None:
         if receipts:
-            self._receipts.append((first_ticket, receipts))
-            self.receipt_bytes += _size_of(receipts)
+            self._receipts.append((first_ticket, receipts, size := _size_of(receipts)))
+            self.receipt_bytes += size
 
     def annotate(self, ticket: int, headers: dict[str, str]) -> None:
         self._notes.setdefault(ticket, {}).update(headers)
 
     def add_messages(self, subscription: object, frames: list[bytes]) -> None:
         self._messages.setdefault(subscription, []).extend(frames)
-        self._note_unsent(frames)
+        self._note_unsent(sum(map(len, frames)))
         self._flush_soon()
 
     def greet(self, ticket: int, connected: bytes) -> None:
@@ -74,39 +78,41 @@ class Outbox:
         if self._greeting and self._greeting[0] >= ticket:
             self._greeting = None
         while self._receipts and (last := self._receipts[-1])[0] + len(last[1]) > ticket:
-            first, receipts = self._receipts.pop()
+            first, receipts, _ = self._receipts.pop()
             if first <= ticket:
                 own = receipts[ticket - first]
                 if first < ticket:
-                    self._receipts.append((first, receipts[: ticket - first]))
+                    self._receipts.append((first, kept := receipts[: ticket - first], _size_of(kept)))
         return own
 
-    def flush(self, first_unfinished: float) -> None:
-        """Write the receipts that are due, then messages, taking turns among the subscriptions."""
+    def flush(self, first_unfinished: float) -> bool:
+        """Write the receipts that are due, then messages, taking turns among the subscriptions.
+
+        Returns whether that has drained it.
+        """
         frames = []
         if self._greeting and self._greeting[0] < first_unfinished:
             frames.append(self._greeting[1])
+            self._note_unsent(len(self._greeting[1]))
             self._greeting = None
         while self._receipts and self._receipts[0][0] < first_unfinished:
-            first, receipts = self._receipts.popleft()
+            first, receipts, size = self._receipts.popleft()
             if first + len(receipts) > first_unfinished:
                 due = int(first_unfinished) - first
-                self._receipts.appendleft((first + due, receipts[due:]))
-                receipts = receipts[:due]
-            self._unsent_receipt_bytes += _size_of(receipts)
+                self._receipts.appendleft((first + due, receipts[due:], rest := _size_of(receipts[due:])))
+                receipts, size = receipts[:due], size - rest
+            self._unsent_receipt_bytes += size
+            self._note_unsent(size)
             frames += self._receipt_frames(first, receipts)
         if self._notes:
             self._notes = {ticket: note for ticket, note in self._notes.items() if ticket >= first_unfinished}
-        if frames:
-            self._note_unsent(frames)
-        if len(self._messages) == 1:
-            frames += self._messages.popitem()[1]
-        elif self._messages:
-            frames += _in_turns(list(self._messages.values()))
-            self._messages.clear()
-        if frames:
-            self.heartbeat.active = True
-            self._wire.send(frames)
+        if self._messages:
+            runs, self._messages = [*self._messages.values()], {}
+            frames += runs[0] if len(runs) == 1 else _in_turns(runs)
+        if not frames:
+            return False
+        self.heartbeat.active = True
+        return self._wire.send(frames)
 
     def _receipt_frames(self, first_ticket: int, receipts: list[str]) -> list[bytes]:
         if not self._notes and escape_value(text := "".join(receipts), self.version) == text:
@@ -117,12 +123,12 @@ class Outbox:
         ]
 
     def write(self, frame: bytes) -> None:
-        self._note_unsent([frame])
         self.heartbeat.active = True
-        self._wire.send([frame])
+        if not self._wire.send([frame]):
+            self._note_unsent(len(frame))
 
-    def _note_unsent(self, frames: list[bytes]) -> None:
-        self._unsent += sum(map(len, frames))
+    def _note_unsent(self, size: int) -> None:
+        self._unsent += size
         self.congested = self._unsent > _CONGESTED_AT
 
     @property
@@ -140,7 +146,7 @@ class Outbox:
 
 
 def _size_of(receipts: list[str]) -> int:
-    return sum(map(len, receipts)) + _RECEIPT_SIZE * len(receipts)
+    return len("".join(receipts)) + _RECEIPT_SIZE * len(receipts)
 
 
 def _in_turns(runs: list[list[bytes]]) -> list[bytes]:

@@ -135,14 +135,17 @@ class Session:
 
     def drained(self) -> None:
         if self._outbox.has_unflushed_messages:
-            self._write_what_is_due()
-            return  # they have to be written too, and this is called again when they are
+            self.flush()  # they have to be written too
+        else:
+            self._note_drained()
+            self._regulate()
+
+    def _note_drained(self) -> None:
         was_congested = self._outbox.congested
         self._outbox.drained()
         self.client.drained(was_congested=was_congested)
         if self._closing:
             self._release()
-        self._regulate()
 
     def input_ended(self) -> None:
         """The client has sent all it will, and may still be reading."""
@@ -229,20 +232,19 @@ class Session:
     def flush(self) -> None:
         if self._ended:
             return
-        self._write_what_is_due()
+        is_drained = self._outbox.flush(self._due_before() if self._outbox.awaits_steps else 0)
         if self._released and self._lane.is_idle:
             self._end()
-        else:
-            self._regulate()
-
-    def _write_what_is_due(self) -> None:
-        if self._outbox.is_empty:
             return
-        due_before = self._lane.first_unfinished
+        if is_drained:
+            self._note_drained()
+        self._regulate()
+
+    def _due_before(self) -> float:
         # A DISCONNECT's receipt has to wait for the requeue, and a CONNECT's goes into CONNECTED.
         if (self._closing and not self._released) or not self.client.is_introduced:
-            due_before = min(due_before, self._lane.ticket)
-        self._outbox.flush(due_before)
+            return min(self._lane.first_unfinished, self._lane.ticket)
+        return self._lane.first_unfinished
 
     def fail(self, reason: str, ticket: int | None = None, **more: str) -> None:
         if self._closing and ticket is None:

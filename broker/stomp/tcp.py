@@ -1,7 +1,6 @@
 """Sessions over TCP, with or without TLS."""
 
 import asyncio
-import contextlib
 import socket
 from typing import Any
 
@@ -27,7 +26,6 @@ class StompProtocol(Protocol):
         self._input_ended = False
         self._output_ended = False
         self._buffered = False  # Twisted has output that the kernel has not taken
-        self._finished = False
         self._linger: asyncio.TimerHandle | None = None
 
     def connectionMade(self) -> None:
@@ -48,8 +46,10 @@ class StompProtocol(Protocol):
         # With Nagle's algorithm on, as stomp.py leaves it, a client's next frame waits until TCP has
         # acknowledged this one. If no reply is coming to carry that, the kernel would take 40 ms.
         if _QUICKACK and not self._session.owes_a_receipt:
-            with contextlib.suppress(OSError):
+            try:  # noqa: SIM105, since `suppress` would cost more than the call
                 self._socket.setsockopt(socket.IPPROTO_TCP, _QUICKACK, 1)
+            except OSError:
+                pass
 
     def resumeProducing(self) -> None:
         self._buffered = False
@@ -72,7 +72,7 @@ class StompProtocol(Protocol):
             self.transport.loseConnection()
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
-        self._input_ended = self._finished = True
+        self._input_ended = True
         if self._linger:
             self._linger.cancel()
         self._session.lost("the connection was lost")
@@ -80,28 +80,26 @@ class StompProtocol(Protocol):
 
     # The session's wire
 
-    def send(self, frames: list[bytes]) -> None:
+    def send(self, frames: list[bytes]) -> bool:
         data = b"".join(frames)
         if self._writes_directly and not self._buffered:
             # Twisted would first wait to hear that the socket is writable, which it nearly always is.
-            written = self.transport.writeSomeData(data) if self.transport.connected else 0
+            try:
+                written = self._socket.send(data)
+            except OSError:  # if it is more than a full buffer, Twisted meets it again
+                written = 0
             if written == len(data):
-                asyncio.get_running_loop().call_soon(self._note_written)
-                return
-            data = data[written:] if isinstance(written, int) else data  # it meets an error again
+                return True
+            data = data[written:]
         self._buffered = True
         self.transport.write(data)
-
-    def _note_written(self) -> None:
-        if not self._buffered and not self._finished:
-            self._session.drained()
+        return False
 
     def set_reading(self, reading: bool) -> None:
         if not self._input_ended:
             (self.transport.resumeProducing if reading else self.transport.pauseProducing)()
 
     def finish(self) -> None:
-        self._finished = True
         if self.transport.connected:
             self.transport.unregisterProducer()
             self._end_output()

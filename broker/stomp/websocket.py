@@ -75,15 +75,16 @@ class WebSocketProtocol(StompProtocol):
         self._greeted = True  # so that a late CONNECTED starts no pings
         super().connectionLost(reason)
 
-    def send(self, frames: list[bytes]) -> None:
+    def send(self, frames: list[bytes]) -> bool:
         if self._codec.is_shaking_hands:
             self._early_frames += frames
-            return
+            return False
         if not self._greeted:
             self._greeted = True
             self._start_pinging(frames[0])
         self._codec.add_frames(frames)
         self._flush()
+        return False
 
     def _start_pinging(self, greeting: bytes) -> None:
         if promise := _PROMISED_BEAT.match(greeting):
