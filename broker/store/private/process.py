@@ -57,6 +57,9 @@ class RedisProcess:
             # undo SIG_IGN, but keeps its mask. SIGTERM stays, or an orphan would defy `kill`.
             signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT})
             folder.lock_as_redis()
+            # Or Redis, woken by a batch, would take the core from the node that is preparing the next.
+            with suppress(AttributeError, OSError):  # only Linux has it
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
         self._folder = folder
         self._name = Path(command[0]).name
