@@ -70,7 +70,9 @@ class Parser:
         return repeats
 
     def _frames(self) -> Iterator[Frame]:
-        while (frame := self._frame or self._read_head()) and self._read_body(frame):
+        while self._start < len(self._buffer):
+            if not ((frame := self._frame or self._read_head()) and self._read_body(frame)):
+                break
             yield frame
         # An idle connection should not keep its last frame in memory.
         self._head = self._head if self._frame else ""
@@ -79,8 +81,6 @@ class Parser:
 
     def _read_head(self) -> Frame | None:
         buffer, start = self._buffer, self._start
-        if start == len(buffer):
-            return None
         if buffer[start] in b"\r\n" and (padding := _LINE_ENDS.match(buffer, start)):
             start = self._start = padding.end()
         search_from = start + self._searched - 2 if self._searched > 2 else start

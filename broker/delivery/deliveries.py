@@ -57,6 +57,8 @@ class Deliveries:
                 self.unwritten.add(subscription)
             else:
                 self._start_clock(subscription, pending.queue, deliveries)
+        if len(envelopes) < len(items):
+            subscription.wake()
 
     def _sift(
         self, queue: Destination, envelopes: list[Envelope], deliveries: list[Delivery]

@@ -1,12 +1,12 @@
 """One queue as this node consumes it: when to ask Redis, and for what."""
 
 import asyncio
-import heapq
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import attrgetter
 from typing import TypeVar
 
 from broker.delivery.chooser import Bookmarks, Choice, Chooser
@@ -36,6 +36,8 @@ _ECHO_TIME = 0.002  # seconds
 # Messages that bypass the ready list cause no notice, and wildcard subscribers find queues by notices.
 _LONGEST_UNSEEN = 1  # seconds
 _RIVALS_PATIENCE = 0.1  # seconds that messages are left for other nodes
+
+_load = attrgetter("subscription.load")
 
 
 class Feed:
@@ -175,7 +177,7 @@ class Feed:
         while tiers := self.rota.tiers():
             near = list(itertools.islice(tiers[0], 2 * self._breadth))
             if not sum(map(self.rota.park_if_full, near)):
-                return heapq.nsmallest(self._breadth, near, key=lambda tap: tap.subscription.load)
+                return sorted(near, key=_load)[: self._breadth]
         return []
 
     def _claim(self, taps: list[Tap], most: int, size: int) -> Step:

@@ -38,7 +38,8 @@ class Rota:
         # Those whose selector turned down the last message it saw. Other nodes leave nothing for them.
         self.fussy: set[Tap] = set()
         self._on_hungry = on_hungry
-        self._tiers: dict[int, Tier] = {}
+        self._tiers: dict[int, Tier] = {}  # highest priority first
+        self._hungry: dict[Tap, Tier] = {}
         self._exclusive: dict[Tap, None] = {}  # oldest first
 
     def add(self, tap: Tap) -> None:
@@ -62,19 +63,19 @@ class Rota:
         """The hungry taps that may be served, highest priority first."""
         if self._exclusive:
             owner = next(iter(self._exclusive))
-            return [OrderedDict({owner: None})] if self._is_hungry(owner) else []
-        return [self._tiers[priority] for priority in sorted(self._tiers, reverse=True)]
+            return [OrderedDict({owner: None})] if owner in self._hungry else []
+        return [*self._tiers.values()]
 
     def want(self) -> Want:
         exclusive = next(iter(self._exclusive)).subscription.number if self._exclusive else 0
         for tier in self.tiers():
-            weight = len(tier) - sum(tap in tier for tap in self.fussy)
+            weight = len(tier) - sum(map(tier.__contains__, self.fussy))
             if weight:
                 return Want(weight, next(iter(tier)).subscription.options.priority, exclusive)
         return Want(exclusive=exclusive)
 
     def park_if_full(self, tap: Tap) -> bool:
-        if tap.credit or not self._is_hungry(tap):
+        if tap.credit or tap not in self._hungry:
             return False
         self._withdraw(tap)
         tap.subscription.starved[tap] = partial(self._offer, tap)
@@ -89,24 +90,21 @@ class Rota:
             elif items:
                 served += 1
                 tap.receive(items)
-                if self._is_hungry(tap) and not self.park_if_full(tap):
-                    self._tiers[tap.subscription.options.priority].move_to_end(tap)
+                if tap in self._hungry and not self.park_if_full(tap):
+                    self._hungry[tap].move_to_end(tap)
         return served
-
-    def _is_hungry(self, tap: Tap) -> bool:
-        return tap in self._tiers.get(tap.subscription.options.priority, ())
 
     def _offer(self, tap: Tap) -> None:
         if tap in self.taps:
             priority = tap.subscription.options.priority
             if priority not in self._tiers:
-                self._tiers[priority] = OrderedDict()
-            self._tiers[priority][tap] = None
+                self._tiers = dict(sorted([*self._tiers.items(), (priority, OrderedDict())], reverse=True))
+            tier = self._hungry[tap] = self._tiers[priority]
+            tier[tap] = None
             self._on_hungry()
 
     def _withdraw(self, tap: Tap) -> None:
-        if self._is_hungry(tap):
-            priority = tap.subscription.options.priority
-            del self._tiers[priority][tap]
-            if not self._tiers[priority]:
-                del self._tiers[priority]
+        if tier := self._hungry.pop(tap, None):
+            del tier[tap]
+            if not tier:
+                del self._tiers[tap.subscription.options.priority]

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from operator import attrgetter
 
 from broker.delivery.options import AckMode, SubscriptionOptions
 from broker.delivery.outlet import Outlet, Sink
@@ -46,31 +47,25 @@ class Subscription:
         self.next_check = math.inf  # for deliveries that are past their deadline
         self.ack_timer: asyncio.TimerHandle | None = None
         self.reserved = 0  # credit that claims in flight may use
-        self._arriving = self._arriving_size = 0  # claimed, and not yet unpacked
+        self._arriving = 0  # claimed, and not yet unpacked
         self.auto = options.ack is AckMode.AUTO
         self.cumulative = options.ack is AckMode.CUMULATIVE
         self.active = True  # it wants more messages
         self.keeps_held = True  # what it holds may still be acknowledged
         self.unacked: OrderedDict[str, Delivery] = OrderedDict()  # by token; in `auto` mode, unwritten
-        self.unacked_size = 0
         self.in_transactions = 0  # deliveries whose ACK or NACK awaits a COMMIT; they use no credit
         self.last_refused = 0  # the number of the newest delivery that a cumulative NACK has covered
         self.unwanted: list[Delivery] = []  # to go back to their queue, now that it has stopped
         self.starved: dict[object, Callable[[], None]] = {}  # each is called once, when credit returns
         self._outlet = outlet
         self._window = _AUTO_WINDOW if self.auto else options.prefetch
-        self._window_size = min(_AUTO_WINDOW_SIZE, prefetch_size) if self.auto else prefetch_size
+        self.credit_size = min(_AUTO_WINDOW_SIZE, prefetch_size) if self.auto else prefetch_size
 
     @property
     def credit(self) -> int:
-        """How many more messages it can take."""
-        if not self.active or self._outlet.congested or self.credit_size <= 0:
-            return 0
-        return max(0, self._window - len(self.unacked) - self.reserved - self._arriving)
-
-    @property
-    def credit_size(self) -> int:
-        return self._window_size - self.unacked_size - self._arriving_size
+        """How many more messages it can take. They may pass `credit_size` bytes by one message."""
+        room = self._window - len(self.unacked) - self.reserved - self._arriving
+        return room if room > 0 and self.credit_size > 0 and self.active and not self._outlet.congested else 0
 
     @property
     def load(self) -> int:
@@ -92,30 +87,30 @@ class Subscription:
 
     def expect(self, count: int, size: int) -> None:
         self._arriving += count
-        self._arriving_size += size
+        self.credit_size -= size
 
     def hold(self, deliveries: list[Delivery]) -> None:
         unacked = self.unacked
         for delivery in deliveries:
             unacked[delivery.token] = delivery
-            self.unacked_size += delivery.size
+            self.credit_size -= delivery.size
 
     def let_go(self, delivery: Delivery) -> None:
         del self.unacked[delivery.token]
-        self.unacked_size -= delivery.size
+        self.credit_size += delivery.size
         if self.starved:
             self.wake()
 
     def let_go_of(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
             del self.unacked[delivery.token]
-            self.unacked_size -= delivery.size
+            self.credit_size += delivery.size
         self.wake()
 
     def let_go_of_all(self) -> list[Delivery]:
         deliveries = list(self.unacked.values())
         self.unacked.clear()
-        self.unacked_size = 0
+        self.credit_size += sum(map(attrgetter("size"), deliveries))
         self.wake()
         return deliveries
 

@@ -62,7 +62,6 @@ class QueueTap:
             subscription.expect(-count, -size)
             pending.arriving -= count
             confined(self.fail, self.on_items, subscription, pending, items)
-            subscription.wake()
 
         subscription.expect(count, size)
         pending.arriving += count

@@ -4,6 +4,9 @@ from typing import Protocol
 
 from broker.config import Settings
 
+# Less than an idle connection takes. Most stay under it, and are not worth counting at every frame.
+_TRIFLE = 16 * 2**10
+
 
 class Tenant(Protocol):
     def fail(self, reason: str) -> None: ...
@@ -13,6 +16,7 @@ class Budget:
     def __init__(self, settings: Settings) -> None:
         self._each = settings.max_connection_memory
         self._all = settings.max_node_memory
+        self._trifle = min(_TRIFLE, self._each)
         # What only the client, or closing it, can free; and what waits for Redis, which frees it.
         self._uses: dict[Tenant, tuple[int, int]] = {}
         self._total_held = self._total_waiting = 0
@@ -23,6 +27,10 @@ class Budget:
         return self._total_waiting > self._all // 8
 
     def update(self, tenant: Tenant, held: int, waiting: int) -> None:
+        if held + waiting < self._trifle:
+            if tenant in self._uses:
+                self.forget(tenant)
+            return
         before = self._uses.get(tenant, (0, 0))
         self._total_held += held - before[0]
         self._total_waiting += waiting - before[1]

@@ -11,6 +11,8 @@ from frames import Frame, Version, encode, escape_value
 _CONGESTED_AT = 2**20
 _RECEIPT_SIZE = 24  # beyond its id
 
+_Receipts = tuple[int, list[str], int]  # a ticket, the ids from it on, and their size
+
 
 class Wire(Protocol):
     """A transport, as a session sees it."""
@@ -35,9 +37,7 @@ class Outbox:
         self._wire = wire
         self._flush_soon = flush_soon
         self._greeting: tuple[int, bytes] | None = None  # CONNECTED, and its ticket
-        self._receipts: deque[tuple[int, list[str], int]] = (
-            deque()
-        )  # a ticket, the ids from it on, their size
+        self._receipts: deque[_Receipts] = deque()
         self._notes: dict[int, dict[str, str]] = {}  # further headers for receipts, by ticket
         self._messages: dict[object, list[bytes]] = {}  # by subscription
         self._unsent = 0

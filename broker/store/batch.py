@@ -77,22 +77,22 @@ class Batch:
 
     def key(self, name: str) -> int:
         """Declare a key, and return its place in KEYS."""
-        if name not in self._places:
+        if not (place := self._places.get(name)):
             self.keys.append(name)
-            self._places[name] = len(self.keys)
-        return self._places[name]
+            place = self._places[name] = len(self.keys)
+        return place
 
     def queue(self, queue: Destination) -> int | str:
         """Declare a queue's keys, and return the place of the first. See post.lua for a far queue."""
-        if queue not in self._places:
+        if not (place := self._places.get(queue)):
             if (slot := self.names.slot_of(queue)) != self.slot:
                 return f"{slot} {tag_of(queue)}"
-            self._places[queue] = len(self.keys) + 1
+            place = self._places[queue] = len(self.keys) + 1
             *keys, ranks = self.names.queue(queue)
             self.keys += [*keys, *ranks]
             if rules := self._rules_of(queue):
-                self._rules[self._places[queue]] = rules
-        return self._places[queue]
+                self._rules[place] = rules
+        return place
 
     def _rules_of(self, queue: Destination) -> Op:
         """What Lua knows as a queue's `policy`. Most queues have none."""
@@ -144,11 +144,11 @@ class Batch:
         """Add items, and return the places in ARGV of the first and last. The same list travels once."""
         travels = not (stored and self.full)
         self.grows |= stored and travels
-        if (id(items), travels) not in self._spans:
+        if not (known := self._spans.get(identity := (id(items), travels))):
             first = len(self._payloads) + 2
-            self._spans[id(items), travels] = items, {"first": first, "last": first + len(items) - 1}
+            known = self._spans[identity] = items, {"first": first, "last": first + len(items) - 1}
             self._payloads += items if travels else ()
-        return self._spans[id(items), travels][1]
+        return known[1]
 
     def sent(self, first: int, last: int) -> list[bytes]:
         """The items at these places in ARGV."""

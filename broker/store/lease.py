@@ -43,9 +43,8 @@ class Lease:
         version = FORMAT_VERSION if self._slot == self._keys.home else ""
         while True:
             keys = [common.format, common.nodes, common.lapsed, self.key, common.totals, common.absent]
-            reply = await link.run(
-                TAKE_LEASE, keys, [version, self.id, self.serial, int(self.is_registered), self._period_ms]
-            )
+            terms = version, self.id, self.serial, int(self.is_registered), self._period_ms
+            reply = await link.run(TAKE_LEASE, keys, [str(term).encode() for term in terms])
             if isinstance(reply, bytes):
                 raise FormatError(
                     f"{common.format} is {reply.decode(errors='replace')!r} and this release reads format "

@@ -37,7 +37,8 @@ end
 
 -- Returns a reason to refuse if the queue is new and there are too many. `plan` is the unit's notes.
 function Queue:check_new(plan)
-  if self.enrolled or plan[self] or self.policy.system or read('EXISTS', self.meta, self.ready) > 0 then return end
+  if self:declared().created or plan[self] or self.policy.system then return end
+  if read('EXISTS', self.meta, self.ready) > 0 then return end
   plan[self], plan.new_queues = {count = 0, bytes = 0}, (plan.new_queues or 0) + 1
   local listed = batch.home and batch.listed or read('ZCARD', keys.queues) + read('ZCARD', keys.streams)
   if listed + plan.new_queues > batch.max_queues then

@@ -45,9 +45,9 @@ end
 -- What the meta hash says of the queue's shape, read once.
 function Queue:declared()
   if not self.shape then
-    local found = read('HMGET', self.meta, 'ranked', 'max_length', 'ttl', 'sampled')
+    local found = read('HMGET', self.meta, 'ranked', 'max_length', 'ttl', 'sampled', 'created')
     self.shape = {ranked = found[1], max_length = tonumber(found[2]), ttl = tonumber(found[3]),
-      sampled = tonumber(found[4]) or 0}
+      sampled = tonumber(found[4]) or 0, created = found[5]}
   end
   return self.shape
 end
@@ -162,14 +162,11 @@ end
 
 -- Lists the queue in the index if it is new.
 function Queue:enrol()
-  if self.enrolled then return end
-  self.enrolled = true
-  if not self:get('created') then
-    self:index()
-    write('HSET', self.meta, 'created', integer(now))
-    report('created', self.tag)
-    if self.policy.expire_after then self:tend_by(now + self.policy.expire_after) end
-  end
+  if self:declared().created then return end
+  self:declare('created', now)
+  self:index()
+  report('created', self.tag)
+  if self.policy.expire_after then self:tend_by(now + self.policy.expire_after) end
 end
 
 -- Asks for the `tend` step to run on this queue no later than `time`.
@@ -290,7 +287,7 @@ function Queue:delete()
   end
   write('UNLINK', self.delayed, self.meta, self.groups)
   write('ZREM', keys.due, self.tag)
-  self.enrolled, self.tended_by, self.shape, self.known_lists, self.used = nil, nil, nil, nil, nil
+  self.tended_by, self.shape, self.known_lists, self.used = nil, nil, nil, nil
   self.deleted = true
 end
 

@@ -24,9 +24,8 @@ Argument = str | bytes | int
 REDIS_TROUBLE = (RedisError, OSError)
 
 
-def _pack(command: Sequence[Argument]) -> bytes:
+def _pack(words: list[bytes]) -> bytes:
     """hiredis's packer copies all that it has so far for each argument, which large bodies make slow."""
-    words = [word if type(word) is bytes else str(word).encode() for word in command]
     pieces = [b"*%d" % len(words), *[b""] * (2 * len(words) + 1)]
     pieces[1:-1:2], pieces[2::2] = map(_length_line, map(len, words)), words
     return b"\r\n".join(pieces)
@@ -67,12 +66,15 @@ class Link(asyncio.Protocol):
         return self._loop.time() - self._last_heard if self._calls else 0
 
     def call(self, *command: Argument) -> asyncio.Future[Any]:
+        return self._call([word if isinstance(word, bytes) else str(word).encode() for word in command])
+
+    def _call(self, words: list[bytes]) -> asyncio.Future[Any]:
         if self.cause or self._transport.is_closing():
             raise ConnectionError(self.cause or "Redis closed the connection")
         if not self._calls:
             self._last_heard = self._loop.time()
         self._watchdog = self._watchdog or self._loop.call_later(self._timeout, self._check_silence)
-        self._transport.write(_pack(command))
+        self._transport.write(_pack(words))
         self._calls.append(reply := self._loop.create_future())
         return reply
 
@@ -80,16 +82,17 @@ class Link(asyncio.Protocol):
         self,
         script: Script,
         keys: list[str],
-        arguments: Sequence[Argument],
+        arguments: Sequence[bytes],
         meanwhile: Callable[[], None] = lambda: None,
     ) -> Any:
         """`meanwhile` is called as soon as the script is on its way."""
-        reply = self.call("EVALSHA", script.sha, len(keys), *keys, *arguments)
+        words = [b"EVALSHA", script.sha.encode(), b"%d" % len(keys), *map(str.encode, keys), *arguments]
+        reply = self._call(words)
         meanwhile()
         try:
             return await reply
         except NoScriptError:
-            return await self.call("EVAL", script.source, len(keys), *keys, *arguments)
+            return await self._call([b"EVAL", script.source.encode(), *words[2:]])
 
     def close(self, cause: str = "the connection is closed") -> None:
         if self.cause:
