@@ -1,41 +1,26 @@
-"""One queue as this node consumes it: when to ask Redis, and for what."""
+"""One queue as this node consumes it: when to claim, and for whom."""
 
 import asyncio
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from typing import TypeVar
 
-from broker.delivery.chooser import Bookmarks, Choice, Chooser
-from broker.delivery.rota import Rota, Tap, Tier
-from broker.delivery.subscription import Subscription
+from broker.delivery.choosy import ChoosyClaims
+from broker.delivery.requests import Requests
+from broker.delivery.rivals import Rivals
+from broker.delivery.rota import Rota, Tap
 from broker.model.destination import Destination
 from broker.store.batch import Step
-from broker.store.claims import (
-    Claim,
-    Claimed,
-    Peek,
-    Peeked,
-    Question,
-    Request,
-    Standing,
-    Take,
-    Taken,
-    Taker,
-    Want,
-)
-
-T = TypeVar("T")
+from broker.store.claims import Claim, Claimed, Standing, Taker
 
 # A claim names only as many consumers as it is likely to have messages for.
 _FEWEST_TAKERS, _MOST_TAKERS = 8, 256
 _ECHO_TIME = 0.002  # seconds
 # Messages that bypass the ready list cause no notice, and wildcard subscribers find queues by notices.
 _LONGEST_UNSEEN = 1  # seconds
-_RIVALS_PATIENCE = 0.1  # seconds that messages are left for other nodes
 
 _load = attrgetter("subscription.load")
 
@@ -45,21 +30,14 @@ class Feed:
         self.queue = queue
         self.rota = Rota(self._on_hungry)
         self._schedule = schedule  # asks for `steps` to be called for the next batch
+        self._rivals = Rivals(self.rota, self.stir)
+        self._requests = Requests(queue, self.rota, self._rivals, self._schedule_if_useful)
+        self._choosy: ChoosyClaims | None = None  # most queues never need it
+        self._has_groups = False
         self._may_have_messages = True
         self._breadth = _FEWEST_TAKERS
-        self._reserved: dict[Subscription, int] = {}  # credit that the batch in flight may use
         self._claimed_at = self._unseen_until = -math.inf
         self._echo: asyncio.TimerHandle | None = None
-        # For selectors and groups.
-        self._has_groups = False
-        self._chooser = Chooser(self.rota.fussy)
-        self._choice: Choice | None = None  # made, and not yet taken
-        self._look_is_void = False
-        # For sharing with other nodes.
-        self._contested = False
-        self._posted: Want | None = None
-        self._insist_at = -1
-        self._insistence: asyncio.TimerHandle | None = None
 
     @property
     def _is_choosy(self) -> bool:
@@ -67,7 +45,7 @@ class Feed:
 
     @property
     def is_claiming(self) -> bool:
-        return bool(self._reserved)
+        return bool(self._requests.reserved)
 
     def add(self, tap: Tap) -> None:
         self.rota.add(tap)
@@ -75,7 +53,8 @@ class Feed:
 
     def remove(self, tap: Tap) -> None:
         self.rota.remove(tap)
-        self._chooser.forget(tap)
+        if self._choosy:
+            self._choosy.forget(tap)
         self.stir()
 
     def stir(self) -> None:
@@ -90,87 +69,43 @@ class Feed:
 
         So a notice during or just after a claim waits a moment, for a later claim to make it needless.
         """
-        if self._contested or not (self.is_claiming or time.monotonic() < self._claimed_at + _ECHO_TIME):
+        if self._rivals.are_present or not (
+            self.is_claiming or time.monotonic() < self._claimed_at + _ECHO_TIME
+        ):
             self.stir()
         elif not self._echo:
             self._echo = asyncio.get_running_loop().call_later(_ECHO_TIME, self.stir)
 
     def abandon_batch(self) -> None:
         """The batch in flight will have no results."""
-        for subscription in self._release_credit():
-            subscription.wake()
-        self._chooser.rewinds, self._choice, self._posted = -1, None, None
+        self._requests.abandon()
+        self._rivals.doubt_post()
+        if self._choosy:
+            self._choosy.abandon_batch()
 
     def _on_hungry(self) -> None:
-        self._may_have_messages |= self._is_choosy
+        self._may_have_messages |= self._is_choosy  # what the others turned down is still there
         self._schedule_if_useful()
 
     def _schedule_if_useful(self) -> None:
-        wants_more = (self._may_have_messages or self._chooser.behind) and self.rota.tiers()
-        if wants_more or self._choice or self._has_news_for_rivals():
+        wants_more = self._may_have_messages and self.rota.tiers()
+        if wants_more or (self._choosy and self._choosy.has_work) or self._rivals.need_news:
             self._schedule(self)
-
-    def _has_news_for_rivals(self) -> bool:
-        if self._posted is None:
-            return True
-        if not (self._contested or self._posted.exclusive):
-            return False
-        want, posted = self.rota.want(), self._posted
-        return bool(want.weight) != bool(posted.weight) or want[1:3] != posted[1:3]
 
     def steps(self, most: int, size: int) -> list[Step]:
         if self._is_choosy:
-            steps = self._take_and_peek()
+            self._choosy = self._choosy or ChoosyClaims(self.rota, self._rivals, self._requests)
+            queue_changed, self._may_have_messages = self._may_have_messages, False
+            steps = self._choosy.steps(queue_changed=queue_changed)
         else:
-            self._choice = None
-            self._chooser.behind.clear()
+            if self._choosy:
+                self._choosy.stand_down()
             taps = self._next_taps() if self._may_have_messages else []
             steps = [self._claim(taps, most, size)] if taps else []
-        if not steps and self._has_news_for_rivals():
+        if not steps and self._rivals.need_news:
             steps = [self._claim([], 0, 0)]
-        self._insist_at = -1
+        self._rivals.stop_insisting()
         return steps
-
-    def _request(self, question: Question[T], on_answer: Callable[[Standing, T], None]) -> Step:
-        def conclude(standing: Standing, answer: T) -> None:
-            reserved = self._release_credit()
-            on_answer(standing, answer)
-            for subscription in reserved:
-                subscription.wake()
-            self._contested = bool(standing.contested)
-            self._schedule_if_useful()
-
-        want = self._posted = self.rota.want()
-        if self._insist_at >= 0:
-            want = want._replace(insist_at=self._insist_at)
-        return Request(self.queue, want, question, conclude, self._refuse)
-
-    def _reserve(self, subscription: Subscription, count: int) -> None:
-        subscription.reserved += count
-        self._reserved[subscription] = self._reserved.get(subscription, 0) + count
-
-    def _release_credit(self) -> Iterable[Subscription]:
-        """Returns those to wake, once they have been given what the credit was for."""
-        reserved, self._reserved = self._reserved, {}
-        for subscription, count in reserved.items():
-            subscription.reserved -= count
-        return reserved
-
-    def _refuse(self, reason: str) -> None:
-        for subscription in self._release_credit():
-            subscription.wake()
-        for tap in list(self.rota.taps):
-            tap.fail(reason)
-
-    def _leave_for_rivals(self, standing: Standing) -> None:
-        def insist() -> None:
-            self._insistence, self._insist_at = None, standing.dispatched
-            self.stir()
-
-        if not self._insistence:
-            self._insistence = asyncio.get_running_loop().call_later(_RIVALS_PATIENCE, insist)
-
-    # Plain claims
 
     def _next_taps(self) -> list[Tap]:
         """The least loaded of those whose turn is near."""
@@ -184,10 +119,10 @@ class Feed:
         takers = []
         for tap in taps:
             takers.append(Taker(tap.pending, credit := tap.credit, tap.subscription.credit_size))
-            self._reserve(tap.subscription, credit)
+            self._requests.reserve(tap.subscription, credit)
         self._may_have_messages &= not taps
         direct = time.monotonic() < self._unseen_until
-        return self._request(Claim(takers, most, size, direct), partial(self._on_claimed, taps, direct))
+        return self._requests.ask(Claim(takers, most, size, direct), partial(self._on_claimed, taps, direct))
 
     def _on_claimed(self, taps: list[Tap], direct: bool, standing: Standing, claimed: Claimed) -> None:
         served = self.rota.hand_out(taps, claimed.portions)
@@ -200,52 +135,4 @@ class Feed:
         if taps:
             self._may_have_messages |= bool(claimed.left)
             if claimed.withheld:
-                self._leave_for_rivals(standing)
-
-    # Choosy claims
-
-    def _hungry_tiers(self) -> list[Tier]:
-        for tier in self.rota.tiers():
-            for tap in list(tier):
-                self.rota.park_if_full(tap)
-        return self.rota.tiers()
-
-    def _take_and_peek(self) -> list[Step]:
-        chooser, steps, tiers = self._chooser, [], self._hungry_tiers()
-        choice, self._choice, self._look_is_void = self._choice, None, False
-        if choice and all(tap in self.rota.taps and tap.credit >= n for tap, n in choice.counts.items()):
-            for tap, count in choice.counts.items():
-                self._reserve(tap.subscription, count)
-            take = Take([Taker(tap.pending) for tap in choice.takers], choice.picks, chooser.rewinds)
-            steps.append(self._request(take, partial(self._on_taken, choice)))
-        elif choice:
-            chooser.undo(choice)
-        if self._may_have_messages:
-            self._may_have_messages = False
-            chooser.behind.update((tap, None) for tier in tiers for tap in tier)
-        if (bookmarks := chooser.next_bookmarks(tiers)) is not None:
-            peek = Peek(bookmarks, chooser.rewinds, chooser.width)
-            steps.append(self._request(peek, partial(self._on_peeked, bookmarks)))
-        return steps
-
-    def _on_taken(self, choice: Choice, standing: Standing, taken: Taken) -> None:
-        portions, order = taken
-        self._chooser.close_groups(choice, portions)
-        taps = list(choice.takers)
-        if order and len({tap.pending for tap in taps}) < len(taps):
-            # Taps that share a pending list must fill the node's picture of it in the order that Redis did.
-            rest = [iter(items) for items in portions if isinstance(items, list)]
-            self.rota.hand_out([taps[n - 1] for n in order], [[next(rest[n - 1])] for n in order])
-        else:
-            self.rota.hand_out(taps, portions)
-        if sum(len(items) for items in portions if isinstance(items, list)) < len(choice.picks):
-            self._chooser.undo(choice)
-            self._look_is_void = True  # the look that follows in this batch began too far on
-
-    def _on_peeked(self, asked: Bookmarks, standing: Standing, peeked: Peeked) -> None:
-        if self._look_is_void:
-            return
-        choice = self._chooser.choose(asked, peeked, self._hungry_tiers())
-        self._choice = choice if choice.picks else None
-        if choice.withheld:
-            self._leave_for_rivals(standing)
+                self._rivals.leave_their_share(standing)

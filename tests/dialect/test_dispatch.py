@@ -73,6 +73,20 @@ def test_group_moves_when_its_owner_unsubscribes_but_its_connection_stays(produc
     assert [(each.text, each["subscription"]) for each in consumer.messages(2)] == [("1", heir), ("2", heir)]
 
 
+def test_group_keeps_its_owner_when_the_last_selector_leaves(rig, here, producer, queue):
+    picky = rig.subscriber(here, queue, EACH, {"selector": "colour = 'red'"})
+    owner = rig.subscriber(here, queue, EACH, ONE_AT_A_TIME)
+    producer.send(queue, "1", {"JMSXGroupID": "g"})
+    first = owner.message()
+    picky.disconnect()
+    other = rig.subscriber(here, queue)
+    producer.send(queue, "2", {"JMSXGroupID": "g"})
+    producer.send(queue, "no group")
+    assert other.until("no group") == []
+    owner.ack(first)
+    assert owner.message().text == "2"
+
+
 def test_groups_hold_in_a_shared_durable(rig, nodes, producer, name, topic):
     shared = {"durable": "true", "auto-delete": "false", "x-queue-name": name, "prefetch-count": 2}
     workers = [rig.subscriber(node, topic, EACH, shared) for node in nodes]
