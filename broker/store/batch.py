@@ -126,7 +126,7 @@ class Batch:
         return self.key(self.names.pending(queue, holder))
 
     def burial(self, origin: Destination, graveyard: Destination | None, reason: str) -> Op:
-        """Where and how a queue's dead go. See Queue:give_up in queue.lua."""
+        """Where and how a queue's dead go. See Queue:give_up in fates.lua."""
         return {
             "queue": self.queue(graveyard) if graveyard else False,
             "origin": escape_value(str(origin), Version.V1_2),

@@ -13,6 +13,8 @@ _LIBRARIES = (
     "envelope",
     "arrivals",
     "queue",
+    "ready",
+    "fates",
     "limits",
     "streams",
     "demand",

@@ -8,7 +8,7 @@ local function is_another_nodes(queue, group)
   return owner and lease_of(owner) ~= batch.lease and read('HEXISTS', queue.holders, owner) == 1
 end
 
--- peek: read the heads of ready messages from some bookmarks on. See queue.lua for bookmarks.
+-- peek: read the heads of ready messages from some bookmarks on. See ready.lua for bookmarks.
 -- op: queue; want; bookmarks, one for each rank from 0, or false for the front;
 --     rewinds, as it was when they were made; count.
 -- Returns {what demand.finish does, the node's share or -1 for no limit, rewinds, 1 if more follow,
