@@ -68,6 +68,7 @@ def test_browsing(api, mixed, name):
     assert api.bodies(name, limit=1) == ["a"]
     assert api.bodies(name, selector="colour = 'red'") == ["b"]
     assert api.bodies(name, since=now_ms() + 60_000) == []
+    assert api.bodies(name, since="2h") == api.bodies(name, since="2025-03-04T09:30") == ["a", "b"]
     assert api.depths(name) == (2, 1, 1)
 
 

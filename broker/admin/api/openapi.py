@@ -22,7 +22,7 @@ _PARAMETERS: dict[str, tuple[dict[str, Any], str]] = {
     "limit": (_NUMBER | {"minimum": 1}, "The most items to answer with."),
     "queue": (_TEXT, "Keeps only this queue's consumers."),
     "state": ({"enum": ["ready", "pending", "delayed"], "default": "ready"}, "Which messages."),
-    "since": (_NUMBER, "Keeps messages sent from this time on, in ms since 1970."),
+    "since": (_TEXT, f"Keeps messages sent from this time on. {TIME_FORMS}"),
     "selector": (_TEXT, "A JMS selector."),
     "most_bytes": (_NUMBER, "Cuts each body to this size."),
     "first_line": (_NUMBER, "The number that errors give the body's first line."),

@@ -9,6 +9,8 @@ from broker.admin.records import ExportedMessage
 from broker.admin.views import MessageView, Page, QueueView
 from broker.admin.web import Request, Response, json_response
 from broker.model.errors import ClientError, NotFound, quoted
+from broker.model.message import now_ms
+from broker.model.times import past_time
 from broker.store.catalogue import State
 
 _BROWSING = ("state", "since", "limit", "selector", "most_bytes")
@@ -48,6 +50,13 @@ async def resume(request: Request) -> Response:
     return await describe(request)
 
 
+def _since(request: Request) -> int:
+    """Any bare number is in ms, even one too short or too late for `past_time`."""
+    if (text := request.query.get("since", "")).isdigit() or not text:
+        return request.number("since", 0)
+    return past_time(text, 1000 * now_ms()) // 1000
+
+
 @endpoint("GET /queues/{name}/messages", "Browse, oldest first", Page[MessageView], _BROWSING)
 async def browse(request: Request) -> Response:
     if (state := request.query.get("state") or State.READY) not in list(State):
@@ -55,7 +64,7 @@ async def browse(request: Request) -> Response:
     slices = request.listings.messages(
         request.parts["name"],
         [State(state)],
-        since=request.number("since", 0),
+        since=_since(request),
         limit=request.number("limit", 100, least=1),
         selector=request.query.get("selector", ""),
         most_bytes=request.number("most_bytes", request.hub.settings.max_body_size),
