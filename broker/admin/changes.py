@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from broker.admin.listings import Listings
 from broker.admin.names import literal_queue, new_queue
-from broker.admin.records import ExportedMessage, group_flags
+from broker.admin.records import ExportedMessage
 from broker.delivery.broadcast import objection
 from broker.delivery.scheduler import JOB_ID_HEADER, JOBS
 from broker.delivery.selector import parse_selector
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, Conflict, NotFound, quoted
-from broker.model.message import Flag
+from broker.model.message import Flag, group_flags
 from broker.store import envelope
 from broker.store.catalogue import State
 from broker.store.editor import Decide, Move

@@ -7,7 +7,13 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from broker.model.errors import ClientError, quoted
-from broker.model.message import DEFAULT_PRIORITY, GROUP_HEADER, HIGHEST_PRIORITY, LATEST_TIME, Flag, Message
+from broker.model.message import (
+    DEFAULT_PRIORITY,
+    HIGHEST_PRIORITY,
+    LATEST_TIME,
+    Message,
+    group_flags,
+)
 
 _NOT_STORED_AS_LINES = ("message-id", "expires", "priority", "redelivered", "delivery-count")
 _NOT_THE_SENDERS = ("destination", "subscription", "ack", "receipt")
@@ -24,13 +30,6 @@ def read_body(text: str, encoding: str) -> bytes:
         return base64.b64decode(text, validate=True) if encoding == "base64" else text.encode()
     except ValueError:
         raise ClientError("the body is not Base64") from None
-
-
-def group_flags(headers: dict[str, str]) -> int:
-    """Those that a SEND with these headers would have been stored with."""
-    if not headers.get(GROUP_HEADER):
-        return 0
-    return Flag.GROUPED | (Flag.CLOSES_GROUP if headers.get("JMSXGroupSeq", "").startswith("-") else 0)
 
 
 class ExportedMessage(BaseModel):

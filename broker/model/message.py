@@ -39,5 +39,12 @@ class Message:
     reply_to: tuple[Destination, ...] = ()  # if the broker itself is to reply
 
 
+def group_flags(headers: dict[str, str]) -> int:
+    """For headers whose JMSXGroupSeq, if they have one, is a number without padding."""
+    if not headers.get(GROUP_HEADER):
+        return 0
+    return Flag.GROUPED | (Flag.CLOSES_GROUP if headers.get("JMSXGroupSeq", "").startswith("-") else 0)
+
+
 def now_ms() -> int:
     return time.time_ns() // 1_000_000

@@ -3,7 +3,14 @@
 from collections.abc import Callable
 
 from broker.model.errors import ClientError
-from broker.model.message import GROUP_HEADER, HIGHEST_PRIORITY, LATEST_TIME, Flag, Message, now_ms
+from broker.model.message import (
+    GROUP_HEADER,
+    HIGHEST_PRIORITY,
+    LATEST_TIME,
+    Message,
+    group_flags,
+    now_ms,
+)
 from broker.model.schedule import FOREVER, Schedule, next_cron_time
 from broker.stomp.dialect.unsupported import UNSUPPORTED, refuse_unsupported
 from broker.stomp.headers import Headers, first_of, flag, number, optional
@@ -55,7 +62,7 @@ def _read_group(headers: Headers, message: Message) -> None:
         message.headers["JMSXGroupSeq"] = str(sequence)
     if group := optional(headers, GROUP_HEADER):
         message.headers[GROUP_HEADER] = group
-        message.flags |= Flag.GROUPED | (Flag.CLOSES_GROUP if (sequence or 0) < 0 else 0)
+        message.flags |= group_flags(message.headers)
 
 
 def _read_retain(headers: Headers, message: Message) -> None:
