@@ -89,11 +89,11 @@ class Hub:
         self._to_flush[outlet] = None
 
     def flush(self) -> None:
+        """One pass only: a write can free credit for more, and other connections must get a turn."""
         self.feeds.unload()
-        while self._to_flush:
-            outlets, self._to_flush = self._to_flush, {}
-            for outlet in outlets:
-                confined(outlet.fail, outlet.flush)
+        outlets, self._to_flush = self._to_flush, {}
+        for outlet in outlets:
+            confined(outlet.fail, outlet.flush)
 
     # For the store
 
