@@ -88,7 +88,7 @@ class Outbox:
     def flush(self, first_unfinished: float) -> bool:
         """Write the receipts that are due, then messages, taking turns among the subscriptions.
 
-        Returns whether that has drained it.
+        Returns whether it wrote something, and the kernel took it all.
         """
         frames = []
         if self._greeting and self._greeting[0] < first_unfinished:

@@ -8,7 +8,8 @@ local arrivals = {}
 do
   local payloads, expecting = ARGV, {}
 
-  -- Adds items[first..last] to the back of a queue that has one ready list.
+  -- Adds items[first..last] to the back of a queue that has one ready list. The queue must have passed its
+  -- `check`, since the push may come when no step can be refused any more.
   function arrivals.add(queue, items, first, last)
     if items ~= payloads then
       arrivals.store(queue)
@@ -27,7 +28,7 @@ do
   end
 
   function arrivals.store(queue)
-    if queue.arriving == 0 then return end
+    if not queue.arrivals then return end
     for _, span in ipairs(queue.arrivals) do
       push('LPUSH', queue.ready, payloads, span[1], span[2])
     end

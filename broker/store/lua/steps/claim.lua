@@ -34,7 +34,8 @@ local function move_from(queue, list, pending, count, size, items)
   return moved, bytes
 end
 
--- `stored` is how many messages the ready lists have. `removed` counts what leaves each.
+-- `stored` is how many messages the ready lists have. `removed` counts what leaves each; arrivals count
+-- under the first, since a queue that has any has only that one.
 -- Returns the taker's portion, and the number and size of its messages.
 local function move(queue, pending, count, size, stored, removed)
   local portion, moved, bytes = {}, 0, 0
