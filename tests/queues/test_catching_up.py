@@ -25,7 +25,8 @@ def test_others_are_answered_while_a_subscriber_catches_up(rig, topic):
     runs, seen = [0], 0
     bystander.post("BEGIN", {"transaction": "t", "receipt": "r"})
     while seen < COUNT:
-        assert (data := laggard.socket.recv(2**22)), "the subscriber was disconnected"
+        data = laggard.socket.recv(2**22)
+        assert data, "the subscriber was disconnected"
         count = data.count(b"\0")
         seen, runs[-1] = seen + count, runs[-1] + count
         if select.select([bystander.socket], [], [], 0)[0]:
