@@ -59,6 +59,12 @@ class Member(Configured):
         rows = (line.split() for line in self.cluster("NODES").decode().splitlines())
         return {row[0]: row[3] for row in rows if "fail" not in row[2] and "handshake" not in row[2]}
 
+    @property
+    def epochs(self):
+        """The config epoch of each member that it takes for a primary, by id."""
+        rows = (line.split() for line in self.cluster("NODES").decode().splitlines())
+        return {row[0]: row[6] for row in rows if "master" in row[2] and "fail" not in row[2]}
+
 
 class Cluster(Group):
     """`shards` primaries with equal shares of the slots, and `replicas` replicas for each.
@@ -184,6 +190,12 @@ class Cluster(Group):
             for primary in dict.fromkeys([to, source, *self.primaries]):
                 primary.cluster("SETSLOT", slot, "NODE", to.id)
             self._owners[slot] = self.primaries.index(to)
+            eventually(self._epochs_are_agreed, _PATIENCE)
+
+    def _epochs_are_agreed(self):
+        """A server that takes a slot before it has heard the latest epoch may lose it again to old gossip."""
+        first, *others = (primary.epochs for primary in self.primaries)
+        return all(other == first for other in others)
 
     def _migrate(self, slot, source, to, count):
         if keys := source.cluster("GETKEYSINSLOT", slot, count):

@@ -66,7 +66,8 @@ class WatchedPair(Pair):
         super()._start()
         for sentinel in self.sentinels:
             sentinel.configure(
-                f"sentinel down-after-milliseconds {SERVICE} 1000",
+                # A sentinel may take over a second to connect to a new primary, and must not depose it.
+                f"sentinel down-after-milliseconds {SERVICE} 2000",
                 f"sentinel failover-timeout {SERVICE} 2000",
                 f'sentinel auth-pass {SERVICE} "{self._password}"' if self._password else "",
                 # They would find the others by themselves, in a few seconds.
