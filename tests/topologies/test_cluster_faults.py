@@ -286,6 +286,25 @@ def test_send_behind_a_binding_that_waits_is_answered(rig, cluster, home, impati
     assert client.read(6).command in ("RECEIPT", "ERROR")
 
 
+def test_the_error_says_when_a_slot_is_half_moved(rig, impatient, away):
+    error = rig.connect(impatient).refused("SEND", {"destination": away}, "x")
+
+    assert "half moved" in error["message"]
+
+
+def test_the_error_says_when_shards_disagree_about_a_slot(rig, cluster, others, impatient):
+    owner, unaware = others
+    queue = cluster.queue_on(owner)
+    slot = slot_of(queue_key(queue))
+    owner.cluster("SETSLOT", slot, "NODE", unaware.id)
+    try:
+        error = rig.connect(impatient).refused("SEND", {"destination": queue}, "x")
+    finally:
+        owner.cluster("SETSLOT", slot, "NODE", owner.id)
+
+    assert f"slot {slot}: its servers disagree" in error["message"]
+
+
 def test_messages_return_when_a_consumer_leaves_with_a_binding_that_waits(
     rig, cluster, home, impatient, away
 ):

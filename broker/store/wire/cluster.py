@@ -19,6 +19,12 @@ _CHECK_PERIOD, _ASKED_AT_ONCE = 0.5, 3
 _FIRST_PAUSE, _LAST_PAUSE = 0.005, 0.1  # seconds, while a slot is not served
 
 
+def _explain(refusal: Exception) -> str:
+    if isinstance(refusal, MovedError):
+        return "its servers disagree about which of them has it"
+    return str(refusal) if isinstance(refusal, ClusterDownError) else "it is half moved"
+
+
 class Cluster(Server):
     is_cluster = True
 
@@ -53,7 +59,7 @@ class Cluster(Server):
                     asked = next(host for (host, _), each in self._by_address.items() if each is shard)
                     self._owners[slot] = self._shard_at((refusal.host or asked, refusal.port))
                 if loop.time() > deadline:
-                    cause = refusal if isinstance(refusal, ClusterDownError) else "it is half moved"
+                    cause = _explain(refusal)
                     raise ConnectionError(f"the cluster does not serve slot {slot}: {cause}") from None
             await asyncio.sleep(pause)
             pause = min(max(_FIRST_PAUSE, 2 * pause), _LAST_PAUSE)
