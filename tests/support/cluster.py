@@ -54,16 +54,20 @@ class Member(Configured):
         return b"cluster_state:ok" in self.cluster("INFO")
 
     @property
+    def _well_members(self):
+        """The rows of CLUSTER NODES, split into fields, for the members that it takes to be well."""
+        rows = (line.split() for line in self.cluster("NODES").decode().splitlines())
+        return [row for row in rows if "fail" not in row[2] and "handshake" not in row[2]]
+
+    @property
     def view(self):
         """Whom it follows, by the id of each member that it takes to be well. A primary follows `-`."""
-        rows = (line.split() for line in self.cluster("NODES").decode().splitlines())
-        return {row[0]: row[3] for row in rows if "fail" not in row[2] and "handshake" not in row[2]}
+        return {row[0]: row[3] for row in self._well_members}
 
     @property
     def epochs(self):
         """The config epoch of each member that it takes for a primary, by id."""
-        rows = (line.split() for line in self.cluster("NODES").decode().splitlines())
-        return {row[0]: row[6] for row in rows if "master" in row[2] and "fail" not in row[2]}
+        return {row[0]: row[6] for row in self._well_members if "master" in row[2]}
 
 
 class Cluster(Group):
