@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from frames.escaping import unescape
 from frames.frame import COMMANDS, HANDSHAKE_COMMANDS, Frame, FrameError, Limits, Version
-from frames.repeats import LONGEST_HEAD, Model, Repeats
+from frames.repeats import Model, Repeats
 
 _LINE_ENDS = re.compile(rb"[\r\n]*")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
@@ -58,7 +58,7 @@ class Parser:
         and the value of one header. They are then not given one by one.
         """
         repeats = Repeats([], [])
-        if self._frame or not self._start or not 0 < len(self._head) <= LONGEST_HEAD:
+        if self._frame or not self._start or not self._head:
             return repeats
         model, may_go_on = Model(self._head, varying), True
         stretch = _FIRST_STRETCH  # so that a short run is not charged for all that is buffered

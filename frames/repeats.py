@@ -7,18 +7,17 @@ Splitting a stretch of bytes at such heads costs far less than parsing each.
 import itertools
 import operator
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from frames.frame import Limits
 
-LONGEST_HEAD = 1024  # characters; compiling a longer one would cost more than it saves
-
+_LENGTH_LABEL = "\ncontent-length:"
+_LENGTH = r"(?P<length>[0-9]{1,9}+)\r?"
 # Values that need no trimming or unescaping. A frame with any other is parsed in full.
-_PLAIN_VALUE = r"(?P<value>[!-\[\]-~]{1,200})\r?"
-_LENGTH = r"(?P<length>[0-9]{1,9})\r?"
-# It has to be the same too. That is checked afterwards, so that all queues share one pattern.
-_DESTINATION = r"(?P<destination>[^\n]*)"
+_PLAIN_VALUE = r"(?P<value>[!-\[\]-~]{1,200}+)\r?"
+_STRETCHES = ("first", "second", "third")  # of lines that stay the same, around those two
 
 
 class Repeats(NamedTuple):
@@ -27,58 +26,84 @@ class Repeats(NamedTuple):
 
 
 class Model:
-    """The head of a frame, against which those that follow are matched."""
+    """The head of a frame, against which those that follow are matched.
+
+    A pattern takes as long to compile as fifty frames to parse, so it knows only how long the lines that
+    stay the same are. They are compared afterwards.
+    """
 
     def __init__(self, head: str, varying: str) -> None:
-        found = {}
-        for name in (varying, "content-length", "destination"):  # the first of each is the one that counts
-            before, label, rest = head.partition(f"\n{name}:")
-            found[name], newline, after = rest.partition("\n")
-            head = f"{before}{label}{newline}{after}"
-        self._destination = found["destination"].encode()
-        self._separator = _separator_for(head, varying)
+        command, rest = _cut_at_line_end(head)
+        labels = sorted(filter(rest.__contains__, (f"\n{varying}:", _LENGTH_LABEL)), key=rest.find)
+        stretches = []
+        for label in labels:  # the first of each is the one that counts
+            before, _, rest = rest.partition(label)
+            stretches.append(before.encode())
+            rest = _cut_at_line_end(rest)[1]
+        stretches.append(rest.encode())
+        self._same = dict(zip(_STRETCHES, stretches, strict=False))
+        self._separator = _separator_for(command, tuple(labels), tuple(map(len, stretches)))
 
     def take(self, data: bytes, limits: Limits, repeats: Repeats) -> tuple[int, bool]:
         """Add to `repeats` from `data`, which begins with the NUL that ends a frame.
 
         Returns how many bytes after that NUL it took, and whether more repeats may follow `data`.
         """
-        groups = self._separator.groupindex
-        first, *pieces = self._separator.split(data)
-        if first or not pieces:
+        pieces, groups = self._separator.split(data), self._separator.groupindex
+        if pieces[0] or len(pieces) == 1:
             return 0, False
         step = len(groups) + 1
-        found = {name: pieces[number - 1 :: step] for name, number in groups.items()}
-        heads, bodies = found["head"], pieces[step - 1 :: step]
-        if max(map(len, heads)) > limits.header_size:
-            return 0, False
+        found = {name: pieces[number::step] for name, number in groups.items()}
+        bodies = pieces[step::step]
+        sizes = list(map(len, bodies))
 
         # The first piece that is not just a body, as the last never is, ends the run.
-        sizes = list(map(len, bodies))
         if "length" in found:
-            ends = list(map(int, found["length"]))
-            is_odd = map(operator.ne, ends, sizes)
+            ends = _numbers(found["length"])
+            last = _first(map(operator.ne, ends, sizes), len(bodies) - 1)
+            end = ends[last]
         else:
-            ends = list(map(bytes.find, bodies, itertools.repeat(b"\0")))
-            is_odd = map((-1).__ne__, ends)
-        last = next(itertools.compress(itertools.count(), is_odd), len(bodies) - 1)
-        count = last + (0 <= ends[last] < sizes[last] and bodies[last][ends[last]] == 0)
-        bodies[last] = bodies[last][: ends[last]]
-        if "destination" in found and found["destination"][:count].count(self._destination) < count:
-            count = len(list(itertools.takewhile(self._destination.__eq__, found["destination"])))
-        sizes = list(map(len, bodies[:count]))
-        if not count or max(sizes) > limits.body_size:
-            return 0, False
+            has_nul = map(operator.contains, bodies, itertools.repeat(0))
+            last = _first(has_nul, len(bodies) - 1) if any(sizes[:-1]) else len(bodies) - 1
+            end = bodies[last].find(0)
+        count = last + (0 <= end < sizes[last] and bodies[last][end] == 0)
+        bodies[last], sizes[last] = bodies[last][:end], end
+        for name, lines in self._same.items():
+            if lines and found[name][:count].count(lines) < count:
+                count = _first(map(lines.__ne__, found[name]), count)
 
+        head_size, body_size = sum(map(len, found["head"][:count])), sum(sizes[:count])
+        if (
+            not count
+            or (head_size > limits.header_size and max(map(len, found["head"])) > limits.header_size)
+            or (body_size > limits.body_size and max(sizes[:count]) > limits.body_size)
+        ):
+            return 0, False
         repeats.bodies.extend(bodies[:count])
         if "value" in found:
-            repeats.values.extend(b" ".join(found["value"][:count]).decode().split())
-        return sum(map(len, heads[:count])) + sum(sizes), count >= len(bodies) - 1
+            repeats.values.extend(b" ".join(found["value"][:count]).decode().split(" "))
+        return head_size + body_size, count >= len(bodies) - 1
+
+
+def _cut_at_line_end(text: str) -> tuple[str, str]:
+    line, line_end, rest = text.partition("\n")
+    return line, line_end + rest
+
+
+def _numbers(digits: list[bytes]) -> list[int]:
+    are_alike = digits.count(digits[0]) == len(digits)
+    return [int(digits[0])] * len(digits) if are_alike else list(map(int, digits))
+
+
+def _first(conditions: Iterable[bool], otherwise: int) -> int:
+    """The index of the first that is true."""
+    return next(itertools.compress(itertools.count(), conditions), otherwise)
 
 
 @lru_cache(maxsize=256)
-def _separator_for(head: str, varying: str) -> re.Pattern[bytes]:
+def _separator_for(command: str, labels: tuple[str, ...], sizes: tuple[int, ...]) -> re.Pattern[bytes]:
     """Matches from the NUL that ends one frame to the body of the next."""
-    blanks = {f"{varying}:": _PLAIN_VALUE, "content-length:": _LENGTH, "destination:": _DESTINATION}
-    lines = [re.escape(line) + blanks.pop(line, "") for line in head.split("\n")]
-    return re.compile(("(?P<head>\0[\r\n]{0,8}" + "\n".join(lines) + "\n\r?\n)").encode())
+    same = [f"(?P<{name}>.{{{size}}})" if size else "" for name, size in zip(_STRETCHES, sizes, strict=False)]
+    free = [re.escape(label) + (_LENGTH if label == _LENGTH_LABEL else _PLAIN_VALUE) for label in labels]
+    lines = "".join(map(operator.add, same, [*free, ""]))
+    return re.compile(f"(?P<head>\0[\r\n]{{0,8}}+{command}{lines}\n\r?\n)".encode(), re.DOTALL)

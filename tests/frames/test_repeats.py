@@ -1,6 +1,7 @@
 """Taking repeated frames together gives what parsing them one by one does."""
 
 import contextlib
+import re
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -70,3 +71,20 @@ def test_a_body_that_holds_a_like_frame_is_not_cut_at_it():
     for frame in parser.feed(wire):
         seen += [frame.body, *parser.take_repeats("receipt").bodies]
     assert seen == bodies
+
+
+def test_bursts_that_differ_in_a_header_share_one_pattern(monkeypatch):
+    """Clients stamp their frames with the time, and compiling costs more than a short burst saves."""
+
+    def burst(stamp):
+        return b"SEND\ntimestamp:%d\nreceipt:1\n\nx\0" % stamp * 3
+
+    def repeats_in(wire):
+        parser = Parser()
+        return [len(parser.take_repeats("receipt").bodies) for _ in parser.feed(wire)]
+
+    repeats_in(burst(1000))
+    with monkeypatch.context() as patch:
+        patch.delattr(re, "compile")
+        found = repeats_in(b"".join(map(burst, range(1001, 1021))))
+    assert found == [2] * 20
