@@ -103,9 +103,10 @@ class Deliveries:
 
     def written(self) -> None:
         """Everything delivered so far has gone to the socket."""
-        subscriptions, self.unwritten = self.unwritten, set()
-        for subscription in subscriptions:
-            self._consume_all(subscription)
+        if self.unwritten:
+            subscriptions, self.unwritten = self.unwritten, set()
+            for subscription in subscriptions:
+                self._consume_all(subscription)
 
     def write_off(self, subscription: Subscription) -> None:
         """Its queue is about to be discarded, which must not depend on the socket's pace."""

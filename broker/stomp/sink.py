@@ -1,6 +1,7 @@
 """Writes one subscription's messages as MESSAGE frames, mostly by concatenation."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 from broker.delivery.outlet import Shared
@@ -15,6 +16,8 @@ from frames import Frame, Version, encode, encode_headers
 
 # Messages from these carry their own destination header.
 _SELF_ADDRESSED = (Kind.TOPIC, Kind.ADVISORY, Kind.DURABLE)
+_NO_TOKENS = itertools.repeat(b"")
+_V1_2 = Version.V1_2  # a member of an enumeration is slow to look up
 
 
 class MessageSink:
@@ -40,15 +43,14 @@ class MessageSink:
         version, opening = self._outbox.version, self._opening(source)
         if self._json_maps:
             envelopes = [_as_json(message) if message.flags & Flag.MAP else message for message in envelopes]
-        if tokens and version is Version.V1_2:
-            start = f"{opening.decode()}ack:"
-            frames = _render([f"{start}{token}\n".encode() for token in tokens], envelopes, version)
+        if tokens and version is _V1_2:
+            frames = _render(opening + b"\nack:", map(str.encode, tokens), envelopes, version)
         elif isinstance(envelopes, Shared):
             if version not in envelopes.rendered:
-                envelopes.rendered[version] = _render([b""] * len(envelopes), envelopes, version)
+                envelopes.rendered[version] = _render(b"", _NO_TOKENS, envelopes, version)
             frames = [opening + rest for rest in envelopes.rendered[version]]
         else:
-            frames = _render([opening] * len(envelopes), envelopes, version)
+            frames = _render(opening, _NO_TOKENS, envelopes, version)
         self._outbox.add_messages(self, frames)
 
     def end_of_browsing(self) -> None:
@@ -63,29 +65,32 @@ class MessageSink:
         self._outbox.add_messages(self, [encode(Frame("MESSAGE", headers), self._outbox.version)])
 
     def _opening(self, source: Destination) -> bytes:
-        """What every frame from this source begins with."""
+        """The lines that every frame from this source begins with, up to the last line end."""
         if source != self._last_opening[0]:
             headers = dict(self._headers)
             if source.kind not in _SELF_ADDRESSED:
                 headers["destination"] = self._subscribed_to if source == self._sole_source else spell(source)
-            self._last_opening = source, b"MESSAGE\n" + encode_headers(headers, self._outbox.version)
+            self._last_opening = source, (b"MESSAGE\n" + encode_headers(headers, self._outbox.version))[:-1]
         return self._last_opening[1]
 
 
-def _render(openings: list[bytes], envelopes: Sequence[Envelope], version: Version) -> list[bytes]:
-    modern, join = version is Version.V1_2, b"".join
+def _render(
+    opening: bytes, tokens: Iterable[bytes], envelopes: Sequence[Envelope], version: Version
+) -> list[bytes]:
+    modern, join = version is _V1_2, b"".join
     return [
         join(
             (
                 opening,
-                b"message-id:",
+                token,
+                b"\nmessage-id:",
                 message.id,
                 _terms(message.expires, message.priority, message.deliveries),
                 message.item[FIXED_SIZE:] if modern else _tail_in(version, message),
                 b"\0",
             )
         )
-        for opening, message in zip(openings, envelopes, strict=True)
+        for message, token in zip(envelopes, tokens, strict=False)
     ]
 
 

@@ -103,8 +103,9 @@ class CommitLoop(Host):
         for lane in list(itertools.islice(self._waiting, room // 512)):
             if room <= 0:
                 break
-            steps = self._in_flight[lane] = lane.take(share, lease)
-            room -= sum(step.weight for step in steps)
+            self._in_flight[lane] = lane.take(share, lease)
+            for step in self._in_flight[lane]:
+                room -= step.weight
             del self._waiting[lane]
             if lane.has_work:
                 self._waiting[lane] = None

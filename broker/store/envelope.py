@@ -18,8 +18,9 @@ from frames import FrameError, encode_headers, parse_headers
 _SIGNATURE = b"\x89HOOF\x01"  # ends with the format's version
 _FIXED = struct.Struct(">6s26sBBQQIIII")
 FIXED_SIZE = _FIXED.size
+_FIELDS = struct.Struct(_FIXED.format.replace(">6s", ">6x"))  # without the signature
 _ID_END = 32
-_IDS = re.compile(rb"[0-9a-f-]*+")
+_ID_CHARACTERS = b"0123456789abcdef-"
 _HEADER_LINES = re.compile(rb"(?:[^:\n\0]*+:[^\n\0]*+\n)*+")
 
 
@@ -29,7 +30,10 @@ def new_incarnation() -> str:
 
 
 def message_ids() -> Iterator[bytes]:
-    return map((new_incarnation().encode() + b"-%011x").__mod__, itertools.count(1))
+    """An incarnation and a count in 11 hex digits, of which the last two are not formatted each time."""
+    starts = map((new_incarnation().encode() + b"-%09x").__mod__, itertools.count())
+    ends = [b"%02x" % number for number in range(256)]
+    return itertools.chain.from_iterable(map(start.__add__, ends) for start in starts)
 
 
 def pack(message: Message, message_id: bytes) -> bytes:
@@ -51,7 +55,7 @@ def pack_like(item: bytes, bodies: list[bytes], ids: Iterator[bytes]) -> list[by
 
     def middle(size: int) -> bytes:
         headers = (b"%b%b%d\n%b" % (before, label, size, after) if label else before)[1:]
-        fixed = _FIXED.pack(*model[:-3], len(headers), size)
+        fixed = _FIELDS.pack(*model[:-3], len(headers), size)
         return b"%b%b\n" % (fixed[_ID_END:], headers)
 
     middles = {size: middle(size) for size in set(map(len, bodies))}
@@ -60,7 +64,6 @@ def pack_like(item: bytes, bodies: list[bytes], ids: Iterator[bytes]) -> list[by
 
 
 class Envelope(NamedTuple):
-    signature: bytes
     id: bytes
     flags: int
     priority: int
@@ -96,7 +99,7 @@ class Envelope(NamedTuple):
     def is_sound(self) -> bool:
         """Lua checks only sizes. This is whether the id and header lines can go into a frame."""
         lines = _HEADER_LINES.fullmatch(self.item, FIXED_SIZE, FIXED_SIZE + self.header_size)
-        return lines is not None and _IDS.fullmatch(self.id) is not None
+        return lines is not None and not self.id.translate(None, _ID_CHARACTERS)
 
     def has_expired(self) -> bool:
         return 0 < self.expires <= now_ms()
@@ -107,21 +110,24 @@ class Envelope(NamedTuple):
 
 def unpack(item: bytes) -> Envelope:
     """Read an envelope that the commit script has found whole."""
-    return tuple.__new__(Envelope, _FIXED.unpack_from(item) + (item,))  # noqa: RUF005
+    return tuple.__new__(Envelope, _FIELDS.unpack_from(item) + (item,))  # noqa: RUF005
 
 
 def unpack_all(items: list[bytes]) -> list[Envelope]:
     """As `unpack` for each, at half the cost."""
-    fields = map(operator.add, map(_FIXED.unpack_from, items), zip(items))
+    fields = map(operator.add, map(_FIELDS.unpack_from, items), zip(items))
     return list(map(tuple.__new__, itertools.repeat(Envelope), fields))
 
 
 def are_ordinary(envelopes: list[Envelope]) -> bool:
     """Whether all are sound, on their first delivery, and without flags or an expiry."""
-    unlike = {each.item[_ID_END : FIXED_SIZE + each.header_size]: each for each in envelopes}.values()
-    return _IDS.fullmatch(b"".join([each.id for each in envelopes])) is not None and all(
-        not (each.flags or each.expires or each.deliveries) and each.is_sound() for each in unlike
-    )
+    checked = None  # the fields and header lines of the last that was looked into; neighbours are alike
+    for each in envelopes:
+        if not (checked and each.item.startswith(checked, _ID_END)):
+            if each.flags or each.expires or each.deliveries or not each.is_sound():
+                return False
+            checked = each.item[_ID_END : FIXED_SIZE + each.header_size]
+    return not b"".join([each.id for each in envelopes]).translate(None, _ID_CHARACTERS)
 
 
 def split(items: bytes) -> list[Envelope]:
