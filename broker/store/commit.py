@@ -98,9 +98,20 @@ class CommitLoop(Host):
         if self._chore_timer:
             self._chore_timer.cancel()
             self._chore_timer = None
+        # Bulk senders get room of their own: they can use all of it, and hold up nobody else.
+        light: list[Lane] = []
+        heavy: list[Lane] = []
+        for lane in itertools.islice(self._waiting, _BATCH_WEIGHT // 512):
+            (heavy if lane.weight > _LEAST_LANE_WEIGHT else light).append(lane)
+        for lanes in filter(None, (light, heavy)):
+            self._share_room(lanes)
+        if self._waiting:
+            self._has_work = True
+
+    def _share_room(self, lanes: list[Lane]) -> None:
         room, lease = _BATCH_WEIGHT, self.lease.id
-        share = max(_LEAST_LANE_WEIGHT, room // (len(self._waiting) or 1))
-        for lane in list(itertools.islice(self._waiting, room // 512)):
+        share = max(_LEAST_LANE_WEIGHT, room // len(lanes))
+        for lane in lanes:
             if room <= 0:
                 break
             self._in_flight[lane] = lane.take(share, lease)
@@ -109,8 +120,6 @@ class CommitLoop(Host):
             del self._waiting[lane]
             if lane.has_work:
                 self._waiting[lane] = None
-        if self._waiting:
-            self._has_work = True
 
     def _encode(self, lanes: Iterable[list[Step]], *, full: bool = False) -> Batch:
         batch = Batch(self._common.keys, self._common.policies, self.slot, self.lease.id, full=full)
