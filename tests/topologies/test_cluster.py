@@ -148,6 +148,28 @@ def test_a_full_queue_refuses_the_whole_transaction(
     assert reader.message().text == "there is room again"
 
 
+@pytest.mark.parametrize("shard", SHARDS)
+def test_a_transaction_and_a_send_in_one_batch_cannot_both_take_the_last_place(
+    rig, cluster, nodes, subscriber, spread, name, queues, contents, shard
+):
+    small = spread(f"/queue/capped.{name}.{{}}")[shard]
+    blocker, sender, committer = (rig.connect(nodes[0]) for _ in range(3))
+    transaction = forward(committer, [], [*queues, small], "committed")
+
+    with cluster.primaries[shard].paused():
+        blocker.post("SUBSCRIBE", {"id": 1, "destination": small, "selector": "never = 1"})
+        blocker.expect_silence()  # its batch is stuck, so the next two frames share one
+        sender.post("SEND", {"destination": small}, "sent")
+        sender.expect_silence()
+        committer.post("COMMIT", transaction)
+        committer.expect_silence()
+
+    [error] = committer.until_closed()
+    assert "full" in error["message"]
+    assert subscriber(small).message().text == "sent"
+    assert contents(queues) == [[]] * 3
+
+
 @pytest.mark.parametrize("paused", ["home", "another"])
 def test_a_commit_that_a_killed_node_began_is_finished_or_undone(
     rig, cluster, doomed, subscriber, spread, queue, contents, paused
