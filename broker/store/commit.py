@@ -38,7 +38,7 @@ class CommitLoop(Host):
         self.spawn = common.spawn
         self._common = common
         self._link: Link | None = None  # on which the lease is known to be good
-        self._waiting: dict[Lane, None] = {}  # in turn order
+        self._waiting: dict[Lane, bool] = {}  # in turn order, and whether each has more than chores
         self._in_flight: dict[Lane, list[Step]] = {}
         self._known_lease = self.lease.id  # to the dispatcher
         self._has_work = self._is_running = self._is_in_doubt = False
@@ -52,12 +52,12 @@ class CommitLoop(Host):
             self.spawn(self._run())
 
     def lane_has_work(self, lane: Lane) -> None:
-        self._waiting[lane] = None
+        self._waiting[lane] = True
         self.wake()
 
     def lane_has_chores(self, lane: Lane) -> None:
         """An ACK is often followed by a SEND, which would have to wait for a batch of its own to end."""
-        self._waiting[lane] = None
+        self._waiting.setdefault(lane, False)
         if not (self._has_work or self._chore_timer):
             self._chore_timer = asyncio.get_running_loop().call_later(_CHORE_DELAY, self.wake)
 
@@ -98,28 +98,20 @@ class CommitLoop(Host):
         if self._chore_timer:
             self._chore_timer.cancel()
             self._chore_timer = None
-        # Bulk senders get room of their own: they can use all of it, and hold up nobody else.
-        light: list[Lane] = []
-        heavy: list[Lane] = []
-        for lane in itertools.islice(self._waiting, _BATCH_WEIGHT // 512):
-            (heavy if lane.weight > _LEAST_LANE_WEIGHT else light).append(lane)
-        for lanes in filter(None, (light, heavy)):
-            self._share_room(lanes)
-        if self._waiting:
-            self._has_work = True
-
-    def _share_room(self, lanes: list[Lane]) -> None:
         room, lease = _BATCH_WEIGHT, self.lease.id
-        share = max(_LEAST_LANE_WEIGHT, room // len(lanes))
-        for lane in lanes:
+        turns = dict(itertools.islice(self._waiting.items(), room // 512))
+        # The more lanes await a batch, the less of it a bulk sender gets. Nobody awaits chores.
+        share = max(_LEAST_LANE_WEIGHT, room // (sum(turns.values()) or 1))
+        for lane in turns:
             if room <= 0:
                 break
-            self._in_flight[lane] = lane.take(share, lease)
-            for step in self._in_flight[lane]:
-                room -= step.weight
+            steps = self._in_flight[lane] = lane.take(share, lease)
+            room -= sum(step.weight for step in steps)
             del self._waiting[lane]
             if lane.has_work:
-                self._waiting[lane] = None
+                self._waiting[lane] = True
+        if self._waiting:
+            self._has_work = True
 
     def _encode(self, lanes: Iterable[list[Step]], *, full: bool = False) -> Batch:
         batch = Batch(self._common.keys, self._common.policies, self.slot, self.lease.id, full=full)
