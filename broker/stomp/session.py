@@ -29,7 +29,7 @@ log = structlog.get_logger()
 _MOST_WAITING, _MOST_RECEIPTS = 2 * 2**20, 8 * 2**20
 _WRITE_PATIENCE = 1  # seconds that a closing connection gets to take its last `auto` messages
 _TIME_SLICE = 0.02  # seconds of frames before other connections get a turn
-_FEWEST_REPEATED_BYTES, _LONGEST_LOOK_GAP = 256, 1000
+_FEWEST_REPEATED_BYTES, _FEWEST_REPEATS, _LONGEST_LOOK_GAP = 256, 4, 1000
 _STRANGERS_BODY_SIZE = 4096  # before CONNECT, which has no use for a body
 
 
@@ -119,7 +119,7 @@ class Session:
     def _look_for_repeats(self, frame: Frame, has_receipt: bool) -> None:
         """A look costs a few frames' time, so a client whose frames all differ is looked at ever less."""
         if self._commands and self._parser.unread >= _FEWEST_REPEATED_BYTES:
-            paid_off = self._commands.take_repeats(frame, has_receipt, self._parser) > 1
+            paid_off = self._commands.take_repeats(frame, has_receipt, self._parser) >= _FEWEST_REPEATS
             self._look_gap = 0 if paid_off else min(2 * self._look_gap + 1, _LONGEST_LOOK_GAP)
             self._frames_until_look = self._look_gap
 
