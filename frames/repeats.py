@@ -17,7 +17,7 @@ _LENGTH_LABEL = "\ncontent-length:"
 _LENGTH = r"(?P<length>[0-9]{1,9}+)\r?"
 # Values that need no trimming or unescaping. A frame with any other is parsed in full.
 _PLAIN_VALUE = r"(?P<value>[!-\[\]-~]{1,200}+)\r?"
-_STRETCHES = ("first", "second", "third")  # of lines that stay the same, around those two
+_FIXED_PARTS = ("first", "second", "third")  # the lines before, between and after the length and the value
 
 
 class Repeats(NamedTuple):
@@ -35,14 +35,14 @@ class Model:
     def __init__(self, head: str, varying: str) -> None:
         command, rest = _cut_at_line_end(head)
         labels = sorted(filter(rest.__contains__, (f"\n{varying}:", _LENGTH_LABEL)), key=rest.find)
-        stretches = []
+        fixed = []
         for label in labels:  # the first of each is the one that counts
             before, _, rest = rest.partition(label)
-            stretches.append(before.encode())
+            fixed.append(before.encode())
             rest = _cut_at_line_end(rest)[1]
-        stretches.append(rest.encode())
-        self._same = dict(zip(_STRETCHES, stretches, strict=False))
-        self._separator = _separator_for(command, tuple(labels), tuple(map(len, stretches)))
+        fixed.append(rest.encode())
+        self._fixed = dict(zip(_FIXED_PARTS, fixed, strict=False))
+        self._separator = _separator_for(command, tuple(labels), tuple(map(len, fixed)))
 
     def take(self, data: bytes, limits: Limits, repeats: Repeats) -> tuple[int, bool]:
         """Add to `repeats` from `data`, which begins with the NUL that ends a frame.
@@ -57,25 +57,19 @@ class Model:
         bodies = pieces[step::step]
         sizes = list(map(len, bodies))
 
-        # The first piece that is not just a body, as the last never is, ends the run.
-        if "length" in found:
-            ends = _numbers(found["length"])
-            last = _first(map(operator.ne, ends, sizes), len(bodies) - 1)
-            end = ends[last]
-        else:
-            has_nul = map(operator.contains, bodies, itertools.repeat(0))
-            last = _first(has_nul, len(bodies) - 1) if any(sizes[:-1]) else len(bodies) - 1
-            end = bodies[last].find(0)
-        count = last + (0 <= end < sizes[last] and bodies[last][end] == 0)
-        bodies[last], sizes[last] = bodies[last][:end], end
-        for name, lines in self._same.items():
+        last, last_size = _end_of_run(bodies, sizes, found.get("length"))
+        is_whole = 0 <= last_size < sizes[last] and bodies[last][last_size] == 0
+        count = last + 1 if is_whole else last
+        bodies[last], sizes[last] = bodies[last][:last_size], last_size
+        for name, lines in self._fixed.items():
             if lines and found[name][:count].count(lines) < count:
                 count = _first(map(lines.__ne__, found[name]), count)
 
-        head_size, body_size = sum(map(len, found["head"][:count])), sum(sizes[:count])
+        heads = found["head"][:count]
+        head_size, body_size = sum(map(len, heads)), sum(sizes[:count])
         if (
             not count
-            or (head_size > limits.header_size and max(map(len, found["head"])) > limits.header_size)
+            or (head_size > limits.header_size and max(map(len, heads)) > limits.header_size)
             or (body_size > limits.body_size and max(sizes[:count]) > limits.body_size)
         ):
             return 0, False
@@ -83,6 +77,21 @@ class Model:
         if "value" in found:
             repeats.values.extend(b" ".join(found["value"][:count]).decode().split(" "))
         return head_size + body_size, count >= len(bodies) - 1
+
+
+def _end_of_run(pieces: list[bytes], sizes: list[int], lengths: list[bytes] | None) -> tuple[int, int]:
+    """The index of the first piece that is not just a body, as the last never is, and the size of its body.
+
+    The size is negative if it is not known yet.
+    """
+    last = len(pieces) - 1
+    if lengths:
+        stated = _numbers(lengths)
+        last = _first(map(operator.ne, stated, sizes), last)
+        return last, stated[last]
+    if any(sizes[:-1]):  # ACKs have no bodies to search
+        last = _first(map(operator.contains, pieces, itertools.repeat(0)), last)
+    return last, pieces[last].find(0)
 
 
 def _cut_at_line_end(text: str) -> tuple[str, str]:
@@ -103,7 +112,8 @@ def _first(conditions: Iterable[bool], otherwise: int) -> int:
 @lru_cache(maxsize=256)
 def _separator_for(command: str, labels: tuple[str, ...], sizes: tuple[int, ...]) -> re.Pattern[bytes]:
     """Matches from the NUL that ends one frame to the body of the next."""
-    same = [f"(?P<{name}>.{{{size}}})" if size else "" for name, size in zip(_STRETCHES, sizes, strict=False)]
+    named = zip(_FIXED_PARTS, sizes, strict=False)
+    fixed = [f"(?P<{name}>.{{{size}}})" if size else "" for name, size in named]
     free = [re.escape(label) + (_LENGTH if label == _LENGTH_LABEL else _PLAIN_VALUE) for label in labels]
-    lines = "".join(map(operator.add, same, [*free, ""]))
+    lines = "".join(map(operator.add, fixed, [*free, ""]))
     return re.compile(f"(?P<head>\0[\r\n]{{0,8}}+{command}{lines}\n\r?\n)".encode(), re.DOTALL)

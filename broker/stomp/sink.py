@@ -65,7 +65,7 @@ class MessageSink:
         self._outbox.add_messages(self, [encode(Frame("MESSAGE", headers), self._outbox.version)])
 
     def _opening(self, source: Destination) -> bytes:
-        """The lines that every frame from this source begins with, up to the last line end."""
+        """The lines that every frame from this source begins with, without the last line end."""
         if source != self._last_opening[0]:
             headers = dict(self._headers)
             if source.kind not in _SELF_ADDRESSED:
