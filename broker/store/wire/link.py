@@ -31,7 +31,7 @@ def _pack(words: list[bytes]) -> bytes:
     return b"\r\n".join(pieces)
 
 
-_length_line = lru_cache(maxsize=4096)(b"$%d".__mod__)
+_length_line = lru_cache(maxsize=512)(b"$%d".__mod__)
 
 
 class Link(asyncio.Protocol):
