@@ -13,7 +13,6 @@ from tests.support.wire import DLQ, Client, Frame, texts
 _PATIENCE = 30  # seconds for a frame
 _BODY = 256  # bytes
 _BY_ONE = "client-individual"
-_TOPIC_NAMES, _QUEUE_NAMES = 12_000, 5000  # more of each than a node remembers
 
 Traffic = Callable[[int], Iterator[int]]  # takes the node's port
 
@@ -178,20 +177,15 @@ def short_queues(port: int) -> Iterator[int]:
         yield len(bodies)
 
 
-def fill_caches(port: int) -> None:
-    """A node remembers recent names, up to a bound. Reaching that at a soak's pace would look like a leak."""
+def name_topics(port: int) -> None:
+    """More than a node keeps counts for."""
     client = _connect(port)
-    for number in range(_TOPIC_NAMES):
+    for number in range(12_000):
         client.send(f"/topic/early.{number}")
-    for number in range(_QUEUE_NAMES):
-        subscription = {"id": number, "destination": f"/queue/early.{number}"}
-        client.post("SUBSCRIBE", subscription)
-        client.post("SEND", {"destination": subscription["destination"]})
-        client.message()
-        client.post("UNSUBSCRIBE", {"id": number})
     client.disconnect()
 
 
+NAMING: list[Traffic] = [topics, durables, temporary_queues, short_queues]  # a new name in every round
 MIX: list[Traffic] = [
     retries,
     dead_letters,

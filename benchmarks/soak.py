@@ -15,10 +15,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from benchmarks.harness import cpu_seconds, resident_mib, servers
-from benchmarks.mixed_load import MIX, Traffic, fill_caches
+from benchmarks.mixed_load import MIX, NAMING, Traffic, name_topics
 from tests.support.servers import Broker, Redis
 
 _MINUTE = 60  # seconds
+_FILLING_ROUNDS = 2000  # each names three queues, and a node remembers 4,096
 _SAMPLE_PAUSE = 0.93  # seconds; out of step with the rounds, so that samples meet every stage of one
 
 
@@ -33,6 +34,7 @@ class Load:
 
     def __init__(self, port: int, rate: float) -> None:
         self._port, self._period = port, 1 / rate
+        self._rounds = {traffic: traffic(port) for traffic in MIX}
         self._received = Counter(dict.fromkeys(MIX, 0))
         self._stopping = threading.Event()
         self._threads: dict[Future[None], Traffic] = {}
@@ -41,12 +43,19 @@ class Load:
     def received(self) -> int:
         return self._received.total()
 
+    def fill_caches(self) -> None:
+        """A node remembers recent names, up to a bound. Reaching that at a soak's pace looks like a leak."""
+        name_topics(self._port)
+        for _ in range(_FILLING_ROUNDS):
+            for traffic in NAMING:
+                next(self._rounds[traffic])
+
     @contextmanager
-    def running(self) -> Iterator["Load"]:
+    def running(self) -> Iterator[None]:
         with ThreadPoolExecutor(len(MIX)) as pool:
             try:
                 self._threads = {pool.submit(self._pace, traffic): traffic for traffic in MIX}
-                yield self
+                yield
             finally:
                 self._stopping.set()
         self.watch(0)  # the last rounds count too
@@ -59,9 +68,8 @@ class Load:
 
     def _pace(self, traffic: Traffic) -> None:
         due = time.monotonic() + self._period * MIX.index(traffic) / len(MIX)
-        rounds = traffic(self._port)
         while not self._stopping.wait(due - time.monotonic()):
-            self._received[traffic] += next(rounds)
+            self._received[traffic] += next(self._rounds[traffic])
             due += self._period
 
 
@@ -93,8 +101,9 @@ def main() -> None:
 
     print(f"{'minute':>6}{'messages':>10}{'node CPU':>10}{'node MiB':>10}{'Redis keys':>12}{'Redis MiB':>11}")
     with servers(options.fsync) as (redis, node):
-        fill_caches(node.port)
-        with Load(node.port, options.rate).running() as load:
+        load = Load(node.port, options.rate)
+        load.fill_caches()
+        with load.running():
             minutes = [watch_minute(number + 1, load, redis, node) for number in range(options.minutes)]
 
     warm_up = max(1, options.minutes // 4)
