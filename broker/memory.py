@@ -1,10 +1,13 @@
 """How a node's process gets and frees memory."""
 
+import asyncio
 import ctypes
 import gc
 import platform
 
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_TRIM_INTERVAL = 10  # seconds
 
 
 def tune_for_messages() -> None:
@@ -14,7 +17,13 @@ def tune_for_messages() -> None:
     gc.set_threshold(20_000, 5, 2)  # closed connections do have cycles, and must not wait an hour
     gc.enable()
     # Left alone, glibc returns each batch's buffers to the kernel, which then has to clear them again.
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
+
+
+async def keep_trimming() -> None:
+    """glibc keeps the free pages between blocks in use, so a node would grow as its heap fragments."""
+    while _GLIBC:
+        await asyncio.sleep(_TRIM_INTERVAL)
+        _GLIBC.malloc_trim(0)

@@ -119,6 +119,7 @@ class Node:
         if not settings.users:
             self._report_no_users()
         memory.tune_for_messages()
+        self._spawn(memory.keep_trimming())
         if assignment:
             assignment.report()
             asyncio.get_running_loop().add_reader(assignment.line, self._on_orphaned, assignment)
