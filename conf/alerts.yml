@@ -21,6 +21,12 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "Redis is {{ $value | humanizePercentage }} full, and refuses sends when full"}
 
+      - alert: HoofbeatWarning
+        expr: max by (job, name) (hoofbeat_warning) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "The broker warns of {{ $labels.name }}; /healthz and its log say more"}
+
       - alert: HoofbeatNodeSilent
         expr: max by (job) (hoofbeat_nodes{state="silent"}) > 0
         for: 2m

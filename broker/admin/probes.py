@@ -3,18 +3,22 @@
 from broker.admin.web import Request, Response, Route
 
 
-def _verdict(trouble: str | None) -> Response:
-    # The text is fixed, so the policy has nothing to contain.
+def _answer(text: str, status: int) -> Response:
+    # The text is the broker's own, so the policy has nothing to contain.
     headers = {"Content-Security-Policy": "frame-ancestors 'none'"}
-    return Response(f"{trouble or 'ok'}\n".encode(), status=503 if trouble else 200, headers=headers)
+    return Response(f"{text}\n".encode(), status=status, headers=headers)
 
 
 async def health(request: Request) -> Response:
-    return _verdict(None if request.hub.store.commits.outage is None else "Redis is unavailable")
+    """A warning leaves the status at 200, since consumers must still reach the node."""
+    store = request.hub.store
+    if store.commits.outage is not None:
+        return _answer("Redis is unavailable", 503)
+    return _answer("\n".join(f"warning: {each}" for each in store.health.warnings.values()) or "ok", 200)
 
 
 async def readiness(request: Request) -> Response:
-    return _verdict("the node is stopping") if request.backend.is_draining() else await health(request)
+    return _answer("the node is stopping", 503) if request.backend.is_draining() else await health(request)
 
 
 ROUTES = [Route("GET", "/healthz", health, public=True), Route("GET", "/readyz", readiness, public=True)]

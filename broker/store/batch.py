@@ -55,12 +55,12 @@ class Step:
 
 
 class Batch:
-    def __init__(self, keys: Keys, policies: Policies, slot: int, lease: str, *, full: bool = False) -> None:
+    def __init__(self, keys: Keys, policies: Policies, slot: int, lease: str, *, full: str = "") -> None:
         self.names = keys
         self.slot = slot
         self.policies = policies
         self.lease = lease
-        self.full = full  # Redis has no room, so payloads need not travel
+        self.full = full  # why there is no room for more messages, whose payloads then need not travel
         self.grows = False  # it must not run in a Redis that has no room
         self.routed = False  # it must not run if the bindings have changed
         self.fed: set[Destination] = set()  # queues that it adds to
@@ -156,6 +156,10 @@ class Batch:
 
     def arguments(self, **header: object) -> list[bytes]:
         header.update(
-            lease=self.lease, full=self.full, routed=self.routed, policies=self._rules, units=self.units
+            lease=self.lease,
+            full=self.full or False,
+            routed=self.routed,
+            policies=self._rules,
+            units=self.units,
         )
         return [orjson.dumps(header, option=orjson.OPT_NON_STR_KEYS), *self._payloads]

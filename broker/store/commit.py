@@ -29,6 +29,7 @@ _BATCH_WEIGHT = 768 * 2**10
 _LEAST_LANE_WEIGHT = 2**16
 _CHORE_DELAY = 0.002  # seconds
 _FIRST_RETRY, _LAST_RETRY = 0.02, 0.5  # seconds between attempts to reach Redis
+_MEMORY_IS_FULL = "Redis is full (maxmemory), so the message was not stored; consumers can still drain it"
 
 
 class CommitLoop(Host):
@@ -113,7 +114,8 @@ class CommitLoop(Host):
         if self._waiting:
             self._has_work = True
 
-    def _encode(self, lanes: Iterable[list[Step]], *, full: bool = False) -> Batch:
+    def _encode(self, lanes: Iterable[list[Step]], *, full: str = "") -> Batch:
+        full = full or self._common.health.no_room
         batch = Batch(self._common.keys, self._common.policies, self.slot, self.lease.id, full=full)
         for number, steps in enumerate(lanes):
             for step in steps:
@@ -130,7 +132,8 @@ class CommitLoop(Host):
             except OutOfMemoryError:  # raised before the script starts
                 if full:
                     raise
-                common.note_fullness(self.slot, full=(full := True))
+                full = _MEMORY_IS_FULL
+                common.note_fullness(self.slot, full=True)
             else:
                 if status == b"fenced":
                     raise Fenced

@@ -10,6 +10,7 @@ from broker.config import Policies, Settings
 from broker.model.destination import Destination
 from broker.store.batch import Step
 from broker.store.envelope import new_incarnation
+from broker.store.health import Health
 from broker.store.keys import Keys
 from broker.store.lane import Spawn
 from broker.store.wire.server import Server
@@ -48,6 +49,7 @@ class Common:
         self.settings = settings
         self.policies = policies
         self.spawn = spawn
+        self.health = Health()
         self.node = new_incarnation()
         self.bindings_version = -1  # of the node's copy of the table; negative asks for all of it
         self.advise = False  # whether anyone wants news of each message that is given up on

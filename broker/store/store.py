@@ -46,6 +46,7 @@ class Store:
         self.server = server_at(url, settings.redis_timeout)
         self.keys = Keys(settings.namespace, cluster=self.server.is_cluster)
         self.common = Common(self.server, self.keys, settings, policies, spawn)
+        self.health = self.common.health
         self.commits = Commits(self.common)
         self.catalogue = Catalogue(self.commits)
         self.editor = Editor(self.commits, self.catalogue)

@@ -24,11 +24,12 @@ async def scrape(request: Request) -> Response:
     has_redis = request.hub.store.commits.outage is None
     survey = await latest_survey(request.listings) if has_redis else None
     lag = await archive.lag() if has_redis and (archive := request.backend.archive) else None
+    warnings = list(request.hub.store.health.warnings)
 
     def render() -> bytes:
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_Collected([*families.of(survey), *families.of_archive(lag)]))
+        registry.register(_Collected([*families.of(survey, warnings), *families.of_archive(lag)]))
         return generate_latest(registry)
 
     return Response(await asyncio.to_thread(render), _CONTENT_TYPE)

@@ -34,9 +34,10 @@ def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -
     return family
 
 
-def of(survey: Survey | None) -> Iterator[Metric]:
+def of(survey: Survey | None, warnings: list[str]) -> Iterator[Metric]:
     """There is no survey without Redis."""
     yield _single("redis_up", "Whether this node can use Redis.", survey is not None)
+    yield _gauge("warning", "A trouble that this node sees.", ["name"], (([name], 1) for name in warnings))
     if survey:
         yield _single("survey_age_seconds", "How old the figures are.", time.monotonic() - survey.began)
         yield from _sums(survey.overview)

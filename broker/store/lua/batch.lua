@@ -2,7 +2,8 @@
 -- KEYS: those named below, then whatever the steps name by position.
 -- ARGV: the batch as JSON, then payloads that the steps name by position.
 
--- `batch.home` is the home slot, and is given only in the others.
+-- `batch.home` is the home slot, and is given only in the others. `batch.full` is why there is no room
+-- for more messages, or false.
 local batch = cjson.decode(ARGV[1])
 -- A piece of a crossing has its own of these three.
 local KEYS, ARGV, policies = KEYS, ARGV, batch.policies
@@ -28,8 +29,6 @@ local SLICE_ITEMS, SLICE_BYTES = 512, 4 * 2 ^ 20
 -- returns a reason to refuse; the checks of one unit share `plan`, a table for their notes. Scripts do
 -- not roll back, so `run` must not fail once the checks have passed.
 local steps = {}
-
-local FULL = 'Redis is full (maxmemory), so the message was not stored; consumers can still drain it'
 
 local read = redis.call
 local changed = false

@@ -6,7 +6,7 @@ local function check_all(ops, plan)
     local far = is_far(op.queue)
     local check = not far and steps[op.op].check
     -- A full Redis is not sent the messages, so there are none to post.
-    local refusal = check and check(op, plan) or far and batch.full and not op.drops and FULL
+    local refusal = check and check(op, plan) or far and not op.drops and batch.full
     if refusal then return refusal end
   end
 end

@@ -19,7 +19,7 @@ function steps.archive.check(op, plan)
   local feed = Queue.open(op.queue)
   plan.archived = (plan.archived or 0) + op.last - op.first + 1
   if op.drops then return feed:check() end
-  return batch.full and FULL or feed:check()
+  return batch.full or feed:check()
     or feed:length() + plan.archived > op.most
     and 'the archive is ' .. integer(op.most) .. ' messages behind (max_backlog)'
 end

@@ -6,7 +6,7 @@ steps.publish = {}
 
 function steps.publish.check(op, plan)
   local queue = Queue.open(op.queue)
-  return batch.full and FULL or queue:check() or queue:check_new(plan)
+  return batch.full or queue:check() or queue:check_new(plan)
     or queue:check_room(ARGV, op.first, op.last, plan)
 end
 
@@ -35,7 +35,7 @@ end
 steps.offer = {}
 
 function steps.offer.check(op, plan)
-  return batch.full and FULL or check_all(op.also, plan)
+  return batch.full or check_all(op.also, plan)
 end
 
 function steps.offer.run(op)
@@ -124,7 +124,7 @@ end
 steps.retain = {}
 
 function steps.retain.check(op)
-  return batch.full and op.item and FULL or wrong_type(KEYS[op.retained], 'hash')
+  return op.item and batch.full or wrong_type(KEYS[op.retained], 'hash')
 end
 
 function steps.retain.run(op)

@@ -11,7 +11,7 @@ end
 steps.record = {}
 
 function steps.record.check(op, plan)
-  return batch.full and FULL or check(op, plan)
+  return batch.full or check(op, plan)
 end
 
 function steps.record.run(op)

@@ -1,0 +1,21 @@
+"""What is wrong with a store that still works, for the log, the health checks and the metrics."""
+
+import structlog
+
+log = structlog.get_logger()
+
+
+class Health:
+    def __init__(self) -> None:
+        self.warnings: dict[str, str] = {}  # a fixed sentence for each trouble, by a short name
+        self.no_room = ""  # if set, SENDs are refused with this reason, and all else goes on
+
+    def warn(self, name: str, sentence: str) -> None:
+        """Note a trouble. It is logged once, however often it is noted. Anyone may read the sentence."""
+        if self.warnings.get(name) != sentence:
+            self.warnings[name] = sentence
+            log.warning(sentence, warning=name)
+
+    def clear(self, name: str) -> None:
+        if self.warnings.pop(name, None):
+            log.info("a warning has ended", warning=name)
