@@ -5,14 +5,13 @@ import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Any, NamedTuple
 
-from redis.exceptions import ResponseError
-
 from broker.model.destination import Destination, Kind
-from broker.model.message import now_ms
+from broker.model.message import HIGHEST_PRIORITY, now_ms
 from broker.model.pattern import Pattern
-from broker.store import envelope
+from broker.store import envelope, lag
 from broker.store.commits import Commits
 from broker.store.envelope import Envelope
 from broker.store.keys import Place, queue_of, tag_of
@@ -38,9 +37,14 @@ class State(StrEnum):
     DELAYED = "delayed"
 
 
+Mark = tuple[int, int, int]  # a message's place among those in its state; marks rise in the order of reading
+FRONT: Mark = (-1, 0, 0)
+
+
 class Found(NamedTuple):
     envelope: Envelope
     place: dict[str, int]  # by which the `relocate` step finds it again
+    mark: Mark  # from which `find` can go on later
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,46 +121,51 @@ class Catalogue:
         await self._commits.perform(*calls)
         return [_figures(queue, *call.result) for queue, call in zip(queues, calls, strict=True)]
 
-    async def find(self, queue: Destination, state: State) -> AsyncIterator[list[Found]]:
-        """Slices of a queue's messages. A list is read up to where it ended at the start."""
+    async def find(self, queue: Destination, state: State, first: Mark = FRONT) -> AsyncIterator[list[Found]]:
+        """Slices of a queue's messages, from `first` on. A list is read up to where it ended at the start."""
         holders, lists = await self._commits.call("outline", queue=queue)
         if state is State.PENDING:
-            for holder in sorted(holders, key=lambda holder: (len(holder), holder)):
-                key = Key(self._keys.pending(queue, holder.decode()))
-                length = await self._read(queue, "LLEN", key)
-                async for found in self._slices(0, length, 0, queue=queue, pending=key):
-                    yield found
+            for order, holder in sorted((int.from_bytes(holder), holder) for holder in holders):
+                if order >= first[0]:
+                    key = Key(self._keys.pending(queue, holder.decode()))
+                    start, end = first[1] if order == first[0] else 0, await self._read(queue, "LLEN", key)
+                    async for found in self._slices(start, end, 0, order, queue=queue, pending=key):
+                        yield [each for each in found if each.mark >= first]
         elif state is State.READY:
-            for rank, start, end in lists:
-                async for found in self._slices(start, end, rank, queue=queue):
-                    yield found
+            for rank, front, end in lists:
+                if (order := HIGHEST_PRIORITY - rank) >= first[0]:
+                    start = first[1] if order == first[0] else front
+                    async for found in self._slices(start, end, rank, order, queue=queue):
+                        yield found
         else:
-            place = {"due": 0, "sequence": 0}
+            place = {"due": first[0], "sequence": first[1] - 1}
             while members := await self._commits.call("browse_delayed", queue=queue, **place):
                 found = [
-                    Found(envelope.unpack(item), {"due": due, "sequence": n}) for due, n, item in members
+                    Found(envelope.unpack(item), {"due": due, "sequence": n}, (due, n, 0))
+                    for due, n, item in members
                 ]
                 yield found
                 place = found[-1].place
 
-    async def _slices(self, start: int, end: int, rank: int, **where: object) -> AsyncIterator[list[Found]]:
+    async def _slices(
+        self, start: int, end: int, rank: int, order: int, **where: object
+    ) -> AsyncIterator[list[Found]]:
+        has_gaps = "pending" in where  # its blanks are left out, so only a slice's start is known exactly
         while start < end:
             bounds = {"from": start, "to": end, "rank": rank}
             start, shift, first, items = await self._commits.call("browse", **where, **bounds)
             yield [
-                Found(envelope.unpack(item), {"rank": rank, "shift": shift, "position": position})
+                Found(
+                    envelope.unpack(item),
+                    {"rank": rank, "shift": shift, "position": position},
+                    (order, first, position) if has_gaps else (order, shift + position, 0),
+                )
                 for position, item in enumerate(items, first)
             ]
 
     async def stream(self, stream: Destination) -> tuple[int, dict[str, int | None]]:
-        """Its length, and each group's lag as Redis counts it."""
-        key = self._keys.stream(stream)
-        try:
-            groups = list(map(as_dict, await self._read(stream, "XINFO", "GROUPS", key)))
-        except ResponseError:  # it has no key just now
-            return 0, {}
-        lags = {group["name"].decode(errors="replace"): group["lag"] for group in groups}
-        return await self._read(stream, "XLEN", key), lags
+        """Its length, and each group's lag. See lag.py."""
+        return await lag.of_groups(partial(self._read, stream), self._keys.stream(stream))
 
     async def past_totals(self) -> dict[str, int]:
         """The counters of the queues that no longer exist."""

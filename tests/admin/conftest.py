@@ -11,6 +11,18 @@ POLICIES = """
 [[queues]]
 match = "small.>"
 max_length = 3
+
+[[queues]]
+match = "ranked.>"
+priority = true
+
+[[queues]]
+match = "/stream/short.>"
+max_length = 100
+
+[[queues]]
+match = "/stream/brief.>"
+message_ttl = "1s"
 """
 USERS = """
 [[users]]
