@@ -5,18 +5,19 @@ atomic slices, so one that is abandoned part of the way has lost nothing.
 """
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from broker.admin.browsing import rows
+from broker.admin.handles import handle_of, is_handle, is_named
 from broker.admin.listings import Listings
 from broker.admin.names import literal_queue, new_queue
 from broker.admin.records import ExportedMessage
 from broker.delivery.broadcast import objection
 from broker.delivery.scheduler import JOB_ID_HEADER, JOBS
-from broker.delivery.selector import parse_selector
+from broker.delivery.selector import Selector, parse_selector
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, Conflict, NotFound, quoted
 from broker.model.message import Flag, group_flags
@@ -32,6 +33,7 @@ Progress = AsyncGenerator[int, None]
 _WAITING = (State.READY, State.DELAYED)
 _DROP = Move(None)
 _OF_THE_DEAD = ("original-destination", "original-queue", "originalExpiration", "dlqDeliveryFailureCause")
+_MOST_HANDLES = 20  # to name in a refusal
 _IMPORTED_AT_ONCE, _IMPORTED_BYTES_AT_ONCE = 250, 2**20
 
 
@@ -41,12 +43,11 @@ class _Imported(NamedTuple):
     due: int | None
 
 
-def _chooser(message_id: str, selector_text: str) -> Callable[[Envelope], bool]:
-    selector = parse_selector(selector_text) if selector_text else None
-    return lambda stored: (
-        (not message_id or stored.id == message_id.encode())
-        and (not selector or selector(stored.all_headers()))
-    )
+def _ambiguity(origins: dict[str, str]) -> Conflict:
+    """`origins` has each handle, and where its message died if it is a dead letter."""
+    listed = [f"{handle} (from {quoted(origin)})" if origin else handle for handle, origin in origins.items()]
+    handles = ", ".join(listed[:_MOST_HANDLES]) + (" and more" if len(listed) > _MOST_HANDLES else "")
+    return Conflict(f"several messages have that id; give the handle of one instead: {handles}")
 
 
 async def _running_total(slices: AsyncIterator[int]) -> Progress:
@@ -94,13 +95,27 @@ class Changes:
         if not await self._store.commits.call("delete", queue=queue):
             raise Conflict(f"{quoted(queue.name)} has consumers; close their connections first, or purge it")
 
-    # Messages. An empty `message_id` and `selector` choose all.
+    # Messages. An empty `message_id` and `selector` choose all. A `message_id`, which may be a handle,
+    # chooses one at most.
 
-    def remove(self, name: str, *, message_id: str = "", selector: str = "") -> Progress:
+    async def count(self, name: str, state: State, selector: str = "", *, to_retry: bool = False) -> int:
+        """How many messages a change would take just now."""
+        if not (selector or to_retry):
+            figures = await self._listings.existing(name)
+            depths = {State.READY: figures.ready, State.DELAYED: figures.delayed}
+            return depths.get(state, figures.pending)
+        total = 0
+        async for row in await self._listings.messages(name, [state], selector=selector):
+            total += row.is_match and (not to_retry or self._origin(row.found.envelope) is not None)
+        return total
+
+    def remove(
+        self, name: str, *, message_id: str = "", selector: str = "", state: State | None = None
+    ) -> Progress:
         """Drop ready messages, and cancel delayed ones."""
-        if not (message_id or selector):
+        if not (message_id or selector or state):
             return self.purge(name)  # which need not read them
-        return self._relocate(name, _WAITING, message_id, selector, lambda stored: _DROP)
+        return self._relocate(name, [state] if state else _WAITING, message_id, selector, lambda _: _DROP)
 
     def move(self, name: str, to: str, *, message_id: str = "", selector: str = "") -> Progress:
         """Move ready messages to the back of another queue."""
@@ -113,35 +128,77 @@ class Changes:
         """Send dead letters back to their origins. One that a client sent here has none, whatever it says."""
         return self._relocate(name, [State.READY], message_id, selector, self._revival)
 
-    def _revival(self, stored: Envelope) -> Move | None:
+    def _origin(self, stored: Envelope) -> Destination | None:
+        """Where a dead letter can be sent back to."""
         if not stored.flags & Flag.DEAD:
             return None
-        message = stored.message()
-        path, shown = message.headers.get("original-queue"), message.headers.get("original-destination", "")
+        headers = stored.headers()
+        path, shown = headers.get("original-queue"), headers.get("original-destination", "")
         origin = Destination.at(path) if path else Destination(Kind.QUEUE, shown.removeprefix("/queue/"))
-        if origin.kind.is_temporary or (
-            origin.kind is Kind.DURABLE and not self._hub.routes.topics_of(origin)
-        ):
+        has_gone = origin.kind is Kind.DURABLE and not self._hub.routes.topics_of(origin)
+        return None if has_gone or origin.kind.is_temporary else origin
+
+    def _revival(self, stored: Envelope) -> Move | None:
+        if not (origin := self._origin(stored)):
             return None
+        message = stored.message()
         headers = {name: value for name, value in message.headers.items() if name not in _OF_THE_DEAD}
         if origin.kind is Kind.DURABLE:
-            headers["destination"] = shown
+            headers["destination"] = message.headers.get("original-destination", "")
         return Move(
             origin, envelope.pack(replace(message, headers=headers, flags=group_flags(headers)), stored.id)
         )
 
     async def _relocate(
-        self, name: str, states: Sequence[State], message_id: str, selector: str, decide: Decide
+        self, name: str, states: Sequence[State], message_id: str, selector_text: str, decide: Decide
     ) -> Progress:
-        chosen, queue = _chooser(message_id, selector), (await self._listings.existing(name)).queue
-        slices = self._store.editor.relocate(
-            queue, states, lambda each: decide(each) if chosen(each) else None
-        )
-        async with contextlib.aclosing(_running_total(slices)) as totals:
-            async for total in totals:
+        selector = parse_selector(selector_text) if selector_text else None
+        queue = (await self._listings.existing(name)).queue
+
+        def if_chosen(stored: Envelope) -> Move | None:
+            return decide(stored) if not selector or selector(stored.all_headers()) else None
+
+        if not message_id:
+            async for total in _running_total(self._store.editor.relocate(queue, states, if_chosen)):
                 yield total
-                if total and message_id:  # the rest of a long queue need not be read
-                    return
+        elif is_handle(message_id):
+            yield await self._relocate_one(queue, states, message_id, if_chosen)
+        else:
+            handle = await self._only_handle(queue, states, message_id, selector)
+            yield await self._relocate_one(queue, states, handle, decide) if handle else 0
+
+    async def _only_handle(
+        self, queue: Destination, states: Sequence[State], message_id: str, selector: Selector | None
+    ) -> str | None:
+        """Raises Conflict if unlike messages have the id. Only reading the whole queue can tell."""
+        origins: dict[str, str] = {}
+        async for row in rows(self._store.catalogue, queue, states):
+            stored = row.found.envelope
+            if is_named(stored, message_id) and (not selector or selector(stored.all_headers())):
+                origins[handle_of(stored)] = stored.headers().get("original-destination", "")
+                if len(origins) > _MOST_HANDLES:
+                    break
+        if len(origins) > 1:
+            raise _ambiguity(origins)
+        return next(iter(origins), None)
+
+    async def _relocate_one(
+        self, queue: Destination, states: Sequence[State], handle: str, decide: Decide
+    ) -> int:
+        """The first that has the handle, since identical messages share one."""
+        pick: Move | None = None
+
+        def if_first(stored: Envelope) -> Move | None:
+            nonlocal pick
+            if pick or not is_named(stored, handle):
+                return None
+            return (pick := decide(stored))
+
+        async for count in self._store.editor.relocate(queue, states, if_first):
+            if count:
+                return count
+            pick = None  # a consumer took it meanwhile
+        return 0
 
     async def cancel_job(self, job_id: str) -> None:
         def decide(stored: Envelope) -> Move | None:

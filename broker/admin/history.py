@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from broker.admin.changes import Progress
 from broker.admin.listings import Listings
 from broker.admin.names import destinations
-from broker.admin.views import Page
-from broker.archive.records import Position, Query, Record
+from broker.admin.views import BAD_CURSOR, Page
+from broker.archive.records import Position, Query, Record, to_datetime
 from broker.delivery.publisher import Sender
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, NotFound, quoted
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from broker.archive.service import Archive
 
 REPLAY_HEADER = "original-message-id"
-_REPLAYED_AT_ONCE = 500
+_REPLAYED_AT_ONCE, _COUNTED_AT_ONCE = 500, 1000
 _CURSOR = re.compile(r"([0-9]{1,17})\.([0-9a-f-]{26})\.([0-9]{1,17})")
 
 
@@ -32,6 +32,15 @@ class Search:
     until: str = ""  # now
     id: str = ""
     correlation_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A search's count, and its times fixed, so that a replay can take just what was counted."""
+
+    count: int
+    since: str
+    until: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,13 +94,24 @@ class History:
         query, position = await self._query(search), None
         if after:
             if not (cursor := _CURSOR.fullmatch(after)):
-                raise ClientError("after must be the `next` of an earlier page")
+                raise ClientError(BAD_CURSOR)
             # The cursor fixes the span, which would otherwise slide if it was given as "2h".
             position = Position(int(cursor[1]), cursor[2])
             query = replace(query, since=position.time, until=int(cursor[3]))
         records, last = await self._archive.search(query, position, limit, most_bytes)
         following = f"{last.time}.{last.id}.{query.until}" if last else None
         return Page([ArchivedView.of(record) for record in records], following)
+
+    async def count(self, search: Search) -> Span:
+        """How many messages a replay would send."""
+        query = await self._query(search)
+        total, position = 0, None
+        while True:
+            records, position = await self._archive.search(query, position, _COUNTED_AT_ONCE, most_bytes=0)
+            total += len(records)
+            if not position:
+                since, until = (f"{to_datetime(time).isoformat()}Z" for time in (query.since, query.until))
+                return Span(total, since, until)
 
     async def replay(self, search: Search, to: str = "") -> Progress:
         """Send the messages again, in order and in atomic slices.

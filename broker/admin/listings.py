@@ -1,15 +1,14 @@
 """The operations that only look. A user sees what they may read."""
 
-import asyncio
 import contextlib
-import math
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import unquote
 
 from broker.access import Permissions
+from broker.admin.browsing import Rows, rows
 from broker.admin.census import Census
 from broker.admin.names import literal_queue
 from broker.admin.views import (
@@ -17,7 +16,6 @@ from broker.admin.views import (
     ConnectionView,
     DurableView,
     GroupView,
-    MessageView,
     NodeView,
     Overview,
     Page,
@@ -28,7 +26,6 @@ from broker.admin.views import (
 from broker.delivery.hub import Hub
 from broker.delivery.routes import Route
 from broker.delivery.scheduler import JOBS
-from broker.delivery.selector import parse_selector
 from broker.model.destination import Destination, Kind, group_of
 from broker.model.errors import NotFound, quoted
 from broker.model.glob import Glob
@@ -122,52 +119,16 @@ class Listings:
     # Messages
 
     async def messages(
-        self,
-        name: str,
-        states: Iterable[State] = (State.READY,),
-        *,
-        since: int = 0,
-        limit: int | None = None,
-        selector: str = "",
-        most_bytes: int | None = None,
-    ) -> AsyncGenerator[list[MessageView], None]:
-        """Slices of a queue's messages, oldest first in each state. With no limits, this is an export."""
+        self, name: str, states: Sequence[State], after: str = "", since: int = 0, selector: str = ""
+    ) -> Rows:
+        """A queue's messages, oldest first in each state."""
         queue = (await self.existing(name)).queue
-        async for views in self._messages(queue, states, since, limit, selector, most_bytes):
-            yield views
+        return rows(self.hub.store.catalogue, queue, states, after, since, selector)
 
-    async def scheduled_jobs(self, limit: int = 100, most_bytes: int | None = None) -> list[MessageView]:
+    def scheduled_jobs(self, after: str = "") -> Rows:
         """Repeating messages, and delayed ones for topics and streams. `scheduledJobId` names each."""
         self.permissions.check_admin()
-        return [
-            each
-            async for views in self._messages(JOBS, [State.DELAYED], 0, limit, "", most_bytes)
-            for each in views
-        ]
-
-    async def _messages(
-        self,
-        queue: Destination,
-        states: Iterable[State],
-        since: int,
-        limit: int | None,
-        text: str,
-        most: int | None,
-    ) -> AsyncIterator[list[MessageView]]:
-        selector, left = parse_selector(text) if text else None, math.inf if limit is None else limit
-        for state in states:
-            async for page in self.hub.store.catalogue.find(queue, state):
-                views: list[MessageView] = []
-                for found in page:
-                    stored = found.envelope
-                    if len(views) < left and stored.enqueued >= since:
-                        if not selector or selector(stored.all_headers()):
-                            views.append(MessageView.of(found, state, most))
-                        if selector:
-                            await asyncio.sleep(0)  # it can be slow, and others are waiting
-                yield views
-                if (left := left - len(views)) <= 0:
-                    return
+        return rows(self.hub.store.catalogue, JOBS, [State.DELAYED], after)
 
     # Other destinations
 

@@ -4,11 +4,13 @@ import base64
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from broker.admin.handles import handle_of
 from broker.model.message import now_ms
 from broker.store.catalogue import Figures, Found, State
 
 T = TypeVar("T")
 
+BAD_CURSOR = "after must be the `next` of an earlier page"
 TOTALS = (
     *("enqueued", "dispatched", "acked", "returned", "retried"),
     *("dead_lettered", "expired", "dropped", "moved"),
@@ -64,6 +66,7 @@ class QueueView:
 @dataclass(frozen=True, slots=True)
 class MessageView:
     id: str
+    handle: str  # names this copy alone, wherever an id is taken
     state: State
     enqueued: int  # ms since 1970
     due: int | None  # ms since 1970, if it is delayed
@@ -81,6 +84,7 @@ class MessageView:
         body, encoding = show_body(whole, most_bytes)
         return MessageView(
             id=stored.id.decode(errors="replace"),
+            handle=handle_of(stored),
             state=state,
             enqueued=stored.enqueued,
             due=found.place.get("due"),
@@ -96,7 +100,7 @@ class MessageView:
 @dataclass(frozen=True, slots=True)
 class GroupView:
     name: str
-    lag: int | None  # entries that it has yet to be given; None if Redis cannot tell after a deletion
+    lag: int | None  # entries that it has yet to be given; see store/lag.py for when it is None
     pending: int
     delayed: int
     consumers: int

@@ -62,14 +62,16 @@ class Api:
         with self._open(method, path, query) as response:
             return json.load(response)
 
-    def items(self, path: str, **query: object) -> Iterator[Any]:
-        """Of every page."""
-        while True:
-            page = self.call("GET", path, **query)
+    def items(self, path: str, limit: int | None = None, **query: object) -> Iterator[Any]:
+        """Of every page, up to `limit` in all."""
+        while limit is None or limit > 0:
+            page = self.call("GET", path, limit=limit, **query)
             yield from page["items"]
             if page["next"] is None:
                 return
             query["after"] = page["next"]
+            if limit is not None:
+                limit -= len(page["items"])
 
     def lines(self, path: str) -> Iterator[bytes]:
         with self._open("GET", path, {}) as response:
@@ -116,7 +118,7 @@ class Api:
             opener.add_handler(handler)
         if not self._is_local:
             opener.add_handler(request.ProxyHandler())
-        timeout = _SEARCH_TIMEOUT if body or "selector" in given else _TIMEOUT
+        timeout = _SEARCH_TIMEOUT if body or "selector" in given or path.endswith("/count") else _TIMEOUT
         response = None
         try:
             with opener.open(request.Request(url, body, headers, method=method), timeout=timeout) as response:

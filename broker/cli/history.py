@@ -1,12 +1,11 @@
 """`hoofbeat history` and `hoofbeat replay`."""
 
-import itertools
 from operator import itemgetter
 
 import click
 
 from broker.cli.api import Api, with_api
-from broker.cli.display import PREVIEW, Columns, confirm, moment, preview, report, show
+from broker.cli.display import PREVIEW, Columns, confirm, count_of_messages, moment, preview, report, show
 from broker.cli.options import TIME_FORMS, json_option, limit_option, with_zone, yes_option
 
 _until_option = click.option("--until", metavar="TIME", callback=with_zone, help="[default: now]")
@@ -28,8 +27,7 @@ def history(api: Api, limit: int, as_json: bool, **search: str | None) -> None:
 
     The oldest come first. --json has their headers and whole bodies.
     """
-    items = api.items("history", limit=limit + 1, most_bytes=None if as_json else PREVIEW, **search)
-    found = list(itertools.islice(items, limit + 1))
+    found = list(api.items("history", limit + 1, most_bytes=None if as_json else PREVIEW, **search))
     columns: Columns = {
         "ID": itemgetter("id"),
         "SENT": lambda message: moment(message["enqueued"]),
@@ -55,6 +53,10 @@ def history(api: Api, limit: int, as_json: bool, **search: str | None) -> None:
 @with_api
 def replay(api: Api, yes: bool, as_json: bool, **choice: str | None) -> None:
     """Send DESTINATION's archived messages again."""
-    source, target = choice["destination"], choice["to"] or choice["destination"]
-    confirm(f"Send {source}'s chosen messages since {choice['since']} again, to {target}?", yes)
+    if not yes:
+        search = {name: value for name, value in choice.items() if name != "to"}
+        span = api.call("GET", "history/count", **search)
+        choice |= {"since": span["since"], "until": span["until"]}  # 2h would slide while the user thinks
+        source, target = choice["destination"], choice["to"] or choice["destination"]
+        confirm(f"Send {count_of_messages(span['count'])} of {source} again, to {target}?", yes)
     report(api.progress_with("replay", choice), "replayed", as_json=as_json)

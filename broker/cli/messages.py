@@ -7,7 +7,7 @@ from operator import itemgetter
 import click
 
 from broker.cli.api import Api, segment, with_api
-from broker.cli.display import PREVIEW, Columns, confirm, moment, preview, report, show
+from broker.cli.display import PREVIEW, Columns, confirm, count_of_messages, moment, preview, report, show
 from broker.cli.options import TIME_FORMS, json_option, limit_option, with_zone, yes_option
 from broker.model.errors import ClientError
 
@@ -33,7 +33,7 @@ def _time_in_ms(context: click.Context, parameter: click.Parameter, text: str | 
 _selector_option = click.option(
     "--selector", callback=_not_blank, help="Only those that this JMS selector fits."
 )
-_id_option = click.option("--id", "message_id", callback=_not_blank, help="Only this message.")
+_id_option = click.option("--id", "message_id", callback=_not_blank, help="Only this one, by handle or id.")
 
 
 @click.command(epilog=TIME_FORMS)
@@ -46,20 +46,20 @@ _id_option = click.option("--id", "message_id", callback=_not_blank, help="Only 
 @limit_option
 @json_option
 @with_api
-def browse(api: Api, queue: str, as_json: bool, **filters: object) -> None:
+def browse(api: Api, queue: str, limit: int, as_json: bool, **filters: object) -> None:
     """Show QUEUE's messages without taking them.
 
     --json has their headers and whole bodies.
     """
     most_bytes = None if as_json else PREVIEW
-    found = list(api.items(f"queues/{segment(queue)}/messages", most_bytes=most_bytes, **filters))
+    found = list(api.items(f"queues/{segment(queue)}/messages", limit, most_bytes=most_bytes, **filters))
     optional: Columns = {
         "DUE": lambda message: moment(message["due"]),
         "ORIGIN": lambda message: message["headers"].get("original-destination"),
         "REASON": lambda message: message["headers"].get("dlqDeliveryFailureCause"),
     }
     columns: Columns = {
-        "ID": itemgetter("id"),
+        "HANDLE": itemgetter("handle"),
         "SENT": lambda message: moment(message["enqueued"]),
         "DELIVERIES": itemgetter("deliveries"),
         "SIZE": itemgetter("size"),
@@ -69,10 +69,15 @@ def browse(api: Api, queue: str, as_json: bool, **filters: object) -> None:
     show(found, columns, as_json=as_json)
 
 
-def _which(message_id: str | None, selector: str | None) -> str:
+def _which(
+    api: Api, queue: str, message_id: str | None, selector: str | None, *searches: dict[str, str]
+) -> str:
+    """The words for what a command would take, which is the sum of the searches' counts."""
     if message_id:
         return f"message {message_id}"
-    return f"the messages with {selector}" if selector else "every message"
+    path = f"queues/{segment(queue)}/count"
+    count = sum(api.call("GET", path, selector=selector, **search)["count"] for search in searches)
+    return count_of_messages(count) + (f" with {selector}" if selector else "")
 
 
 def _relocate(api: Api, queue: str, action: str, done: str, as_json: bool, **choice: str | None) -> None:
@@ -98,10 +103,15 @@ def remove(
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Drop some ready or delayed messages from QUEUE."""
+    """Drop some ready or delayed messages from QUEUE.
+
+    ID is a message's handle, as `browse` shows it, or its id.
+    """
     if not ((message_id := given_id or message_id) or selector):
         raise click.UsageError("give an ID or --selector; `purge` drops them all")
-    confirm(f"Drop {_which(message_id, selector)} from {queue}?", yes)
+    if not yes:
+        which = _which(api, queue, message_id, selector, {"state": "ready"}, {"state": "delayed"})
+        confirm(f"Drop {which} from {queue}?", yes)
     _relocate(api, queue, "remove", "removed", as_json, id=message_id, selector=selector)
 
 
@@ -117,7 +127,9 @@ def move(
     api: Api, queue: str, to: str, message_id: str | None, selector: str | None, yes: bool, as_json: bool
 ) -> None:
     """Move QUEUE's ready messages to the back of TO."""
-    confirm(f"Move {_which(message_id, selector)} from {queue} to {to}?", yes)
+    if not yes:
+        which = _which(api, queue, message_id, selector, {"state": "ready"})
+        confirm(f"Move {which} from {queue} to {to}?", yes)
     _relocate(api, queue, "move", "moved", as_json, to=to, id=message_id, selector=selector)
 
 
@@ -135,7 +147,9 @@ def retry(
 
     QUEUE is ActiveMQ.DLQ unless it is given.
     """
-    confirm(f"Retry {_which(message_id, selector)} in {queue}?", yes)
+    if not yes:
+        which = _which(api, queue, message_id, selector, {"retry": "true"})
+        confirm(f"Retry {which} in {queue}?", yes)
     _relocate(api, queue, "retry", "retried", as_json, id=message_id, selector=selector)
 
 

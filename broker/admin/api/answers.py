@@ -2,20 +2,22 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from broker.admin.api.bodies import Count
+from broker.admin.browsing import Rows
 from broker.admin.changes import Progress
 from broker.admin.views import Page
 from broker.admin.web import Request, Response, explain, json_response, to_json
 
 JSON_LINES = "application/x-ndjson"
 PAGING = ("glob", "after", "limit")
-Slices = AsyncGenerator[Sequence[Any], None]
+Pieces = AsyncGenerator[bytes, None]
 
 _LARGEST_PAGE = 10_000
-_WRITTEN_AT_ONCE = 500
+_PAGE_BYTES = 16 * 2**20  # a page of messages ends with the one that takes it past this
+_CHUNK = 2**17  # about how many bytes are written before others get a turn
 
 
 def page_size(request: Request, default: int = 1000) -> int:
@@ -28,45 +30,87 @@ def paging(request: Request) -> tuple[str, str, int]:
 
 
 def page_response(page: Page[Any]) -> Response:
-    async def slices() -> Slices:
-        for start in range(0, len(page.items), _WRITTEN_AT_ONCE):
-            yield page.items[start : start + _WRITTEN_AT_ONCE]
-            await asyncio.sleep(0)
+    async def pieces() -> Pieces:
+        yield b'{"items":['
+        for index, item in enumerate(page.items):
+            for piece in _json_pieces(item, b"," if index else b""):
+                yield piece
+        yield b'],"next":%b}\n' % to_json(page.next)
 
-    return sliced_page_response(slices(), page.next)
-
-
-def sliced_page_response(slices: Slices, following: str | None = None) -> Response:
-    async def chunks() -> AsyncGenerator[bytes, None]:
-        opening = lead = b'{"items":['
-        async with contextlib.aclosing(slices):
-            async for items in slices:
-                if items:
-                    yield lead + to_json(items)[1:-1]
-                    opening, lead = b"", b","
-        yield b'%b],"next":%b}\n' % (opening, to_json(following))
-
-    return Response(chunks(), "application/json")
+    return Response(_chunks(pieces()), "application/json")
 
 
-def lines_response(slices: Slices) -> Response:
-    async def chunks() -> AsyncGenerator[bytes, None]:
-        async with contextlib.aclosing(slices):
-            async for items in slices:
-                yield b"".join(map(_line, items))
+def messages_response(rows: Rows, limit: int, most_bytes: int) -> Response:
+    """A page, which is written as it is read. It has at least one message, however large."""
 
-    return Response(chunks(), JSON_LINES)
+    async def pieces() -> Pieces:
+        count, size, following = 0, 0, None
+        yield b'{"items":['
+        async with contextlib.aclosing(rows):
+            async for row in rows:
+                if count >= limit or size >= _PAGE_BYTES:
+                    following = row.cursor
+                    break
+                if row.is_match:
+                    for piece in _json_pieces(await row.view(most_bytes), b"," if count else b""):
+                        size += len(piece)
+                        yield piece
+                    count += 1
+        yield b'],"next":%b}\n' % to_json(following)
+
+    return Response(_chunks(pieces()), "application/json")
+
+
+def export_response(rows: Rows) -> Response:
+    async def pieces() -> Pieces:
+        async with contextlib.aclosing(rows):
+            async for row in rows:
+                for piece in _json_pieces(await row.view()):
+                    yield piece
+                yield b"\n"
+
+    return Response(_chunks(pieces()), JSON_LINES)
+
+
+def _json_pieces(item: Any, lead: bytes = b"") -> Iterator[bytes]:
+    """A long body is escaped a part at a time, since its JSON can be six times its size."""
+    body = getattr(item, "body", "")
+    if len(body) <= _CHUNK:
+        yield lead + to_json(item)
+        return
+    yield lead + to_json(item, without={"body"})[:-1] + b',"body":"'
+    for start in range(0, len(body), _CHUNK):
+        yield to_json(body[start : start + _CHUNK])[1:-1]
+    yield b'"}'
+
+
+async def _chunks(pieces: Pieces) -> Pieces:
+    """Joins small pieces. That also holds back a page's opening, so that an early failure sets the status."""
+    chunk = bytearray()
+    async with contextlib.aclosing(pieces):
+        async for piece in pieces:
+            chunk += piece
+            if len(chunk) >= _CHUNK:
+                yield bytes(chunk)
+                chunk.clear()
+                await asyncio.sleep(0)
+    yield bytes(chunk)
 
 
 async def progress_response(request: Request, progress: Progress) -> Response:
     """The final count, or a line for each slice if the client accepts JSON Lines."""
     if JSON_LINES in request.headers.get("accept", ""):
         return Response(_progress_lines(request, progress), JSON_LINES)
-    return json_response(Count(await final_count(progress)))
-
-
-async def final_count(progress: Progress) -> int:
-    return max([count async for count in progress], default=0)
+    count = 0
+    try:
+        async for so_far in progress:
+            count = so_far
+    except Exception as error:
+        if not count:
+            raise
+        failure = explain(error, request.hub)
+        return json_response({"error": failure.text, "count": count}, failure.status)
+    return json_response(Count(count))
 
 
 async def _progress_lines(request: Request, progress: Progress) -> AsyncGenerator[bytes, None]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from broker.admin.records import first_problem
 from broker.admin.web import Request
 from broker.model.errors import ClientError
+from broker.store.catalogue import State
 
 
 class Body(BaseModel):
@@ -27,8 +28,12 @@ class Body(BaseModel):
 class Choice(Body):
     """With neither field, it chooses every message."""
 
-    id: str = Field("", min_length=1)
+    id: str = Field("", min_length=1, description="A message's handle, or its id if no copy shares it.")
     selector: str = ""
+
+
+class Removal(Choice):
+    state: Literal[State.READY, State.DELAYED] | None = Field(None, description="The default is both.")
 
 
 class Transfer(Choice):

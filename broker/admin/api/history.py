@@ -9,15 +9,16 @@ from broker.admin.api import answers
 from broker.admin.api.bodies import Body, Count
 from broker.admin.api.endpoints import endpoint
 from broker.admin.changes import Progress
-from broker.admin.history import ArchivedView, History, Search
+from broker.admin.history import ArchivedView, History, Search, Span
 from broker.admin.views import Page
-from broker.admin.web import Request, Response
+from broker.admin.web import Request, Response, json_response
 from broker.admin.web.failures import HttpError
 from broker.archive.records import Unavailable
 
 TIME_FORMS = "How long ago (`2h`), an ISO 8601 time (in UTC unless it has an offset), or ms since 1970."
 _LARGEST_PAGE = 1000
-_SEARCHING = ("destination", "history.since", "until", "id", "correlation_id", "after", "limit", "most_bytes")
+_CHOOSING = ("destination", "history.since", "until", "id", "correlation_id")
+_SEARCHING = (*_CHOOSING, "after", "limit", "most_bytes")
 
 
 class Replaying(Body):
@@ -29,22 +30,32 @@ class Replaying(Body):
     to: str = Field("", min_length=1, description="The default is where the messages were first sent.")
 
 
-@endpoint("GET /history", "Search the archive, oldest first", Page[ArchivedView], _SEARCHING)
-async def search(request: Request) -> Response:
-    history, query = History(request.listings, request.backend.archive), request.query
-    wanted = Search(
+def _search(query: dict[str, str]) -> Search:
+    return Search(
         query.get("destination", ""),
         query.get("since") or "1h",
         query.get("until", ""),
         query.get("id", ""),
         query.get("correlation_id", ""),
     )
+
+
+@endpoint("GET /history", "Search the archive, oldest first", Page[ArchivedView], _SEARCHING)
+async def search(request: Request) -> Response:
+    history, query = History(request.listings, request.backend.archive), request.query
     limit = min(answers.page_size(request, 100), _LARGEST_PAGE)
     with _needing_mysql():
         page = await history.search(
-            wanted, query.get("after", ""), limit, request.number("most_bytes", 2**53)
+            _search(query), query.get("after", ""), limit, request.number("most_bytes", 2**53)
         )
     return answers.page_response(page)
+
+
+@endpoint("GET /history/count", "Count what a replay would send", Span, _CHOOSING)
+async def count_archived(request: Request) -> Response:
+    history = History(request.listings, request.backend.archive)
+    with _needing_mysql():
+        return json_response(await history.count(_search(request.query)))
 
 
 @endpoint("POST /replay", "Send archived messages again", Count, body=Replaying)

@@ -24,6 +24,7 @@ _PARAMETERS: dict[str, tuple[dict[str, Any], str]] = {
     "state": ({"enum": ["ready", "pending", "delayed"], "default": "ready"}, "Which messages."),
     "since": (_TEXT, f"Keeps messages sent from this time on. {TIME_FORMS}"),
     "selector": (_TEXT, "A JMS selector."),
+    "retry": ({"type": "boolean"}, "Keeps only the dead letters that can be sent back."),
     "most_bytes": (_NUMBER, "Cuts each body to this size."),
     "first_line": (_NUMBER, "The number that errors give the body's first line."),
     "destination": (_TEXT, "A queue, topic or stream. It is required."),
@@ -32,7 +33,8 @@ _PARAMETERS: dict[str, tuple[dict[str, Any], str]] = {
     "id": (_TEXT, "Keeps messages with this message-id."),
     "correlation_id": (_TEXT, "Keeps messages with this correlation-id."),
 }
-_ERROR = {"type": "object", "properties": {"error": _TEXT}, "required": ["error"]}
+_SO_FAR = _NUMBER | {"description": "How many messages were dealt with before the failure, if any were."}
+_ERROR = {"type": "object", "properties": {"error": _TEXT, "count": _SO_FAR}, "required": ["error"]}
 _PROGRESS = {
     "description": "A line for each slice. The last has `done` or `error`.",
     "type": "object",
@@ -96,6 +98,6 @@ def _describe(operation: Endpoint, schemas: dict[Any, Any]) -> dict[str, Any]:
         "responses": responses,
     }
     if operation.body:
-        required = operation.body is not bodies.Choice
+        required = operation.body not in (bodies.Choice, bodies.Removal)
         described["requestBody"] = {"required": required, "content": content(operation.body)}
     return described

@@ -3,8 +3,9 @@
 import io
 
 from broker.admin.api import answers
-from broker.admin.api.bodies import Choice, Count, Transfer
+from broker.admin.api.bodies import Choice, Count, Removal, Transfer
 from broker.admin.api.endpoints import endpoint
+from broker.admin.changes import Changes
 from broker.admin.records import ExportedMessage
 from broker.admin.views import MessageView, Page, QueueView
 from broker.admin.web import Request, Response, json_response
@@ -13,7 +14,7 @@ from broker.model.message import now_ms
 from broker.model.times import past_time
 from broker.store.catalogue import State
 
-_BROWSING = ("state", "since", "limit", "selector", "most_bytes")
+_BROWSING = ("state", "since", "after", "limit", "selector", "most_bytes")
 
 
 @endpoint("GET /queues", "List queues", Page[QueueView], answers.PAGING)
@@ -57,35 +58,50 @@ def _since(request: Request) -> int:
     return past_time(text, 1000 * now_ms()) // 1000
 
 
-@endpoint("GET /queues/{name}/messages", "Browse, oldest first", Page[MessageView], _BROWSING)
-async def browse(request: Request) -> Response:
+def _state(request: Request) -> State:
     if (state := request.query.get("state") or State.READY) not in list(State):
         raise ClientError("state must be ready, pending or delayed")
-    slices = request.listings.messages(
-        request.parts["name"],
-        [State(state)],
-        since=_since(request),
-        limit=request.number("limit", 100, least=1),
-        selector=request.query.get("selector", ""),
-        most_bytes=request.number("most_bytes", request.hub.settings.max_body_size),
+    return State(state)
+
+
+@endpoint("GET /queues/{name}/messages", "Browse, oldest first", Page[MessageView], _BROWSING)
+async def browse(request: Request) -> Response:
+    after, selector = request.query.get("after", ""), request.query.get("selector", "")
+    limit = request.number("limit", 100, least=1)
+    most_bytes = request.number("most_bytes", request.hub.settings.max_body_size)
+    rows = await request.listings.messages(
+        request.parts["name"], [_state(request)], after, _since(request), selector
     )
-    return answers.sliced_page_response(slices)
+    return answers.messages_response(rows, limit, most_bytes)
 
 
-@endpoint("DELETE /queues/{name}/messages/{id}", "Drop a ready or delayed message", Count)
-async def remove_one(request: Request) -> Response:
-    message_id = request.parts["id"]
-    count = await answers.final_count(request.changes.remove(request.parts["name"], message_id=message_id))
-    if not count:
-        raise NotFound(f"no message {quoted(message_id)} is ready or delayed there")
+@endpoint("GET /queues/{name}/count", "Count what a change would take", Count, ["state", "selector", "retry"])
+async def count_chosen(request: Request) -> Response:
+    if (retry := request.query.get("retry") or "false") not in ("true", "false"):
+        raise ClientError("retry must be true or false")
+    changes = Changes(request.listings)  # it changes nothing, so a GET's guards are enough
+    count = await changes.count(
+        request.parts["name"], _state(request), request.query.get("selector", ""), to_retry=retry == "true"
+    )
     return json_response(Count(count))
 
 
-@endpoint("POST /queues/{name}/purge", "Drop ready and delayed messages", Count, body=Choice)
-@endpoint("POST /queues/{name}/remove", "The same as purge", Count, body=Choice)
+@endpoint("DELETE /queues/{name}/messages/{id}", "Drop a ready or delayed message, by handle or id", Count)
+async def remove_one(request: Request) -> Response:
+    message_id = request.parts["id"]
+    progress = request.changes.remove(request.parts["name"], message_id=message_id)
+    if not any([count async for count in progress]):
+        raise NotFound(f"no message {quoted(message_id)} is ready or delayed there")
+    return json_response(Count(1))
+
+
+@endpoint("POST /queues/{name}/purge", "Drop ready and delayed messages", Count, body=Removal)
+@endpoint("POST /queues/{name}/remove", "The same as purge", Count, body=Removal)
 async def remove(request: Request) -> Response:
-    changes, choice = request.changes, Choice.of(request)
-    progress = changes.remove(request.parts["name"], message_id=choice.id, selector=choice.selector)
+    changes, choice = request.changes, Removal.of(request)
+    progress = changes.remove(
+        request.parts["name"], message_id=choice.id, selector=choice.selector, state=choice.state
+    )
     return await answers.progress_response(request, progress)
 
 
@@ -105,7 +121,7 @@ async def retry(request: Request) -> Response:
 
 @endpoint("GET /queues/{name}/export", "Copy out every message, one a line", MessageView)
 async def export(request: Request) -> Response:
-    return answers.lines_response(request.listings.messages(request.parts["name"], list(State)))
+    return answers.export_response(await request.listings.messages(request.parts["name"], list(State)))
 
 
 @endpoint(

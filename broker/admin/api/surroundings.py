@@ -1,6 +1,6 @@
 """Handlers for everything around the queues: other destinations, jobs, connections and nodes."""
 
-from broker.admin.api.answers import PAGING, page_response, page_size, paging
+from broker.admin.api.answers import PAGING, messages_response, page_response, page_size, paging
 from broker.admin.api.bodies import Me
 from broker.admin.api.endpoints import endpoint
 from broker.admin.names import literal_queue
@@ -48,10 +48,10 @@ async def delete_durable(request: Request) -> Response:
     return json_response({})
 
 
-@endpoint("GET /scheduled", "List scheduled jobs", Page[MessageView], ["limit", "most_bytes"])
+@endpoint("GET /scheduled", "List scheduled jobs", Page[MessageView], ["after", "limit", "most_bytes"])
 async def scheduled(request: Request) -> Response:
-    jobs = await request.listings.scheduled_jobs(page_size(request, 100), request.number("most_bytes", 4096))
-    return page_response(Page(jobs))
+    jobs = request.listings.scheduled_jobs(request.query.get("after", ""))
+    return messages_response(jobs, page_size(request, 100), request.number("most_bytes", 4096))
 
 
 @endpoint("DELETE /scheduled/{id}", "Cancel the job with this scheduledJobId")

@@ -16,9 +16,9 @@ class Response:
     headers: dict[str, str] = field(default_factory=dict)  # they replace the defaults of the same name
 
 
-def to_json(value: object) -> bytes:
+def to_json(value: object, without: set[str] | None = None) -> bytes:
     """Dataclasses are written field for field."""
-    return pydantic_core.to_json(value)
+    return pydantic_core.to_json(value, exclude=without)
 
 
 def json_response(value: object, status: int = 200) -> Response:
