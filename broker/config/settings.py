@@ -56,7 +56,7 @@ class Settings(Table):
     redis: SecretStr | None = None  # secret, because the URL may hold a password
     namespace: str = Field("hb", pattern=r"^[A-Za-z0-9_.:-]+$")
     redis_timeout: Annotated[Duration, _Positive] = 10
-    wait_replicas: Count = 0
+    wait_replicas: Count | None = None  # one if it is online, under Sentinel or on a Cluster
     lease: Annotated[Duration, Field(ge=1)] = 5
 
     # The private Redis, which runs when `redis` is not set

@@ -143,7 +143,7 @@ class CommitLoop(Host):
                     if batch.grows:
                         common.note_fullness(self.slot, full=False)
                     serial, outcomes = reply
-                    if common.settings.wait_replicas and (batch.grows or serial != lease.serial):
+                    if batch.grows or serial != lease.serial:
                         await self._wait_for_replicas()
                     lease.serial = serial
                     return iter(list[Any](outcomes))
@@ -168,13 +168,9 @@ class CommitLoop(Host):
             lane.wait_for(wait, promised=False)
 
     async def _wait_for_replicas(self) -> None:
-        """On the connection that wrote. A short count undoes nothing, so it is treated like a lost reply."""
         assert self._link is not None
-        wanted, patience = self._common.settings.wait_replicas, self._common.server.timeout / 2
-        count = await self._link.call("WAIT", wanted, max(1, round(patience * 1000)))
-        if count < wanted:
-            self._link.close(cause := f"only {count} of {wanted} replicas answered (wait_replicas)")
-            raise ConnectionError(cause)
+        if (replicas := self._common.server.replicas).wanted(self._link):
+            await replicas.confirm(self._link)
 
     # The lease
 
@@ -194,8 +190,7 @@ class CommitLoop(Host):
 
         self._link, self._is_in_doubt = None, False
         self._link = await self._common.server.at(self.slot, take_lease)
-        if self._common.settings.wait_replicas:
-            await self._wait_for_replicas()  # after a write, since any replica has all of no writes
+        await self._wait_for_replicas()  # after a write, since any replica has all of no writes
 
     async def _reconnect(self) -> None:
         if self._link and self.slot == self._common.keys.home:

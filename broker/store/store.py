@@ -1,11 +1,8 @@
 """The store's parts, started and stopped in order."""
 
-import asyncio
-import contextlib
 from typing import Protocol
 
 import structlog
-from redis.exceptions import BusyLoadingError
 
 from broker.config import Policies, Settings
 from broker.model.destination import Destination
@@ -25,7 +22,8 @@ from broker.store.upkeep.patrol import Patrol
 from broker.store.upkeep.tender import Tender
 from broker.store.upkeep.watch import LeaseWatch
 from broker.store.wire.link import REDIS_TROUBLE
-from broker.store.wire.review import survey
+from broker.store.wire.replicas import Replicas
+from broker.store.wire.review import survey, watch_eviction, when_ready
 from broker.store.wire.urls import server_at
 
 log = structlog.get_logger()
@@ -47,6 +45,7 @@ class Store:
         self.keys = Keys(settings.namespace, cluster=self.server.is_cluster)
         self.common = Common(self.server, self.keys, settings, policies, spawn)
         self.health = self.common.health
+        self.server.replicas = Replicas(self.server, settings, self.health)
         self.commits = Commits(self.common)
         self.catalogue = Catalogue(self.commits)
         self.editor = Editor(self.commits, self.catalogue)
@@ -63,10 +62,8 @@ class Store:
         try:
             for warning in (await survey(self.server, self.keys)).warnings:
                 log.warning("Redis may lose messages", cause=warning)
-            while True:
-                with contextlib.suppress(BusyLoadingError):
-                    return await self.commits.home.connect()
-                await asyncio.sleep(0.1)
+            self.spawn(self.server.replicas.watch())
+            await when_ready(self.commits.home.connect, self.server.timeout)
         except REDIS_TROUBLE as trouble:
             raise StartupError(f"cannot use Redis at {self.server.address}: {trouble}") from None
         except FormatError as error:
@@ -93,6 +90,7 @@ class Store:
                 await self._janitor.try_to_clear(self.keys.home, lease)
         spawn(self._watch.run())
         spawn(self.server.follow_changes())
+        spawn(watch_eviction(self.server, self.health))
         spawn(self._patrol.scan_forever())
         spawn(self._patrol.adopt_native_keys())
         self.tender.ring_within(self.keys.home, 0)

@@ -100,7 +100,7 @@ class WatchedPair(Pair):
 
     def kill_primary(self):
         """Returns once the replica has taken over. `start_replica` brings the dead server back."""
-        eventually(lambda: all(map(self._trusts_replica, self.sentinels)), _PATIENCE)
+        eventually(lambda: all(map(self.trusts_replica, self.sentinels)), _PATIENCE)
         self.primary.kill()
         self.await_promotion()
 
@@ -125,7 +125,7 @@ class WatchedPair(Pair):
         self.replica.client.connection_pool.disconnect()
         self.primary, self.replica = self.replica, self.primary
 
-    def _trusts_replica(self, sentinel):
+    def trusts_replica(self, sentinel):
         return any(
             (each["port"], each["flags"], each.get("master-link-status"))
             == (self.replica.public_port, "slave", "ok")

@@ -10,10 +10,19 @@ from tests.support.wire import Closed
 
 def probe(broker, path):
     """The HTTP status."""
+    return _get(broker, path)[0]
+
+
+def page(broker, path):
+    return _get(broker, path)[1]
+
+
+def _get(broker, path):
     port = broker.settings["http_port"]
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=15)) as connection:
         connection.request("GET", path)
-        return connection.getresponse().status
+        response = connection.getresponse()
+        return response.status, response.read().decode()
 
 
 def children(broker):

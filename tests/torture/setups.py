@@ -13,12 +13,12 @@ SETUPS = {
     "one-node": ("private", 1, [], _OF_NODES_AND_STORE),
     "workers": ("private", 1, ["--workers", "2"], _OF_NODES_AND_STORE),
     "two-nodes": ("store", 2, [], _OF_NODES_AND_STORE),
-    "sentinel": ("sentinel", 2, ["--wait-replicas", "1"], "kill-primary"),
+    "sentinel": ("sentinel", 2, [], "kill-primary"),
     "cut-link": ("store", 2, [], "cut-link"),
     "swallow-replies": ("store", 2, [], "swallow-replies"),
     "cluster-nodes": ("cluster", 2, [], _OF_NODES),
     "cluster-reshard": ("cluster", 2, [], "reshard"),
-    "cluster-failover": ("cluster", 2, ["--wait-replicas", "1"], "kill-shard"),
+    "cluster-failover": ("cluster", 2, [], "kill-shard"),
 }
 
 

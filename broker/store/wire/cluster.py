@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS
-from redis.exceptions import AskError, ClusterDownError, MovedError, TryAgainError
+from redis.exceptions import AskError, ClusterDownError, MovedError, ResponseError, TryAgainError
 
-from broker.store.wire.link import REDIS_TROUBLE
+from broker.store.wire.link import REDIS_TROUBLE, Address, Link, is_forbidden
 from broker.store.wire.server import Server
-from broker.store.wire.shard import Address, Options, Shard
+from broker.store.wire.shard import Options, Shard
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def _explain(refusal: Exception) -> str:
 
 
 class Cluster(Server):
-    is_cluster = True
+    is_cluster = can_fail_over = True
 
     def __init__(self, address: str, timeout: float, seeds: list[Address], options: Options) -> None:
         self._options = options
@@ -56,8 +56,7 @@ class Cluster(Server):
                 return await ask(shard)
             except (AskError, TryAgainError, ClusterDownError) as refusal:
                 if isinstance(refusal, MovedError):
-                    asked = next(host for (host, _), each in self._by_address.items() if each is shard)
-                    self._owners[slot] = self._shard_at((refusal.host or asked, refusal.port))
+                    self._owners[slot] = self._shard_at((refusal.host or shard.address[0], refusal.port))
                 if loop.time() > deadline:
                     cause = _explain(refusal)
                     raise ConnectionError(f"the cluster does not serve slot {slot}: {cause}") from None
@@ -78,6 +77,29 @@ class Cluster(Server):
             for shard in set(self._by_address.values()).difference(self.shards):
                 for link in [link for link in shard.links if link.silence > 2 * _CHECK_PERIOD]:
                     link.close("the shard has another primary")
+
+    async def is_undisputed(self, link: Link, since: float, namespace: str) -> bool:
+        """A failover takes the votes of most primaries. What this one publishes reaches those in touch."""
+        channel = "{}:echo:{}:{}".format(namespace, *link.address)
+
+        async def hears(shard: Shard) -> bool:
+            heard = asyncio.Event()
+            try:
+                async with asyncio.timeout(_CHECK_PERIOD):
+                    with contextlib.closing(await shard.connect()) as other:
+                        other.on_message = lambda *_: heard.set()
+                        await other.call("SUBSCRIBE", channel)
+                        await link.call("PUBLISH", channel, "")
+                        return await heard.wait()
+            except ResponseError as error:
+                return is_forbidden(error)  # Then it has to be enough that this node reaches it.
+            except REDIS_TROUBLE:
+                return False
+
+        others = [shard for shard in self.shards if shard.address != link.address]
+        if len(others) == len(self.shards):
+            return False
+        return 2 * (1 + sum(await asyncio.gather(*map(hears, others)))) > 1 + len(others)
 
     async def _ask(self, members: list[Address]) -> None:
         """Believe the first that answers. If it is behind, a MOVED or the next check puts that right."""

@@ -6,6 +6,7 @@ through the library costs more than Redis takes to answer it.
 
 import asyncio
 import contextlib
+import re
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,15 +14,34 @@ from functools import lru_cache
 from typing import Any
 
 import hiredis
-from redis._parsers import BaseParser
-from redis.exceptions import NoScriptError, ReadOnlyError, RedisError
+from redis.asyncio.connection import DefaultParser
+from redis.exceptions import NoPermissionError, NoScriptError, ReadOnlyError, RedisError, ResponseError
 
 from broker.store.script import Script
 
+Address = tuple[str, int]
 Argument = str | bytes | int
 
 # What a call raises when Redis is away or will not serve.
 REDIS_TROUBLE = (RedisError, OSError)
+
+# How Redis, and the managed services and proxies in front of it, say that a command is not on offer.
+_NOT_OFFERED = re.compile(
+    r"unknown (sub)?command|unsupported|disabled|not (allowed|supported|available|permitted)", re.IGNORECASE
+)
+
+
+def is_forbidden(error: ResponseError) -> bool:
+    """Whether asking again is of no use. Any other error, such as BUSY or MASTERDOWN, may pass."""
+    return isinstance(error, NoPermissionError) or bool(_NOT_OFFERED.search(str(error)))
+
+
+def _info_value(text: str) -> Any:
+    """A whole number, a dict for `name=value,...`, or else the text."""
+    if "=" in text:
+        fields = (field.partition("=") for field in text.split(","))
+        return {name: int(value) if value.isdecimal() else value for name, _, value in fields}
+    return int(text) if text.isdecimal() else text
 
 
 def _pack(words: list[bytes]) -> bytes:
@@ -38,7 +58,7 @@ class Link(asyncio.Protocol):
     """Calls are never retried, since that would run a script twice. It closes if Redis falls silent."""
 
     def __init__(self, connection: Any, timeout: float) -> None:
-        self.address = getattr(connection, "host", None), getattr(connection, "port", None)
+        self.address: Address = getattr(connection, "host", ""), getattr(connection, "port", 0)
         self.on_message: Callable[[bytes, Any], None] | None = None  # takes the channel and the payload
         self.closed = asyncio.Event()
         self._writer: Any = connection._writer  # which would close the socket if it were collected
@@ -51,7 +71,7 @@ class Link(asyncio.Protocol):
         if own.family == socket.AF_UNIX:  # TCP's buffer grows by itself
             with contextlib.suppress(OSError):  # some systems refuse what is over their limit
                 own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
-        self._reader = hiredis.Reader(replyError=BaseParser.parse_error)
+        self._reader = hiredis.Reader(replyError=DefaultParser.parse_error)
         self._reader.setmaxbuf(2**23)  # so that a busy link keeps its buffer
         self._timeout = timeout
         self._loop = asyncio.get_running_loop()
@@ -77,6 +97,12 @@ class Link(asyncio.Protocol):
         self._transport.write(_pack(words))
         self._calls.append(reply := self._loop.create_future())
         return reply
+
+    async def info(self, *sections: str) -> dict[str, Any]:
+        """Managed services allow INFO where they forbid CONFIG."""
+        lines = (await self.call("INFO", *sections)).decode(errors="replace").splitlines()
+        fields = (line.partition(":") for line in lines)
+        return {name: _info_value(value) for name, colon, value in fields if colon}
 
     async def run(
         self,

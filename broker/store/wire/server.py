@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
-from broker.store.wire.link import Argument
+from broker.store.wire.link import Argument, Link
+from broker.store.wire.replicas import Replicas
 from broker.store.wire.shard import Shard
 
 T = TypeVar("T")
@@ -16,6 +17,8 @@ def as_dict(names_and_values: list[Any]) -> dict[str, Any]:
 
 class Server:
     is_cluster = False
+    can_fail_over = False
+    replicas: Replicas  # The store sets it.
 
     def __init__(self, address: str, timeout: float, shard: Shard) -> None:
         self.address = address  # for people, with no password in it
@@ -27,6 +30,13 @@ class Server:
 
     async def follow_changes(self) -> None:
         """Keep up with failovers, for as long as the node runs."""
+
+    async def is_undisputed(self, link: Link, since: float, namespace: str) -> bool:
+        """Whether the link's primary is shown to have been in touch with those who could replace it.
+
+        `since` is a time by `time.monotonic`, and older evidence does not count.
+        """
+        return True
 
     def shard_of(self, slot: int) -> Shard:
         return self.shards[0]

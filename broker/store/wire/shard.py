@@ -5,14 +5,12 @@ import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from redis._parsers.helpers import parse_info
 from redis.asyncio import ConnectionPool
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from broker.store.wire.link import REDIS_TROUBLE, Argument, Link
+from broker.store.wire.link import REDIS_TROUBLE, Address, Argument, Link
 
-Address = tuple[str, int]
 Options = dict[str, Any]  # of redis-py's connections
 
 
@@ -56,9 +54,10 @@ class Shard:
         self, options: Options, timeout: float, locate: Callable[[], Awaitable[Address]] | None = None
     ) -> None:
         """`locate` is for a primary whose address changes."""
+        self.address: Address = options.get("host", ""), options.get("port", 0)  # as last located
         self.links: weakref.WeakSet[Link] = weakref.WeakSet()
         self.writes = Line(self._connect_if_awake)
-        self._reads = Line(self.connect)  # apart, so that they do not wait behind WAIT
+        self.reads = Line(self.connect)  # apart, so that they do not wait behind WAIT
         self._pool = make_pool(options, timeout)
         self._timeout = timeout
         self._locate = locate
@@ -66,7 +65,7 @@ class Shard:
     async def connect(self) -> Link:
         connection = self._pool.make_connection()
         if self._locate:
-            connection.host, connection.port = await self._locate()
+            connection.host, connection.port = self.address = await self._locate()
         await connection.connect()
         self.links.add(link := Link(connection, self._timeout))
         return link
@@ -87,12 +86,12 @@ class Shard:
         return max((link.silence for link in self.links), default=0)
 
     async def read(self, *command: Argument) -> Any:
-        return await (await self._reads.link()).call(*command)
+        return await (await self.reads.link()).call(*command)
 
     async def read_all(self, commands: Sequence[Sequence[Argument]]) -> list[Any]:
         """Each one's reply, or its error."""
         try:
-            link = await self._reads.link()
+            link = await self.reads.link()
             return await asyncio.gather(
                 *(link.call(*command) for command in commands), return_exceptions=True
             )
@@ -100,8 +99,7 @@ class Shard:
             return [trouble for _ in commands]
 
     async def info(self, *sections: str) -> dict[str, Any]:
-        """Managed services allow INFO where they forbid CONFIG."""
-        return dict(parse_info(await self.read("INFO", *sections)))
+        return await (await self.reads.link()).info(*sections)
 
     def close(self) -> None:
         for link in list(self.links):
