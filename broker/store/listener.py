@@ -13,13 +13,14 @@ from broker.model.destination import Destination
 from broker.store.common import Common
 from broker.store.keys import queue_of
 from broker.store.lease import Lease
-from broker.store.wire.link import REDIS_TROUBLE, Link
+from broker.store.wire.link import REDIS_TROUBLE, Link, is_forbidden
 from broker.store.wire.shard import Shard
 
 log = structlog.get_logger()
 
 _INVALIDATIONS = "__redis__:invalidate"
 _RETRY, _SHARD_CHECK, _OVERLAP = 0.1, 0.5, 0.2  # seconds
+_DEAF = "this node cannot hear other nodes, so it misses their topic messages"
 
 
 class Listener:
@@ -34,6 +35,7 @@ class Listener:
         self._server = common.server
         self._keys = common.keys
         self._spawn = common.spawn
+        self._health = common.health
         self._lease = lease
         self._link: Link | None = None  # that has the channels
         self._forbidden: set[str] = set()
@@ -45,9 +47,10 @@ class Listener:
         while True:
             try:
                 await self._hear_channels()
-            except REDIS_TROUBLE:  # the commit loop reports outages
-                if self.ready.is_set():
-                    log.warning("stopped hearing Redis", effect="other nodes' topic messages may be missed")
+            except REDIS_TROUBLE as trouble:
+                if "deaf" not in self._health.warnings:
+                    log.info("stopped hearing Redis", cause=str(trouble))
+                self._health.warn("deaf", _DEAF)
                 self.ready.clear()
                 self.on_gap()
             finally:
@@ -84,7 +87,12 @@ class Listener:
             for channel in channels:
                 await link.call("SUBSCRIBE", channel)
         except ResponseError as error:
+            if not is_forbidden(error):
+                raise
             self._note_forbidden("SUBSCRIBE", "topics do not reach other nodes", error)
+            self._health.warn("deaf", _DEAF)
+        else:
+            self._health.clear("deaf")
 
     async def _move(self, old: Link, shard: Shard, channels: Iterable[str]) -> Link:
         """Follow the home slot. Both links listen for a moment, so nothing is missed or heard twice."""
@@ -97,8 +105,12 @@ class Listener:
 
         new = await shard.connect()
         old.on_message, new.on_message = hear_old, lambda *message: early.append(message)
-        await self._subscribe(new, channels)
-        await asyncio.sleep(_OVERLAP)
+        try:
+            await self._subscribe(new, channels)
+            await asyncio.sleep(_OVERLAP)
+        except BaseException:
+            new.close()
+            raise
         old.close()
         new.on_message = handle
         for message in early:
@@ -130,6 +142,9 @@ class Listener:
             await link.call("SUBSCRIBE", _INVALIDATIONS)
             self.is_tracking = True
         except ResponseError as error:
+            # Polling does as well, so a plain ERR counts as a refusal however a service words it.
+            if not (is_forbidden(error) or error.status_code == "ERR"):
+                raise
             self.is_tracking = False  # an earlier connection may have been allowed
             self._note_forbidden("CLIENT TRACKING", "pushes by others are found by polling", error)
 

@@ -1,0 +1,126 @@
+"""A Redis that would evict queues, or that is loading or busy for a while."""
+
+import contextlib
+import socket
+import subprocess
+
+import pytest
+import redis
+
+from tests.support.servers import HOOFBEAT, REDIS_SERVER, eventually, free_port
+from tests.topologies.observe import page, refusal
+
+
+def check(url, folder):
+    return subprocess.run([*HOOFBEAT, "check", "--redis", url], capture_output=True, text=True, cwd=folder)
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "allkeys-lfu", "allkeys-random"])
+def test_a_redis_that_evicts_queues_is_refused(rig, tmp_path, policy):
+    server = rig.redis(maxmemory="100mb", maxmemory_policy=policy)
+
+    assert policy in refusal(tmp_path / "broker", redis=server.url)
+    checked = check(server.url, tmp_path)
+    assert checked.returncode == 1
+    assert "noeviction" in checked.stderr
+    assert server.keys() == []
+
+
+def test_any_shard_that_evicts_queues_is_refused(rig, tmp_path):
+    cluster = rig.cluster()
+    for number, primary in enumerate(cluster.primaries):
+        primary.client.config_set("maxmemory-policy", "allkeys-lru")
+        assert "allkeys-lru" in refusal(tmp_path / f"broker{number}", redis=cluster.url)
+        primary.client.config_set("maxmemory-policy", "noeviction")
+
+
+def test_eviction_that_is_turned_on_later_is_warned_of(rig):
+    server = rig.redis(maxmemory="100mb")
+    broker = rig.broker(redis=server.url, http_port=free_port())
+
+    server.client.config_set("maxmemory-policy", "allkeys-lru")
+    eventually(lambda: "noeviction" in page(broker, "/healthz"), 20)
+    server.client.config_set("maxmemory-policy", "noeviction")
+    eventually(lambda: page(broker, "/healthz") == "ok\n", 20)
+
+
+@pytest.mark.parametrize("appendonly", ["yes", "no"])
+def test_persistence_is_judged_once_redis_has_loaded(rig, appendonly):
+    server = rig.redis(appendonly=appendonly, rdbcompression="no")
+    server.client.mset({f"key{number}": "x" * 1024 for number in range(400)})
+    server.client.bgrewriteaof() if appendonly == "yes" else server.client.save()
+    eventually(lambda: not server.client.info("persistence")["aof_rewrite_in_progress"])
+    server.kill()
+    slowly = ["--key-load-delay", "10000", "--loading-process-events-interval-bytes", "1024"]
+    where = ["--bind", "127.0.0.1", "--port", str(server.port)]
+    server.launch([REDIS_SERVER, *where, "--appendonly", appendonly, *slowly])
+
+    def is_loading():
+        with contextlib.suppress(redis.ConnectionError):
+            return server.client.info("persistence")["loading"]
+
+    eventually(is_loading)
+    broker = rig.broker(redis=server.url)
+
+    assert ("appendonly is off" in broker.log) == (appendonly == "no")
+
+
+@contextlib.contextmanager
+def busy(server, *first):
+    """Another client runs the commands `first`, and then a script that lasts until the block ends."""
+    with socket.create_connection(("127.0.0.1", server.port)) as other:
+        other.sendall("\r\n".join([*first, 'EVAL "while true do end" 0', ""]).encode())
+
+        def is_busy():
+            try:
+                server.client.ping()
+            except redis.ResponseError as error:
+                return str(error).startswith("BUSY")
+
+        eventually(is_busy)
+        try:
+            yield
+        finally:
+            server.client.script_kill()
+
+
+def refusals(server):
+    return server.client.info("errorstats").get("errorstat_BUSY", {"count": 0})["count"]
+
+
+def test_topics_cross_nodes_after_the_listener_met_a_busy_redis(rig):
+    server = rig.redis(busy_reply_threshold=50)
+    first, second = (rig.broker(redis=server.url, http_port=free_port(), lease="10m") for _ in range(2))
+    news = rig.subscriber(first, "/topic/news")
+    server.client.ping()
+
+    with busy(server, "CLIENT KILL TYPE pubsub"):
+        news.expect_silence(1)  # several attempts to reconnect
+
+    assert refusals(server) > 2
+    eventually(lambda: page(first, "/healthz") == page(second, "/healthz") == "ok\n")
+    rig.connect(second).send("/topic/news", "heard")
+    assert news.message().text == "heard"
+    assert "forbids" not in first.log
+
+
+def test_health_tells_of_a_node_that_cannot_hear_the_others(rig):
+    server = rig.redis()
+    broker = rig.broker(redis=server.url, http_port=free_port())
+    limit = server.client.config_get("maxclients")["maxclients"]
+
+    server.client.config_set("maxclients", 1)
+    server.client.client_kill_filter(_type="pubsub")
+    eventually(lambda: "other nodes" in page(broker, "/readyz"))
+    server.client.config_set("maxclients", limit)
+    eventually(lambda: page(broker, "/readyz") == "ok\n")
+
+
+def test_health_tells_of_a_node_that_may_not_subscribe(rig):
+    server = rig.redis()
+    server.client.execute_command("ACL", "SETUSER", "groom", "on", ">oats", "~*", "&*", "+@all", "-subscribe")
+    broker = rig.broker(redis=server.url.replace("//", "//groom:oats@"), http_port=free_port())
+
+    rig.connect(broker).send("/queue/hay")
+
+    assert "other nodes" in page(broker, "/readyz")
