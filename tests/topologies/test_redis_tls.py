@@ -1,8 +1,13 @@
 """A password and TLS, where the broker learns of servers that its URL does not name."""
 
+import asyncio
+
 import pytest
 
-from tests.support.sentinels import WatchedPair
+from broker.store.wire.urls import server_at
+from tests.support.cluster import queue_key, slot_of
+from tests.support.sentinels import SERVICE, WatchedPair
+from tests.support.servers import eventually
 from tests.topologies.observe import refusal
 from tests.transports.identity import Identity
 
@@ -41,3 +46,83 @@ def test_cluster(rig, identity, tmp_path):
     assert "guess" not in wrong
     assert "p@ss" not in broker.log
     assert "p%40ss" not in broker.log
+
+
+@pytest.fixture
+def named(tmp_path):
+    """Its certificate has a host name and no address."""
+    identity = Identity(tmp_path / "named")
+    issued = identity.authority.issue_cert("localhost")
+    issued.cert_chain_pems[0].write_to_path(identity.cert)
+    issued.private_key_pem.write_to_path(identity.key)
+    return identity
+
+
+def announce_hostnames(cluster, endpoint):
+    for server in cluster.servers:
+        server.client.config_set("cluster-announce-hostname", "localhost")
+        server.client.config_set("cluster-preferred-endpoint-type", endpoint)
+    for server in cluster.servers:
+        eventually(lambda: server.cluster("NODES").count(b",localhost") == len(cluster.servers), 30)  # noqa: B023
+
+
+@pytest.mark.parametrize("endpoint", ["ip", "hostname", "unknown-endpoint"])
+def test_a_cluster_is_dialled_by_the_names_that_it_announces(rig, named, endpoint):
+    cluster = rig.cluster(tls=named, cluster_node_timeout=3000)
+    announce_hostnames(cluster, endpoint)
+    broker = rig.broker(redis=cluster.url.replace("127.0.0.1", "localhost"))
+    producer, queue = rig.connect(broker), cluster.queue_on(cluster.primaries[0])
+
+    for primary in [*cluster.primaries, cluster.primaries[0]]:
+        cluster.move_slot(slot_of(queue_key(queue)), primary)
+        producer.send(queue, "bale")
+
+    assert len(rig.subscriber(broker, queue).messages(4)) == 4
+    assert not broker.events("lost Redis")
+
+
+def test_a_redirection_is_followed_by_name(rig, named):
+    cluster = rig.cluster(tls=named, cluster_node_timeout=3000)
+    announce_hostnames(cluster, "ip")
+    source, target, _ = cluster.primaries
+    key = queue_key(cluster.queue_on(source))
+
+    async def read_after_a_move():
+        server = server_at(cluster.url.replace("127.0.0.1", "localhost"), timeout=10)
+        try:
+            await server.discover()
+            cluster.move_slot(slot_of(key), target)
+            target.client.lpush(key, "bale")
+            return await server.read(slot_of(key), "LLEN", key)
+        finally:
+            await server.close()
+
+    assert asyncio.run(read_after_a_move()) == 1
+
+
+def test_a_cluster_whose_url_has_addresses_is_dialled_by_address(rig, identity):
+    cluster = rig.cluster(tls=identity, cluster_node_timeout=3000)
+    announce_hostnames(cluster, "ip")
+    producer = rig.connect(rig.broker(redis=cluster.url))
+
+    for primary in cluster.primaries:
+        producer.send(cluster.queue_on(primary))
+        assert primary.keys("hb:queue:*")
+
+
+def test_a_primary_is_dialled_by_the_name_that_sentinel_announces(rig, named, tmp_path):
+    pair = rig.enter_context(WatchedPair(tmp_path / "pair", tls=named))
+    for sentinel in pair.sentinels:
+        for command in (
+            "CONFIG SET resolve-hostnames yes",
+            "CONFIG SET announce-hostnames yes",
+            f"REMOVE {SERVICE}",
+            f"MONITOR {SERVICE} localhost {pair.primary.public_port} 2",
+        ):
+            sentinel.client.execute_command("SENTINEL", *command.split())
+
+    _, [message] = rig.holder(
+        rig.broker(redis=pair.url.replace("127.0.0.1", "localhost")), "/queue/hay", ["bale"]
+    )
+
+    assert message.text == "bale"

@@ -2,21 +2,24 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import random
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from redis.asyncio import SSLConnection
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 from redis.exceptions import AskError, ClusterDownError, MovedError, ResponseError, TryAgainError
 
 from broker.store.wire.link import REDIS_TROUBLE, Address, Link, is_forbidden
-from broker.store.wire.server import Server
+from broker.store.wire.server import Server, as_dict
 from broker.store.wire.shard import Options, Shard
 
 T = TypeVar("T")
 
 _CHECK_PERIOD, _ASKED_AT_ONCE = 0.5, 3
 _FIRST_PAUSE, _LAST_PAUSE = 0.005, 0.1  # seconds, while a slot is not served
+_UNNAMED = "?"  # the host of a server that should announce a name and does not
 
 
 def _explain(refusal: Exception) -> str:
@@ -25,12 +28,23 @@ def _explain(refusal: Exception) -> str:
     return str(refusal) if isinstance(refusal, ClusterDownError) else "it is half moved"
 
 
+def _is_name(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return True
+    return False
+
+
 class Cluster(Server):
     is_cluster = can_fail_over = True
 
     def __init__(self, address: str, timeout: float, seeds: list[Address], options: Options) -> None:
         self._options = options
         self._seeds = seeds
+        # A certificate must have the host that is dialled, and the URL shows which kind these ones have.
+        is_tls = options.get("connection_class") is SSLConnection
+        self._prefers_names = is_tls and any(_is_name(host) for host, _ in seeds)
         self._members = seeds  # primaries and replicas, as last heard
         self._by_address: dict[Address, Shard] = {}
         self.timeout = timeout
@@ -56,12 +70,19 @@ class Cluster(Server):
                 return await ask(shard)
             except (AskError, TryAgainError, ClusterDownError) as refusal:
                 if isinstance(refusal, MovedError):
-                    self._owners[slot] = self._shard_at((refusal.host or shard.address[0], refusal.port))
+                    await self._follow(slot, shard, refusal)
                 if loop.time() > deadline:
                     cause = _explain(refusal)
                     raise ConnectionError(f"the cluster does not serve slot {slot}: {cause}") from None
             await asyncio.sleep(pause)
             pause = min(max(_FIRST_PAUSE, 2 * pause), _LAST_PAUSE)
+
+    async def _follow(self, slot: int, asked: Shard, moved: MovedError) -> None:
+        """MOVED gives one form of the new owner's host. If that will not do, the full map is read."""
+        if not (self._prefers_names or moved.host == _UNNAMED):
+            self._owners[slot] = self._shard_at((moved.host or asked.address[0], moved.port))
+        elif self._owners[slot] is asked:
+            await self._ask([asked.address])
 
     async def discover(self) -> None:
         await self._ask(self._seeds)
@@ -125,13 +146,23 @@ class Cluster(Server):
         members: dict[Address, None] = {}
         primaries: dict[Shard, None] = {}
         for first, last, *servers in ranges:
-            # With no host, a server is at the same one as the informant.
-            addresses = [(host.decode() if host else informant, port) for host, port, *_ in servers]
+            addresses = [self._address_of(server, informant) for server in servers]
             primary = self._shard_at(addresses[0])
             self._owners[first : last + 1] = [primary] * (last + 1 - first)
             members.update(dict.fromkeys(addresses))
             primaries[primary] = None
         self._members, self.shards = list(members), list(primaries)
+
+    def _address_of(self, server: list[Any], informant: str) -> Address:
+        """A server is listed by its preferred host, and its other hosts follow its id."""
+        preferred, port, _, *more = server
+        others = as_dict(more[0]) if more else {}
+        if self._prefers_names and others.get("hostname"):
+            preferred = others["hostname"]
+        elif preferred == _UNNAMED.encode():
+            preferred = others.get("ip")
+        # With no host, a server is at the same one as the informant.
+        return preferred.decode() if preferred else informant, port
 
     async def close(self) -> None:
         for shard in self._by_address.values():
