@@ -7,6 +7,10 @@ CONFIG = """
 [[queues]]
 match = "/queue/*.small"
 max_message_size = 1
+
+[[queues]]
+match = "/queue/*.short"
+max_length = 2
 """
 
 

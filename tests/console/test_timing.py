@@ -139,7 +139,10 @@ def test_a_failing_overview_is_reported(visit, page):
 
 @pytest.mark.parametrize(
     ("label", "wanted"),
-    [("Replay", {"id": "second", "since": "1700000005000"}), ("Replay all", {"since": "1700000000000"})],
+    [
+        ("Replay", {"id": "second", "since": "1700000005000"}),
+        ("Replay all", {"since": "1700000000000", "until": "1700000009000"}),
+    ],
 )
 def test_a_replay_reaches_what_is_shown_after_the_last_hour_has_moved_on(visit, page, queue, label, wanted):
     found = [
@@ -147,6 +150,8 @@ def test_a_replay_reaches_what_is_shown_after_the_last_hour_has_moved_on(visit, 
         for body, time in [("first", 1_700_000_000_000), ("second", 1_700_000_005_000)]
     ]
     page.route(re.compile("/v1/history"), lambda route: route.fulfill(json={"items": found, "next": None}))
+    span = {"count": 2, "since": "1700000000000", "until": "1700000009000"}
+    page.route(re.compile("/history/count.*since=1700000000000"), lambda route: route.fulfill(json=span))
     visit(f"history?destination={queue}&since=1h")
 
     page.get_by_role("button", name=label, exact=True).last.click()

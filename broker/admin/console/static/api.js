@@ -21,18 +21,38 @@ export function queuePath(name, ...rest) {
   return ["queues", spelt, ...rest].map(encodeURIComponent).join("/");
 }
 
-async function call(address, options) {
+const NO_ANSWER = "the broker is not answering";
+
+/** Resolves to a response that is a success. */
+async function request(address, options) {
   const response = await fetch(address, options).catch(() => {
-    throw new ApiError("the broker is not answering", 0);
+    throw new ApiError(NO_ANSWER, 0);
   });
-  const text = await response.text();
-  const answer = text && response.headers.get("content-type")?.includes("json") ? JSON.parse(text) : null;
-  if (!response.ok) throw new ApiError(answer?.error ?? `HTTP ${response.status}`, response.status);
-  return answer;
+  if (response.ok) return response;
+  throw new ApiError((await json(response))?.error ?? `HTTP ${response.status}`, response.status);
 }
+
+async function json(response) {
+  const text = await response.text();
+  return text && response.headers.get("content-type")?.includes("json") ? JSON.parse(text) : null;
+}
+
+const call = async (address, options) => json(await request(address, options));
 
 export function get(path, parameters, signal) {
   return call(url(path, parameters), { signal });
+}
+
+/** Up to `limit` items, from as many pages as that takes: a page of large messages is short. */
+export async function getItems(path, parameters, limit, signal) {
+  const items = [];
+  let after = "";
+  do {
+    const page = await get(path, { ...parameters, after, limit: limit - items.length }, signal);
+    items.push(...page.items);
+    after = page.next;
+  } while (after && items.length < limit);
+  return items;
 }
 
 /** Resolves to null if there is no such queue. */
@@ -48,4 +68,16 @@ export async function getQueue(name, signal) {
 export function change(method, path, body) {
   const content = body && { headers: { "content-type": "application/json" }, body: JSON.stringify(body) };
   return call(url(path), { method, ...content });
+}
+
+/** A change to many messages. Resolves to its last report: a `count`, and `done` or else an `error`. */
+export async function changeMany(path, body = {}) {
+  const headers = { "content-type": "application/json", accept: "application/x-ndjson" };
+  const response = await request(url(path), { method: "POST", headers, body: JSON.stringify(body) });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => reader.read().catch(() => ({ done: true })); // the reports so far still count
+  let text = "";
+  for (let chunk = await read(); !chunk.done; chunk = await read()) text += chunk.value;
+  const report = JSON.parse(text.split("\n").at(-2) ?? '{"count": 0}');
+  return report.done || report.error ? report : { ...report, error: `${NO_ANSWER}, and may have done more` };
 }

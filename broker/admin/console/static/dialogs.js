@@ -1,7 +1,8 @@
 // Asking before a change, and saying how it went.
 
+import { changeMany } from "./api.js";
 import { h } from "./dom.js";
-import { sentence } from "./format.js";
+import { plural, sentence } from "./format.js";
 import { button, field, submitButton } from "./widgets.js";
 
 const TOAST_LIFE = { done: 5000, failed: 12000 }; // ms
@@ -25,16 +26,51 @@ export async function attempt(work) {
   }
 }
 
-function modal(title, content, verb, tone) {
+/** Makes a change to messages, and says how many it took, even if it stopped. `done` is a word such as "Moved". */
+export function attemptOnMessages(path, choice, done, ifNone) {
+  return attempt(async () => {
+    const { count, error } = await changeMany(path, choice);
+    const outcome = `${done} ${plural(count, "message")}`;
+    if (error) throw new Error(count ? `${outcome}, and then stopped: ${error}` : error);
+    if (!count && ifNone) throw new Error(ifNone);
+    return outcome;
+  });
+}
+
+/**
+ * `consequence` is a sentence, or a function of an abort signal that counts messages and resolves to one.
+ * Until it has, the question can only be declined.
+ */
+function modal(title, consequence, verb, tone, label, input) {
   const dialog = h("dialog", { "aria-labelledby": "question" });
+  const closing = new AbortController();
+  const isKnown = typeof consequence === "string";
+  const text = h("p", { "aria-live": "polite" }, isKnown ? consequence : "Counting…");
+  const agree = submitButton(verb, { class: tone, value: "yes" });
   // Cancel comes first and so has the focus: a stray Enter destroys nothing.
-  const choices = [button("Cancel", () => dialog.close()), submitButton(verb, { class: tone, value: "yes" })];
-  const parts = [h("h2", { id: "question" }, title), content, h("div", { class: "actions" }, choices)];
-  dialog.append(h("form", { method: "dialog" }, parts));
+  const choices = h("div", { class: "actions" }, button("Cancel", () => dialog.close()), agree);
+  dialog.append(
+    h("form", { method: "dialog" }, h("h2", { id: "question" }, title), text, input && field(label, input), choices),
+  );
+
+  async function count() {
+    const controls = input ? [input, agree] : [agree];
+    for (const control of controls) control.disabled = true;
+    try {
+      text.textContent = await consequence(closing.signal);
+      for (const control of controls) control.disabled = false;
+      input?.focus();
+    } catch (error) {
+      text.replaceWith(h("p", { class: "problem", role: "alert" }, sentence(error.message)));
+    }
+  }
+
+  if (!isKnown) count();
   document.body.append(dialog);
   dialog.showModal();
   return new Promise((resolve) => {
     dialog.addEventListener("close", () => {
+      closing.abort();
       dialog.remove();
       resolve(dialog.returnValue === "yes");
     });
@@ -46,11 +82,11 @@ export function dismissDialog() {
 }
 
 export function confirmed(title, consequence, verb, tone = "primary danger") {
-  return modal(title, h("p", {}, consequence), verb, tone);
+  return modal(title, consequence, verb, tone);
 }
 
 /** Resolves to what was typed, or to null. */
 export async function ask(title, explanation, label, verb) {
   const input = h("input", { required: true, spellcheck: "false" });
-  return (await modal(title, [h("p", {}, explanation), field(label, input)], verb, "primary")) ? input.value : null;
+  return (await modal(title, explanation, verb, "primary", label, input)) ? input.value : null;
 }

@@ -1,7 +1,7 @@
 // A queue's messages and what can be done to them. It is a snapshot, so nothing moves while it is being read.
 
-import { change, get, queuePath } from "./api.js";
-import { ask, attempt, confirmed } from "./dialogs.js";
+import { get, getItems, queuePath } from "./api.js";
+import { ask, attemptOnMessages, confirmed } from "./dialogs.js";
 import { fill, h } from "./dom.js";
 import { plural, sentence } from "./format.js";
 import { MOST_BYTES, isDeadLetter, messageItem } from "./message.js";
@@ -19,16 +19,17 @@ const MEANINGS = {
 /** `changed` is called after each change. With `states` of one, there is nothing to choose between. */
 export function messageBrowser(visit, queue, changed, states = Object.keys(MEANINGS)) {
   let [state, selector, limit] = [states[0], "", FIRST_LIMIT];
+  let shown = [];
   const list = h("div", { class: "card" }, empty("Loading…"));
   const bulk = h("div", { class: "actions" });
 
   const { refresh, problem } = poll(visit.signal, null, async (signal) => {
-    const wanted = { state, selector, limit: limit + 1, most_bytes: MOST_BYTES };
+    const wanted = { state, selector, most_bytes: MOST_BYTES };
     try {
-      draw((await get(queuePath(queue, "messages"), wanted, signal)).items);
+      draw(await getItems(queuePath(queue, "messages"), wanted, limit + 1, signal));
     } catch (error) {
       if (error.status === 404) return draw([]);
-      if (!signal.aborted) [list, bulk].forEach((element) => fill(element));
+      if (!signal.aborted) clear();
       throw error;
     }
   });
@@ -38,10 +39,23 @@ export function messageBrowser(visit, queue, changed, states = Object.keys(MEANI
     const nothing = empty(`No ${state} messages${selector && " match"}`, MEANINGS[state]);
     list.replaceChildren(items.length ? h("ul", {}, items) : nothing);
     if (messages.length > limit) list.append(h("p", { class: "more" }, more()));
-    fill(bulk, state === "ready" && items.length > 0 && [
-      messages.some(isDeadLetter) && changeButton(selector ? "Retry matching" : "Retry all", retryAll),
-      changeButton(selector ? "Move matching" : "Move all", moveAll),
-      selector && changeButton("Delete matching", removeAll, "danger"),
+    shown = messages;
+    drawBulk();
+  }
+
+  function clear(notice) {
+    shown = [];
+    fill(list, notice);
+    drawBulk();
+  }
+
+  /** The buttons go by what is typed, whether or not it has been searched for yet. */
+  function drawBulk() {
+    const which = typed() ? "matching" : "all";
+    fill(bulk, shown.length > 0 && [
+      state === "ready" && shown.some(isDeadLetter) && changeButton(`Retry ${which}`, retryAll),
+      state === "ready" && changeButton(`Move ${which}`, moveAll),
+      state !== "pending" && typed() && changeButton("Delete matching", removeAll, "danger"),
     ]);
   }
 
@@ -54,7 +68,7 @@ export function messageBrowser(visit, queue, changed, states = Object.keys(MEANI
   }
 
   function actionsOn(message) {
-    const retry = () => apply("retry", { id: message.id }, "Retried");
+    const retry = () => apply("retry", { id: message.handle }, "Retried");
     return [
       state === "ready" && isDeadLetter(message) && changeButton("Retry", retry, "small primary"),
       state !== "pending" && changeButton("Delete", () => remove(message), "small danger"),
@@ -62,50 +76,53 @@ export function messageBrowser(visit, queue, changed, states = Object.keys(MEANI
   }
 
   async function apply(operation, choice, done) {
-    await attempt(async () => {
-      const { count } = await change("POST", queuePath(queue, operation), choice);
-      if (count) return `${done} ${plural(count, "message")}`;
-      throw new Error(`nothing was ${done.toLowerCase()}: the message has gone, or has nowhere to go`);
-    });
+    const ifNone = `nothing was ${done.toLowerCase()}: the message has gone, or has nowhere to go`;
+    await attemptOnMessages(queuePath(queue, operation), choice, done, ifNone);
     refresh();
     changed();
   }
 
-  const chosen = () => `in ${queue}${selector && ` that matches ${selector}`}`;
-
-  async function remove({ id }) {
+  async function remove({ id, handle }) {
     if (await confirmed("Delete this message?", `${id} will be gone for good.`, "Delete")) {
-      await apply("remove", { id }, "Deleted");
+      await apply("remove", { id: handle }, "Deleted");
     }
   }
 
+  /** Brings the list into line with the form, and returns a dialog's consequence, which counts what they name. */
+  function counted(noun, fate, more = {}) {
+    if (typed() !== selector) search();
+    return async (signal) => {
+      const { count } = await get(queuePath(queue, "count"), { state, selector, ...more }, signal);
+      return `${plural(count, noun)} in ${queue}${selector && ` matching ${selector}`} will ${fate}.`;
+    };
+  }
+
   async function removeAll() {
-    const consequence = `Every ready or delayed message ${chosen()} will be gone for good, shown here or not.`;
-    if (await confirmed("Delete messages?", consequence, "Delete")) await apply("remove", { selector }, "Deleted");
+    if (await confirmed("Delete messages?", counted(`${state} message`, "be gone for good"), "Delete")) {
+      await apply("remove", { state, selector }, "Deleted");
+    }
   }
 
   async function retryAll() {
-    const consequence = `Every dead letter ${chosen()} goes back to where it came from.`;
+    const consequence = counted("dead letter", "be sent back", { retry: true });
     if (await confirmed("Retry messages?", consequence, "Retry", "primary")) {
       await apply("retry", { selector }, "Retried");
     }
   }
 
   async function moveAll() {
-    const consequence = `Every ready message ${chosen()} goes to the back of another queue.`;
+    const consequence = counted("ready message", "go to the back of another queue");
     const to = await ask("Move messages", consequence, "To the queue", "Move");
     if (to) await apply("move", { to, selector }, "Moved");
   }
 
+  const typed = () => input.value.trim();
+
   function search(event) {
-    event.preventDefault();
-    const [newState, newSelector] = [form.elements.state?.value ?? state, input.value.trim()];
-    if (newState !== state || newSelector !== selector) {
-      // The old buttons would act on the new search: "Delete matching" with no selector deletes all.
-      fill(list, empty("Loading…"));
-      fill(bulk);
-    }
-    [state, selector, limit] = [newState, newSelector, FIRST_LIMIT];
+    event?.preventDefault();
+    const newState = form.elements.state?.value ?? state;
+    if (newState !== state || typed() !== selector) clear(empty("Loading…"));
+    [state, selector, limit] = [newState, typed(), FIRST_LIMIT];
     refresh();
   }
 
@@ -117,6 +134,7 @@ export function messageBrowser(visit, queue, changed, states = Object.keys(MEANI
     "aria-label": "Selector",
     placeholder: "Selector, such as region = 'eu'",
     spellcheck: "false",
+    oninput: drawBulk,
   });
   const form = h(
     "form",

@@ -1,7 +1,7 @@
 // Searching the archive, and sending what was found again.
 
-import { change, get } from "../api.js";
-import { ask, attempt, confirmed } from "../dialogs.js";
+import { get } from "../api.js";
+import { ask, attemptOnMessages, confirmed } from "../dialogs.js";
 import { fill, h } from "../dom.js";
 import { plural } from "../format.js";
 import { MOST_BYTES, messageItem } from "../message.js";
@@ -9,7 +9,6 @@ import { poll } from "../poll.js";
 import { button, changeButton, empty, heading } from "../widgets.js";
 
 const PAGE = 50;
-const ALL = "Every message that fits the search, shown here or not,";
 const TIMES = "How long ago, such as 2h, or a time in UTC, such as 2025-03-04T09:30";
 const FIELDS = {
   destination: { "aria-label": "Destination", placeholder: "/queue/orders", required: true },
@@ -27,7 +26,7 @@ const startingAt = (message) => ({ since: String(message.enqueued) });
 /** The search is in the address, so that it can be shared. */
 export function historyPage(visit) {
   const given = filled(Object.keys(FIELDS).map((name) => [name, visit.parameters.get(name)]));
-  const search = { since: "1h", ...Object.fromEntries(given) };
+  let search = { since: "1h", ...Object.fromEntries(given) };
   const card = h("div", { class: "card" });
   const list = h("ul");
   const bulk = h("div", { class: "actions" });
@@ -45,13 +44,13 @@ export function historyPage(visit) {
     card.replaceChildren(oldest ? list : empty("Nothing was found", "Only what [archive] matches is kept."));
     if (page.next) card.append(h("p", { class: "more" }, button("Show more", () => load(page.next))));
     fill(bulk, oldest && [
-      changeButton("Replay all", () => replayHere(startingAt(oldest), ALL)),
-      changeButton("Replay all to…", replayElsewhere),
+      changeButton("Replay all", () => replayAll(false)),
+      changeButton("Replay all to…", () => replayAll(true)),
     ]);
   });
 
   function replayButton(message) {
-    return changeButton("Replay", () => replayHere({ ...startingAt(message), id: message.id }, message.id), "small");
+    return changeButton("Replay", () => replayOne(message), "small");
   }
 
   function load(following) {
@@ -59,28 +58,49 @@ export function historyPage(visit) {
     refresh();
   }
 
-  function replay(choice) {
-    return attempt(async () => {
-      const { count } = await change("POST", "replay", { ...search, ...choice });
-      return `Replayed ${plural(count, "message")}`;
-    });
-  }
+  const replay = (choice) => attemptOnMessages("replay", choice, "Replayed");
 
-  async function replayHere(choice, subject) {
-    const consequence = `${subject} will be sent to ${search.destination} again.`;
+  async function replayOne(message) {
+    const choice = { ...search, ...startingAt(message), id: message.id };
+    const consequence = `${message.id} will be sent to ${search.destination} again.`;
     if (await confirmed("Replay?", consequence, "Replay", "primary")) await replay(choice);
   }
 
-  async function replayElsewhere() {
-    const to = await ask("Replay elsewhere", `${ALL} will be sent there.`, "To the destination", "Replay");
-    if (to) await replay({ ...startingAt(oldest), to });
+  async function replayAll(elsewhere) {
+    if (!form.reportValidity()) return;
+    if (Object.keys(FIELDS).some((name) => typed()[name] !== search[name])) searchAgain();
+    const choice = { ...search, ...(oldest && startingAt(oldest)) };
+
+    async function consequence(signal) {
+      const { count, ...span } = await get("history/count", choice, signal);
+      Object.assign(choice, span); // so that what is sent is what was counted
+      const where = elsewhere ? "there" : "again";
+      return `${plural(count, "message")} from the history of ${choice.destination} will be sent ${where}.`;
+    }
+
+    if (elsewhere) {
+      const to = await ask("Replay elsewhere", consequence, "To the destination", "Replay");
+      if (to) await replay({ ...choice, to });
+    } else if (await confirmed("Replay?", consequence, "Replay", "primary")) {
+      await replay(choice);
+    }
+  }
+
+  const typed = () => Object.fromEntries(filled([...new FormData(form)]));
+
+  /** Searches for what the form says now. Setting the address's hash would close any dialog. */
+  function searchAgain() {
+    [search, oldest] = [typed(), undefined];
+    const address = `#/history?${new URLSearchParams(search)}`;
+    if (location.hash !== address) history.pushState(null, "", address);
+    fill(card);
+    fill(bulk);
+    load("");
   }
 
   function submit(event) {
     event.preventDefault();
-    const address = `#/history?${new URLSearchParams(filled([...new FormData(event.target)]))}`;
-    if (location.hash === address) load("");
-    else location.hash = address;
+    searchAgain();
   }
 
   const inputs = Object.entries(FIELDS).map(([name, attributes]) =>

@@ -1,7 +1,7 @@
-import { change, getQueue, queuePath, url } from "../api.js";
+import { change, get, getQueue, queuePath, url } from "../api.js";
 import { chartCards } from "../chart.js";
 import { connectionList } from "../connection-list.js";
-import { attempt, confirmed } from "../dialogs.js";
+import { attempt, attemptOnMessages, confirmed } from "../dialogs.js";
 import { fill, h } from "../dom.js";
 import { count, duration, plural } from "../format.js";
 import { messageBrowser } from "../message-browser.js";
@@ -60,15 +60,22 @@ export function queuePage(visit) {
     figures.refresh();
   }
 
+  async function waiting(signal) {
+    const { ready, delayed } = await get(queuePath(name), {}, signal);
+    return plural(ready + delayed, "message");
+  }
+
   async function purge() {
-    if (!(await confirmed(`Purge ${name}?`, "Its ready and delayed messages will be gone for good.", "Purge"))) return;
-    await attempt(async () => `Purged ${plural((await change("POST", queuePath(name, "purge"))).count, "message")}`);
+    const consequence = async (signal) => `Its ${await waiting(signal)}, ready or delayed, will be gone for good.`;
+    if (!(await confirmed(`Purge ${name}?`, consequence, "Purge"))) return;
+    await attemptOnMessages(queuePath(name, "purge"), {}, "Purged");
     figures.refresh();
     messages.refresh();
   }
 
   async function remove() {
-    if (!(await confirmed(`Delete ${name}?`, "The queue and its messages will be gone for good.", "Delete"))) return;
+    const consequence = async (signal) => `The queue and its ${await waiting(signal)} will be gone for good.`;
+    if (!(await confirmed(`Delete ${name}?`, consequence, "Delete"))) return;
     await attempt(async () => {
       await change("DELETE", queuePath(name));
       visit.goTo("#/queues");
