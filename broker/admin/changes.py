@@ -15,6 +15,7 @@ from broker.admin.handles import handle_of, is_handle, is_named
 from broker.admin.listings import Listings
 from broker.admin.names import literal_queue, new_queue
 from broker.admin.records import ExportedMessage
+from broker.admin.text import unmarked
 from broker.delivery.broadcast import objection
 from broker.delivery.scheduler import JOB_ID_HEADER, JOBS
 from broker.delivery.selector import Selector, parse_selector
@@ -213,7 +214,8 @@ class Changes:
         waiting: list[_Imported] = []
         for number, line in enumerate(lines, first_number):
             try:
-                waiting += [self._imported(queue, line)] if line.strip() else []
+                text = unmarked(line)  # any line can be a file's first, since files get joined
+                waiting += [self._imported(queue, text)] if text.strip() else []
             except (ClientError, FrameError) as error:
                 if waiting:
                     yield total + await self._store_all(queue, waiting)

@@ -4,6 +4,9 @@ import sys
 
 import click
 
+from broker.admin.text import unmarked
+from broker.model.errors import ClientError
+
 
 @click.command()
 def passwd() -> None:
@@ -17,7 +20,9 @@ def passwd() -> None:
         password = click.prompt("Password", hide_input=True, confirmation_prompt=True, err=True)
     else:
         try:
-            password = sys.stdin.buffer.readline().decode("utf-8-sig").rstrip("\r\n")
+            password = unmarked(sys.stdin.buffer.readline()).decode().rstrip("\r\n")
+        except ClientError as error:
+            raise click.ClickException(str(error)) from None
         except UnicodeDecodeError:
             raise click.ClickException("the password must be UTF-8") from None
     if not password:

@@ -1,6 +1,7 @@
 """`hoofbeat send`."""
 
 import io
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -8,8 +9,10 @@ from typing import Any
 
 import click
 
+from broker.admin.text import unmarked
 from broker.cli.connection import Connection
 from broker.cli.options import check_text, connection_options, header_option
+from broker.model.errors import ClientError
 
 
 @click.command()
@@ -36,9 +39,12 @@ def _bodies(body: str | None, lines: bool) -> Iterator[bytes]:
     source = sys.stdin.buffer if body is None else io.BytesIO(os.fsencode(body))
     try:
         if lines:
-            for line in source:
+            first = unmarked(source.readline())
+            for line in itertools.chain([first] if first else [], source):
                 yield line[:-2] if line.endswith(b"\r\n") else line.removesuffix(b"\n")
         else:
             yield source.read()
+    except ClientError as error:
+        raise click.ClickException(str(error)) from None
     except OSError as error:
         raise click.ClickException(f"cannot read standard input: {error.strerror}") from None

@@ -59,17 +59,17 @@ def import_(api: Api, queue: str, file: BinaryIO, as_json: bool) -> None:
                 yield total + count
             total, first_line = total + count, first_line + len(lines)
 
-    with _file_trouble("read"):
-        report(send(), "imported", as_json=as_json)
+    report(send(), "imported", as_json=as_json)
 
 
 def _requests(lines: Iterable[bytes]) -> Iterator[list[bytes]]:
     gathered, size = [], 0
-    for line in lines:
-        gathered.append(line)
-        if (size := size + len(line)) >= _REQUEST_SIZE:
-            yield gathered
-            gathered, size = [], 0
+    with _file_trouble("read"):
+        for line in lines:
+            gathered.append(line)
+            if (size := size + len(line)) >= _REQUEST_SIZE:
+                yield gathered
+                gathered, size = [], 0
     yield gathered
 
 

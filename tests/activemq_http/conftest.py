@@ -14,6 +14,10 @@ admin = true
 name = "watcher"
 password_hash = "{0}"
 read = ["/queue/public.>"]
+
+[[queues]]
+match = "small.>"
+max_length = 1
 """
 
 

@@ -1,5 +1,7 @@
 """Jolokia's protocol, and the operations that scripts call through it."""
 
+import json
+import re
 from urllib.parse import quote
 
 import pytest
@@ -70,6 +72,28 @@ def test_remove_message_takes_only_the_one_named(admin, mbean, subscriber, drain
         assert admin.jolokia(f"exec/{mbean}/removeMessage/{quote(empty)}")["status"] == 400
     assert [admin.value(f"exec/{mbean}/removeMessage/{first}") for _ in range(2)] == [True, False]
     assert texts(drain(queue)) == ["us"]
+
+
+def test_a_shared_id_is_refused_with_handles_that_work(admin, drain, queue, name):
+    shared = "0123456789abcd-00000000001"
+    lines = "".join(json.dumps({"id": shared, "body": body}) + "\n" for body in "ab")
+    admin.request("POST", f"/api/v1/queues/{name}/import", lines)
+
+    refusal = admin.jolokia(f"exec/{queue_bean(name)}/removeMessage/{shared}")
+    assert refusal["status"] == 409
+    _, second = re.findall(rf"{shared}\.\w+", refusal["error"])
+    assert admin.value(f"exec/{queue_bean(name)}/removeMessage/{second}") is True
+    assert texts(drain(queue)) == ["a"]
+
+
+def test_a_move_that_stops_says_how_far_it_got(admin, mbean, name):
+    answer = admin.jolokia(f"exec/{mbean}/moveMatchingMessagesTo/TRUE/small.{name}")
+    assert answer["status"] == 409
+    assert answer["error"].endswith("(messages dealt with by then: 1)")
+
+
+def test_a_posted_call_may_have_a_byte_order_mark(admin):
+    assert admin.request("POST", "/api/jolokia/", '\ufeff{"type": "version"}'.encode()).json["status"] == 200
 
 
 def test_pause_and_resume(admin, mbean, subscriber, queue):

@@ -160,3 +160,19 @@ def test_serving_does_not_wait_for_http_libraries():
     code = "import sys, broker.cli, broker.node; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert loaded.isdisjoint({"twisted.web.http", "prometheus_client", "broker.admin.web"})
+
+
+def test_a_move_gives_its_count_first_and_says_how_far_it_got(api, producer, queue, name):
+    producer.send_all(queue, "abcde", {"kind": "hay"})
+    producer.send(queue, "straw")
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"y\n")
+    result = api.command("move", name, f"small.{name}", "--selector", "kind = 'hay'", stdin=terminal)
+    os.close(keyboard)
+    os.close(terminal)
+    assert b"Move 5 messages with kind = 'hay'" in result.stderr
+    assert b"moved 3 messages by then" in result.stderr
+
+
+def test_passwd_names_the_wrong_encoding(api):
+    assert "UTF-16" in failure(api.command("passwd", feed="oats\r\n".encode("utf-16")))

@@ -224,3 +224,55 @@ def test_an_export_waits_for_a_slow_reader(api, producer, queue, name):
         producer.expect_silence(0.5)
         api.do("POST", f"queues/{name}/purge")
         assert len(response.readlines()) < 90  # the rest had not been read from Redis
+
+
+@pytest.mark.parametrize("way", ["move", "import"])
+def test_a_change_that_stops_says_how_far_it_got(api, producer, queue, name, way):
+    producer.send_all(queue, "abcde")
+    body = {"to": f"small.{name}"} if way == "move" else b'{"body": ""}\n' * 3 + b"oops"
+    answer = api.ask("POST", f"queues/{name}/{way}", body)
+    assert (answer.status, answer.json["count"]) == (409 if way == "move" else 400, 3)
+
+
+def test_a_retry_that_stops_says_how_far_it_got(api, producer, subscriber, name):
+    choice = {"selector": f"test = '{name}'"}
+    consumer = subscriber(f"/queue/small.{name}", "client-individual")
+    for _ in range(5):
+        producer.send(f"/queue/small.{name}", "poison", {"test": name})
+        consumer.nack(consumer.message(), {"requeue": "false"})
+    consumer.disconnect()
+    producer.send("/queue/ActiveMQ.DLQ", "never died", {"test": name})
+    assert api.do("GET", "queues/ActiveMQ.DLQ/count", **choice) == {"count": 6}
+    assert api.do("GET", "queues/ActiveMQ.DLQ/count", retry="true", **choice) == {"count": 5}
+    answer = api.ask("POST", "queues/ActiveMQ.DLQ/retry", choice)
+    assert (answer.status, answer.json["count"]) == (409, 3)
+
+
+def test_counting_and_removing_by_state(api, mixed, name):
+    counts = [api.do("GET", f"queues/{name}/count", state=each) for each in ("ready", "pending", "delayed")]
+    assert counts == [{"count": 2}, {"count": 1}, {"count": 1}]
+    assert api.do("GET", f"queues/{name}/count", selector="colour = 'red'") == {"count": 1}
+    assert api.ask("POST", f"queues/{name}/remove", {"state": "pending"}).status == 400
+    assert api.do("POST", f"queues/{name}/remove", {"state": "ready"}) == {"count": 2}
+    assert api.depths(name) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("way", ["api", "command"])
+def test_an_import_takes_a_file_as_windows_saves_it(api, name, way):
+    def store(encoding):
+        lines = '\ufeff{"body": "\ufeffé"}\r\n\r\n\ufeff{"body": "joined on"}\r\n'.encode(encoding)
+        if way == "api":
+            return api.ask("POST", f"queues/{name}/import", lines).body
+        return api.command("import", name, feed=lines).stderr
+
+    for encoding in ("utf-16-le", "utf-16-be"):
+        assert b"UTF-16" in store(encoding)
+    store("utf-8")
+    assert api.bodies(name) == ["\ufeffé", "joined on"]
+
+
+def test_a_json_body_may_have_a_byte_order_mark(api, queue, name):
+    text = "\ufeff" + json.dumps({"destination": queue, "body": "hay"})
+    api.do("POST", "send", text.encode())
+    assert "UTF-16" in api.ask("POST", "send", text.encode("utf-16-le")).json["error"]
+    assert api.bodies(name) == ["hay"]

@@ -133,6 +133,21 @@ def test_each_line_is_a_message_in_order(shell):
     assert bodies(shell.remaining()) == [*numbers, b"crlf", b"", b"a\rb\0", b"last"]
 
 
+def test_a_byte_order_mark_is_no_part_of_a_line_but_a_whole_body_keeps_it(shell):
+    saved = "\ufeffone\r\ntwo\r\n".encode()
+    shell.run("send", "--lines", stdin=saved)
+    shell.run("send", "--lines", stdin=saved[:3])
+    shell.run("send", stdin=saved)
+    shell.run("send", stdin="wide".encode("utf-16"))
+    assert bodies(shell.remaining()) == [b"one", b"two", saved, "wide".encode("utf-16")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_lines_in_utf_16_are_refused_by_name(shell, encoding):
+    assert "UTF-16" in complaint_of(shell.start("send", "--lines"), "\ufeffone\r\ntwo".encode(encoding))
+    assert shell.remaining() == []
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_lines_stream_through_until_the_receiver_is_stopped(shell, stop):
     sender, receiver = shell.start("send", "--lines"), shell.start("receive")

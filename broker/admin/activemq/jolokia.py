@@ -11,6 +11,7 @@ from broker.admin.activemq import jolokia_calls, operations
 from broker.admin.activemq.jolokia_calls import Call
 from broker.admin.activemq.mbeans import MBean, MBeans, absent
 from broker.admin.activemq.object_names import ObjectName
+from broker.admin.text import unmarked
 from broker.admin.web import Request, Response, Route, explain, json_response
 from broker.model.errors import ClientError, NotFound, quoted
 
@@ -123,7 +124,7 @@ class _Agent:
 def _asked(request: Request) -> Any:
     if request.method == "POST" and request.body.strip():
         try:
-            return pydantic_core.from_json(request.body)
+            return pydantic_core.from_json(unmarked(request.body))
         except ValueError as error:
             raise ClientError(f"the body is not JSON: {error}") from None
     if "p" in request.query:

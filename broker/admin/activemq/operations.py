@@ -1,21 +1,26 @@
 """What Jolokia's `exec` can do."""
 
-import contextlib
 import inspect
 from collections.abc import Awaitable, Callable
 
 from broker.admin.activemq.mbeans import MBean
 from broker.admin.changes import Changes, Progress
-from broker.admin.web import Request
+from broker.admin.web import Request, Unfinished
 from broker.model.errors import ClientError, NotFound, quoted
 
 
 async def _count(progress: Progress) -> int:
     """An absent queue may merely be empty, so there is nothing wrong in finding nothing there."""
     total = 0
-    with contextlib.suppress(NotFound):
+    try:
         async for so_far in progress:
             total = so_far
+    except NotFound:
+        pass
+    except Exception as error:
+        if not total:
+            raise
+        raise Unfinished(total) from error
     return total
 
 

@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from broker.admin.records import first_problem
+from broker.admin.text import unmarked
 from broker.admin.web import Request
 from broker.model.errors import ClientError
 from broker.store.catalogue import State
@@ -20,7 +21,7 @@ class Body(BaseModel):
         if request.query:
             raise ClientError("this takes its arguments as a JSON body, not in the query")
         try:
-            return cls.model_validate_json(request.body or b"{}")
+            return cls.model_validate_json(unmarked(request.body) or b"{}")
         except ValidationError as invalid:
             raise ClientError(first_problem(invalid)) from None
 

@@ -1,6 +1,6 @@
 """The HTTP layer that every face stands on. A face is a list of routes, and the guards cover them all."""
 
-from broker.admin.web.failures import HttpError, explain
+from broker.admin.web.failures import HttpError, Unfinished, explain
 from broker.admin.web.request import Request
 from broker.admin.web.responses import Response, json_error, json_response, text_error, to_json
 from broker.admin.web.routes import Route
@@ -10,6 +10,7 @@ __all__ = [
     "Request",
     "Response",
     "Route",
+    "Unfinished",
     "explain",
     "json_error",
     "json_response",

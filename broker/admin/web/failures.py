@@ -22,6 +22,13 @@ class HttpError(Exception):
         self.headers = headers or {}
 
 
+class Unfinished(Exception):
+    """A change stopped part of the way, because of the exception that this was raised from."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(f"messages dealt with by then: {count}")
+
+
 class Failure(NamedTuple):
     status: int
     text: str
@@ -30,6 +37,9 @@ class Failure(NamedTuple):
 
 def explain(error: Exception, hub: Hub) -> Failure:
     """A client's mistake is explained to it. The broker's own is logged in full and masked."""
+    if isinstance(error, Unfinished) and isinstance(error.__cause__, Exception):
+        cause = explain(error.__cause__, hub)
+        return cause._replace(text=f"{cause.text} ({error})")
     if isinstance(error, HttpError):
         return Failure(error.status, str(error), error.headers)
     if isinstance(error, BadLogin):

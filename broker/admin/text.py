@@ -1,0 +1,12 @@
+"""Text as editors and shells save it."""
+
+import codecs
+
+from broker.model.errors import ClientError
+
+
+def unmarked(text: bytes) -> bytes:
+    """UTF-8 without its byte order mark. Never use this on a message's body, which is the user's bytes."""
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ClientError("the text is UTF-16; save it as UTF-8")
+    return text.removeprefix(codecs.BOM_UTF8)
