@@ -48,6 +48,7 @@ class Node:
         self._reactor: Any
         self._listeners: Listeners
         self._jobs: set[asyncio.Task[None]] = set()
+        self._takes_jobs = True
         self._stop = asyncio.Event()
         self._orphaned = asyncio.Event()
         self._status = 0
@@ -159,6 +160,9 @@ class Node:
         log.info("reloaded", users=len(new.users), policies=len(new.queues), need_a_restart=waiting)
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        if not self._takes_jobs:
+            job.close()
+            return
         task = asyncio.create_task(job)
         self._jobs.add(task)
         task.add_done_callback(self._job_ended)
@@ -187,6 +191,8 @@ class Node:
                 await sessions.wait_for_sockets()
 
     async def _cancel_jobs(self) -> None:
+        # A timer could still wake the commit loop, which would find the lease gone and take a new one.
+        self._takes_jobs = False
         while self._jobs:  # on Python 3.11 a library's `wait_for` can swallow a cancellation
             for job in self._jobs:
                 job.cancel()

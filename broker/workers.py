@@ -53,11 +53,12 @@ class Assignment:
 
 
 class _Worker:
-    def __init__(self, number: int, redis_url: str, listening: Sockets) -> None:
+    def __init__(self, number: int, redis_url: str, listening: Sockets, lifelines: list[int]) -> None:
         self.number = number
         self.listening = listening
         self.process: asyncio.subprocess.Process | None = None
         self._redis_url = redis_url
+        self._lifelines = lifelines  # descriptors that keep the private Redis running until the worker exits
         self._line: asyncio.StreamWriter | None = None
         self._is_starting = self._owes_reload = False
 
@@ -72,7 +73,7 @@ class _Worker:
             self.process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "broker", *sys.argv[1:]),
                 env={**os.environ, _VARIABLE: json.dumps([self._redis_url, descriptors, theirs.fileno()])},
-                pass_fds=[theirs.fileno(), *descriptors.values()],
+                pass_fds=[theirs.fileno(), *descriptors.values(), *self._lifelines],
             )
         reader, self._line = await asyncio.open_connection(sock=ours)
         if (report := await reader.readline()) != b"\n":
@@ -144,9 +145,12 @@ def run(settings: Settings) -> int:
 async def _supervise(settings: Settings, workers: list[_Worker]) -> None:
     private = PrivateRedis(settings)
     try:
-        url = settings.redis.get_secret_value() if settings.redis else await private.start()
+        if settings.redis:
+            url, lifelines = settings.redis.get_secret_value(), []
+        else:
+            url, lifelines = await private.start(), [private.lifeline.broker_end]
         sets = sockets.listen(settings, settings.workers)
-        workers += [_Worker(number, url, listening) for number, listening in enumerate(sets, 1)]
+        workers += [_Worker(number, url, listening, lifelines) for number, listening in enumerate(sets, 1)]
         for outcome in await asyncio.gather(*(worker.start() for worker in workers), return_exceptions=True):
             if outcome:
                 raise outcome

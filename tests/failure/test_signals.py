@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 
 import pytest
 from redis import Redis
@@ -10,6 +11,7 @@ from redis import Redis
 from tests.support.servers import eventually
 from tests.support.stored import key
 from tests.support.wire import encode, texts
+from tests.topologies.observe import children, is_alive
 
 BURST = [str(number) for number in range(2000)]
 
@@ -47,11 +49,11 @@ def test_kill_9_of_the_broker_loses_nothing(rig, queue, victim):
     producer = rig.connect(broker)
     start_burst(producer, f"{queue}.burst")
 
-    if victim == "broker":
-        broker.process.kill()
-        broker.process.wait()
-    else:
-        broker.kill()
+    if victim == "broker-and-redis":
+        (redis_pid,) = children(broker)
+        broker.process.send_signal(signal.SIGSTOP)
+        os.kill(redis_pid, signal.SIGKILL)
+    broker.kill()
     receipted = 1 + len(producer.until_closed())
     broker.start()
 
@@ -140,3 +142,58 @@ def test_sigterm_stops_the_private_redis_and_keeps_its_data(rig, queue):
     with pytest.raises(ProcessLookupError):
         os.getpgid(pid)
     assert backlog(rig, broker.start(), queue) == ["a", "b"]
+
+
+def alarms(broker):
+    return [
+        event["event"]
+        for event in broker.events()
+        if event["level"] != "info" and event["event"] != "connection closed"
+    ]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_private_redis_syncs_and_exits_after_kill_9_of_the_broker(rig, queue, workers):
+    broker = rig.broker(workers=workers, fsync="no")
+    rig.holder(broker, queue, ["a", "b"])
+    family = children(broker)
+
+    broker.process.kill()
+
+    eventually(lambda: not any(map(is_alive, family)))
+    assert not (broker.folder / "hoofbeat-data" / "redis.sock").exists()  # a killed Redis leaves it
+    assert len(broker.events("stopped")) == (workers if workers > 1 else 0)
+    assert backlog(rig, broker.start(), queue) == ["a", "b"]
+    assert alarms(broker) == []
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("target", ["group", "every process"])
+@pytest.mark.parametrize("notice", ["0s", "500ms"])
+def test_sigterm_to_the_whole_family_is_a_clean_stop(rig, queue, workers, target, notice):
+    broker = rig.broker(workers=workers, shutdown_notice=notice)
+    rig.holder(broker, queue, ["a", "b"])
+    family = children(broker)
+
+    if target == "group":  # as a shell sends it
+        os.killpg(broker.process.pid, signal.SIGTERM)
+    else:  # as systemd does
+        for pid in (broker.process.pid, *family):
+            os.kill(pid, signal.SIGTERM)
+
+    assert broker.process.wait(30) == 0
+    assert alarms(broker) == []
+    assert not any(map(is_alive, family))
+
+
+@pytest.mark.parametrize("pause", [0, 0.05, 0.1])
+def test_a_node_that_has_given_up_its_lease_leaves_redis_alone(rig, stored, broker, queue, pause):
+    rig.holder(broker, queue, ["a", "b"])  # its socket stays open, so the node lingers
+    rig.subscriber(broker, "/topic/news")
+    rig.connect(broker).send(f"{queue}.later", "c", {"AMQ_SCHEDULED_DELAY": 300})
+    time.sleep(pause)
+
+    assert broker.terminate() == 0
+
+    assert alarms(broker) == []
+    assert stored.leases() == set()

@@ -19,6 +19,7 @@ from broker.store.private import process as private_process
 from broker.store.private.machine_memory import usable_memory
 from broker.store.private.server import PrivateRedis
 from tests.support.servers import REDIS_SERVER, Server, eventually, free_port, is_listening
+from tests.topologies.observe import children
 
 # A process that owns a private Redis as a node does, for the tests that signal or kill the owner.
 OWNER = """
@@ -37,15 +38,28 @@ uvloop.run(main())
 
 
 class Owner(Server):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._pipes = []
+
     def start(self):
         self.launch([sys.executable, "-c", OWNER])
         self.wait_until(lambda: "url " in self.log)
         self.client = redis.Redis.from_url(self.log.split("url ")[1].split()[0])
         return self
 
-    def die_alone(self):
-        self.process.kill()
-        self.process.wait()
+    def leave_an_orphan(self):
+        """Die, while the lifeline stays open as it would in a worker that hangs."""
+        for descriptor in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if os.readlink(descriptor).startswith("pipe:"):
+                    self._pipes.append(os.open(descriptor, os.O_WRONLY | os.O_NONBLOCK))
+        self.kill()
+
+    def __exit__(self, *_):
+        super().__exit__()
+        for pipe in self._pipes:
+            os.close(pipe)
 
 
 class Harness:
@@ -134,7 +148,6 @@ def test_it_is_durable_private_and_never_evicts(private):
     assert f"pubsub {2**30} 0 0" in client.config_get("client-output-*")["client-output-buffer-limit"]
     assert stat.S_IMODE(private.folder.stat().st_mode) == 0o700
     assert stat.S_IMODE((private.folder / "redis.sock").stat().st_mode) == 0o600
-    assert os.getpgid(pid_of(client)) == os.getpgrp()
 
 
 def test_fsync_and_memory_follow_the_settings(private):
@@ -277,7 +290,7 @@ def test_an_orphan_is_replaced(private, tmp_path, state):
     with Owner(tmp_path) as owner:
         owner.client.lpush("hay", "bale")
         orphan = pid_of(owner.client)
-        owner.die_alone()
+        owner.leave_an_orphan()
         if state == "stopped":
             os.kill(orphan, signal.SIGSTOP)
         assert is_running(orphan)
@@ -295,25 +308,52 @@ def test_an_orphan_that_is_still_loading_is_replaced(private, tmp_path, logs):
         cleanup.push(owner := Owner(tmp_path))
         owner.launch([sys.executable, "-c", OWNER], environment)
         owner.wait_until((private.folder / "redis.sock").exists)
-        owner.die_alone()
+        owner.leave_an_orphan()
         assert private.start().llen("hay") == 10
         assert not is_running(logs[0]["pid"])
 
 
-def test_ctrl_c_does_not_reach_redis(tmp_path):
+def test_a_redis_that_is_still_loading_ends_with_its_owner(private, tmp_path):
+    client = private.start()
+    for _ in range(10):
+        client.lpush("hay", "bale")
+    private.stop()
+    with contextlib.ExitStack() as cleanup:
+        cleanup.push(owner := Owner(tmp_path))
+        owner.launch(
+            [sys.executable, "-c", OWNER], {**os.environ, "PATH": slow_loading_redis(tmp_path / "bin")}
+        )
+        owner.wait_until((private.folder / "redis.sock").exists)
+        (pid,) = children(owner)
+        owner.kill()
+        eventually(lambda: not is_running(pid))
+    assert private.start().llen("hay") == 10
+
+
+def test_a_restarted_redis_ends_with_its_owner(tmp_path):
+    with Owner(tmp_path) as owner:
+        os.kill(first := pid_of(owner.client), signal.SIGKILL)
+        eventually(lambda: pid_of(owner.client) not in (None, first))
+        second = pid_of(owner.client)
+        owner.kill()
+        eventually(lambda: not is_running(second))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_whole_group_does_not_reach_redis(tmp_path, number):
     with Owner(tmp_path) as owner:
         pid = pid_of(owner.client)
-        os.killpg(owner.process.pid, signal.SIGINT)
+        os.killpg(owner.process.pid, number)
         eventually(lambda: "signalled" in owner.log)
         owner.client.blpop("nothing", 0.3)  # Redis acts on a signal at its next tick
         assert pid_of(owner.client) == pid
 
 
-def test_redis_comes_back_after_a_sigterm_to_the_whole_group(tmp_path):
+def test_redis_comes_back_after_it_is_shut_down(tmp_path):
     with Owner(tmp_path) as owner:
         owner.client.lpush("hay", "bale")
         first = pid_of(owner.client)
-        os.killpg(owner.process.pid, signal.SIGTERM)
+        owner.client.shutdown()
         eventually(lambda: pid_of(owner.client) not in (None, first))
         assert owner.client.llen("hay") == 1
 

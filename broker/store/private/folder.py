@@ -21,6 +21,7 @@ from urllib.parse import quote
 import structlog
 
 from broker.model.errors import StartupError
+from broker.store.private.lifeline import STOP_SIGNAL
 
 log = structlog.get_logger()
 
@@ -68,7 +69,7 @@ class DataFolder:
         if (orphan := _lock_holder(self.redis_lock)) is not None:
             log.warning("stopping a Redis left by an earlier broker", pid=orphan)
             if not (
-                await self._evict(orphan, signal.SIGTERM, signal.SIGCONT)
+                await self._evict(orphan, STOP_SIGNAL, signal.SIGTERM, signal.SIGCONT)
                 or await self._evict(orphan, signal.SIGKILL)
             ):
                 raise StartupError(f"a Redis that cannot be stopped (pid {orphan}) is using {self.path}")

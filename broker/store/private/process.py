@@ -16,6 +16,7 @@ import structlog
 
 from broker.model.errors import StartupError
 from broker.store.private.folder import STOP_TIMEOUT, DataFolder
+from broker.store.private.lifeline import STOP_SIGNAL, Lifeline
 
 log = structlog.get_logger()
 
@@ -49,13 +50,17 @@ async def check_version(program: str) -> None:
 
 
 class RedisProcess:
-    """A child in this process's group. Two threads watch it, so the event loop never waits for it."""
+    """A child process. Two threads watch it, so the event loop never waits for it.
 
-    def __init__(self, command: Sequence[str], folder: DataFolder) -> None:
+    The nodes need Redis while they drain, so a signal that stops them must not stop it. It has a process
+    group of its own, which Ctrl-C does not reach, and it blocks SIGTERM, which systemd may send to
+    every process of a service.
+    """
+
+    def __init__(self, command: Sequence[str], folder: DataFolder, lifeline: Lifeline) -> None:
         def prepare_child() -> None:
-            # Ctrl-C reaches the whole group, and the node needs Redis while it drains. Redis would
-            # undo SIG_IGN, but keeps its mask. SIGTERM stays, or an orphan would defy `kill`.
-            signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT})
+            signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM})  # Redis would undo SIG_IGN
+            lifeline.tie_as_redis()
             folder.lock_as_redis()
             # Or Redis, woken by a batch, would take the core from the node that is preparing the next.
             with suppress(AttributeError, OSError):  # only Linux has it
@@ -77,7 +82,8 @@ class RedisProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[folder.redis_lock],
+                pass_fds=[folder.redis_lock, lifeline.redis_end],
+                process_group=0,
                 preexec_fn=prepare_child,
             )
         except subprocess.SubprocessError:
@@ -108,8 +114,8 @@ class RedisProcess:
         return f"killed by signal {-status}" if status < 0 else f"exit status {status}"
 
     async def stop(self) -> None:
-        """On SIGTERM Redis syncs its AOF and exits."""
-        self._child.terminate()
+        """Have Redis sync its AOF and exit."""
+        self._child.send_signal(STOP_SIGNAL)
         self._child.send_signal(signal.SIGCONT)
         try:
             if not await _happens(self._exited, within=STOP_TIMEOUT):

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 
 import structlog
 
 from broker.config import Settings
 from broker.model.errors import StartupError
 from broker.store.private.folder import SOCKET_NAME, DataFolder
+from broker.store.private.lifeline import Lifeline
 from broker.store.private.machine_memory import usable_memory
 from broker.store.private.process import RedisProcess, check_version, find_program
 
@@ -21,6 +22,8 @@ _LONGEST_RESTART_DELAY = 2.0
 
 class PrivateRedis:
     """Runs redis-server in the data folder, and runs it again whenever it exits, until `stop`."""
+
+    lifeline: Lifeline  # once started; a process that inherits its `broker_end` keeps Redis running
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -35,6 +38,7 @@ class PrivateRedis:
         self._command = [program, *_arguments(self._settings)]
         async with AsyncExitStack() as cleanup:
             cleanup.enter_context(self._folder)
+            self.lifeline = cleanup.enter_context(closing(Lifeline()))
             cleanup.push_async_callback(self._stop_process)
             try:
                 process = await self._launch()
@@ -52,7 +56,7 @@ class PrivateRedis:
     async def _launch(self) -> RedisProcess:
         try:
             await self._folder.clear_for_redis()
-            self._process = RedisProcess(self._command, self._folder)
+            self._process = RedisProcess(self._command, self._folder, self.lifeline)
         except OSError as error:
             raise StartupError(f"cannot run {self._command[0]} in {self._folder.path}: {error}") from None
         await self._process.wait_until_ready()
