@@ -8,6 +8,7 @@ import structlog
 
 from broker.config import Settings
 from broker.model.errors import StartupError
+from broker.store.private import aof
 from broker.store.private.folder import SOCKET_NAME, DataFolder
 from broker.store.private.lifeline import Lifeline
 from broker.store.private.machine_memory import usable_memory
@@ -56,9 +57,28 @@ class PrivateRedis:
     async def _launch(self) -> RedisProcess:
         try:
             await self._folder.clear_for_redis()
-            self._process = RedisProcess(self._command, self._folder, self.lifeline)
+            await asyncio.to_thread(aof.prepare, self._folder.path)
+            try:
+                return await self._run()
+            except StartupError as failure:
+                await self._mend(failure)
+            return await self._run()
         except OSError as error:
             raise StartupError(f"cannot run {self._command[0]} in {self._folder.path}: {error}") from None
+
+    async def _mend(self, failure: StartupError) -> None:
+        """Cut off a torn tail that has kept Redis from starting. Raises if that was not the cause."""
+        if "Bad file format" not in str(failure):
+            raise failure
+        try:
+            has_cut = await asyncio.to_thread(aof.cut_torn_tail, self._folder.path)
+        except StartupError as damage:
+            raise StartupError(f"{failure}; {damage}") from None
+        if not has_cut:
+            raise failure
+
+    async def _run(self) -> RedisProcess:
+        self._process = RedisProcess(self._command, self._folder, self.lifeline)
         await self._process.wait_until_ready()
         return self._process
 
@@ -102,7 +122,7 @@ def _arguments(settings: Settings) -> list[str]:
         "appendonly": ["yes"],
         "appendfsync": [settings.fsync],
         # The default, but unknown before 7.0: an older Redis exits rather than start with no messages.
-        "appenddirname": ["appendonlydir"],
+        "appenddirname": [aof.AOF_FOLDER],
         "aof-load-truncated": ["yes"],
         # The other half is for the node, and for the pages that an AOF rewrite copies.
         "maxmemory": [settings.max_memory or usable_memory() // 2],
