@@ -19,6 +19,7 @@ from broker.listeners import Listeners
 from broker.model.errors import StartupError
 from broker.reactor import Reactor
 from broker.stomp.sessions import Sessions
+from broker.store.private.disk import DiskWatch
 from broker.store.private.server import PrivateRedis
 from broker.store.store import Store
 from broker.workers import Assignment
@@ -107,6 +108,10 @@ class Node:
         archive = open_archive(hub)
         backend = Backend(hub, sessions, self._stop.is_set, archive)
         stack.push_async_callback(self._drain, sessions, hub)
+        if not settings.redis:
+            disk = DiskWatch(url, settings, store.health)
+            await disk.look()  # before any SEND can arrive
+            self._spawn(disk.run())
         await store.start(hub, alone=not (settings.redis or assignment))
         hub.start()
         if archive:

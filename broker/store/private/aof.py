@@ -155,6 +155,6 @@ def _keep(tail: bytes, copy: Path) -> Path:
     except OSError as error:
         copy.unlink(missing_ok=True)
         raise StartupError(
-            f"the append-only file has a torn tail, and the disk cannot take a copy at {copy}: {error.strerror}"
+            f"cannot copy the append-only file's torn tail to the disk at {copy}: {error.strerror}"
         ) from None
     return copy

@@ -27,6 +27,7 @@ log = structlog.get_logger()
 
 SOCKET_NAME = "redis.sock"
 STOP_TIMEOUT = 10.0  # seconds for Redis to sync and exit before it is killed
+_LEAST_ROOM = 2**16  # bytes that the disk must take before Redis is started
 _LONGEST_SOCKET_PATH = 103  # bytes, on macOS; Linux allows 107
 
 
@@ -76,6 +77,14 @@ class DataFolder:
         # Each is as large as the data, and Redis never looks at it again.
         for rewrite in self.path.glob("temp-rewriteaof-*.aof"):
             await asyncio.to_thread(rewrite.unlink, missing_ok=True)
+
+    def check_room(self) -> None:
+        """Raises StartupError if Redis would load its data only to exit at its first write. It blocks."""
+        try:
+            with tempfile.TemporaryFile(dir=self.path) as probe:
+                probe.write(os.urandom(_LEAST_ROOM))
+        except OSError as error:
+            raise StartupError(f"cannot write to the disk that holds {self.path}: {error.strerror}") from None
 
     def _claim(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -57,6 +57,7 @@ class PrivateRedis:
     async def _launch(self) -> RedisProcess:
         try:
             await self._folder.clear_for_redis()
+            await asyncio.to_thread(self._folder.check_room)
             await asyncio.to_thread(aof.prepare, self._folder.path)
             try:
                 return await self._run()

@@ -1,0 +1,133 @@
+"""Keeps room on the private Redis's disk, since Redis stops when it cannot write.
+
+Draining a backlog makes the append-only file (AOF) grow too, and for small messages by more than they
+took to send. Only a rewrite gives room back, and it needs room for a copy of the data. So SENDs are
+refused while the disk lacks room for that copy and a reserve, and the AOF is rewritten before
+consumers use the reserve up.
+"""
+
+import asyncio
+import math
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import redis
+
+from broker.config import Settings
+from broker.store.health import Health
+
+_WARNING = "the disk of data_dir is nearly full, so SENDs are refused until it has room again"
+_REFUSAL = "the broker's disk is nearly full, so the message was not stored; consumers can still drain it"
+
+_RESERVE = 64 * 2**20  # bytes, besides the largest single write
+_FASTEST_WRITING = 2**30  # bytes a second; the next look comes before this could reach the reserve
+_SHORTEST_PAUSE, _PAUSE_WHILE_REFUSING, _LONGEST_PAUSE = 0.002, 0.05, 1.0  # seconds between looks
+_REWRITE_RETRY = 10  # seconds after one that failed
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """The disk at one look, in bytes."""
+
+    free: int  # with what an unfinished rewrite has taken, since `copy` allows for that
+    copy: int  # the most that a rewrite would write
+    reserve: int  # for what is written between two looks, and during a rewrite
+    stale: int  # how much a rewrite may give back
+
+    @property
+    def for_sends(self) -> int:
+        return self.free - self.copy - self.reserve
+
+    @property
+    def calls_for_rewrite(self) -> bool:
+        """It fits, and may win more than is left. One that does not fit would fill the disk."""
+        return self.free > self.copy and self.stale > max(self.for_sends, self.reserve // 4)
+
+
+class DiskWatch:
+    """Each node that uses the private Redis has one. It looks from a thread of its own."""
+
+    def __init__(self, url: str, settings: Settings, health: Health) -> None:
+        self._folder = settings.data_dir.absolute()
+        self._largest_write = max(settings.max_body_size, settings.max_transaction_size)
+        self._health = health
+        self._redis: Any = redis.Redis.from_url(url, socket_timeout=1)
+        self._thread = ThreadPoolExecutor(1, "disk")
+        self._figures = defaultdict[str, Any](int)  # from Redis's INFO
+        self._last_asked: tuple[int, int] | None = None
+        self._last_rewrite = -math.inf
+
+    async def run(self) -> None:
+        try:
+            while True:
+                pause = await self.look()
+                await asyncio.sleep(pause)
+        finally:
+            self._thread.submit(self._redis.close)
+            self._thread.shutdown(wait=False)
+
+    async def look(self) -> float:
+        """Start or stop refusing SENDs. Returns the seconds until the next look."""
+        health = self._health
+        try:
+            room = await asyncio.get_running_loop().run_in_executor(self._thread, self._tend)
+        except OSError as error:
+            health.warn("disk", f"the disk of data_dir cannot be watched: {error.strerror}")
+            return _LONGEST_PAUSE
+        # It takes a little more room to stop refusing than to start, or the two would alternate.
+        if room.for_sends < (room.reserve // 8 if health.no_room else 0):
+            health.no_room = _REFUSAL
+            health.warn("disk", _WARNING)
+            return _PAUSE_WHILE_REFUSING
+        health.no_room = ""
+        health.clear("disk")
+        return min(max(room.for_sends / _FASTEST_WRITING, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def _tend(self) -> Room:
+        self._ask_redis()
+        figures = self._figures
+        is_rewriting = figures["aof_rewrite_in_progress"]
+        unfinished = _size(self._folder.glob("temp-rewriteaof-*")) if is_rewriting else 0
+        disk = shutil.disk_usage(self._folder)
+        aof = figures["aof_current_size"]
+        copy = min(aof, figures["used_memory_dataset"])
+        room = Room(
+            free=disk.free + unfinished,
+            copy=copy,
+            # A larger copy takes longer to write, and consumers go on meanwhile.
+            reserve=min(disk.total // 4, _RESERVE + self._largest_write) + copy // 4,
+            stale=aof - min(copy, figures["aof_base_size"]),
+        )
+        if room.calls_for_rewrite and not is_rewriting:
+            self._rewrite()
+        return room
+
+    def _ask_redis(self) -> None:
+        """Once a second, and whenever the disk has changed. While Redis is away its last figures stand."""
+        occasion = shutil.disk_usage(self._folder).free, int(time.monotonic())
+        if occasion != self._last_asked:
+            self._last_asked = occasion
+            with suppress(redis.RedisError):  # the commit loop reports outages
+                self._figures.update(self._redis.info("memory", "persistence"))
+
+    def _rewrite(self) -> None:
+        has_failed = self._figures["aof_last_bgrewrite_status"] != "ok"
+        if time.monotonic() > self._last_rewrite + (_REWRITE_RETRY if has_failed else 0):
+            self._last_rewrite, self._last_asked = time.monotonic(), None
+            with suppress(redis.RedisError):  # such as when another worker has just begun one
+                self._redis.bgrewriteaof()
+
+
+def _size(files: Iterable[Path]) -> int:
+    size = 0
+    for file in files:
+        with suppress(FileNotFoundError):  # a rewrite has just ended
+            size += file.stat().st_size
+    return size
