@@ -32,7 +32,7 @@ class PolicyTable(Table):
     max_redeliveries: Annotated[Whole, Field(ge=-1)] = 6
     max_deliveries: Count = 0
     dead_letter_queue: str = SHARED_DEAD_LETTERS
-    expired: Annotated[Literal["dead-letter", "drop"], AnyCase] = "dead-letter"
+    expired: Annotated[Literal["dead-letter", "drop"], AnyCase] | None = None
     priority: bool = False
     ack_timeout: Duration = 0
     format: Annotated[Literal["envelope", "raw"], AnyCase] = "envelope"
@@ -79,6 +79,10 @@ class PolicyTable(Table):
         literal_text = re.sub(r"\.?[*>]", "", self.pattern.destination.name)
         return len(literal_text), THE_REST not in self.match
 
+    @property
+    def caps_by_name(self) -> bool:
+        return bool((self.max_length or self.max_bytes) and self.precision[0])
+
 
 @dataclass(frozen=True, slots=True)
 class Policy:
@@ -88,11 +92,13 @@ class Policy:
     max_deliveries: int
     ack_timeout_ms: int
     expired_go_to: Destination | None
+    drops_volatile_expired: bool  # only those sent with persistent:true go there
     priority: bool
     raw: bool
     max_length: int
     max_bytes: int
     overflow: str  # empty if the config file sets no cap and does not say, for a client's cap to decide
+    caps_dead_letters: bool  # those that do not fit are dropped
     max_message_size: int
     ttl_ms: int
     expire_after_ms: int
@@ -142,13 +148,16 @@ class Policies:
         subject = self._topics.get(destination, destination)
         if destination.kind is Kind.GROUP:
             subject = stream_and_group(destination)[0]
-        table = self._merged(tuple(n for n, each in enumerate(self._patterns) if each.matches(subject)))
+        numbers = tuple(n for n, each in enumerate(self._patterns) if each.matches(subject))
+        table = self._merged(numbers)
         has_cap = (table.max_length or table.max_bytes) and subject.kind is not Kind.STREAM
         decides_overflow = has_cap or "overflow" in table.model_fields_set
         dead_letters: Destination | None = None
         if not (destination.kind is Kind.QUEUE and self._dead_letter_names.fullmatch(destination.name)):
             dead_letters = Destination(Kind.QUEUE, table.dead_letter_queue.replace(_OWN_NAME, subject.name))
-        keeps_expired = table.expired == "dead-letter" and destination.kind is not Kind.TEMP_QUEUE
+        keeps_expired = table.expired != "drop" and destination.kind is not Kind.TEMP_QUEUE
+        # A cap on every queue is there to hold producers back, and is no reason to lose a dead letter.
+        is_singled_out = any(self._tables[n].caps_by_name for n in numbers)
         return Policy(
             retry=RetryRule(
                 first_delay_ms=round(table.redelivery_delay * 1000),
@@ -159,12 +168,14 @@ class Policies:
             ),
             max_deliveries=table.max_deliveries,
             expired_go_to=dead_letters if keeps_expired else None,
+            drops_volatile_expired=table.expired is None,
             ack_timeout_ms=round(table.ack_timeout * 1000),
             priority=table.priority,
             raw=table.format == "raw" and destination.kind is Kind.QUEUE,
             max_length=table.max_length,
             max_bytes=table.max_bytes or 0,
             overflow=table.overflow if decides_overflow else "",
+            caps_dead_letters=is_singled_out and not dead_letters,
             max_message_size=table.max_message_size or 0,
             ttl_ms=round(table.message_ttl * 1000),
             expire_after_ms=round(table.expire_after * 1000),

@@ -11,12 +11,13 @@ import structlog
 
 from broker.config import Settings
 from broker.delivery.publisher import Publisher, Sender, addressed
-from broker.delivery.routes import Routes, spell_routes
+from broker.delivery.routes import Routes
 from broker.delivery.subscription import Subscription
 from broker.model.destination import ADVISORY_PREFIX, Destination, Kind
 from broker.model.errors import ClientError
 from broker.model.message import Message
 from broker.model.pattern import Pattern
+from broker.model.route import spell_routes
 from broker.store import envelope
 from broker.store.envelope import Envelope
 from broker.store.store import Store

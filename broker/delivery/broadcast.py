@@ -17,6 +17,10 @@ from broker.store.store import Store
 _PAGE_BYTES = 4 * 2**20
 
 
+def has_glob(destinations: Sequence[Destination]) -> bool:
+    return not all(Glob(each.name).is_literal for each in destinations)
+
+
 def objection(policy: Policy, message: Message) -> str | None:
     """Why a destination with this policy cannot take the message, if it cannot."""
     if 0 < policy.max_message_size < len(message.body):
@@ -42,15 +46,17 @@ class Broadcast:
 
     async def run(self, globs: Sequence[Destination], report: Callable[[dict[str, str]], None]) -> None:
         item = envelope.pack(self.message, self.message_id)
-        done: list[Glob] = []
-        for glob in (Glob(each.name) for each in globs):
+        everything = [Glob(each.name) for each in globs]
+        done = [glob for glob in everything if glob.is_literal]  # those were sent to as usual
+        named = len(done)
+        for glob in (glob for glob in everything if not glob.is_literal):
             async for page in self.store.catalogue.queues(glob.prefix):
                 fresh = (queue for queue in page if not any(earlier.matches(queue.name) for earlier in done))
                 await self._offer(
                     [queue for queue in fresh if glob.matches(queue.name) and self.may_write(queue)], item
                 )
             done.append(glob)
-        headers = {"matched": str(self.stored + self.rejected + self.repeated)}
+        headers = {"matched": str(named + self.stored + self.rejected + self.repeated)}
         if self.rejected:
             headers["rejected"] = str(self.rejected)
         if self.repeated and not self.stored:

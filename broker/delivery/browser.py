@@ -13,7 +13,7 @@ from broker.store.envelope import Envelope
 from broker.store.wire.link import REDIS_TROUBLE
 
 # A browser in a client mode will ACK what it is shown. This names no delivery, so that is ignored.
-_TOKEN = "browsed"
+BROWSED = "browsed"
 
 
 async def browse(subscription: Subscription, catalogue: Catalogue, outlet: Outlet) -> None:
@@ -25,7 +25,7 @@ async def browse(subscription: Subscription, catalogue: Catalogue, outlet: Outle
             if not subscription.active:
                 return
             shown = [message for message in envelopes if _is_wanted(subscription, message)][:left]
-            tokens = [] if subscription.auto else [_TOKEN] * len(shown)
+            tokens = [] if subscription.auto else [BROWSED] * len(shown)
             confined(outlet.fail, subscription.sink.deliver, queue, shown, tokens)
             outlet.flush()
             if left is not None and (left := left - len(shown)) == 0:

@@ -39,7 +39,7 @@ class Choice:
 
     def add(self, tap: Tap, window: Window, position: int, message: envelope.Envelope) -> bool:
         """Returns whether the tap has room for more."""
-        self.picks.append(Pick(window, position, message.id, self.takers.setdefault(tap, len(self.takers))))
+        self.picks.append(Pick(window, position, message.item, self.takers.setdefault(tap, len(self.takers))))
         self.counts[tap] += 1
         self.sizes[tap] += message.header_size + message.body_size
         return self.counts[tap] < tap.credit and self.sizes[tap] < tap.subscription.credit_size

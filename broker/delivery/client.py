@@ -1,5 +1,6 @@
 """What one connection can do. Every method is synchronous, and records its work in the lane."""
 
+import contextlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
@@ -8,6 +9,8 @@ from broker.access import Permissions
 from broker.config import Policies, Settings
 from broker.delivery import guard
 from broker.delivery.advisories import Advisories
+from broker.delivery.broadcast import has_glob
+from broker.delivery.browser import BROWSED
 from broker.delivery.deliveries import Deliveries
 from broker.delivery.feeds import Feeds
 from broker.delivery.holdings import Holdings
@@ -16,6 +19,7 @@ from broker.delivery.options import Durable, SubscriptionOptions
 from broker.delivery.outlet import Outlet, Sink
 from broker.delivery.publisher import Publisher, Sender
 from broker.delivery.readers import Readers
+from broker.delivery.relays import MOST_UNREAD
 from broker.delivery.routes import Routes
 from broker.delivery.sources import Sources
 from broker.delivery.subscription import Delivery, Subscription
@@ -24,7 +28,7 @@ from broker.delivery.topics import Lag, Topics
 from broker.delivery.transactions import Transactions
 from broker.delivery.wildcards import Wildcards
 from broker.model.destination import Destination
-from broker.model.errors import ClientError, Forbidden
+from broker.model.errors import ClientError, Forbidden, quoted
 from broker.model.message import Message, now_ms
 from broker.store.store import Store
 
@@ -138,7 +142,7 @@ class Client:
             guard.sign(message.headers, user)
         if transaction is None:
             self._hub.publisher.send(self._sender, destinations, message)
-        elif message.broadcast:
+        elif message.broadcast and has_glob(destinations):
             raise ClientError("a broadcast is sent in slices, so it cannot be part of a transaction")
         else:
             self._transactions.add_send(transaction, destinations, message)
@@ -211,6 +215,22 @@ class Client:
     def find(self, name: str, among: list[Subscription] | None) -> Delivery | None:
         return self._holdings.find(name, among)
 
+    def note_stray_answer(self, name: str, among: list[Subscription] | None, transaction: str) -> None:
+        """The message may be with another consumer by now, so the transaction would do its work twice.
+
+        That cannot be if it was only browsed, or if it came in `auto` mode, where messages have only ids.
+        """
+        sources = among or self.subscriptions
+        was_auto = "." not in name and sources and all(each.auto or each.options.browser for each in sources)
+        if not (was_auto or name == BROWSED):
+            self._transactions[transaction].stray = name
+
+    def forget(self, delivery: Delivery) -> None:
+        """For a message that its consumer has settled by value."""
+        self._holdings.remove(delivery)
+        delivery.subscription.let_go(delivery)
+        delivery.pending.remove([delivery])
+
     def ack(self, delivery: Delivery | None, transaction: str | None) -> None:
         self._deliveries.answer(delivery, transaction, None)
 
@@ -229,8 +249,15 @@ class Client:
         self._transactions.begin(name)
 
     def commit(self, name: str) -> None:
+        if stray := self._transactions[name].stray:
+            raise ClientError(
+                f"transaction {quoted(name)} answers {quoted(stray)}, which this connection does not hold, "
+                "so none of it was done"
+            )
         transaction = self._transactions.end(name)
-        with self.lane.atomic():
+        is_bulky = transaction.size > MOST_UNREAD
+        pace = self._hub.publisher.in_bulk(self._sender) if is_bulky else contextlib.nullcontext()
+        with pace, self.lane.atomic():
             for delivery, fate in transaction.verdicts.items():
                 self._deliveries.settle(delivery, fate)
             for destinations, message in transaction.sends:
@@ -278,5 +305,5 @@ class Client:
     def lane_advanced(self) -> None:
         self._hub.flush_soon(self._outlet)
 
-    def lane_failed(self, ticket: int, reason: str) -> None:
-        self._outlet.fail(reason, ticket)
+    def lane_failed(self, ticket: int, error: ClientError) -> None:
+        self._outlet.fail(str(error), ticket)

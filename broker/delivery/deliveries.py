@@ -166,7 +166,7 @@ class Deliveries:
         subscription = named.subscription
         subscription.timeouts = 0
         if self._transactions.deciding:
-            self._reopen(named, transaction)
+            self._reopen(named, transaction, is_nack=requeue is not None)
         for delivery in subscription.held_up_to(named) if subscription.cumulative else (named,):
             fate = CONSUME if requeue is None else self._fate_after_nack(delivery, requeue)
             subscription.let_go(delivery)
@@ -200,11 +200,13 @@ class Deliveries:
         if fate is not CONSUME and (subscription := delivery.subscription).cumulative:
             subscription.last_refused = max(subscription.last_refused, delivery.number)
 
-    def _reopen(self, delivery: Delivery, transaction: Transaction | None) -> None:
+    def _reopen(self, delivery: Delivery, transaction: Transaction | None, *, is_nack: bool) -> None:
         """Make way for a second answer to a delivery that an open transaction has answered."""
         if earlier := self._transactions.deciding.get(delivery):
             if transaction not in (None, earlier):
                 raise ClientError(f"the message is already answered in transaction {quoted(earlier.name)}")
+            if is_nack and not transaction:
+                earlier.stray = delivery.token
             self._transactions.withdraw_verdict(delivery)
             delivery.subscription.hold([delivery])
             if delivery.subscription.cumulative:

@@ -7,6 +7,7 @@ from broker.access import Permissions
 from broker.delivery.options import SubscriptionOptions
 from broker.delivery.routes import Routes
 from broker.model.destination import Destination
+from broker.model.glob import Glob
 from broker.model.message import USER_HEADER, Message
 
 # Some clients trim the names of headers, and would take one of these for the broker's.
@@ -32,7 +33,10 @@ def check_reading(permissions: Permissions, options: SubscriptionOptions, routes
 
 def check_writing(permissions: Permissions, destinations: Sequence[Destination], message: Message) -> None:
     # A broadcast passes over the queues that the user may not write to.
-    for destination in message.reply_to if message.broadcast else (*destinations, *message.reply_to):
+    named = (
+        [each for each in destinations if Glob(each.name).is_literal] if message.broadcast else destinations
+    )
+    for destination in (*named, *message.reply_to):
         permissions.check_write(destination)
     for destination in destinations if message.max_length else ():
         permissions.check_read(destination)

@@ -13,6 +13,7 @@ from broker.delivery.feeds import Feeds
 from broker.delivery.outlet import Outlet
 from broker.delivery.publisher import Publisher
 from broker.delivery.readers import Readers
+from broker.delivery.relays import Relays
 from broker.delivery.routes import Routes
 from broker.delivery.scheduler import Scheduler
 from broker.delivery.statistics import Statistics
@@ -34,11 +35,14 @@ class Hub:
         self.accounts = Accounts(settings.users)
         self.feeds = Feeds(store)
         self.topics = Topics(policies)
+        self._relays = Relays(store, self.topics)
         self.wildcards = Wildcards(store)
         self.readers = Readers(store)
         self.routes = Routes(policies)
         self._scheduler = Scheduler(self, settings.timezone)
-        self.publisher = Publisher(store, self.routes, self.topics, policies, settings.dedupe_window)
+        self.publisher = Publisher(
+            store, self.routes, self.topics, self._relays, policies, settings.dedupe_window
+        )
         self.publisher.postpone = self._scheduler.postpone
         self.publisher.handlers[Kind.STATISTICS] = Statistics(store, self.publisher, settings).request
         self.advisories = Advisories(store, self.routes, self.publisher, settings)
@@ -49,6 +53,7 @@ class Hub:
 
     def start(self) -> None:
         self._scheduler.start()
+        self.store.spawn(self._scheduler.follow_the_clock())
         self.store.spawn(self.feeds.poll())
         self.store.spawn(self.readers.poll())
         self.store.spawn(self.wildcards.tidy_forever(self.settings.idle_queue_time))
@@ -110,10 +115,11 @@ class Hub:
     def stir_all(self) -> None:
         self.feeds.stir_all()
         self.wildcards.note_gap()
+        self._relays.note_gap()
         self.readers.stir_all()
 
     def relayed(self, payload: bytes) -> None:
-        self.topics.relayed(payload)
+        self._relays.hear(payload)
 
     def hear(self, slot: int, event: str, details: list[Any]) -> None:
         common = self.store.common

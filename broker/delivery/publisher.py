@@ -1,16 +1,19 @@
 """Turns a message for any destination into steps in a lane."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from broker.access import ANYONE, Permissions
 from broker.config import Policies
 from broker.delivery.broadcast import Broadcast, objection
+from broker.delivery.relays import MOST_UNREAD, Relays
 from broker.delivery.routes import Routes
 from broker.delivery.topics import Topics
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, quoted
+from broker.model.glob import Glob
 from broker.model.message import Message
 from broker.store import envelope
 from broker.store.lane import Lane
@@ -30,6 +33,7 @@ class Sender:
     permissions: Permissions = ANYONE
     last_message_id: bytes = b""
     last_was_plain: bool = False  # how the last message was handled did not depend on its body
+    bulk: list[tuple[Destination, list[bytes], int]] | None = None  # see Publisher.in_bulk
     # Adds headers to the receipt of the frame with this ticket.
     annotate: Callable[[int, dict[str, str]], None] = lambda ticket, headers: None
 
@@ -39,7 +43,7 @@ Handler = Callable[[Sender, Destination, Message, bytes], None]  # the last is t
 
 class Publisher:
     def __init__(
-        self, store: Store, routes: Routes, topics: Topics, policies: Policies, window: float
+        self, store: Store, routes: Routes, topics: Topics, relays: Relays, policies: Policies, window: float
     ) -> None:
         self.handlers: dict[Kind, Handler] = {
             kind: self._to_topic if kind.is_topic else self._to_queue for kind in Kind
@@ -49,12 +53,17 @@ class Publisher:
         self._ids = store.message_ids
         self._routes = routes
         self._topics = topics
+        self._relays = relays
         self._policies = policies
         self._dedupe_window_ms = round(window * 1000)
 
     def send(self, sender: Sender, destinations: Sequence[Destination], message: Message) -> None:
         """Copies to several destinations have one id, and are stored together or not at all."""
-        message_id, lane, first = next(self._ids), sender.lane, destinations[0]
+        if sender.bulk is None and len(message.body) * len(destinations) > MOST_UNREAD:
+            with self.in_bulk(sender):
+                self.send(sender, destinations, message)
+            return
+        message_id, first = next(self._ids), destinations[0]
         sender.last_message_id = message_id
         is_special = message.schedule or message.dedupe_id or message.broadcast or message.max_length
         sender.last_was_plain = (
@@ -65,12 +74,51 @@ class Publisher:
             return
         dedupe = Dedupe(message.dedupe_id, self._dedupe_window_ms) if message.dedupe_id else None
         if message.broadcast:
-            note = partial(sender.annotate, lane.ticket)
-            job = Broadcast(
-                self._store, self._policies, message, message_id, dedupe, sender.permissions.may_write
-            )
-            lane.wait_for(partial(job.run, destinations, note), len(message.body))
-        elif dedupe:
+            self._broadcast(sender, destinations, message, message_id, dedupe)
+        else:
+            self._send_to_each(sender, destinations, message, message_id, dedupe)
+
+    @contextlib.contextmanager
+    def in_bulk(self, sender: Sender) -> Iterator[None]:
+        """What the block sends to topics is relayed once it is stored, at the pace of the other nodes."""
+        runs = sender.bulk = []
+        sender.lane.end_run()
+        try:
+            yield
+        finally:
+            sender.bulk = None
+        sender.lane.wait_for(partial(self._relays.send_bulk, runs))
+
+    def _broadcast(
+        self,
+        sender: Sender,
+        destinations: Sequence[Destination],
+        message: Message,
+        message_id: bytes,
+        dedupe: Dedupe | None,
+    ) -> None:
+        """A name with no glob in it is sent to as usual, whether or not its queue exists."""
+        note = partial(sender.annotate, sender.lane.ticket)
+        if named := [each for each in destinations if Glob(each.name).is_literal]:
+            self._send_to_each(sender, named, message, message_id, dedupe)
+        if len(named) == len(destinations):
+            note({"matched": str(len(named))})
+            return
+        job = Broadcast(
+            self._store, self._policies, message, message_id, dedupe, sender.permissions.may_write
+        )
+        sender.lane.wait_for(partial(job.run, destinations, note), len(message.body))
+
+    def _send_to_each(
+        self,
+        sender: Sender,
+        destinations: Sequence[Destination],
+        message: Message,
+        message_id: bytes,
+        dedupe: Dedupe | None,
+    ) -> None:
+        lane = sender.lane
+        if dedupe:
             on_repeat = partial(sender.annotate, lane.ticket, {"duplicate": "true"})
             with lane.atomic_if(len(destinations) > 1):
                 for destination in destinations:
@@ -103,7 +151,7 @@ class Publisher:
             ):
                 raise ClientError(f"{quoted(str(destination))} cannot take the message: {misfit}")
             if message.max_length is not None and destination.kind.is_stored:
-                sender.lane.add(Declare(destination, {"max_length": message.max_length}))
+                sender.lane.add(Declare(destination, {"max_length": message.max_length}, with_message=True))
             if not message.schedule:
                 self.handlers[destination.kind](sender, destination, message, message_id)
             rejects |= policy.overflow == "reject"
@@ -116,12 +164,22 @@ class Publisher:
         sender.lane.publish(queue, Publish, envelope.pack(message, message_id), message.expires)
 
     def _to_topic(self, sender: Sender, topic: Destination, message: Message, message_id: bytes) -> None:
+        bulk = sender.bulk
+
+        def on_done(items: list[bytes], time: int) -> None:
+            if time and bulk is not None:
+                bulk.append((topic, items, time))
+            elif time:
+                self._relays.note_sent(topic, items, time)
+            self._topics.published(topic, items, sender.connection)
+
         def start(_: object) -> FanOut:
             return FanOut(
                 topic,
                 route=partial(self._routes.copies, topic, sender.client_id),
-                on_done=partial(self._topics.published, topic, origin=sender.connection),
+                on_done=on_done,
                 copies=self._routes.count(topic),
+                bulky=bulk is not None,
             )
 
         item = envelope.pack(addressed(message, topic), message_id)

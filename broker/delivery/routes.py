@@ -25,12 +25,6 @@ class Route:
     ignored_client: str
 
 
-def spell_routes(patterns: list[Destination], selector: str = "", ignored_client: str = "") -> dict[str, str]:
-    """As the `bind` and `listen` steps take them."""
-    terms = json.dumps({"selector": selector, "ignored_client": ignored_client})
-    return {pattern.path: terms for pattern in patterns}
-
-
 class Routes:
     def __init__(self, policies: Policies) -> None:
         self._policies = policies

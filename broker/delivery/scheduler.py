@@ -3,12 +3,13 @@
 A single delivery to a queue waits in that queue's delayed set. Anything else is a job, which waits in
 the scheduler's own queue. Every node consumes that queue, and fires a job in a transaction that ACKs
 it, sends its copy and schedules its next turn. So a job fires once, however many nodes run or die.
+Each firing has a lane of its own, so a job that is refused or held up waits alone.
 """
 
 import asyncio
+import contextlib
 import json
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import tzinfo
 from functools import partial
@@ -19,13 +20,17 @@ import structlog
 from broker.delivery.client import Client
 from broker.delivery.options import AckMode, SubscriptionOptions
 from broker.delivery.outlet import Outlet
-from broker.delivery.publisher import Sender
+from broker.delivery.publisher import Publisher, Sender
+from broker.delivery.subscription import Delivery
 from broker.model.destination import Destination, Kind
-from broker.model.errors import ClientError
+from broker.model.errors import ClientError, Refused
 from broker.model.message import LATEST_TIME, Message, now_ms
 from broker.model.schedule import FOREVER, Schedule, next_cron_time
 from broker.store import envelope
+from broker.store.catalogue import State
 from broker.store.envelope import Envelope
+from broker.store.holding import Dispose
+from broker.store.pending import PendingList
 from broker.store.publishing import Publish
 from broker.store.store import Store
 
@@ -33,8 +38,10 @@ log = structlog.get_logger()
 
 JOBS = Destination(Kind.SYSTEM, "scheduler")
 _JOB_HEADER, JOB_ID_HEADER = "hoofbeat-job", "scheduledJobId"
+_REFUSAL_HEADER = "scheduledJobRefusal"
 _PREFETCH = 500
-_RESTART_DELAY, _PATIENCE = 1, 0.5  # seconds
+_RESTART_DELAY = 1  # seconds
+_SHORTEST_WAIT_MS, _LONGEST_WAIT_MS = 250, 5000  # for a job that was refused
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +56,7 @@ class _Job:
 
 class Host(Protocol):
     store: Store
+    publisher: Publisher
 
     def admit(self, outlet: Outlet) -> Client: ...
 
@@ -62,8 +70,6 @@ class Scheduler:
         self._client: Client | None = None
         self._restart: asyncio.TimerHandle | None = None
         self._last_trouble = ""
-        self._fired: deque[tuple[int, bytes]] = deque(maxlen=4 * _PREFETCH)  # recent tickets, and jobs' ids
-        self._refused: set[bytes] = set()  # jobs to put back for a while, so that others get past them
 
     # Scheduling
 
@@ -76,7 +82,8 @@ class Scheduler:
             raise ClientError("a request for statistics cannot be scheduled")
         # As in ActiveMQ, the wait does not count against a message's lifetime.
         lifetime = message.expires and ((message.expires - now) or -1)
-        message = replace(message, headers={JOB_ID_HEADER: message_id.decode(), **message.headers})
+        job_id = message.job_id or message_id.decode()
+        message = replace(message, headers={**message.headers, JOB_ID_HEADER: job_id})
         if schedule.cron:
             when = {"at": next_cron_time(schedule.cron, max(now, schedule.at), self._zone)}
         else:
@@ -98,7 +105,6 @@ class Scheduler:
 
     def start(self) -> None:
         self._client = self._host.admit(self)
-        self._fired.clear()
         options = SubscriptionOptions((JOBS,), AckMode.INDIVIDUAL, _PREFETCH, max_redeliveries=-1)
         self._client.subscribe(options, self)
 
@@ -112,68 +118,67 @@ class Scheduler:
         return client
 
     def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
-        if not (client := self._client):
-            return
-        targets: set[Destination] = set()
         for stored, token in zip(envelopes, tokens, strict=True):
-            if stored.id in self._refused:
-                self._refused.remove(stored.id)
-                client.nack(client.find(token, None), None, requeue=True)
-                continue
-            client.lane.ticket += 1
-            self._fired.append((client.lane.ticket, stored.id))
-            try:
-                sends = self._firing(stored)
-            except (ValueError, KeyError, TypeError, ClientError):
-                client.nack(client.find(token, None), None, requeue=False)
-                continue
-            if self._would_be_held_up(sends[0][0]):
-                client.nack(client.find(token, None), None, requeue=True)
-                continue
-            with client.lane.atomic():
-                client.ack(client.find(token, None), None)
-                for destinations, message in sends:
-                    client.send(destinations, message)
-            targets.update(sends[0][0])
-        if targets and self._host.store.server.is_cluster:
-            self._look_soon(client, client.lane.ticket, targets)
+            if self._client and (delivery := self._client.find(token, None)):
+                self._host.store.spawn(self._handle(self._client, delivery, stored))
 
-    def _look_soon(self, client: Client, ticket: int, targets: set[Destination]) -> None:
-        """Start afresh if these jobs turn out to be held up, so that the rest get past them."""
+    async def _handle(self, client: Client, delivery: Delivery, stored: Envelope) -> None:
+        try:
+            await self._fire_or_put_off(delivery.pending, stored)
+        except ClientError as error:  # the outcome is unknown, so only a requeue can tell
+            if client is self._client:
+                self.fail(str(error))
+        else:
+            client.forget(delivery)
 
-        def look() -> None:
-            if client is self._client and (stuck := client.lane.first_unfinished) <= ticket:
-                if self._would_be_held_up(targets):
-                    client.lane.fail(int(stuck), "a shard is slow")
-                else:
-                    self._look_soon(client, ticket, targets)
+    async def _fire_or_put_off(self, pending: PendingList, stored: Envelope) -> None:
+        commits, message = self._host.store.commits, stored.message()
+        try:
+            job = _Job(**json.loads(message.headers[_JOB_HEADER]))
+            refusal = await self._fire(job, message, Dispose(pending, stored.item))
+            wait = min(max(_SHORTEST_WAIT_MS, (now_ms() - job.due) // 4), _LONGEST_WAIT_MS)
+        except (ValueError, KeyError, TypeError):
+            refusal, wait = "the job is malformed", _LONGEST_WAIT_MS
+        if refusal:
+            if message.headers.get(_REFUSAL_HEADER) != refusal:
+                log.warning(
+                    "a scheduled job must wait", job=message.headers.get(JOB_ID_HEADER), cause=refusal
+                )
+            message.headers[_REFUSAL_HEADER] = refusal
+            await commits.perform(Dispose(pending, stored.item, envelope.pack(message, stored.id), wait))
 
-        asyncio.get_running_loop().call_later(_PATIENCE, look)
+    async def _fire(self, job: _Job, message: Message, dispose: Dispose) -> str | None:
+        """Returns why it was refused, if it was."""
+        store, destinations = self._host.store, [Destination.at(path) for path in job.destinations]
+        if any(
+            store.common.is_slow(store.keys.slot_of(each)) for each in destinations if store.server.is_cluster
+        ):
+            return "its destination's shard does not answer"
+        try:
+            async with store.commits.errand() as lane:
+                try:
+                    with lane.atomic():
+                        lane.add(dispose)
+                        for turn in _turns(job, message):
+                            self._host.publisher.send(Sender(lane), destinations, turn)
+                except ClientError as misfit:
+                    return str(misfit)
+        except Refused as refusal:
+            return str(refusal)
+        return None
 
-    def _would_be_held_up(self, destinations: Iterable[Destination]) -> bool:
-        """By a slow shard of a cluster, and with it all the jobs behind it."""
+    async def follow_the_clock(self) -> None:
+        """When Redis's clock steps back, no job is left waiting for longer than it asked to."""
         store = self._host.store
-        slots = set(map(store.keys.slot_of, destinations)) - {store.keys.slot_of(JOBS)}
-        return any(map(store.common.is_slow, slots))
-
-    def _firing(self, stored: Envelope) -> list[tuple[list[Destination], Message]]:
-        """What to send now that a job is due: a copy, its next turn, or both."""
-        message, now = stored.message(), now_ms()
-        job = _Job(**json.loads(message.headers.pop(_JOB_HEADER)))
-        schedule = Schedule(**job.schedule)  # type: ignore[arg-type]
-        message = _copy_for(now, replace(message, retain=job.retain, flags=job.flags), job.lifetime)
-
-        turns: list[Schedule | None] = [None]
-        if schedule.cron:
-            rest = replace(schedule, at=0, cron="")
-            turns = [rest if rest.delay or rest.repeat else None, replace(schedule, at=job.due)]
-        elif schedule.repeat:
-            # Turns that were missed while no node ran are not made up in a burst.
-            due = job.due + schedule.period if job.due + schedule.period > now else now + schedule.period
-            repeat = FOREVER if schedule.repeat == FOREVER else schedule.repeat - 1
-            turns.append(replace(schedule, at=due, delay=0, repeat=repeat))
-        destinations = [Destination.at(path) for path in job.destinations]
-        return [(destinations, replace(message, schedule=turn)) for turn in turns]
+        while True:
+            store.common.clock_stepped_back.clear()
+            with contextlib.suppress(ClientError):
+                now = await store.commits.call("clock") // 1000
+                async for page in store.catalogue.find(JOBS, State.DELAYED):
+                    waits = ((found.place, _longest_wait(found.envelope)) for found in page)
+                    if late := [{**at, "delay": wait} for at, wait in waits if at["due"] > now + wait + 1000]:
+                        await store.commits.call("relocate", queue=JOBS, delayed=late)
+            await store.common.clock_stepped_back.wait()
 
     # As the sink and outlet of its own client
 
@@ -191,11 +196,45 @@ class Scheduler:
 
     def fail(self, reason: str, ticket: int | None = None) -> None:
         if self.stop():
-            self._refused.update(job for fired, job in self._fired if fired == ticket)
             if reason != self._last_trouble:
                 log.warning("scheduled messages are held up", cause=reason)
             self._last_trouble = reason
             self._restart = asyncio.get_running_loop().call_later(_RESTART_DELAY, self.start)
+
+
+def _turns(job: _Job, stored: Message) -> list[Message]:
+    """What to send now that a job is due: a copy, its next turn, or both."""
+    now, schedule = now_ms(), Schedule(**job.schedule)  # type: ignore[arg-type]
+    headers = {
+        name: text for name, text in stored.headers.items() if name not in (_JOB_HEADER, _REFUSAL_HEADER)
+    }
+    message = replace(
+        stored, headers=headers, retain=job.retain, flags=job.flags, job_id=headers[JOB_ID_HEADER]
+    )
+
+    turns: list[Schedule | None] = [None]
+    if schedule.cron:
+        rest = replace(schedule, at=0, cron="")
+        turns = [rest if rest.delay or rest.repeat else None, replace(schedule, at=job.due)]
+    elif schedule.repeat:
+        # Missed turns are not made up in a burst, and no change of the clock makes a wait longer.
+        left = job.due + schedule.period - now
+        delay = left if 0 < left < schedule.period else schedule.period
+        repeat = FOREVER if schedule.repeat == FOREVER else schedule.repeat - 1
+        turns.append(replace(schedule, at=0, delay=delay, repeat=repeat))
+    return [replace(_copy_for(now, message, job.lifetime), schedule=turn) for turn in turns]
+
+
+def _longest_wait(stored: Envelope) -> int:
+    """In ms. A job for a fixed time has no limit."""
+    headers = stored.headers()
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        schedule = Schedule(**json.loads(headers[_JOB_HEADER])["schedule"])
+        if _REFUSAL_HEADER in headers:
+            return _LONGEST_WAIT_MS
+        if not (schedule.at or schedule.cron):
+            return schedule.delay
+    return LATEST_TIME
 
 
 def _delayed(queue: Destination, when: dict[str, int], _kind: object) -> Publish:

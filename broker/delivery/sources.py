@@ -11,13 +11,13 @@ from broker.delivery.options import Durable
 from broker.delivery.outlet import Outlet
 from broker.delivery.publisher import Sender
 from broker.delivery.readers import Reader, Readers
-from broker.delivery.routes import spell_routes
 from broker.delivery.subscription import Subscription
 from broker.delivery.taps import Taps
 from broker.delivery.topics import Lag, Topics, TopicTap
 from broker.delivery.wildcards import Watcher, Wildcards
 from broker.model.destination import Destination, Kind, group_of, virtual_topic_of
 from broker.model.pattern import Pattern
+from broker.model.route import spell_routes
 from broker.store.envelope import Envelope
 from broker.store.publishing import Publish
 from broker.store.steps import Call, Declare

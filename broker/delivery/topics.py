@@ -176,22 +176,25 @@ class Topics:
         """By a connection of this node."""
         self._count(topic, len(items), 0)
         if taps := self._index.match(topic):
-            self._fan_out(taps, topic, envelope.unpack_all(items), origin)
+            self.fan_out(taps, topic, envelope.unpack_all(items), origin)
 
-    def relayed(self, payload: bytes) -> None:
-        """From another node, as the `relay` step sends it."""
-        try:
-            label, _, items = payload.partition(b"\n")
-            time, _, path = label.decode().partition(" ")
-            topic, sent = Destination.at(path), int(time)
-            taps = [tap for tap in self._index.match(topic) if not 0 < tap.since - sent < _LATEST_RELAY]
-            envelopes = envelope.split(items) if taps else []
-        except ValueError as error:
-            log.warning("ignored a malformed message on the topics channel", cause=str(error))
-        else:
-            self._fan_out(taps, topic, envelopes, origin="")
+    @property
+    def has_subscribers(self) -> bool:
+        return bool(self._index)
 
-    def _fan_out(
+    def listening(self, topic: Destination, time: int) -> list[TopicTap]:
+        """Those that were subscribed at a time by Redis's clock."""
+        return [tap for tap in self._index.match(topic) if not 0 < tap.since - time < _LATEST_RELAY]
+
+    def note_missed(self, topic: Destination, time: int, count: int) -> int:
+        """Returns how many deliveries that cost."""
+        taps = self.listening(topic, time)
+        for tap in taps:
+            tap.lag.dropped += count
+        self.dropped += count * len(taps)
+        return count * len(taps)
+
+    def fan_out(
         self, taps: list[TopicTap], topic: Destination, envelopes: list[Envelope], origin: str
     ) -> None:
         run = Shared(message for message in envelopes if not (message.expires and message.has_expired()))

@@ -20,6 +20,7 @@ class Transaction:
     sends: list[tuple[Sequence[Destination], Message]] = field(default_factory=list)
     verdicts: dict[Delivery, Fate] = field(default_factory=dict)
     size: int = 0
+    stray: str = ""  # names a message that it answers and the connection does not hold
 
 
 class Transactions:

@@ -9,6 +9,10 @@ class ClientError(Exception):
     """Something a client asked for cannot be done. The text goes to it in an ERROR frame."""
 
 
+class Refused(ClientError):
+    """Redis turned it down, so none of it was done."""
+
+
 class BadLogin(ClientError):
     pass
 

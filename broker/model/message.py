@@ -32,6 +32,7 @@ class Message:
     flags: int = 0
     # These say how to send it, and are not stored.
     schedule: Schedule | None = None
+    job_id: str = ""  # if it is a later turn of a scheduled job
     retain: bool = False
     broadcast: bool = False
     dedupe_id: str = ""

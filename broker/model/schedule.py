@@ -29,7 +29,11 @@ def next_cron_time(cron: str, after_ms: int, zone: tzinfo = UTC) -> int:
     try:
         if len(cron.split()) != 5:
             raise CronSimError("it needs five fields")
-        return round(next(CronSim(cron, datetime.fromtimestamp(after_ms / 1000, zone))).timestamp() * 1000)
+        times = CronSim(cron, datetime.fromtimestamp(after_ms / 1000, zone))
+        # In the hour that repeats when summer time ends, the first may be the earlier of two namesakes.
+        while (due := round(next(times).timestamp() * 1000)) <= after_ms:
+            pass
+        return due
     except (CronSimError, ValueError) as error:
         raise ClientError(f"{quoted(cron)} is not a cron entry: {str(error).lower()}") from None
     except (StopIteration, OverflowError):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from broker.config import Settings
+from broker.delivery.broadcast import has_glob
 from broker.delivery.client import Client
 from broker.delivery.options import Durable
 from broker.delivery.subscription import Delivery, Subscription
@@ -48,8 +49,10 @@ class Commands:
         transaction = headers.pop("transaction").strip() or None if "transaction" in headers else None
         retyped = "amq-msg-type" in headers  # which acts on what the body holds
         message = dialect.read_message(frame)
-        if message.broadcast and (
-            message.schedule or any(each.kind is not Kind.QUEUE for each in destinations)
+        if (
+            message.broadcast
+            and has_glob(destinations)
+            and (message.schedule or any(each.kind is not Kind.QUEUE for each in destinations))
         ):
             raise ClientError("a broadcast goes to queues, and cannot be scheduled")
         if reply_to := headers.get("reply-to"):
@@ -131,13 +134,15 @@ class Commands:
 
     def ack(self, frame: Frame) -> None:
         transaction = optional(frame.headers, "transaction") if "transaction" in frame.headers else None
-        self._client.ack(self._named_delivery(frame), transaction)
+        self._client.ack(self._named_delivery(frame, transaction), transaction)
 
     def nack(self, frame: Frame) -> None:
         transaction = optional(frame.headers, "transaction")
-        self._client.nack(self._named_delivery(frame), transaction, requeue=dialect.wants_requeue(frame))
+        self._client.nack(
+            self._named_delivery(frame, transaction), transaction, requeue=dialect.wants_requeue(frame)
+        )
 
-    def _named_delivery(self, frame: Frame) -> Delivery | None:
+    def _named_delivery(self, frame: Frame, transaction: str | None) -> Delivery | None:
         """Clients put a token or a message id in `id` or in `message-id`, whatever their version."""
         headers = frame.headers
         name = headers.get("id", "").strip() or headers.get("message-id", "").strip()
@@ -146,7 +151,10 @@ class Commands:
         among = (
             self._subscriptions.get(headers["subscription"].strip()) if "subscription" in headers else None
         )
-        return self._client.find(name, among)
+        delivery = self._client.find(name, among)
+        if transaction and not delivery:
+            self._client.note_stray_answer(name, among, transaction)
+        return delivery
 
     def begin(self, frame: Frame) -> None:
         self._client.begin(required(frame, "transaction"))

@@ -6,7 +6,9 @@ from typing import Any
 import orjson
 
 from broker.config import Policies
-from broker.model.destination import Destination, Kind, stream_and_group
+from broker.model.destination import Destination, Kind, stream_and_group, virtual_topic_of
+from broker.model.fate import EXPIRED_REASON
+from broker.model.route import spell_routes
 from broker.store.keys import Keys, Place, tag_of
 from frames import Version, escape_value
 
@@ -29,6 +31,7 @@ class Step:
     insistent = False
     # In a cluster it may be stored, and then run by another node. See crossing.py.
     portable = False
+    pins = ""  # a pending list that must not be requeued while the step is stored
     place: Place = None
 
     def parts(self, policies: Policies) -> list["Step"]:
@@ -115,11 +118,14 @@ class Batch:
                 "overflow": policy.overflow,
                 "overflow_burial": buries
                 and self.burial(queue, buries, "overflow: the queue was over its cap"),
+                "caps_dead_letters": policy.caps_dead_letters,
                 "ttl": policy.ttl_ms,
                 "expire_after": policy.expire_after_ms,
             }
         else:
-            return {}
+            rules = {}
+        if topic := virtual_topic_of(queue):
+            rules["routes"] = spell_routes([topic])
         return {name: value for name, value in rules.items() if value}
 
     def pending(self, queue: Destination, holder: str) -> int:
@@ -132,6 +138,7 @@ class Batch:
             "origin": escape_value(str(origin), Version.V1_2),
             "path": origin.kind is not Kind.QUEUE and escape_value(origin.path, Version.V1_2),
             "reason": escape_value(reason, Version.V1_2),
+            "persistent_only": reason == EXPIRED_REASON and self.policies.of(origin).drops_volatile_expired,
         }
 
     def feed(self, queue: Destination) -> int | str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from broker.model.destination import Destination
+from broker.store import envelope
 from broker.store.batch import Batch, Op, Step
 from broker.store.pending import PendingList
 
@@ -65,7 +66,7 @@ class Peeked(NamedTuple):
 class Pick(NamedTuple):
     window: Window
     position: int
-    message_id: bytes
+    head: bytes
     taker: int
 
 
@@ -150,13 +151,11 @@ class Take(NamedTuple):
 
     def arguments(self, batch: Batch) -> Op:
         windows: dict[int, dict[str, Any]] = {}
-        for window, position, message_id, taker in self.picks:
+        for window, position, head, taker in self.picks:
             new = {"rank": window.rank, "shift": window.shift, "first": position, "picks": []}
             entry = windows.setdefault(window.rank, new)
             entry["last"] = position
-            entry["picks"].append(
-                {"id": message_id.decode(errors="replace"), "position": position, "taker": taker + 1}
-            )
+            entry["picks"].append({**envelope.pick(head), "position": position, "taker": taker + 1})
         takers = _takers(self.takers, batch)
         return {"op": "take", "rewinds": self.rewinds, "takers": takers, "windows": [*windows.values()]}
 

@@ -50,6 +50,7 @@ class Common:
         self.policies = policies
         self.spawn = spawn
         self.health = Health()
+        self.clock_stepped_back = asyncio.Event()  # Redis's
         self.node = new_incarnation()
         self.bindings_version = -1  # of the node's copy of the table; negative asks for all of it
         self.advise = False  # whether anyone wants news of each message that is given up on

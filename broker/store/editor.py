@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from broker.config import Policies
 from broker.model.destination import Destination
 from broker.model.errors import ClientError, Conflict
+from broker.store import envelope
 from broker.store.batch import Batch, Op, Step
 from broker.store.catalogue import Catalogue, Found, State
 from broker.store.commits import Commits
@@ -40,7 +41,7 @@ class _Relocate(Step):
     def encode(self, batch: Batch) -> list[Op]:
         picks = []
         for found, move in self._moves:
-            pick: Op = {"id": found.envelope.id.decode(errors="replace"), **found.place}
+            pick: Op = {**envelope.pick(found.envelope.item), **found.place}
             if move.to:
                 pick["to"] = batch.queue(move.to)
             if move.item:  # it takes the original's room, so a full Redis need not refuse it

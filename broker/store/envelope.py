@@ -4,6 +4,7 @@ Lua reads the fields without parsing anything (lua/envelope.lua). The rest, with
 escaping, is already the tail of a MESSAGE frame.
 """
 
+import hashlib
 import itertools
 import operator
 import re
@@ -146,3 +147,13 @@ def split(items: bytes) -> list[Envelope]:
         envelopes.append(envelope)
         start = end
     return envelopes
+
+
+def pick(seen: bytes) -> dict[str, object]:
+    """What Lua finds a message again by, given its envelope or the head of that."""
+    digest = hashlib.sha1(seen, usedforsecurity=False).hexdigest()
+    return {
+        "id": seen[len(_SIGNATURE) : _ID_END].decode(errors="replace"),
+        "size": len(seen),
+        "digest": digest,
+    }

@@ -62,6 +62,6 @@ class _Errand:
         if self.lane.is_idle and not self.done.done():
             self.done.set_result(None)
 
-    def lane_failed(self, ticket: int, reason: str) -> None:
+    def lane_failed(self, ticket: int, error: ClientError) -> None:
         if not self.done.done():
-            self.done.set_exception(ClientError(reason))
+            self.done.set_exception(error)

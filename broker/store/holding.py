@@ -20,6 +20,7 @@ class Settle(Step):
     def __init__(self, pending: PendingList, fate: Fate, promised: bool) -> None:
         self.place = pending.queue
         self.pending = pending
+        self.pins = pending.holder
         self.fate = fate
         self.repeatable = not promised
         self.entries: list[Entry] = []
@@ -58,6 +59,33 @@ class Settle(Step):
                 burial = batch.burial(pending.queue, graveyard, reason)
                 op.update(fate="give_up", cause=cause, burial=burial, as_body=as_body)
         return [op]
+
+
+class Dispose(Step):
+    """Take a message out of a pending list by its value, and perhaps have another wait in its stead."""
+
+    portable = True
+
+    def __init__(self, pending: PendingList, item: bytes, instead: bytes = b"", delay_ms: int = 0) -> None:
+        self.place: Destination = pending.queue
+        self.pins = pending.holder
+        self.weight = OVERHEAD + len(item) + len(instead)
+        self._items = [item, instead]
+        self._delay_ms = delay_ms
+
+    def encode(self, batch: Batch) -> list[Op]:
+        places = batch.payloads(self._items, stored=False)  # one takes the other's room
+        return [
+            {
+                "op": "dispose",
+                "queue": batch.queue(self.place),
+                "holder": self.pins,
+                "pending": batch.pending(self.place, self.pins),
+                "item": places["first"],
+                "instead": bool(self._items[1]) and places["last"],
+                "delay": self._delay_ms,
+            }
+        ]
 
 
 class Attach(Step):

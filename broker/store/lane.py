@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import structlog
 
-from broker.model.errors import INTERNAL_ERROR, ClientError
+from broker.model.errors import INTERNAL_ERROR, ClientError, Refused
 from broker.model.fate import CONSUME, Fate
 from broker.store.batch import OVERHEAD, Step
 from broker.store.holding import Settle
@@ -31,7 +31,7 @@ class LaneOwner(Protocol):
     def lane_advanced(self) -> None:
         """Some steps have finished."""
 
-    def lane_failed(self, ticket: int, reason: str) -> None:
+    def lane_failed(self, ticket: int, error: ClientError) -> None:
         """The step with this ticket failed or may have. None recorded after it will run, bar clean-up."""
 
 
@@ -255,12 +255,12 @@ class Lane:
         try:
             await job.work()
         except ClientError as error:
-            self.fail(job.ticket, str(error))
+            self.fail(job.ticket, error)
         except REDIS_TROUBLE as trouble:
-            self.fail(job.ticket, f"Redis is unavailable: {trouble}")
+            self.fail(job.ticket, ClientError(f"Redis is unavailable: {trouble}"))
         except Exception:
             log.exception("a connection's job crashed")
-            self.fail(job.ticket, INTERNAL_ERROR)
+            self.fail(job.ticket, ClientError(INTERNAL_ERROR))
         self._job = None
         self._host.lane_has_work(self)
 
@@ -272,7 +272,7 @@ class Lane:
                 if step.finish(outcome):
                     again.append(step)
             elif isinstance(outcome, bytes):
-                refusal = refusal or (step.ticket, outcome.decode(errors="replace"))
+                refusal = refusal or (step.ticket, Refused(outcome.decode(errors="replace")))
                 if step.insistent:
                     self._host.retry_soon(step)
         self._in_flight.clear()
@@ -287,7 +287,8 @@ class Lane:
         self._put_back(list(self._in_flight))
         self._in_flight.clear()
         if not all(step.repeatable or isinstance(step, Later) for step in doubtful):
-            self.fail((self._job or doubtful[0]).ticket, reason)  # a running job is in doubt too
+            first = self._job or doubtful[0]  # a running job is in doubt too
+            self.fail(first.ticket, ClientError(reason))
         self._owner.lane_advanced()  # it may have joined the batch only to be told that its job had ended
 
     def _put_back(self, steps: list[Step]) -> None:
@@ -296,7 +297,7 @@ class Lane:
             self.weight += sum(step.weight for step in steps)
             self._host.lane_has_work(self)
 
-    def fail(self, ticket: int, reason: str) -> None:
+    def fail(self, ticket: int, error: ClientError) -> None:
         self._waiting = deque(step for step in self._waiting if step.cleanup)
         self.weight = sum(step.weight for step in self._waiting)
         self._run = None
@@ -305,4 +306,4 @@ class Lane:
             self._host.lane_has_work(self)
         if ticket < self._failed_at:  # steps in different slots fail in any order
             self._failed_at = ticket
-            self._owner.lane_failed(ticket, reason)
+            self._owner.lane_failed(ticket, error)

@@ -44,6 +44,13 @@ class Peers:
             del self._open[number]
         return answers
 
+    async def relay(self, payload: bytes) -> None:
+        """Publish on the other nodes' channels for topics."""
+        for lease in await self._commits.common.live_leases() - {self._commits.lease.id}:
+            await self._server.read(
+                self._keys.home, "PUBLISH", self._keys.channels["topics"] + lease, payload
+            )
+
     def hear(self, payload: bytes) -> None:
         with contextlib.suppress(ValueError, KeyError, TypeError):  # anyone can publish to a channel
             message = json.loads(payload)

@@ -147,22 +147,27 @@ class Offer(Step):
         self.was_stored, self.was_full = results[0] == 1, results[0] == 2
 
 
-class Relay(Step):
-    """Pass a topic's messages to the other nodes, and then to this node's subscribers."""
+OnRelayed = Callable[
+    [list[bytes], int], None
+]  # takes the items, and the time in µs or 0 if the node is alone
 
-    def __init__(
-        self, topic: Destination, items: list[bytes], on_done: Callable[[list[bytes]], None]
-    ) -> None:
+
+class Relay(Step):
+    """Pass a topic's messages to the other nodes, unless they are `bulky`, and then to `on_done`."""
+
+    def __init__(self, topic: Destination, items: list[bytes], on_done: OnRelayed, bulky: bool) -> None:
         self._topic = topic
         self._items = items
         self._on_done = on_done
+        self._bulky = bulky
 
     def encode(self, batch: Batch) -> list[Op]:
         batch.routed = True
-        return [{"op": "relay", "topic": self._topic.path, **batch.payloads(self._items, stored=False)}]
+        payloads = {} if self._bulky else batch.payloads(self._items, stored=False)
+        return [{"op": "relay", "topic": self._topic.path, **payloads}]
 
     def finish(self, results: Sequence[Any]) -> None:
-        self._on_done(self._items)
+        self._on_done(self._items, results[-1])
 
 
 class FanOut(Run):
@@ -172,14 +177,15 @@ class FanOut(Run):
         self,
         topic: Destination,
         route: Callable[[list[bytes]], dict[Destination, list[bytes]]],
-        on_done: Callable[[list[bytes]], None],
+        on_done: OnRelayed,
         copies: int,
+        bulky: bool,
     ) -> None:
         super().__init__()
         self.copies = 1 + copies
         self._topic = topic
         self._route = route
-        self._relay = Relay(topic, self.items, on_done)
+        self._relay = Relay(topic, self.items, on_done, bulky)
 
     def parts(self, policies: Policies) -> list[Step]:
         copies = [Copy(queue, items, self.expires) for queue, items in self._route(self.items).items()]

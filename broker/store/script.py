@@ -9,6 +9,7 @@ from typing import NamedTuple
 _LIBRARIES = (
     "batch",
     "post",
+    "bindings",
     "units",
     "envelope",
     "arrivals",
@@ -19,7 +20,6 @@ _LIBRARIES = (
     "streams",
     "demand",
     "locks",
-    "bindings",
 )
 
 

@@ -121,5 +121,5 @@ class Declare(Call):
 
     portable = True
 
-    def __init__(self, queue: Destination, limits: Mapping[str, int]) -> None:
-        super().__init__("declare", queue=queue, limits=limits)
+    def __init__(self, queue: Destination, limits: Mapping[str, int], *, with_message: bool = False) -> None:
+        super().__init__("declare", queue=queue, limits=limits, more=int(with_message))

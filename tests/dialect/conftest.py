@@ -28,6 +28,7 @@ max_redeliveries = 0
 
 [[queues]]
 match = "/queue/own.>"
+expired = "dead-letter"
 dead_letter_queue = "DLQ.<name>"
 redelivery_delay = "100ms"
 backoff = 3
@@ -49,6 +50,7 @@ max_redeliveries = 3
 
 [[queues]]
 match = "/topic/own.>"
+expired = "dead-letter"
 dead_letter_queue = "DLQ.<name>"
 max_redeliveries = 0
 """

@@ -2,6 +2,8 @@
 
 import pytest
 
+from broker.model.message import Message
+from broker.store import envelope
 from tests.dialect.talk import EACH, ONE_AT_A_TIME, browse, numbers, send_each, work
 from tests.support.servers import eventually
 from tests.support.stored import key
@@ -144,3 +146,14 @@ def test_bad_selector_leaves_a_durable_as_it_was(connect, producer, durable, nam
     headers = {"id": "d", "destination": topic, "activemq.subscriptionName": "feed", "selector": "a ="}
     client.refused("SUBSCRIBE", headers)
     assert durable(topic).message().text == "kept"
+
+
+def test_a_consumer_takes_the_copy_it_chose_and_not_a_namesake(redis, producer, subscriber, stored, queue):
+    """Dead letters of one virtual topic share an id. Each consumer's takes move the other's picks."""
+    for number in range(300):
+        for owner in "ab":
+            item = envelope.pack(Message({"owner": owner}, owner.encode()), b"%026x" % (number // 50))
+            redis.client.lpush(key("queue", queue), item)
+    workers = [subscriber(queue, EACH, {"selector": f"owner = '{x}'", "prefetch-count": 3}) for x in "ab"]
+    mine, theirs = work(workers, 600)
+    assert (texts(mine), texts(theirs)) == (["a"] * 300, ["b"] * 300)

@@ -279,7 +279,9 @@ def test_a_ring_drops_the_oldest_of_a_batch(warm, producer, counters, name):
 def test_an_expired_message_is_dead_lettered_and_frees_its_credit(warm, producer, stored, queue, name):
     consumer = warm(queue, prefetch=1)
 
-    together(producer, *sends(queue, ["stale"], {"expires": 1}), *sends(queue, ["fresh"]))
+    together(
+        producer, *sends(queue, ["stale"], {"expires": 1, "persistent": "true"}), *sends(queue, ["fresh"])
+    )
 
     assert consumer.message().text == "fresh"
     assert eventually(lambda: stored.ready(f"/queue/DLQ.{name}")) == ["stale"]

@@ -24,7 +24,7 @@ def broadcast(client, glob, body="all", headers=None):
         ("[a..ay..z]*", ["al", "zed"]),
         ("*.x", ["bo/in.x"]),
         ("bo", ["bo"]),
-        ("nobody", []),
+        ("nobody*", []),
         ("[z-a", []),
     ],
 )
@@ -100,8 +100,22 @@ def test_broadcasts_do_not_keep_an_unused_queue_alive(name, producer):
     eventually(lambda: broadcast(producer, f"/queue/mailbox.{name}*") == {"matched": "0"})
 
 
+def test_a_name_with_no_glob_is_a_plain_send(queue, topic, producer, subscriber, stored):
+    listener = subscriber(topic)
+    assert broadcast(producer, queue, "one") == {"matched": "1"}
+    broadcast(producer, f"{queue},{topic}", "two", transaction := producer.begin())
+    producer.commit(transaction)
+    assert (stored.ready(queue), listener.message().text) == (["one", "two"], "two")
+
+
+def test_a_name_beside_a_glob_gets_one_copy_though_it_had_no_queue(queue, producer, stored):
+    producer.send(f"{queue}.old", "first")
+    assert broadcast(producer, f"{queue}.new,{queue}.*") == {"matched": "2"}
+    assert (stored.ready(f"{queue}.new"), stored.ready(f"{queue}.old")) == (["all"], ["first", "all"])
+
+
 def test_a_broadcast_is_refused_in_a_transaction(queue, producer):
-    headers = {"destination": queue, "broadcast": "true", **producer.begin()}
+    headers = {"destination": f"{queue}*", "broadcast": "true", **producer.begin()}
     assert "transaction" in producer.refused("SEND", headers)["message"]
 
 

@@ -2,8 +2,10 @@
 
 import pytest
 
+from tests.security.users import reload
 from tests.support.servers import eventually
-from tests.support.wire import texts
+from tests.support.stored import key
+from tests.support.wire import DLQ, texts
 
 # Two of these fit in each capped queue, whether its cap is a length or a size.
 A, B, C, D = (letter * 500 for letter in "abcd")
@@ -117,11 +119,76 @@ def test_x_max_length_on_subscribe_caps_the_queue(queue, producer, subscriber, s
     assert stored.ready(queue) == ["c", "d"]
 
 
-def test_x_max_length_cuts_down_a_long_backlog(queue, producer, stored, counter):
-    producer.send_all(queue, map(str, range(2000)))
-    producer.send(queue, "last", {"x-max-length": 2})
-    eventually(lambda: stored.ready(queue) == ["1999", "last"], timeout=5)
-    assert counter(queue, "dropped") == 1999
+@pytest.mark.parametrize("state", ["ready", "delayed", "pending"])
+@pytest.mark.parametrize(("command", "limit"), [("SEND", 1), ("SEND", 3), ("SUBSCRIBE", 2)])
+def test_a_limit_in_a_header_never_removes_what_is_stored(
+    queue, producer, connect, subscriber, counter, state, command, limit
+):
+    producer.send_all(queue, "abc", {"AMQ_SCHEDULED_DELAY": 600_000} if state == "delayed" else {})
+    if state == "pending":
+        subscriber(queue, "client").messages(3)
+
+    error = connect().refused(command, {"destination": queue, "id": "s", "x-max-length": limit})
+
+    assert "x-max-length" in error["message"]
+    producer.send_all(queue, "defg")
+    assert (counter(queue, "dropped"), counter(queue, "max_length")) == (0, 0)
+
+
+def test_a_limit_in_a_header_may_be_set_above_the_backlog(queue, producer, stored):
+    producer.send_all(queue, "ab")
+    producer.send(queue, "c", {"x-max-length": 3})
+    assert stored.ready(queue) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("headers", [{}, {"AMQ_SCHEDULED_DELAY": 20}], ids=["now", "delayed"])
+@pytest.mark.parametrize("policy", ["bytes-capped", "bytes-ring"])
+def test_an_empty_body_weighs_nothing(name, producer, subscriber, policy, headers):
+    queue = f"/queue/{policy}.{name}"
+    producer.send_all(queue, ["one", "", "three"], headers)
+    consumer = subscriber(queue)
+    assert texts(consumer.messages(3)) == ["one", "", "three"]
+    consumer.expect_silence()
+
+
+def test_a_backlog_from_before_the_cap_counts(rig):
+    broker = rig.broker()
+    rig.connect(broker).send_all("/queue/hay", [A, B])
+    reload(broker, '[[queues]]\nmatch = "hay"\nmax_bytes = "1kB"')
+    assert "max_bytes" in refusal(rig.connect(broker), "/queue/hay")
+
+
+def test_what_a_redis_client_pops_gives_its_room_back(name, producer, redis):
+    queue = f"/queue/bytes-capped.{name}"
+    producer.send_all(queue, ["x" * 900, "y"])
+    redis.client.rpop(key("queue", queue))
+    producer.send(queue, "z" * 999)
+
+
+@pytest.mark.parametrize("cause", ["nack", "expiry"])
+@pytest.mark.parametrize(("policy", "kept"), [("few", ["0", "1"]), ("latest", ["3", "4"])])
+def test_a_dead_letter_queue_keeps_to_its_cap(
+    name, producer, subscriber, stored, counter, cause, policy, kept
+):
+    queue, dead_letters = f"/queue/{policy}.{name}", f"/queue/DLQ.{policy}.{name}"
+    if cause == "expiry":
+        producer.send_all(queue, "01234", {"expiration": 1, "persistent": "true"})
+    else:
+        producer.send_all(queue, "01234")
+        consumer = subscriber(queue, "client-individual")
+        for message in consumer.messages(5):
+            consumer.nack(message, {"requeue": "false"})
+    eventually(lambda: counter(dead_letters, "dropped") == 3)
+    assert stored.ready(dead_letters) == kept
+
+
+def test_a_cap_on_every_queue_loses_no_dead_letter(rig):
+    broker = rig.broker(config='[[queues]]\nmatch = "/queue/>"\nmax_length = 1')
+    consumer = rig.subscriber(broker, "/queue/hay", "client")
+    for body in "abc":
+        consumer.send("/queue/hay", body)
+        consumer.nack(consumer.message(), {"requeue": "false"})
+    assert texts(rig.subscriber(broker, DLQ).messages(3)) == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize(("asked", "fit"), [(1, 1), (100, 2)])
@@ -171,7 +238,7 @@ def test_caps_and_lifetimes_survive_a_kill_of_node_and_redis(rig, solo):
     producer = rig.connect(solo)
     producer.send_all("/queue/bytes-capped.q", [A, B])
     producer.send_all("/queue/declared", "ab", {"x-max-length": 2})
-    producer.send("/queue/mortal", "stale", {"x-message-ttl": 500})
+    producer.send("/queue/mortal", "stale", {"x-message-ttl": 500, "persistent": "true"})
 
     solo.kill()
     solo.start()

@@ -2,7 +2,10 @@
 
 import time
 
+import pytest
+
 from tests.support.servers import eventually
+from tests.support.stored import key
 from tests.support.wire import texts
 
 
@@ -20,6 +23,36 @@ def test_message_ttl_dead_letters_with_no_consumer(name, producer, subscriber, c
     assert counter(queue, "expired") == 2
 
 
+@pytest.mark.parametrize("has_consumer", [False, True])
+def test_only_a_persistent_message_is_dead_lettered_when_it_expires(
+    name, queue, producer, subscriber, stored, counter, has_consumer
+):
+    if has_consumer:
+        subscriber(queue)
+    for body, headers in [
+        ("absent", {}),
+        ("false", {"persistent": "false"}),
+        ("true", {"persistent": "True"}),
+    ]:
+        producer.send(queue, body, {"expires": 1, "note": "persistent:true", **headers})
+    eventually(lambda: counter(queue, "expired") == 3)
+    assert eventually(lambda: stored.ready(f"/queue/DLQ.{name}")) == ["true"]
+
+
+@pytest.mark.parametrize("counted", ["enqueued", "expired"])
+def test_a_timer_that_meets_a_damaged_counter_repeats_nothing(name, queue, producer, redis, stored, counted):
+    producer.send_all(queue, "ab", {"AMQ_SCHEDULED_DELAY": 300})
+    producer.send_all(queue, "cd", {"expiration": 300, "persistent": "true"})
+    redis.client.hset(key("meta", queue), counted, "many")
+    time.sleep(2)
+    redis.client.hset(key("meta", queue), counted, 0)
+
+    eventually(lambda: not redis.client.exists(key("delayed", queue)) and "d" not in stored.ready(queue))
+
+    assert stored.ready(queue) == ["a", "b"]
+    assert eventually(lambda: stored.ready(f"/queue/DLQ.{name}")) == ["c", "d"]
+
+
 def test_a_sender_cannot_outlast_message_ttl(name, producer, subscriber):
     producer.send(f"/queue/brief.{name}", "hopeful", {"x-message-ttl": 600_000})
     assert subscriber(f"/queue/DLQ.brief.{name}").message().text == "hopeful"
@@ -34,7 +67,7 @@ def test_dropped_messages_stay_counted_once_their_queue_is_gone(redis, name, pro
 
 def test_x_message_ttl_on_send_is_that_messages_lifetime(name, queue, producer, subscriber, stored):
     producer.send(queue, "before")
-    producer.send(queue, "mortal", {"x-message-ttl": 50})
+    producer.send(queue, "mortal", {"x-message-ttl": 50, "persistent": "true"})
     producer.send(queue, "after")
     assert subscriber(f"/queue/DLQ.{name}").message().text == "mortal"
     assert stored.ready(queue) == ["before", "after"]
@@ -42,7 +75,7 @@ def test_x_message_ttl_on_send_is_that_messages_lifetime(name, queue, producer, 
 
 def test_x_message_ttl_on_subscribe_is_the_queues(name, queue, producer, subscriber):
     subscriber(queue, headers={"x-message-ttl": 50, "selector": "wanted = 'yes'"})
-    producer.send(queue, "unwanted")
+    producer.send(queue, "unwanted", {"persistent": "true"})
     assert subscriber(f"/queue/DLQ.{name}").message().text == "unwanted"
 
 

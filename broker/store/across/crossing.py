@@ -21,7 +21,6 @@ from broker.model.errors import ClientError
 from broker.store.across.slot_loop import LoopAt
 from broker.store.batch import Batch, Op, Step
 from broker.store.common import Common
-from broker.store.holding import Settle
 from broker.store.keys import Keys, Place
 from broker.store.publishing import Copy, Relay
 from broker.store.steps import Atomic, Call, Key
@@ -115,8 +114,7 @@ class _Prepare(_Share):
         self.fed = own.fed
         batch.grows |= own.grows and not batch.full
         # A pinned pending list is not requeued, since some of it may turn out to be acknowledged.
-        settles = (part for parts in self._piece.values() for part in parts if isinstance(part, Settle))
-        notes = {f"pinned:{settle.pending.holder}": "" for settle in settles}
+        notes = {f"pinned:{part.pins}": "" for parts in self._piece.values() for part in parts if part.pins}
         notes[f"piece:{verdict.crossing}"] = f"{verdict.slot} {verdict.lease}"
         payloads = batch.payloads(own.arguments(keys=own.keys, notes=notes), stored=False)
         return [{"op": "prepare", "key": _declare_piece(batch, verdict), **payloads}]

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 
-from broker.model.errors import ClientError
+from broker.model.errors import ClientError, Refused
 from broker.store.across.crossing import Crossings, divide
 from broker.store.across.routed_lane import RoutedLane
 from broker.store.across.slot_loop import LoopAt
@@ -91,7 +91,7 @@ class Router(Host):
             is_crossing = lane in self._away and self._away[lane].is_crossing
             if not lane.failed and (is_crossing or not lane.can_sit_out_an_outage):
                 reason = f"Redis is unavailable, so frames with no RECEIPT may not have counted: {outage}"
-                lane.fail(int(lane.first_unfinished), reason)
+                lane.fail(int(lane.first_unfinished), ClientError(reason))
             if lane.failed:
                 lane.cancel_job()
                 self.lane_has_work(lane)
@@ -119,9 +119,9 @@ class _Journey:
         async def run() -> None:
             try:
                 if refusal := await self._router.crossings.run(steps):
-                    self.lane.fail(steps[refusal.number].ticket, refusal.reason)
+                    self.lane.fail(steps[refusal.number].ticket, Refused(refusal.reason))
             except ClientError as error:
-                self.lane.fail(steps[0].ticket, str(error))
+                self.lane.fail(steps[0].ticket, error)
             self.is_crossing = False
             self._arrive_if_done()
 
@@ -148,6 +148,6 @@ class _Branch:
             journey, self._journey = self._journey, None
             journey.note_branch_done(self._slot)
 
-    def lane_failed(self, ticket: int, reason: str) -> None:
+    def lane_failed(self, ticket: int, error: ClientError) -> None:
         if self._journey:
-            self._journey.lane.fail(ticket, reason)
+            self._journey.lane.fail(ticket, error)

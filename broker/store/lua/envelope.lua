@@ -40,6 +40,16 @@ do
     return string.sub(item, 1, FIXED_SIZE + struct.unpack('>I4', item, SIZES_AT))
   end
 
+  function envelope.is_persistent(item)
+    return string.find('\n' .. string.sub(envelope.head(item), FIXED_SIZE + 1), '\npersistent:true\n', 1, true)
+  end
+
+  -- Copies of a message share an id, so a pick also has a digest of the `size` bytes that the node saw.
+  function envelope.is_picked(item, pick)
+    return envelope.identity(item) == pick.id
+      and (not envelope.inspect(item) or redis.sha1hex(string.sub(item, 1, pick.size)) == pick.digest)
+  end
+
   -- Returns the item's group, if it has one, and whether this message ends it.
   function envelope.group(item)
     if not select(2, envelope.inspect(item)) then return nil end

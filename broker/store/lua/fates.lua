@@ -25,16 +25,16 @@ function Queue:delayed_place(due, sequence)
 end
 
 -- Adds an envelope that another queue has let go of to the back of the queue that an op names as `at`.
-function Queue.pass_on(at, item, expires, awaited)
-  if is_far(at) then return post.to_queue({op = 'append', queue = at, expires = expires}, {item}, 1, 1, awaited) end
-  Queue.open(at):append({item}, 1, 1, expires)
-  Queue.open(at):report_filled()
+function Queue.pass_on(at, item, expires, is_dead)
+  if not is_far(at) then return Queue.open(at):take_in(item, expires, is_dead) end
+  post.to_queue({op = 'append', queue = at, expires = expires, dead = is_dead}, {item}, 1, 1, not is_dead)
 end
 
 -- Disposes of an envelope that has left this queue for a `cause`, which is also the counter's name.
--- `burial` is {queue, origin, path, reason}; with no queue in it, the message is dropped.
+-- `burial` is {queue, origin, path, reason, persistent_only}; with no queue in it, the message is dropped.
 function Queue:give_up(item, cause, burial)
-  if burial.queue then Queue.pass_on(burial.queue, envelope.dead(item, burial), 0) end
+  local is_kept = burial.queue and (not burial.persistent_only or envelope.is_persistent(item))
+  if is_kept then Queue.pass_on(burial.queue, envelope.dead(item, burial), 0, true) end
   self:count(cause, 1)
-  if batch.advise then report(cause, self.tag, envelope.fields(item).id, burial.queue and 1 or 0) end
+  if batch.advise then report(cause, self.tag, envelope.fields(item).id, is_kept and 1 or 0) end
 end

@@ -11,9 +11,9 @@ function Queue:limit(name)
   return stricter(self.policy[name], self:declared()[name])
 end
 
--- Only a queue with max_bytes keeps track of sizes.
+-- Only a queue with max_bytes keeps track of sizes: `bytes` is the sum of `weighed` bodies.
 function Queue:weigh(item, sign)
-  if self.policy.max_bytes and (self.policy.raw or envelope.inspect(item)) then
+  if self.policy.max_bytes then
     local bytes, weighed = self:count('bytes', sign * envelope.body_size(item)), self:count('weighed', sign)
     if weighed <= 0 or bytes < 0 then write('HDEL', self.meta, 'bytes', 'weighed') end
   end
@@ -24,10 +24,30 @@ function Queue:weigh_delayed(item, sign)
   if self.policy.overflow == 'reject' then self:weigh(item, sign) end
 end
 
--- The size of the waiting bodies. Those that other programs pushed count as average ones.
+local MOST_REWEIGHED = 128
+
+-- The size of the `length` waiting bodies. The count is out of step if other programs have pushed or popped,
+-- or the cap is new. A short queue is then weighed again, and a long one goes by its average.
 function Queue:bytes(length)
-  local weighed = self:get('weighed')
-  return weighed and self:get('bytes') * length / weighed or 0
+  local weighed, bytes = self:get('weighed') or 0, self:get('bytes') or 0
+  if weighed == length and not (length <= MOST_REWEIGHED and self:get('estimated')) then return bytes end
+  if weighed == 0 or length <= MOST_REWEIGHED then
+    weighed, bytes = 0, 0
+    for _, list in ipairs(self:lists()) do
+      for _, item in ipairs((read_from(list.key, 0, MOST_REWEIGHED, 4 * SLICE_BYTES))) do
+        weighed, bytes = weighed + 1, bytes + envelope.body_size(item)
+      end
+    end
+    local delayed = read('ZRANGE', self.delayed, 0, math.min(MOST_REWEIGHED, length - self:length()) - 1)
+    for _, member in ipairs(length > self:length() and delayed or {}) do
+      weighed, bytes = weighed + 1, bytes + envelope.body_size((select(2, split_delayed(member))))
+    end
+  end
+  bytes = math.floor(bytes * length / math.max(1, weighed))
+  write('HDEL', self.meta, 'bytes', 'weighed', 'estimated')
+  if length > 0 then write('HSET', self.meta, 'bytes', integer(bytes), 'weighed', length) end
+  if length ~= weighed then write('HSET', self.meta, 'estimated', 1) end
+  return bytes
 end
 
 function Queue:is_over(length, more_bytes, stored)
@@ -61,6 +81,18 @@ function Queue:check_room(items, first, last, plan)
     local cap = length > (self:limit('max_length') or math.huge) and 'max_length' or 'max_bytes'
     return self.policy.name .. ' is full: its ' .. cap .. ' is ' .. integer(self:limit(cap))
   end
+end
+
+-- Returns a reason to refuse a client's `max_length` that `more` further messages would already overflow.
+function Queue:check_new_cap(max_length, more)
+  if self.policy.overflow == 'reject' or max_length >= (self:limit('max_length') or math.huge) then return end
+  local stored = self:length() + read('ZCARD', self.delayed) + (self:get('dispatched') or 0)
+    + (self:get('unclaimed') or 0)
+  for _, exit in ipairs({'acked', 'dead_lettered', 'expired', 'dropped', 'moved', 'returned', 'retried'}) do
+    stored = stored - (self:get(exit) or 0)
+  end
+  return stored + more > max_length and 'the queue already holds ' .. integer(stored)
+    .. ' messages, and x-max-length:' .. integer(max_length) .. ' would drop some of them'
 end
 
 -- Gives up the oldest messages of the lowest priority, at most `most`, while the queue is over a cap.
@@ -107,4 +139,15 @@ function Queue:append(items, first, last, expires)
   if policy.overflow ~= 'reject' and (policy.max_bytes or self:limit('max_length')) then
     self:shed(count + SLICE_ITEMS)
   end
+end
+
+-- Adds what another queue has let go of. Nobody is there to be refused a dead letter, so a dead-letter
+-- queue that is full drops it.
+function Queue:take_in(item, expires, is_dead)
+  if is_dead and self.policy.caps_dead_letters and self:check_room({item}, 1, 1, {}) then
+    self:count('dropped', 1)
+    return self:count('unclaimed', 1)
+  end
+  self:append({item}, 1, 1, expires)
+  self:report_filled()
 end

@@ -35,16 +35,22 @@ function Queue:get(field)
   return tonumber(read('HGET', self.meta, field))
 end
 
+-- It cannot fail, so that no step stops between moving a message and counting it. A counter that
+-- someone has damaged starts again.
 function Queue:count(counter, amount)
-  return write('HINCRBY', self.meta, counter, amount)
+  changed = true
+  local total = redis.pcall('HINCRBY', self.meta, counter, integer(amount))
+  if type(total) == 'number' then return total end
+  write('HSET', self.meta, counter, integer(amount))
+  return amount
 end
 
 -- What the meta hash says of the queue's shape, read once.
 function Queue:declared()
   if not self.shape then
-    local found = read('HMGET', self.meta, 'ranked', 'max_length', 'ttl', 'sampled', 'created')
+    local found = read('HMGET', self.meta, 'ranked', 'max_length', 'ttl', 'sampled', 'created', 'bound')
     self.shape = {ranked = found[1], max_length = tonumber(found[2]), ttl = tonumber(found[3]),
-      sampled = tonumber(found[4]) or 0, created = found[5]}
+      sampled = tonumber(found[4]) or 0, created = found[5], bound = found[6]}
   end
   return self.shape
 end
@@ -60,9 +66,9 @@ local SAMPLE_MS = 5000
 -- before last. Call it before counting.
 function Queue:sample()
   local last = self:declared().sampled
-  if now - last < SAMPLE_MS then return end
+  if math.abs(now - last) < SAMPLE_MS then return end
   local found = read('HMGET', self.meta, 'enqueued', 'acked', 'sampled:enqueued', 'sampled:acked')
-  local enqueued, acked, was_quiet = found[1] or 0, found[2] or 0, now - last > 2 * SAMPLE_MS
+  local enqueued, acked, was_quiet = found[1] or 0, found[2] or 0, math.abs(now - last) > 2 * SAMPLE_MS
   write('HSET', self.meta, 'sampled', integer(now), 'sampled:enqueued', enqueued, 'sampled:acked', acked,
     'earlier', integer(was_quiet and now - SAMPLE_MS or last),
     'earlier:enqueued', was_quiet and enqueued or found[3], 'earlier:acked', was_quiet and acked or found[4])
@@ -97,12 +103,18 @@ function Queue:check()
     for _, list in ipairs(self.problem and {} or self:lists_so_far()) do
       self.problem = self.problem or wrong_type(list.key, 'list')
     end
+    local overflow = self.policy.overflow_burial and self.policy.overflow_burial.queue
+    self.problem = self.problem or type(overflow) == 'number' and Queue.open(overflow):check()
   end
   return self.problem
 end
 
--- Lists the queue in the index if it is new.
+-- Lists the queue in the index if it is new. A virtual topic's queue collects from then on.
 function Queue:enrol()
+  if self.policy.routes and not self:declared().bound then
+    self:declare('bound', 1)
+    bindings.save(self.tag, self.policy.routes, true)
+  end
   if self:declared().created then return end
   self:declare('created', now)
   self:index()

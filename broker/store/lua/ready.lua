@@ -118,7 +118,7 @@ end
 -- Takes chosen messages out of a ready list, in order, up to the first that has gone or for which
 -- `accept(item, pick)` is false. Returns how many.
 -- window: rank; shift, as it was when they were chosen; first and last, their positions then;
---         picks, each with the message's id and position.
+--         picks, each with the message's position, and what `envelope.is_picked` needs.
 function Queue:extract(window, accept)
   local list, positions = self:list_of_rank(window.rank), {}
   -- Removals ahead of the picks have moved them forward, and removals behind them have not.
@@ -128,7 +128,7 @@ function Queue:extract(window, accept)
   for i, item in ipairs((read_from(list.key, from, span, 4 * SLICE_BYTES))) do
     local pick, position = window.picks[#positions + 1], from + i - 1
     if not pick then break end
-    if (moved ~= 0 or position >= pick.position) and envelope.identity(item) == pick.id then
+    if (moved ~= 0 or position >= pick.position) and envelope.is_picked(item, pick) then
       if not accept(item, pick) then break end
       self:weigh(item, -1)
       positions[#positions + 1] = position

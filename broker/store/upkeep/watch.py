@@ -24,6 +24,7 @@ class LeaseWatch:
         self.alarm = Alarm(self._period / _RENEWALS_PER_PERIOD)
         self._still_since: dict[tuple[str, int], float] = {}  # by lease and beat
         self._last_look = 0.0
+        self._last_time = 0  # by Redis's clock
 
     async def run(self) -> None:
         while True:
@@ -38,7 +39,10 @@ class LeaseWatch:
         return lapsed.union(beats)
 
     async def _renew(self) -> tuple[dict[str, int], set[str]]:
-        nodes, lapsed, self._common.listed = await self._home.call("renew")
+        nodes, lapsed, self._common.listed, time = await self._home.call("renew")
+        if time < self._last_time:
+            self._common.clock_stepped_back.set()
+        self._last_time = time
         beats = {lease: int(beat) for lease, beat in as_dict(nodes).items()}
         beats.pop(self._home.lease.id, None)
         return beats, {lease.decode() for lease in lapsed}

@@ -28,7 +28,7 @@ local function move_from(queue, list, pending, count, size, items)
       queue.met_group = true
     else
       items[#items + 1], moved, bytes = item, moved + 1, bytes + #item
-      if weighs and (whole or queue.policy.raw) then queue:weigh(item, -1) end
+      if weighs then queue:weigh(item, -1) end
     end
   end
   return moved, bytes

@@ -20,6 +20,13 @@ local function reserve(room, sign)
   end
 end
 
+-- An empty note is a pin, and several pieces may have one on the same pending list.
+local function note(record, field, value, sign)
+  local count = value == '' and (tonumber(read('HGET', record, field)) or 0) + sign or sign
+  if count <= 0 then return write('HDEL', record, field) end
+  write('HSET', record, field, value == '' and count or value)
+end
+
 -- prepare: check a piece, and store it unless none of it can count. The room that it needs in queues
 -- with caps is reserved, and noted after its arguments.
 -- op: key; first and last, the piece's places in ARGV.
@@ -54,7 +61,7 @@ function steps.prepare.run(op)
     push('RPUSH', key, arguments, 1, #arguments)
     write('RPUSH', key, cjson.encode(room))
     for field, value in pairs(piece.notes) do
-      write('HSET', keys.lease, field, value)
+      note(keys.lease, field, value, 1)
     end
     return refusal
   end)
@@ -125,8 +132,8 @@ function steps.finish.run(op)
       if unit.lane >= op.cutoff then break end
       outcomes[i] = attempt(run_all, unit.ops)
     end
-    for field in pairs(piece.notes) do
-      write('HDEL', piece.keys[2], field)
+    for field, value in pairs(piece.notes) do
+      note(piece.keys[2], field, value, -1)
     end
     return outcomes
   end)

@@ -1,13 +1,14 @@
 -- renew: show that this node is alive. It does not count as a change, so that a renewal whose
 -- reply is lost does not cost the node its lease.
--- Returns {every lease and its beat, the lapsed leases that are still to be cleared, how many queues are listed}.
+-- Returns {every lease and its beat, the lapsed leases that are still to be cleared, how many queues are listed,
+--          the time}.
 
 steps.renew = {}
 
 function steps.renew.run()
   redis.call('HINCRBY', keys.nodes, batch.lease, 1)
   local listed = check_indexes() and 0 or read('ZCARD', keys.queues) + read('ZCARD', keys.streams)
-  return {read('HGETALL', keys.nodes), read('SMEMBERS', keys.lapsed), listed}
+  return {read('HGETALL', keys.nodes), read('SMEMBERS', keys.lapsed), listed, now}
 end
 
 -- revoke: end a lease, unless it has been renewed since it was last seen.

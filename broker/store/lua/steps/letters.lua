@@ -48,14 +48,14 @@ function steps.receive.run(op)
 end
 
 -- append: add dead or moved messages to the back of a queue.
--- op: queue; first and last; expires.
+-- op: queue; first and last; expires; dead, if they have just been dead-lettered.
 
 steps.append = {}
 
 function steps.append.run(op)
-  local queue = Queue.open(op.queue)
-  queue:append(ARGV, op.first, op.last, op.expires)
-  queue:report_filled()
+  for i = op.first, op.last do
+    Queue.open(op.queue):take_in(ARGV[i], op.expires, op.dead)
+  end
 end
 
 -- index: list a queue or a stream, or strike it off and add its counters to the broker's.

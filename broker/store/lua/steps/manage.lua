@@ -17,6 +17,7 @@ end
 
 local function note_dropped(queue, count)
   if count > 0 then
+    write('HDEL', queue.meta, 'bytes', 'weighed') -- what is left is weighed again when that matters
     queue:count('dropped', count)
     queue:count('unclaimed', count)
   end
@@ -37,7 +38,6 @@ function steps.purge.run(op)
   local list = queue:list_of_rank(op.rank)
   local count = math.max(0, math.min(op.to - queue:shift(list), read('LLEN', list.key), 16 * SLICE_ITEMS))
   write('LTRIM', list.key, 0, -1 - count)
-  write('HDEL', queue.meta, 'bytes', 'weighed')
   queue:note_removed(list, count)
   return note_dropped(queue, count)
 end
@@ -59,6 +59,7 @@ end
 -- move them or drop them.
 -- op: window, as for `take`; or else delayed, a list of picks with `due` and `sequence`.
 --     A pick has `to`, a queue, unless it is to be dropped, and `item`, a place in ARGV, if it changes.
+--     One with `delay` (ms) stays in the queue, and waits that long.
 -- Returns {how many it took, the reason if a queue had no room, which ends it}.
 
 steps.relocate = {check = check_queue}
@@ -72,7 +73,7 @@ function steps.relocate.run(op)
       local target = not is_far(pick.to) and Queue.open(pick.to)
       refusal = target and (target:check() or target:check_new({}) or target:check_room({item}, 1, 1, {})) or false
       if refusal then return false end
-      Queue.pass_on(pick.to, item, envelope.expiry(item), true)
+      Queue.pass_on(pick.to, item, envelope.expiry(item))
     end
     queue:count(pick.to and 'moved' or 'dropped', 1)
     count = count + 1
@@ -83,9 +84,13 @@ function steps.relocate.run(op)
   for _, pick in ipairs(op.delayed or {}) do
     local place = queue:delayed_place(pick.due, pick.sequence)
     local sequence, item = split_delayed(read('ZRANGE', queue.delayed, place, place)[1] or '')
-    if sequence == pick.sequence then
+    if sequence == pick.sequence and pick.delay then
+      write('ZADD', queue.delayed, 'LT', integer(after(pick.delay)), string.format('%016x', sequence) .. item)
+      queue:tend_by(after(pick.delay))
+    elseif sequence == pick.sequence then
       if not send_on(item, pick) then break end
       write('ZREMRANGEBYRANK', queue.delayed, place, place)
+      queue:weigh_delayed(item, -1)
     end
   end
   if count > 0 then queue:count('unclaimed', count) end

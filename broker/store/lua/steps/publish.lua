@@ -51,12 +51,13 @@ function steps.offer.run(op)
 end
 
 -- declare: set the limits that a client has asked for.
--- op: queue; limits, of max_length and ttl.
+-- op: queue; limits, of max_length and ttl; more, how many messages come with them.
 
 steps.declare = {}
 
 function steps.declare.check(op, plan)
-  return Queue.open(op.queue):check() or Queue.open(op.queue):check_new(plan)
+  local queue, max_length = Queue.open(op.queue), op.limits.max_length
+  return queue:check() or queue:check_new(plan) or max_length and queue:check_new_cap(max_length, op.more or 0)
 end
 
 function steps.declare.run(op)
@@ -103,7 +104,8 @@ function steps.once.run(op)
 end
 
 -- relay: pass a topic's messages to the other nodes, as "<time in µs> <topic>\n<envelopes>".
--- op: topic; first and last.
+-- op: topic; first and last, unless the node will send them itself.
+-- Returns the time, or 0 if there is no other node.
 
 local other_nodes
 
@@ -112,10 +114,12 @@ steps.relay = {}
 function steps.relay.run(op)
   other_nodes = other_nodes or read('HKEYS', keys.nodes)
   if #other_nodes == 1 then return end
+  if not op.first then return microseconds end
   local payload = integer(microseconds) .. ' ' .. op.topic .. '\n' .. table.concat(ARGV, '', op.first, op.last)
   for _, lease in ipairs(other_nodes) do
     if lease ~= batch.lease then redis.call('PUBLISH', batch.channels.topics .. lease, payload) end
   end
+  return microseconds
 end
 
 -- retain: keep a topic's message for later subscribers, or forget the one kept.

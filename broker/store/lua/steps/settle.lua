@@ -5,6 +5,8 @@
 --     "retry" takes delay (ms). "give_up" takes cause and burial (see Queue:give_up), and as_body.
 -- Position 0 is the oldest entry. pending.py works the positions out.
 
+local LOST = 'Redis no longer has the messages that this connection held; they may be delivered again'
+
 local verified = {}
 local fates = {}
 
@@ -36,7 +38,7 @@ function steps.settle.check(op)
   if not verified[op.holder] then
     if lease_of(op.holder) ~= batch.lease or not is_open(queue, op.holder)
       or read('LLEN', KEYS[op.pending]) ~= op.length then
-      return 'Redis no longer has the messages that this connection held; they may be delivered again'
+      return LOST
     end
     verified[op.holder] = true
   end
@@ -60,4 +62,22 @@ function steps.settle.run(op)
     write('LSET', pending, -1 - position, '')
   end
   if op.compact then write('LREM', pending, 0, '') end
+end
+
+-- dispose: take a message out of a pending list by its value, so that a refusal disturbs no positions.
+-- It is for a list whose messages are all settled this way.
+-- op: queue; holder; pending; item, its place in ARGV; instead and delay (ms), for one to wait in its stead.
+
+steps.dispose = {}
+
+function steps.dispose.check(op)
+  local queue = Queue.open(op.queue)
+  return queue:check() or (lease_of(op.holder) ~= batch.lease or not is_open(queue, op.holder)) and LOST
+end
+
+function steps.dispose.run(op)
+  local queue = Queue.open(op.queue)
+  if write('LREM', KEYS[op.pending], -1, ARGV[op.item]) == 0 then return end
+  if op.instead then queue:delay(ARGV[op.instead], after(op.delay)) end
+  queue:count(op.instead and 'retried' or 'acked', 1)
 end

@@ -9,29 +9,35 @@ local SWEEP_PAUSE_MS, LEAST_REST_MS, REST_MS_PER_MESSAGE = 10, 50, 0.05
 -- Each chore returns when it is next due, or nothing.
 
 local function promote_delayed(queue)
-  local items, bytes = {}, 0
+  local due, bytes = {}, 0
   repeat
-    local members = read('ZRANGE', queue.delayed, '-inf', integer(now), 'BYSCORE', 'LIMIT', #items, CHUNK)
+    local members = read('ZRANGE', queue.delayed, '-inf', integer(now), 'BYSCORE', 'LIMIT', #due, CHUNK)
     for _, member in ipairs(members) do
-      items[#items + 1] = select(2, split_delayed(member))
-      bytes = bytes + #member
+      due[#due + 1], bytes = member, bytes + #member
     end
-  until #members < CHUNK or #items >= SLICE_ITEMS or bytes >= SLICE_BYTES
+  until #members < CHUNK or #due >= SLICE_ITEMS or bytes >= SLICE_BYTES
+
+  -- Each leaves the set by itself, so that a failure further on cannot have it promoted again.
+  local function take_out(member)
+    local item = select(2, split_delayed(member))
+    write('ZREM', queue.delayed, member)
+    queue:weigh_delayed(item, -1)
+    return item
+  end
+
   -- A retry has already waited its turn, and a scheduled message has not.
   local retries = {}
-  for i, item in ipairs(items) do
-    queue:weigh_delayed(item, -1)
+  for _, member in ipairs(due) do
+    local item = select(2, split_delayed(member))
     if envelope.inspect(item) and envelope.fields(item).deliveries > 0 then
-      retries[#retries + 1] = item
+      retries[#retries + 1] = member
     else
-      queue:append(items, i, i, envelope.expiry(item))
-      queue:report_filled()
+      queue:take_in(take_out(member), envelope.expiry(item))
     end
   end
   for i = #retries, 1, -1 do
-    queue:put_back(retries[i])
+    queue:put_back(take_out(retries[i]))
   end
-  if #items > 0 then write('ZREMRANGEBYRANK', queue.delayed, 0, #items - 1) end
   return tonumber(read('ZRANGE', queue.delayed, 0, 0, 'WITHSCORES')[2])
 end
 
