@@ -4,7 +4,6 @@ The seed fixes what is tried, not the timing. Whatever happens, nothing receipte
 may come twice unflagged, every receipt must come, and the queues' keys must go in the end.
 """
 
-import contextlib
 import itertools
 import random
 
@@ -28,6 +27,7 @@ class Tally:
     def __init__(self):
         self.numbers = itertools.count()
         self.stored = set()  # bodies whose SEND or COMMIT was receipted
+        self.refused = set()  # bodies whose COMMIT was refused
         self.answered = set()  # bodies that were ACKed, or delivered in `auto` mode
         self.fresh = set()  # bodies that have come without `redelivered`
 
@@ -113,13 +113,20 @@ class Talker:
         """What has come so far, or if it is leaving, everything up to the close."""
         output, self.output = self.output, b""
         self.client.write(output)
-        with contextlib.suppress(Closed if self.leaving else Silence):
+        try:
             while True:
                 self.hear(self.client.read(None if self.leaving else 0.0005))
+        except (Closed, Silence) as end:
+            if isinstance(end, Closed) != self.leaving:
+                raise
         assert not (self.leaving and self.awaited)
 
     def hear(self, frame):
-        assert frame.command != "ERROR", frame
+        if frame.command == "ERROR":  # Some answers come after a timeout or an UNSUBSCRIBE.
+            assert "which this connection does not hold" in frame["message"], frame
+            self.tally.refused.update(self.awaited[frame["receipt-id"]])
+            self.awaited, self.leaving = {}, True
+            return
         if frame.command == "RECEIPT":
             self.tally.stored.update(self.awaited.pop(frame["receipt-id"]))
             return
@@ -152,6 +159,7 @@ def test_nothing_is_lost_in_a_random_conversation(rig, seed):
     while missing:
         missing.discard(last.message().text)
     assert len(tally.stored) > 500
+    assert not tally.refused & tally.fresh
     eventually(lambda: not redis.keys("hb:queue:*"))
     last.disconnect()
     eventually(lambda: not redis.keys("*talk*"))

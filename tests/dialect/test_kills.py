@@ -47,7 +47,7 @@ def test_durable_state_survives_the_kill_of_a_node_and_its_redis(rig):
     due = now_ms() + 500
     client.send("/queue/later", "delayed", {"AMQ_SCHEDULED_TIME": due})
     client.send("/queue/ticks", "tick", {"AMQ_SCHEDULED_PERIOD": 200, "AMQ_SCHEDULED_REPEAT": 3})
-    client.send("/queue/stale", "expired", {"expires": due})
+    client.send("/queue/stale", "expired", {"expires": due, "persistent": "true"})
 
     broker.kill()
     broker.start()

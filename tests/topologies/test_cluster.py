@@ -245,7 +245,7 @@ def test_rejected_and_expired_messages_are_dead_lettered(producer, subscriber, n
         consumer = subscriber(queue, EACH)
         consumer.nack(consumer.message(), {"requeue": "false"})
         consumer.disconnect()
-        producer.send(queue, "expired", {"test": name, "expiration": 1})
+        producer.send(queue, "expired", {"test": name, "expiration": 1, "persistent": "true"})
 
     undertaker = subscriber(DLQ, headers={"selector": f"test = '{name}'"})
 
