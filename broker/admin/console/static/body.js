@@ -51,6 +51,7 @@ function hexDump(octets) {
 /** A string with a character for each byte, or null for text. Valid UTF-8 can still be binary. */
 function binary({ body, encoding }) {
   if (encoding === "base64") return atob(body);
+  // eslint-disable-next-line no-control-regex -- Control characters are what marks a body as binary.
   if (!/[\0-\x08\x0e-\x1f]/.test(body)) return null;
   return Array.from(new TextEncoder().encode(body), (octet) => String.fromCharCode(octet)).join("");
 }
