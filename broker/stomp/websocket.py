@@ -6,65 +6,94 @@ import re
 from twisted.internet.interfaces import IAddress
 from twisted.internet.protocol import ServerFactory, connectionDone
 from twisted.python.failure import Failure
+from wsproto.connection import Connection, ConnectionState, ConnectionType
+from wsproto.events import CloseConnection, Event, Message, Ping
+from wsproto.frame_protocol import CloseReason
 
 from broker.config import Settings
 from broker.stomp.heartbeat import Watchdog
 from broker.stomp.origins import Origins
 from broker.stomp.sessions import Sessions
 from broker.stomp.tcp import StompProtocol
-from broker.stomp.websocket_codec import Codec, CodecOptions
+from broker.stomp.websocket_codec import Handshake, RawPayload, Refusal, message_of
 
 _IDLE_TICK = 15  # seconds; a ping follows within two, and proxies often cut a socket idle for 60
+_MOST_UNSENT_CONTROLS = 64  # pings and pongs; a client that pings and never reads would fill the memory
 _PROMISED_BEAT = re.compile(rb"CONNECTED\n(?:.+\n)*?heart-beat:[0-9]+,([0-9]+)\n")
 
 
 class WebSocketProtocol(StompProtocol):
-    def __init__(self, sessions: Sessions, options: CodecOptions, handshake_timeout: float) -> None:
+    """Input is one stream of bytes, passed on as it arrives. STOMP frames may span messages or share one."""
+
+    def __init__(self, sessions: Sessions, origins: Origins, handshake_timeout: float) -> None:
         super().__init__(sessions)
-        self._codec = Codec(options)
+        self._handshake: Handshake | None = Handshake(origins)  # until it is over
         self._handshake_timeout = handshake_timeout
+        self._payload = RawPayload()
+        self._framing = Connection(ConnectionType.SERVER, [self._payload])
+        self._refusal = ""  # why the handshake failed
+        self._violation: CloseConnection | None = None  # how the client broke the framing
+        self._unsent_controls = 0
         # A hidden tab's timers are too slow for heart-beats, but the browser still answers pings.
-        self._quiet = Watchdog(self._ping)
+        self._quiet = Watchdog(lambda: self._send_control(Ping()))
         self._greeted = False
-        # A session that is refused at once says why when the handshake is over.
-        self._early_frames: list[bytes] = []
-        self._ends_after_handshake = False
+        self._early_output = b""  # a session that is refused at once says why when the handshake is over
+
+    @property
+    def _is_open(self) -> bool:
+        return self._framing.state is ConnectionState.OPEN and not self._refusal
 
     def connectionMade(self) -> None:
         loop = asyncio.get_running_loop()
         self._deadline = loop.call_later(self._handshake_timeout, self.transport.abortConnection)
-        self._codec.makeConnection(self.transport)  # type: ignore[no-untyped-call]
         super().connectionMade()
 
     def dataReceived(self, data: bytes) -> None:
-        codec = self._codec
-        was_shaking_hands = codec.is_shaking_hands
-        payload = codec.decode(data)
-        self._flush()
-        if was_shaking_hands and not codec.is_shaking_hands:
-            self._after_handshake()
+        if self._handshake:
+            self._shake_hands(self._handshake, data)
+        elif self._is_open and not self._violation:
+            self._unframe(data)
+
+    def _shake_hands(self, handshake: Handshake, data: bytes) -> None:
+        try:
+            if not (accepted := handshake.receive(data)):
+                return
+            response, rest = accepted[0] + self._early_output, accepted[1]
+        except Refusal as refusal:
+            response, rest, self._refusal = refusal.response, b"", str(refusal)
+        self._handshake = None
+        self._deadline.cancel()
+        self.transport.write(response)
+        if self._framing.state is ConnectionState.LOCAL_CLOSING:  # the session has ended meanwhile
+            super()._end_output()
+        elif self._refusal:
+            self._session.lost(f"WebSocket refused: {self._refusal}")
+        else:
+            self._unframe(rest)
+
+    def _unframe(self, data: bytes) -> None:
+        self._framing.receive_data(data)
+        payload = []
+        for event in self._framing.events():
+            if isinstance(event, Message):
+                payload.append(self._payload.take())
+            elif isinstance(event, Ping):
+                self._send_control(event.response())
+            elif isinstance(event, CloseConnection) and self._is_open:  # so it is not the client's own
+                self._violation = event
         self._quiet.active = True
-        self._session.receive(payload)  # even none, as from a ping or a pong, is a sign of life
-        if codec.violation:
-            self._session.fail(f"bad WebSocket frame: {codec.violation}")
-        elif codec.refusal:
-            self._session.lost(f"WebSocket refused: {codec.refusal}")
-        elif codec.client_closed:  # a browser discards what arrives from now on
+        self._session.receive(b"".join(payload))  # even none, as from a ping or a pong, is a sign of life
+        if self._violation:
+            self._session.fail(f"bad WebSocket frame: {self._violation.reason}")
+        elif self._framing.state is ConnectionState.REMOTE_CLOSING:  # a browser discards what comes now
             self._session.lost("the client closed the WebSocket")
 
-    def _after_handshake(self) -> None:
-        self._deadline.cancel()
-        if self._early_frames:
-            self.send(self._early_frames)
-        if self._ends_after_handshake:
-            self._end_output()
-
     def resumeProducing(self) -> None:
-        self._codec.unsent_controls = 0
+        self._unsent_controls = 0
         super().resumeProducing()
 
     def readConnectionLost(self) -> None:
-        if self._codec.is_shaking_hands:
+        if self._handshake:
             self.transport.abortConnection()
         else:
             super().readConnectionLost()
@@ -76,34 +105,32 @@ class WebSocketProtocol(StompProtocol):
         super().connectionLost(reason)
 
     def send(self, frames: list[bytes]) -> bool:
-        if self._codec.is_shaking_hands:
-            self._early_frames += frames
-            return False
         if not self._greeted:
             self._greeted = True
-            self._start_pinging(frames[0])
-        self._codec.add_frames(frames)
-        self._flush()
+            if promise := _PROMISED_BEAT.match(frames[0]):
+                self._quiet.start(min(int(promise[1]) / 4000 or _IDLE_TICK, _IDLE_TICK), ticks=1)
+        if self._is_open:
+            self._write(*map(message_of, frames))
         return False
 
-    def _start_pinging(self, greeting: bytes) -> None:
-        if promise := _PROMISED_BEAT.match(greeting):
-            self._quiet.start(min(int(promise[1]) / 4000 or _IDLE_TICK, _IDLE_TICK), ticks=1)
-
-    def _ping(self) -> None:
-        self._codec.add_ping()
-        self._flush()
+    def _send_control(self, event: Event) -> None:
+        self._unsent_controls += 1
+        if self._is_open and self._unsent_controls <= _MOST_UNSENT_CONTROLS:
+            self._write(event)
 
     def _end_output(self) -> None:
-        if self._codec.is_shaking_hands:
-            self._ends_after_handshake = True
-            return
-        self._codec.add_close()
-        self._flush()
-        super()._end_output()
+        if not self._refusal:
+            self._write(
+                CloseConnection(self._violation.code if self._violation else CloseReason.NORMAL_CLOSURE)
+            )
+        if not self._handshake:
+            super()._end_output()
 
-    def _flush(self) -> None:
-        if output := self._codec.take_output():
+    def _write(self, *events: Event) -> None:
+        output = b"".join(map(self._framing.send, events))
+        if self._handshake:
+            self._early_output += output
+        else:
             self.transport.write(output)
 
 
@@ -112,8 +139,8 @@ class WebSocketFactory(ServerFactory):
 
     def __init__(self, sessions: Sessions, settings: Settings) -> None:
         self._sessions = sessions
-        self._options = CodecOptions(Origins(settings.ws_origins))
+        self._origins = Origins(settings.ws_origins)
         self._handshake_timeout = settings.connect_timeout
 
     def buildProtocol(self, addr: IAddress | None) -> WebSocketProtocol:
-        return WebSocketProtocol(self._sessions, self._options, self._handshake_timeout)
+        return WebSocketProtocol(self._sessions, self._origins, self._handshake_timeout)

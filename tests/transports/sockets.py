@@ -19,6 +19,19 @@ def ws_frame(opcode, payload=b"", final=True, length=None):
     return bytes([final << 7 | opcode]) + size + b"\x5a" * 4 + masked
 
 
+def upgrade_request(path="/", headers=None):
+    headers = {
+        "Host": "127.0.0.1",
+        "Upgrade": "websocket",
+        "Connection": "Upgrade",
+        "Sec-WebSocket-Key": "dGhlIHNhbXBsZSBub25jZQ==",
+        "Sec-WebSocket-Version": 13,
+        **(headers or {}),
+    }
+    lines = [f"GET {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
 class WebSocket:
     """Stands in for the socket of a `Client`. `raw` is the real one."""
 
@@ -32,17 +45,11 @@ class WebSocket:
         return getattr(self.raw, name)
 
     def shake_hands(self, path="/", headers=None):
+        self.raw.sendall(upgrade_request(path, headers))
+        return self.read_response()
+
+    def read_response(self):
         """Returns the status, and the headers with their names in lower case."""
-        headers = {
-            "Host": "127.0.0.1",
-            "Upgrade": "websocket",
-            "Connection": "Upgrade",
-            "Sec-WebSocket-Key": "dGhlIHNhbXBsZSBub25jZQ==",
-            "Sec-WebSocket-Version": 13,
-            **(headers or {}),
-        }
-        lines = [f"GET {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
-        self.raw.sendall("\r\n".join([*lines, "", ""]).encode())
         while b"\r\n\r\n" not in self._buffer:
             self._fill(len(self._buffer) + 1)
         head, _, self._buffer = self._buffer.partition(b"\r\n\r\n")

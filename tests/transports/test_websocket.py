@@ -2,8 +2,20 @@ import time
 
 import pytest
 
+from tests.support.servers import free_port
 from tests.support.wire import encode
-from tests.transports.sockets import BINARY, CLOSE, MORE, PING, PONG, TEXT, WebSocket, ws_frame
+from tests.transports.sockets import (
+    BINARY,
+    CLOSE,
+    MORE,
+    PING,
+    PONG,
+    TEXT,
+    Dialler,
+    WebSocket,
+    upgrade_request,
+    ws_frame,
+)
 
 
 @pytest.fixture
@@ -116,3 +128,78 @@ def test_pongs_stand_in_for_heart_beats(clients, queue):
         hidden.socket.raw.sendall(ws_frame(PONG, payload))
     hidden.send(queue, "still here")
     assert "missed heart-beats" in deaf.until_closed()[0]["message"]
+
+
+def test_a_text_message_need_not_be_utf8(client, queue):
+    client.subscribe(queue)
+    body = bytes(range(1, 256))
+    frame = encode("SEND", {"destination": queue}, body)
+    client.socket.raw.sendall(ws_frame(TEXT, frame[:-9], final=False) + ws_frame(MORE, frame[-9:]))
+    assert client.message().body == body
+
+
+@pytest.mark.parametrize(
+    ("before", "opcode", "final"),
+    [
+        (b"", MORE, True),
+        (ws_frame(TEXT, b"\n", final=False), TEXT, True),
+        (b"", 3, True),
+        (b"", 0x40 | TEXT, True),
+        (b"", PING, False),
+    ],
+    ids=["stray continuation", "unfinished message", "unknown opcode", "reserved bit", "split ping"],
+)
+def test_only_what_comes_before_a_bad_frame_takes_effect(clients, client, queue, before, opcode, final):
+    good, bad = (encode("SEND", {"destination": queue}, body) for body in "ab")
+    client.socket.raw.sendall(ws_frame(TEXT, good) + before + ws_frame(opcode, bad, final))
+    assert "bad WebSocket frame" in client.until_closed()[0]["message"]
+    assert client.socket.close_code == 1002
+    reader = clients.connect()
+    reader.send(queue, "end")
+    reader.subscribe(queue)
+    assert [message.text for message in reader.until("end")] == ["a"]
+
+
+def test_a_long_request_may_come_in_pieces_with_a_frame_right_behind_it(clients):
+    client = clients.bare("ws")
+    client.socket = WebSocket(client.socket)
+    request = upgrade_request(headers={"Cookie": "x" * 50_000})
+    for piece in request[:30_000], request[30_000:-1]:
+        client.socket.raw.sendall(piece)
+        time.sleep(0.05)
+    client.socket.raw.sendall(request[-1:] + ws_frame(TEXT, encode("CONNECT", {"accept-version": "1.2"})))
+    assert client.socket.read_response()[0] == 101
+    assert client.read().command == "CONNECTED"
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        b"\r\n\r\n",
+        b"GET / HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n",
+        b"CONNECT\r\naccept-version:1.2\r\n\r\n\0",
+        upgrade_request().replace(b"GET", b"POST"),
+        upgrade_request().replace(b"Sec-WebSocket-Key", b"Other"),
+        upgrade_request(headers={"Host": "xn--é:x"}),
+        upgrade_request(headers={"Origin": "https://é.example"}),
+        upgrade_request(headers={"Origin": "http://localhost", "origin": "https://other.example"}),
+    ],
+    ids=["empty", "plain HTTP", "plain STOMP", "POST", "no key", "bad host", "bad origin", "two origins"],
+)
+def test_a_bad_request_is_answered_and_closed(clients, request_):
+    socket = WebSocket(clients.bare("ws").socket)
+    socket.raw.sendall(request_)
+    assert 400 <= socket.read_response()[0] < 500
+    assert socket.raw.recv(1) == b""
+
+
+@pytest.mark.parametrize("pause", [0, 0.2])
+def test_a_session_that_is_refused_at_once_says_why_after_the_handshake(rig, pause):
+    broker = rig.broker(ws_port=free_port(), max_connections=1)
+    rig.connect(broker)
+    client = Dialler(rig, broker, None).bare("ws")
+    client.socket = WebSocket(client.socket)
+    time.sleep(pause)
+    assert client.socket.shake_hands()[0] == 101
+    assert "max_connections" in client.until_closed()[0]["message"]
+    assert client.socket.close_code == 1000
