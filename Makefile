@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run bench test test-cluster test-redis8 test-valkey torture lint format redis mariadb programs browser clean
+.PHONY: run bench test test-cluster test-lowest test-redis8 test-valkey torture lint format redis mariadb programs browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
@@ -21,6 +21,9 @@ test-redis8 test-valkey: test-%: .venv/installed-dev .servers/%/bin/redis-server
 test-cluster: .venv/installed-dev redis mariadb
 	$(BIN)/pytest -n 3 --cluster tests/admin tests/archive tests/dialect tests/queues tests/redis_features \
 		tests/test_conversations.py tests/test_model.py $(ARGS)
+
+test-lowest: build/lowest/installed programs browser
+	build/lowest/bin/pytest -n 4 --dist worksteal $(ARGS)
 
 torture: .venv/installed-dev redis
 	$(BIN)/python -m tests.torture $(ARGS)
@@ -67,6 +70,14 @@ $(BIN)/pip:
 .venv/installed-dev: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@ .venv/installed
+
+# Each `name>=version` in setup.cfg is pinned to that version.
+build/lowest/installed: setup.cfg
+	@rm -rf $(@D)
+	@sh scripts/create-venv $(PYTHON) $(@D)
+	sed -nE 's/^ +([A-Za-z0-9._-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg >$(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint $(@D)/constraints.txt --editable '.[dev]'
+	@touch $@
 
 .servers/redis8/bin/redis-server: PACKAGE := redis-server=8
 .servers/valkey/bin/redis-server: PACKAGE := valkey-server

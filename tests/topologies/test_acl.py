@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from redis.utils import str_if_bytes
 
 from broker.store.script import COMMIT, TAKE_LEASE
 from tests.support.servers import eventually
@@ -84,4 +85,4 @@ def test_without_config_or_tracking_it_says_so_once_and_polls(rig, redis, from_t
         assert (queue.message().text, stream.message().text) == (body, body)
 
     assert len(broker.events("Redis forbids CLIENT TRACKING")) == 1
-    assert {entry["object"] for entry in redis.client.acl_log()} == {"client|tracking"}
+    assert {str_if_bytes(entry["object"]) for entry in redis.client.acl_log()} == {"client|tracking"}
