@@ -157,6 +157,10 @@ class Batch:
             self._payloads += items if travels else ()
         return known[1]
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, self._payloads))
+
     def sent(self, first: int, last: int) -> list[bytes]:
         """The items at these places in ARGV."""
         return self._payloads[first - 2 : last - 1]

@@ -29,6 +29,7 @@ _BATCH_WEIGHT = 768 * 2**10
 _LEAST_LANE_WEIGHT = 2**16
 _CHORE_DELAY = 0.002  # seconds
 _FIRST_RETRY, _LAST_RETRY = 0.02, 0.5  # seconds between attempts to reach Redis
+_TOO_LARGE_FOR_DISK = "the broker's disk has too little room, so the message was not stored"
 _MEMORY_IS_FULL = "Redis is full (maxmemory), so the message was not stored; consumers can still drain it"
 
 
@@ -120,6 +121,8 @@ class CommitLoop(Host):
         for number, steps in enumerate(lanes):
             for step in steps:
                 batch.add(number, step)
+        if batch.grows and self._common.health.bytes_sent + batch.size > self._common.health.bytes_allowed:
+            return self._encode(lanes, full=_TOO_LARGE_FOR_DISK)
         return batch
 
     async def _send(self, batch: Batch, claims: list[Step]) -> Iterator[Any]:
@@ -142,6 +145,7 @@ class CommitLoop(Host):
                 if status == b"ok":
                     if batch.grows:
                         common.note_fullness(self.slot, full=False)
+                        common.health.bytes_sent += batch.size
                     serial, outcomes = reply
                     if batch.grows or serial != lease.serial:
                         await self._wait_for_replicas()

@@ -1,5 +1,7 @@
 """What is wrong with a store that still works, for the log, the health checks and the metrics."""
 
+import math
+
 import structlog
 
 log = structlog.get_logger()
@@ -9,6 +11,8 @@ class Health:
     def __init__(self) -> None:
         self.warnings: dict[str, str] = {}  # a fixed sentence for each trouble, by a short name
         self.no_room = ""  # if set, SENDs are refused with this reason, and all else goes on
+        self.bytes_sent = 0  # of messages, in all the batches that have ended
+        self.bytes_allowed = math.inf  # how high that may go before the disk is looked at again
 
     def warn(self, name: str, sentence: str) -> None:
         """Note a trouble. It is logged once, however often it is noted. Anyone may read the sentence."""

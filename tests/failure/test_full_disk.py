@@ -158,3 +158,22 @@ def test_it_waits_out_a_disk_that_another_program_has_filled(rig, start, disk, q
 def test_a_full_disk_is_named_at_the_start(tmp_path, disk):
     fill(disk)
     assert "disk" in refusal(tmp_path / "broker", data_dir=disk / "data").replace(str(tmp_path), "")
+
+
+def test_messages_too_large_for_the_disk_never_reach_it(rig, start, queue):
+    broker = start()
+    producers = [rig.connect(broker) for _ in range(3)]
+    frame = encode("SEND", {"destination": queue, "content-length": 15 * MIB}, os.urandom(15 * MIB))
+    for producer in producers:
+        producer.write(frame[:-1])
+    for producer in producers:
+        producer.write(frame[-1:])
+    answers = []
+    for producer in producers:
+        with contextlib.suppress(OSError):
+            producer.post("SEND", {"destination": queue, "receipt": "r"})
+        answers.append(producer.reply())
+    refusals = [answer["message"] for answer in answers if answer.command == "ERROR"]
+    assert len(refusals) >= 2
+    assert all("disk" in each for each in refusals)
+    assert not broker.events("lost Redis")

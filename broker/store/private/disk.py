@@ -58,6 +58,7 @@ class DiskWatch:
         self._folder = settings.data_dir.absolute()
         self._largest_write = max(settings.max_body_size, settings.max_transaction_size)
         self._health = health
+        self._nodes = settings.workers
         self._redis: Any = redis.Redis.from_url(url, socket_timeout=1)
         self._thread = ThreadPoolExecutor(1, "disk")
         self._figures = defaultdict[str, Any](int)  # from Redis's INFO
@@ -75,12 +76,13 @@ class DiskWatch:
 
     async def look(self) -> float:
         """Start or stop refusing SENDs. Returns the seconds until the next look."""
-        health = self._health
+        health, sent = self._health, self._health.bytes_sent
         try:
             room = await asyncio.get_running_loop().run_in_executor(self._thread, self._tend)
         except OSError as error:
             health.warn("disk", f"the disk of data_dir cannot be watched: {error.strerror}")
             return _LONGEST_PAUSE
+        health.bytes_allowed = sent + (room.for_sends + room.reserve // 2) / self._nodes
         # It takes a little more room to stop refusing than to start, or the two would alternate.
         if room.for_sends < (room.reserve // 8 if health.no_room else 0):
             health.no_room = _REFUSAL
