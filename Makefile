@@ -56,6 +56,7 @@ programs:
 browser: .venv/installed-dev
 	@sh scripts/install-chromium
 	@sh scripts/install-stompjs .venv/stompjs
+	@sh scripts/lint-js
 
 clean:
 	rm -rf .venv .servers build dist *.egg-info .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache

@@ -53,7 +53,7 @@ class Listeners:
 
 
 def _websocket(sessions: Sessions, settings: Settings) -> Factory[Any]:
-    # autobahn is slow to import and large, so only a node that uses it pays for it.
+    # Only a node that serves WebSocket pays for importing wsproto.
     from broker.stomp.websocket import WebSocketFactory
 
     return WebSocketFactory(sessions, settings)

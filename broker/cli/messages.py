@@ -174,6 +174,7 @@ def scheduled(api: Api, job: str | None, limit: int, yes: bool, as_json: bool) -
         "DUE": lambda message: moment(message["due"]),
         "TO": lambda message: ",".join(json.loads(message["headers"]["hoofbeat-job"])["destinations"]),
         "BODY": preview,
+        "REFUSED": lambda message: message["headers"].get("scheduledJobRefusal"),
     }
     show(
         api.items("scheduled", limit=limit, most_bytes=None if as_json else PREVIEW),

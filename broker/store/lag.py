@@ -45,7 +45,9 @@ async def of_groups(read: Read, key: str) -> tuple[int, dict[str, int | None]]:
     """The stream's length, and each group's lag by its name."""
     try:
         groups = list(map(as_dict, await read("XINFO", "GROUPS", key)))
-    except ResponseError:  # it has no key just now
+    except ResponseError as error:
+        if not str(error).startswith(("no such key", "WRONGTYPE")):
+            raise
         return 0, {}
     length = await read("XLEN", key)
     return length, {

@@ -49,6 +49,7 @@ def guarded(servers, redis):
     return servers.broker(
         redis=redis.url,
         namespace="guarded",
+        wait_replicas=0,
         http_port=free_port(),
         http_hosts="*.example.org",
         max_body_size="64KiB",

@@ -50,6 +50,7 @@ def test_a_job_that_a_reloaded_policy_refuses_waits_until_that_is_undone(rig, br
     producer.send("/topic/wide", "x" * 100, FOREVER)
     reload(broker, '[[queues]]\nmatch = "/topic/wide"\nmax_message_size = 10')
     assert "max_message_size" in eventually(lambda: refusals(broker))[0]
+    eventually(lambda: "max_message_size" in Api(broker).output("scheduled"))
 
     producer.send("/topic/ticks", "tick", FOREVER)
     assert texts(listener.messages(3)) == ["tick"] * 3

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import redis
 
@@ -80,7 +81,13 @@ class Server:
         return self._log.read_text()
 
     def kill(self):
-        """SIGKILL the process and its children."""
+        """SIGKILL the process and its children, among them a private Redis, which has a group of its own."""
+        lists = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        children = [int(pid) for each in lists for pid in each.read_text().split()]
+        os.killpg(self.process.pid, signal.SIGSTOP)
+        for child in children:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child, signal.SIGKILL)
         os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 

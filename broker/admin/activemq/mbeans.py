@@ -120,6 +120,8 @@ class MBeans:
             return "Getting Worried {Redis is unavailable}"
         if (percentage := await self._memory_percentage()) > _WORRYING_PERCENTAGE:
             return f"Getting Worried {{Redis is using {percentage}% of its memory limit}}"
+        if warnings := self._request.hub.store.health.warnings:
+            return f"Getting Worried {{{'; '.join(warnings.values())}}}"
         return "Good"
 
     # Destinations
