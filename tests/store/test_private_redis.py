@@ -48,6 +48,11 @@ class Owner(Server):
         self.client = redis.Redis.from_url(self.log.split("url ")[1].split()[0])
         return self
 
+    def kill(self):
+        """Die alone, since what becomes of Redis then is what the tests ask."""
+        self.process.kill()
+        self.process.wait()
+
     def leave_an_orphan(self):
         """Die, while the lifeline stays open as it would in a worker that hangs."""
         for descriptor in Path(f"/proc/{self.process.pid}/fd").iterdir():

@@ -19,7 +19,7 @@ def check(url, folder):
 def test_a_redis_that_evicts_queues_is_refused(rig, tmp_path, policy):
     server = rig.redis(maxmemory="100mb", maxmemory_policy=policy)
 
-    assert policy in refusal(tmp_path / "broker", redis=server.url)
+    assert policy in refusal(tmp_path / "node", redis=server.url)
     checked = check(server.url, tmp_path)
     assert checked.returncode == 1
     assert "noeviction" in checked.stderr
