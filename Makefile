@@ -8,8 +8,8 @@ run: .venv/installed redis
 
 # Hundreds of brokers start, and each would compile the source if bytecode is not being written.
 test:
-	@$(MAKE) --no-print-directory -j2 lint programs
-	@$(MAKE) --no-print-directory browser
+	@$(MAKE) --no-print-directory -j2 .venv/installed-dev programs
+	@$(MAKE) --no-print-directory -j2 lint browser
 	@$(BIN)/python -m compileall -q broker frames
 	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
@@ -33,6 +33,8 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@sh scripts/install luacheck
+	luacheck --quiet broker/store/lua
 
 bench: .venv/installed-dev redis
 	$(BIN)/python -m benchmarks.compare $(ARGS)
@@ -42,19 +44,16 @@ format: .venv/installed-dev
 	$(BIN)/ruff format .
 
 redis:
-	@sh scripts/install-redis
+	@sh scripts/install redis-server
 
 mariadb:
-	@sh scripts/install-mariadb
+	@sh scripts/install mariadbd
 
-# One at a time, since a package manager takes a lock.
 programs:
-	@sh scripts/install-redis
-	@sh scripts/install-mariadb
-	@sh scripts/install-chromium
+	@sh scripts/install redis-server mariadbd chromium luacheck
 
 browser: .venv/installed-dev
-	@sh scripts/install-chromium
+	@sh scripts/install chromium
 	@sh scripts/install-stompjs .venv/stompjs
 	@sh scripts/lint-js
 

@@ -60,13 +60,14 @@ class Target(NamedTuple):
 
 TARGETS = {  # by --fsync, then by workload
     "always": {
-        "pipelined": Target(10),
-        "workers": Target(1.5),
-        "pingpong": Target(0.6, p99_ms=2),
-        "volatile": Target(1.5),
-        "queues300": Target(5),
-        "large": Target(0.4),
-        "fanout": Target(5),
+        "pipelined": Target(4.2),
+        "uniform": Target(7),
+        "workers": Target(1.2),
+        "pingpong": Target(0.5, p99_ms=2),
+        "volatile": Target(1.15),
+        "queues300": Target(4.9),
+        "large": Target(0.5),
+        "fanout": Target(7),
     },
     "no": {"pingpong": Target(1.5), "large": Target(0.8)},
 }

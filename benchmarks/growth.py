@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from benchmarks.harness import cpu_seconds, servers, stompload
-from broker import descriptors
+from broker.net import descriptors
 from tests.support.servers import Broker, Redis, eventually
 
 _FACTOR = 10

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import resident_mib
-from broker import descriptors
+from broker.net import descriptors
 from tests.support.servers import Broker
 from tests.support.wire import Client, encode
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from frames.escaping import unescape
 from frames.frame import COMMANDS, HANDSHAKE_COMMANDS, Frame, FrameError, Limits, Version
-from frames.repeats import Model, Repeats
+from frames.repeats import MOST_NAMES, Repeats, Rule, Shape
 
 _LINE_ENDS = re.compile(rb"[\r\n]*")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
@@ -18,7 +18,7 @@ _LONGEST_COMMAND_LINE = max(map(len, _COMMAND_LINES))
 _V1_0 = Version.V1_0  # a member of an enumeration is slow to look up
 _QUOTED = 40  # characters of bad input that an error repeats
 _MOST_LENGTH_DIGITS = 20
-_FIRST_STRETCH = 8192  # bytes
+_MOST_MISSES = 8  # in a row, after which only every so many frames are tried as repeats
 _NUL_IN_HEADERS = "a NUL byte came before the blank line that ends the headers"
 
 
@@ -29,55 +29,77 @@ class Parser:
         # These two may be changed between frames, as CONNECT does.
         self.version = version
         self.limits = limits or Limits()
-        self._buffer = bytearray()
+        self.buffered = 0  # how many bytes it holds that no frame has been made of
+        self._buffer: bytes | bytearray = b""
         self._start = 0  # where the unread bytes begin
         self._searched = 0  # how many of them are known not to end the head or body
         self._lines = 0  # line ends in an unfinished head
         self._frame: Frame | None = None  # has its headers and awaits its body
         self._length: int | None = None  # that frame's content-length
-        self._head = ""  # of that frame, or of the last
-
-    @property
-    def buffered(self) -> int:
-        """How many bytes it is holding."""
-        return len(self._buffer) + (len(self._head) if self._frame else 0)
+        self._head: bytes | bytearray = b""  # of that frame, or of the last
+        self._shapes: dict[bytes, Shape] = {}  # by command
+        self._expected: dict[int, Shape] = {}  # those that hold at present, by their command's first byte
+        self._misses = 0
 
     def feed(self, data: bytes) -> Iterator[Frame]:
         """Take more bytes. Frames are parsed as they are asked for, so those before a bad one come out."""
-        del self._buffer[: self._start]
-        self._start = 0
-        self._buffer += data
+        self.add(data)
         return self._frames()
 
-    @property
-    def unread(self) -> int:
-        return len(self._buffer) - self._start
-
-    def take_repeats(self, varying: str) -> Repeats:
-        """Take the whole frames that follow the one just given and differ from it only in their bodies
-        and the value of one header. They are then not given one by one.
-        """
-        repeats = Repeats([], [])
-        if self._frame or not self._start or not self._head:
-            return repeats
-        model, may_go_on = Model(self._head, varying), True
-        stretch = _FIRST_STRETCH  # so that a short run is not charged for all that is buffered
-        while may_go_on and self.unread:
-            data = bytes(memoryview(self._buffer)[self._start - 1 : self._start + stretch])
-            taken, may_go_on = model.take(data, self.limits, repeats)
-            self._start += taken
-            stretch *= 8
-        return repeats
-
     def _frames(self) -> Iterator[Frame]:
-        while self._start < len(self._buffer):
-            if not ((frame := self._frame or self._read_head()) and self._read_body(frame)):
-                break
+        while frame := self.read():
             yield frame
-        # An idle connection should not keep its last frame in memory.
-        self._head = self._head if self._frame else ""
-        del self._buffer[: self._start]
+
+    def add(self, data: bytes) -> None:
+        """Take more bytes, for `read`."""
+        buffer, start = self._buffer, self._start
+        if len(buffer) - start <= 4 * len(data):  # Copying what is left costs little beside the new bytes.
+            self._buffer = b"".join((buffer[start:], data)) if start < len(buffer) else bytes(data)
+        else:
+            self._buffer = buffer if isinstance(buffer, bytearray) else bytearray(buffer)
+            del self._buffer[:start]
+            self._buffer += data
         self._start = 0
+        self.buffered += len(data)
+
+    def read(self) -> Frame | None:
+        """The next frame, if it is all here."""
+        frame = self._frame or (self._read_head() if self._start < len(self._buffer) else None)
+        if not (frame and self._read_body(frame)):
+            frame, self._head = None, self._head if self._frame else b""
+        self.buffered = len(self._buffer) - self._start + (len(self._head) if self._frame else 0)
+        if self._start and not (frame and self.buffered):  # An idle connection keeps no old frames.
+            self._buffer, self._start = self._buffer[self._start :], 0
+        return frame
+
+    def expect_repeats(self, rule: Rule) -> None:
+        """Approve of the frame just read, so that `take_repeats` gives frames like it. See repeats.py."""
+        self._expected.pop(rule.command[0], None)
+        self._misses += 1
+        is_worth_trying = self._misses < _MOST_MISSES or not self._misses % _MOST_MISSES**2
+        if is_worth_trying and self.version is not _V1_0 and self.limits.header_count >= MOST_NAMES:
+            shape = self._shapes.get(rule.command) or self._shapes.setdefault(rule.command, Shape(rule))
+            if shape.approve(bytes(self._head) + b"\n\n"):
+                self._expected[rule.command[0]] = shape
+
+    def expect_nothing(self) -> None:
+        self._expected.clear()
+
+    def take_repeats(self) -> tuple[Rule, Repeats] | None:
+        """If the next frames are expected repeats, take them in place of reading them."""
+        buffer, start = self._buffer, self._start
+        if self._frame or self._searched or start == len(buffer) or not isinstance(buffer, bytes):
+            return None
+        if not (
+            shape := self._expected.get(buffer[start + (buffer[start] == 10 and start + 1 < len(buffer))])
+        ):
+            return None
+        repeats, end = shape.match(buffer, start, self.limits)
+        if end == start:
+            return None
+        self._misses, self.buffered = 0, len(buffer) - end
+        self._buffer, self._start = (buffer, end) if self.buffered else (b"", 0)
+        return shape.rule, repeats
 
     def _read_head(self) -> Frame | None:
         buffer, start = self._buffer, self._start
@@ -91,7 +113,8 @@ class Parser:
         end, self._start = blank.span()
         self._searched = self._lines = 0
         try:
-            head = buffer[start:end].decode()
+            self._head = buffer[start:end]
+            head = self._head.decode()
         except UnicodeDecodeError as error:
             _check_command(buffer[start : start + _QUOTED])
             raise FrameError(f"headers must be UTF-8, and byte {error.start} of the frame is not") from None
@@ -108,7 +131,6 @@ class Parser:
             headers = _parse_handshake_headers(command, lines)
         else:
             headers = parse_headers(lines, self.version)
-        self._head = head
         self._length = self._content_length(headers) if "content-length" in headers else None
         self._frame = Frame(command, headers, b"")
         return self._frame
@@ -161,9 +183,10 @@ class Parser:
                     frame.headers.get("receipt"),
                 )
         if end > start:
-            frame.body = bytes(memoryview(buffer)[start:end])
-        self._start = end + 1
-        self._frame = None
+            frame.body = (
+                buffer[start:end] if isinstance(buffer, bytes) else bytes(memoryview(buffer)[start:end])
+            )
+        self._start, self._frame = end + 1, None
         return True
 
     def _body_too_large(self, headers: dict[str, str]) -> FrameError:
@@ -199,7 +222,7 @@ def _parse_handshake_headers(command: str, text: str) -> dict[str, str]:
         raise FrameError(f"a header line of {command} has no colon") from None
 
 
-def _check_command(beginning: bytearray) -> None:
+def _check_command(beginning: bytes | bytearray) -> None:
     """Refuse what cannot become a command line, so that a stray HTTP or TLS client hears at once."""
     if beginning.startswith(_COMMAND_LINES) or any(line.startswith(beginning) for line in _COMMAND_LINES):
         return

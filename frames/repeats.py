@@ -1,119 +1,123 @@
-"""Recognises frames that repeat the one before.
+"""Reads frames that are like ones that the same client has sent before, without parsing them in full.
 
-A busy client sends frame after frame with the same headers, bar one value and the body's length.
-Splitting a stretch of bytes at such heads costs far less than parsing each.
+A client uses the same few headers over and over, with values that differ. Once its reader has approved of a
+frame, later ones with no other headers are matched against a pattern. That costs a third of a full parse, and
+gives their header lines ready to be passed on.
 """
 
-import itertools
-import operator
 import re
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from frames.frame import Limits
 
-_LENGTH_LABEL = "\ncontent-length:"
-_LENGTH = r"(?P<length>[0-9]{1,9}+)\r?"
-# Values that need no trimming or unescaping. A frame with any other is parsed in full.
-_PLAIN_VALUE = r"(?P<value>[!-\[\]-~]{1,200}+)\r?"
-_FIXED_PARTS = ("first", "second", "third")  # the lines before, between and after the length and the value
+_NAMES = re.compile(rb"\n([^:\n]*):")
+_PLAIN = rb"[ -9;-\[\]-~]*+"  # A frame with a value that needs escaping, or is not ASCII, is parsed in full.
+_TRIMMED = rb"[!-9;-\[\]-~]++"
+MOST_NAMES, _MOST_PATTERNS, _MOST_FRAMES = 24, 16, 500
+
+# The frames' keys, if they have any; their header lines; and their bodies.
+Repeats = tuple[list[bytes], list[bytes], list[bytes]]
 
 
-class Repeats(NamedTuple):
-    values: list[str]  # of the header that varies; none, if the frames do not have it
-    bodies: list[bytes]
+class Rule(NamedTuple):
+    """What makes a frame a repeat. Any approved header that is not named here may have any plain value."""
+
+    command: bytes
+    key: bytes  # The values of this header are given apart from the lines.
+    same: tuple[bytes, ...]  # These must be as in the frame that was last approved.
+    dropped: tuple[bytes, ...] = ()  # These are left out of the lines.
+    body_size: int = 0  # the most that is allowed
 
 
-class Model:
-    """The head of a frame, against which those that follow are matched.
+class _Pattern(NamedTuple):
+    head: re.Pattern[bytes]
+    # These are numbers of its groups. Group 1 never matches, and stands in for what is absent.
+    key: int
+    length: int
+    same: tuple[int, ...]
+    lines: tuple[int, ...]
 
-    A pattern takes as long to compile as fifty frames to parse, so it knows only how long the lines that
-    stay the same are. They are compared afterwards.
-    """
 
-    def __init__(self, head: str, varying: str) -> None:
-        command, rest = _cut_at_line_end(head)
-        labels = sorted(filter(rest.__contains__, (f"\n{varying}:", _LENGTH_LABEL)), key=rest.find)
-        fixed = []
-        for label in labels:  # the first of each is the one that counts
-            before, _, rest = rest.partition(label)
-            fixed.append(before.encode())
-            rest = _cut_at_line_end(rest)[1]
-        fixed.append(rest.encode())
-        self._fixed = dict(zip(_FIXED_PARTS, fixed, strict=False))
-        self._separator = _separator_for(command, tuple(labels), tuple(map(len, fixed)))
+class Shape:
+    """What has been approved of for one command on one connection."""
 
-    def take(self, data: bytes, limits: Limits, repeats: Repeats) -> tuple[int, bool]:
-        """Add to `repeats` from `data`, which begins with the NUL that ends a frame.
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self._names: tuple[bytes, ...] = ()
+        self._patterns = 0  # how many it has had, since each may have to be compiled
+        self._pattern: _Pattern | None = None
+        self._model: object = ()
 
-        Returns how many bytes after that NUL it took, and whether more repeats may follow `data`.
-        """
-        pieces, groups = self._separator.split(data), self._separator.groupindex
-        if pieces[0] or len(pieces) == 1:
-            return 0, False
-        step = len(groups) + 1
-        found = {name: pieces[number::step] for name, number in groups.items()}
-        bodies = pieces[step::step]
-        sizes = list(map(len, bodies))
-
-        last, last_size = _end_of_run(bodies, sizes, found.get("length"))
-        is_whole = 0 <= last_size < sizes[last] and bodies[last][last_size] == 0
-        count = last + 1 if is_whole else last
-        bodies[last], sizes[last] = bodies[last][:last_size], last_size
-        for name, lines in self._fixed.items():
-            if lines and found[name][:count].count(lines) < count:
-                count = _first(map(lines.__ne__, found[name]), count)
-
-        heads = found["head"][:count]
-        head_size, body_size = sum(map(len, heads)), sum(sizes[:count])
+    def approve(self, head: bytes) -> bool:
+        """Returns whether frames like this one can be matched."""
         if (
-            not count
-            or (head_size > limits.header_size and max(map(len, heads)) > limits.header_size)
-            or (body_size > limits.body_size and max(sizes[:count]) > limits.body_size)
+            not (found := self._pattern and self._pattern.head.match(head))
+            and self._patterns < _MOST_PATTERNS
         ):
-            return 0, False
-        repeats.bodies.extend(bodies[:count])
-        if "value" in found:
-            repeats.values.extend(b" ".join(found["value"][:count]).decode().split(" "))
-        return head_size + body_size, count >= len(bodies) - 1
+            self._patterns += 1
+            self._names = _merged(self._names, tuple(_NAMES.findall(head)))
+            self._pattern = _compile(self._names, self.rule)
+            found = self._pattern and self._pattern.head.match(head)
+        if found and self._pattern:
+            self._model = found.group(*self._pattern.same)
+        return bool(found)
+
+    def match(self, data: bytes, start: int, limits: Limits) -> tuple[Repeats, int]:
+        """The repeats that are whole from `start` on, and where they end."""
+        assert self._pattern is not None
+        head, key_at, length_at, same_at, lines_at = self._pattern
+        repeats: Repeats = [], [], []
+        keys, lines, bodies = repeats
+        body_size = min(limits.body_size, self.rule.body_size)
+        while start < len(data) and len(bodies) < _MOST_FRAMES:
+            found = head.match(data, start, start + limits.header_size)
+            if not found or found.group(*same_at) != self._model:
+                break
+            begin, length, key = found.end(), found[length_at], found[key_at]
+            end = begin + int(length) if length else data.find(0, begin)
+            if not (0 <= end - begin <= body_size and end < len(data)) or data[end]:
+                break
+            if bodies and bool(key) != bool(keys):
+                break
+            if key:
+                keys.append(key)
+            lines.append(b"".join(found.group(*lines_at)))
+            bodies.append(data[begin:end])
+            start = end + 1
+        return repeats, start
 
 
-def _end_of_run(pieces: list[bytes], sizes: list[int], lengths: list[bytes] | None) -> tuple[int, int]:
-    """The index of the first piece that is not just a body, as the last never is, and the size of its body.
-
-    The size is negative if it is not known yet.
-    """
-    last = len(pieces) - 1
-    if lengths:
-        stated = _numbers(lengths)
-        last = _first(map(operator.ne, stated, sizes), last)
-        return last, stated[last]
-    if any(sizes[:-1]):  # ACKs have no bodies to search
-        last = _first(map(operator.contains, pieces, itertools.repeat(0)), last)
-    return last, pieces[last].find(0)
-
-
-def _cut_at_line_end(text: str) -> tuple[str, str]:
-    line, line_end, rest = text.partition("\n")
-    return line, line_end + rest
-
-
-def _numbers(digits: list[bytes]) -> list[int]:
-    are_alike = digits.count(digits[0]) == len(digits)
-    return [int(digits[0])] * len(digits) if are_alike else list(map(int, digits))
-
-
-def _first(conditions: Iterable[bool], otherwise: int) -> int:
-    """The index of the first that is true."""
-    return next(itertools.compress(itertools.count(), conditions), otherwise)
+def _merged(known: tuple[bytes, ...], new: tuple[bytes, ...]) -> tuple[bytes, ...]:
+    """The new names in their order, with each of the others after the name that it followed before."""
+    names = list(new)
+    for before, name in zip((None, *known), known, strict=False):
+        if name not in names:
+            names.insert(names.index(before) + 1 if before is not None else 0, name)
+    return tuple(names) if len(names) <= MOST_NAMES else new
 
 
 @lru_cache(maxsize=256)
-def _separator_for(command: str, labels: tuple[str, ...], sizes: tuple[int, ...]) -> re.Pattern[bytes]:
-    """Matches from the NUL that ends one frame to the body of the next."""
-    named = zip(_FIXED_PARTS, sizes, strict=False)
-    fixed = [f"(?P<{name}>.{{{size}}})" if size else "" for name, size in named]
-    free = [re.escape(label) + (_LENGTH if label == _LENGTH_LABEL else _PLAIN_VALUE) for label in labels]
-    lines = "".join(map(operator.add, fixed, [*free, ""]))
-    return re.compile(f"(?P<head>\0[\r\n]{{0,8}}+{command}{lines}\n\r?\n)".encode(), re.DOTALL)
+def _compile(names: tuple[bytes, ...], rule: Rule) -> _Pattern | None:
+    """Each header is optional, and may come once, in its place."""
+    if len(names) > MOST_NAMES or len(set(names)) < len(names) or not re.fullmatch(_PLAIN, b"".join(names)):
+        return None
+    pattern, groups, is_open = rb"(\0){0}()\n{0,8}+%b\n" % rule.command, 2, False
+    key, length, same, lines = 1, 1, [1, 1], [2, 2]
+    for name in names:
+        is_kept = name != rule.key and name not in rule.dropped
+        if is_kept != is_open:  # Neighbouring lines that are kept share a group.
+            pattern += b"(" if is_kept else b")"
+            groups, is_open = groups + is_kept, is_kept
+            lines += [groups] * is_kept
+        value = _PLAIN
+        if name == rule.key:
+            value, key = b"(%b)" % _TRIMMED, groups + 1
+        elif name == b"content-length":
+            value, length = rb"(0|[1-9][0-9]{0,9}+)", groups + 1
+        elif name in rule.same:
+            value = b"(%b)" % _PLAIN
+            same.append(groups + 1)
+        groups += value != _PLAIN
+        pattern += b"(?:%b:%b\n|)" % (re.escape(name), value)
+    return _Pattern(re.compile(pattern + b")" * is_open + b"\n"), key, length, tuple(same), tuple(lines))

@@ -52,6 +52,19 @@ def nodes_on_cluster(tmp_path_factory):
         yield [rig.broker(redis=url), rig.broker(redis=url)]
 
 
+@pytest.fixture(scope="module")
+def broker_settings():
+    """A module or folder overrides this to shape `broker`. The text of a config file goes under "config"."""
+    return {}
+
+
+@pytest.fixture(scope="module")
+def broker(tmp_path_factory, broker_settings):
+    """One broker for a module's tests."""
+    with Broker(tmp_path_factory.mktemp("broker"), **broker_settings) as node:
+        yield node
+
+
 @pytest.fixture(params=["one-node", "two-nodes"])
 def nodes(request):
     """The brokers that a test's connections are spread over. They outlive the test."""

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from broker.store import envelope
+from broker.model import envelope
 from tests.admin.calls import Api
 from tests.support.rig import PATIENCE, Rig
 from tests.support.servers import free_port

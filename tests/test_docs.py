@@ -7,7 +7,7 @@ import pytest
 
 from broker.config import Settings, load_settings
 from broker.config.policy import PolicyTable
-from broker.stomp import dialect
+from broker.stomp import dialects
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.rst", *sorted((ROOT / "docs").glob("*.rst"))]
@@ -22,7 +22,7 @@ def test_every_setting_is_documented():
 
 
 def test_every_header_that_the_dialect_reads_is_documented():
-    source = "".join(file.read_text() for file in Path(dialect.__file__).parent.glob("*.py"))
+    source = "".join(file.read_text() for file in Path(dialects.__file__).parent.glob("*.py"))
     read = set(re.findall(r'(?:number|flag|optional|moment|first_of)\(\s*[\w.]*headers, "([^"]+)"', source))
     assert len(read) > 20
     assert read - literals("headers.rst") == set()

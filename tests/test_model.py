@@ -17,7 +17,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from broker.store import envelope
+from broker.model import envelope
 from tests.support.rig import PATIENCE, Rig
 from tests.support.stored import Stored, key
 from tests.support.wire import DLQ, Client, Frame

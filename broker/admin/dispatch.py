@@ -3,7 +3,7 @@
 import asyncio
 
 from broker.admin import probes
-from broker.admin.backend import Backend
+from broker.admin.operations.backend import Backend
 from broker.admin.web import Request, Response, Route, json_error
 from broker.admin.web.failures import explain
 from broker.admin.web.routes import Router
@@ -33,7 +33,7 @@ class Dispatcher:
             request.body = exchange.read_body(large=route.large_body)
             await exchange.respond(await route.handler(request))
         except Exception as error:
-            failure = explain(error, self._backend.hub)
+            failure = explain(error, self._backend.broker)
             response: Response = (route.error if route else json_error)(failure.status, failure.text)
             response.headers |= failure.headers
             await exchange.respond(response)

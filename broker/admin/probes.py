@@ -11,9 +11,9 @@ def _answer(text: str, status: int) -> Response:
 
 async def health(request: Request) -> Response:
     """A warning leaves the status at 200, since consumers must still reach the node."""
-    store = request.hub.store
+    store = request.broker.store
     warnings = [f"warning: {each}" for each in store.health.warnings.values()]
-    if store.commits.outage is not None:
+    if store.outage is not None:
         return _answer("\n".join(["Redis is unavailable", *warnings]), 503)
     return _answer("\n".join(warnings) or "ok", 200)
 

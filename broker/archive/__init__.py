@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from broker.config import Settings
-from broker.delivery.hub import Hub
+from broker.delivery.broker import Broker
 from broker.model.errors import StartupError
 
 if TYPE_CHECKING:
@@ -16,9 +16,9 @@ def check_driver(settings: Settings) -> None:
         raise StartupError('[archive] needs the MySQL driver; install it with: pip install ".[mysql]"')
 
 
-def open_archive(hub: Hub) -> "Archive | None":
-    if not hub.settings.archive:
+def open_archive(broker: Broker) -> "Archive | None":
+    if not broker.settings.archive:
         return None
     from broker.archive.service import Archive
 
-    return Archive(hub, hub.settings.archive)
+    return Archive(broker, broker.settings.archive)

@@ -15,7 +15,7 @@ from broker.archive.database import Pool
 from broker.archive.intake import Intake, Lost
 from broker.archive.records import Unavailable
 from broker.config.archive import ArchiveTable
-from broker.delivery.hub import Hub
+from broker.delivery.broker import Broker
 
 log = structlog.get_logger()
 
@@ -24,8 +24,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2  # seconds between attempts
 
 
 class Archiver:
-    def __init__(self, hub: Hub, settings: ArchiveTable) -> None:
-        self._hub = hub
+    def __init__(self, broker: Broker, settings: ArchiveTable) -> None:
+        self._broker = broker
         self._settings = settings
         self._pool = Pool(settings.address, _WRITERS)
         self._intake: Intake | None = None
@@ -54,7 +54,7 @@ class Archiver:
             self._intake.fail("the node is stopping")
 
     async def _consume(self) -> None:
-        self._intake = intake = Intake(self._hub)
+        self._intake = intake = Intake(self._broker)
         try:
             async with asyncio.TaskGroup() as writers:
                 for _ in range(_WRITERS):

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from broker.delivery.hub import Hub
-from broker.delivery.options import AckMode, SubscriptionOptions
+from broker.delivery.broker import Broker
+from broker.delivery.consumer.connection import InternalConsumer
+from broker.delivery.consumer.options import AckMode, SubscriptionOptions
 from broker.model.destination import ARCHIVE_FEED, Destination
-from broker.store.envelope import Envelope
+from broker.model.envelope import Envelope
 
 _BATCH = 500
 _PREFETCH = 4 * _BATCH  # so that the next batches are at hand when one is committed
@@ -23,14 +24,12 @@ class Held(NamedTuple):
     token: str
 
 
-class Intake:
-    congested = False
-
-    def __init__(self, hub: Hub) -> None:
+class Intake(InternalConsumer):
+    def __init__(self, broker: Broker) -> None:
         self._waiting: deque[Held] = deque()
         self._news = asyncio.Event()
         self._ended: str | None = None
-        self._client = hub.admit(self)
+        self._client = broker.admit(self)
         self._client.subscribe(SubscriptionOptions((ARCHIVE_FEED,), AckMode.INDIVIDUAL, _PREFETCH), self)
 
     async def take(self) -> list[Held]:
@@ -48,32 +47,20 @@ class Intake:
             return
         client = self._client
         if written := [held.token for place, held in enumerate(batch) if place not in refused]:
-            client.ack_all(written, None)
+            client.unacked.ack(written)
         for place, held in enumerate(batch):
             if place in refused:
-                client.nack(client.find(held.token, None), None, requeue=False)
+                client.answer(held.token, None, None, requeue=False)
 
-    # As the sink and outlet of its own client
+    # As the sink and connection of its own client
 
     def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
         self._waiting.extend(map(Held, envelopes, tokens))
         self._news.set()
 
-    def fail(self, reason: str, ticket: int | None = None) -> None:
+    def fail(self, reason: str, frame: int | None = None) -> None:
         if self._ended is None:
             self._ended = reason
             self._waiting.clear()
             self._news.set()
             self._client.close()
-
-    def end_of_browsing(self) -> None:
-        """It never browses."""
-
-    def close(self) -> None:
-        """Its subscription ends only with its client."""
-
-    def annotate(self, ticket: int, headers: dict[str, str]) -> None:
-        """It asks for no receipts."""
-
-    def flush(self) -> None:
-        """It has nothing to write."""

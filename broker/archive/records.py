@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from broker.model import envelope
 from broker.model.destination import Destination
-from broker.store import envelope
-from broker.store.envelope import Envelope
+from broker.model.envelope import Envelope
 from frames import Version
 from frames.escaping import unescape
 

@@ -10,10 +10,10 @@ from broker.archive.archiver import Archiver
 from broker.archive.database import Pool
 from broker.archive.records import Lag, Position, Query, Slice, Unavailable
 from broker.config.archive import ArchiveTable
-from broker.delivery.hub import Hub
+from broker.delivery.broker import Broker
 from broker.model.destination import ARCHIVE_FEED
 from broker.model.message import now_ms
-from broker.store.catalogue import State
+from broker.store import State
 
 log = structlog.get_logger()
 
@@ -24,10 +24,10 @@ _UPKEEP_PERIOD, _UPKEEP_RETRY = 3600, 10  # seconds
 class Archive:
     """Searches and upkeep have their own connections, so that neither holds up the archiver."""
 
-    def __init__(self, hub: Hub, settings: ArchiveTable) -> None:
-        self._store = hub.store
+    def __init__(self, broker: Broker, settings: ArchiveTable) -> None:
+        self._store = broker.store
         self._settings = settings
-        self._archiver = Archiver(hub, settings)
+        self._archiver = Archiver(broker, settings)
         self._readers = Pool(settings.address, _READERS)
 
     def start(self) -> None:

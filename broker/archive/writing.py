@@ -9,8 +9,8 @@ import pymysql
 from broker.archive.database import Connection, describe
 from broker.archive.records import Record, to_datetime
 from broker.archive.schema import TABLE, destination_key
+from broker.model.envelope import Envelope
 from broker.model.message import USER_HEADER
-from broker.store.envelope import Envelope
 
 _INSERT = (
     f"INSERT INTO {TABLE} (id, time, destination, destination_key, user, correlation_id,"

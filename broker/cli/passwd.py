@@ -4,8 +4,8 @@ import sys
 
 import click
 
-from broker.admin.text import unmarked
 from broker.model.errors import ClientError
+from broker.model.text import unmarked
 
 
 @click.command()

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from broker.admin.text import unmarked
 from broker.cli.connection import Connection
 from broker.cli.options import check_text, connection_options, header_option
 from broker.model.errors import ClientError
+from broker.model.text import unmarked
 
 
 @click.command()

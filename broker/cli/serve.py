@@ -44,8 +44,8 @@ def serve(config: Path | None, **flags: str | None) -> None:
     gc.disable()
     sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     # The other commands should not wait for Twisted and Redis to be imported.
-    from broker import logs, workers
     from broker.config import load_settings
+    from broker.process import logs, workers
 
     load = partial(load_settings, config, os.environ, flags)
     assignment = workers.Assignment.take()
@@ -55,7 +55,7 @@ def serve(config: Path | None, **flags: str | None) -> None:
         if settings.workers > 1 and not assignment:
             gc.enable()
             sys.exit(workers.run(settings))
-        from broker import node
+        from broker.process import node
 
         sys.exit(node.run(settings, load, assignment))
     except StartupError as error:

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from broker.config.archive import ArchiveTable
 from broker.config.table import AnyCase, Table
-from broker.model.destination import Destination, Kind, stream_and_group
+from broker.model.destination import Destination, Kind, stream_and_group, virtual_topic_of
 from broker.model.pattern import THE_REST, GlobPattern
 from broker.model.retry import RetryRule
 from broker.model.units import Count, Duration, Size, Whole
@@ -105,11 +105,8 @@ class Policy:
     max_lag: int
     drops_when_lagging: bool
     takes_anything: bool  # no message is refused for its size or headers, or for want of room
+    concerns_redis: bool  # The commit script has to be told something of it.
     archive: ArchiveTable | None  # if what is sent here is archived
-
-    @property
-    def shapes_storage(self) -> bool:
-        return bool(self.priority or self.raw or self.overflow or self.ttl_ms or self.expire_after_ms)
 
 
 class Policies:
@@ -158,6 +155,8 @@ class Policies:
         keeps_expired = table.expired != "drop" and destination.kind is not Kind.TEMP_QUEUE
         # A cap on every queue is there to hold producers back, and is no reason to lose a dead letter.
         is_singled_out = any(self._tables[n].caps_by_name for n in numbers)
+        shapes_storage = table.priority or table.format == "raw" or table.message_ttl or table.expire_after
+        is_special = destination.kind not in (Kind.QUEUE, Kind.DURABLE) or virtual_topic_of(destination)
         return Policy(
             retry=RetryRule(
                 first_delay_ms=round(table.redelivery_delay * 1000),
@@ -181,6 +180,7 @@ class Policies:
             expire_after_ms=round(table.expire_after * 1000),
             archive=self._archive if any(each.matches(destination) for each in self._archived) else None,
             takes_anything=not (table.max_message_size or decides_overflow or table.format == "raw"),
+            concerns_redis=bool(shapes_storage or decides_overflow or is_special),
             max_lag=table.max_lag,
             drops_when_lagging=table.on_lag == "drop-oldest",
         )

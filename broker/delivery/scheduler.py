@@ -12,27 +12,22 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import tzinfo
-from functools import partial
 from typing import Protocol
 
 import structlog
 
-from broker.delivery.client import Client
-from broker.delivery.options import AckMode, SubscriptionOptions
-from broker.delivery.outlet import Outlet
-from broker.delivery.publisher import Publisher, Sender
-from broker.delivery.subscription import Delivery
+from broker.delivery.connection.client import Client
+from broker.delivery.consumer.connection import Connection, InternalConsumer
+from broker.delivery.consumer.options import AckMode, SubscriptionOptions
+from broker.delivery.consumer.subscription import Delivery
+from broker.delivery.publishing.publisher import Publisher, Sender
+from broker.model import envelope
 from broker.model.destination import Destination, Kind
+from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Refused
 from broker.model.message import LATEST_TIME, Message, now_ms
 from broker.model.schedule import FOREVER, Schedule, next_cron_time
-from broker.store import envelope
-from broker.store.catalogue import State
-from broker.store.envelope import Envelope
-from broker.store.holding import Dispose
-from broker.store.pending import PendingList
-from broker.store.publishing import Publish
-from broker.store.store import Store
+from broker.store import Dispose, PendingList, Publish, Store
 
 log = structlog.get_logger()
 
@@ -58,12 +53,10 @@ class Host(Protocol):
     store: Store
     publisher: Publisher
 
-    def admit(self, outlet: Outlet) -> Client: ...
+    def admit(self, connection: Connection) -> Client: ...
 
 
-class Scheduler:
-    congested = False
-
+class Scheduler(InternalConsumer):
     def __init__(self, host: Host, zone: tzinfo) -> None:
         self._host = host
         self._zone = zone
@@ -99,7 +92,7 @@ class Scheduler:
             message.expires, message.flags, destinations = 0, 0, [JOBS]
         item = envelope.pack(message, message_id)
         for queue in destinations:
-            sender.lane.publish((queue, when), partial(_delayed, queue, when), item, 0)
+            sender.lane.publish(Publish(queue, **when), [item])
 
     # Firing
 
@@ -119,20 +112,21 @@ class Scheduler:
 
     def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
         for stored, token in zip(envelopes, tokens, strict=True):
-            if self._client and (delivery := self._client.find(token, None)):
+            if self._client and (delivery := self._client.unacked.find(token)):
                 self._host.store.spawn(self._handle(self._client, delivery, stored))
 
     async def _handle(self, client: Client, delivery: Delivery, stored: Envelope) -> None:
+        assert delivery.pending is not None
         try:
             await self._fire_or_put_off(delivery.pending, stored)
         except ClientError as error:  # the outcome is unknown, so only a requeue can tell
             if client is self._client:
                 self.fail(str(error))
         else:
-            client.forget(delivery)
+            client.disposed_of(delivery)
 
     async def _fire_or_put_off(self, pending: PendingList, stored: Envelope) -> None:
-        commits, message = self._host.store.commits, stored.message()
+        store, message = self._host.store, stored.message()
         try:
             job = _Job(**json.loads(message.headers[_JOB_HEADER]))
             refusal = await self._fire(job, message, Dispose(pending, stored.item))
@@ -145,17 +139,15 @@ class Scheduler:
                     "a scheduled job must wait", job=message.headers.get(JOB_ID_HEADER), cause=refusal
                 )
             message.headers[_REFUSAL_HEADER] = refusal
-            await commits.perform(Dispose(pending, stored.item, envelope.pack(message, stored.id), wait))
+            await store.perform(Dispose(pending, stored.item, envelope.pack(message, stored.id), wait))
 
     async def _fire(self, job: _Job, message: Message, dispose: Dispose) -> str | None:
         """Returns why it was refused, if it was."""
         store, destinations = self._host.store, [Destination.at(path) for path in job.destinations]
-        if any(
-            store.common.is_slow(store.keys.slot_of(each)) for each in destinations if store.server.is_cluster
-        ):
+        if any(map(store.is_on_slow_shard, destinations)):
             return "its destination's shard does not answer"
         try:
-            async with store.commits.errand() as lane:
+            async with store.internal_lane() as lane:
                 try:
                     with lane.atomic():
                         lane.add(dispose)
@@ -171,30 +163,12 @@ class Scheduler:
         """When Redis's clock steps back, no job is left waiting for longer than it asked to."""
         store = self._host.store
         while True:
-            store.common.clock_stepped_back.clear()
+            store.clock_stepped_back.clear()
             with contextlib.suppress(ClientError):
-                now = await store.commits.call("clock") // 1000
-                async for page in store.catalogue.find(JOBS, State.DELAYED):
-                    waits = ((found.place, _longest_wait(found.envelope)) for found in page)
-                    if late := [{**at, "delay": wait} for at, wait in waits if at["due"] > now + wait + 1000]:
-                        await store.commits.call("relocate", queue=JOBS, delayed=late)
-            await store.common.clock_stepped_back.wait()
+                await store.editor.shorten_waits(JOBS, _longest_wait)
+            await store.clock_stepped_back.wait()
 
-    # As the sink and outlet of its own client
-
-    def end_of_browsing(self) -> None:
-        """It never browses."""
-
-    def close(self) -> None:
-        """Its subscription ends only with its client."""
-
-    def annotate(self, ticket: int, headers: dict[str, str]) -> None:
-        """It asks for no receipts."""
-
-    def flush(self) -> None:
-        """It has nothing to write."""
-
-    def fail(self, reason: str, ticket: int | None = None) -> None:
+    def fail(self, reason: str, frame: int | None = None) -> None:
         if self.stop():
             if reason != self._last_trouble:
                 log.warning("scheduled messages are held up", cause=reason)
@@ -235,10 +209,6 @@ def _longest_wait(stored: Envelope) -> int:
         if not (schedule.at or schedule.cron):
             return schedule.delay
     return LATEST_TIME
-
-
-def _delayed(queue: Destination, when: dict[str, int], _kind: object) -> Publish:
-    return Publish(queue, when)
 
 
 def _copy_for(time: int, message: Message, lifetime: int) -> Message:

@@ -13,6 +13,10 @@ class Refused(ClientError):
     """Redis turned it down, so none of it was done."""
 
 
+class Unavailable(ClientError):
+    """Redis cannot be reached, or did not answer. What was asked of it may or may not have been done."""
+
+
 class BadLogin(ClientError):
     pass
 

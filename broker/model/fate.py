@@ -31,16 +31,16 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class GiveUp:
+class DeadLetter:
     """It goes to a dead-letter queue, or if there is none it is dropped."""
 
     cause: Cause
-    graveyard: Destination | None
+    queue: Destination | None
     reason: str
     as_body: bool = False  # the stored item is unsound, and becomes the body of a new message
 
 
-Fate = Consume | Requeue | Retry | GiveUp
+Fate = Consume | Requeue | Retry | DeadLetter
 
 EXPIRED_REASON = "expired before it was delivered"
 CONSUME = Consume()

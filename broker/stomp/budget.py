@@ -16,33 +16,32 @@ class Budget:
     def __init__(self, settings: Settings) -> None:
         self._each = settings.max_connection_memory
         self._all = settings.max_node_memory
-        self._trifle = min(_TRIFLE, self._each)
+        self.trifle = min(_TRIFLE, self._each)
         # What only the client, or closing it, can free; and what waits for Redis, which frees it.
         self._uses: dict[Tenant, tuple[int, int]] = {}
         self._total_held = self._total_waiting = 0
+        self.is_backed_up = False  # If so, connections whose frames wait for Redis should not be read.
 
-    @property
-    def is_backed_up(self) -> bool:
-        """Connections whose frames wait for Redis should not be read."""
-        return self._total_waiting > self._all // 8
-
-    def update(self, tenant: Tenant, held: int, waiting: int) -> None:
-        if held + waiting < self._trifle:
-            if tenant in self._uses:
-                self.forget(tenant)
-            return
-        before = self._uses.get(tenant, (0, 0))
-        self._total_held += held - before[0]
-        self._total_waiting += waiting - before[1]
+    def update(self, tenant: Tenant, held: int, waiting: int) -> bool:
+        """Returns whether it is worth counting."""
+        self.forget(tenant)
+        if held + waiting < self.trifle:
+            return False
         self._uses[tenant] = held, waiting
+        self._add(held, waiting)
         if held > self._each:
             tenant.fail(f"the connection takes over {self._each} bytes of memory (max_connection_memory)")
         elif self._total_held > self._all:
             largest = max(self._uses, key=self._uses.__getitem__)
             self.forget(largest)
             largest.fail(f"connections take over {self._all} bytes (max_node_memory), and this one the most")
+        return True
 
     def forget(self, tenant: Tenant) -> None:
         held, waiting = self._uses.pop(tenant, (0, 0))
-        self._total_held -= held
-        self._total_waiting -= waiting
+        self._add(-held, -waiting)
+
+    def _add(self, held: int, waiting: int) -> None:
+        self._total_held += held
+        self._total_waiting += waiting
+        self.is_backed_up = self._total_waiting > self._all // 8

@@ -1,54 +1,94 @@
 """The frames of an open session, each turned into calls on its client."""
 
-from collections.abc import Callable
-
-from broker.config import Settings
-from broker.delivery.broadcast import has_glob
-from broker.delivery.client import Client
-from broker.delivery.options import Durable
-from broker.delivery.subscription import Delivery, Subscription
+from broker.delivery.broker import Broker
+from broker.delivery.connection.client import Client
+from broker.delivery.consumer.options import Durable
+from broker.delivery.consumer.subscription import Subscription
+from broker.delivery.publishing.broadcast import has_glob
+from broker.delivery.publishing.publisher import Target
+from broker.delivery.topics.relays import MOST_UNREAD
+from broker.model import envelope
 from broker.model.destination import Kind
 from broker.model.errors import ClientError, quoted
-from broker.stomp import dialect
+from broker.stomp import dialects
 from broker.stomp.addresses import Addresses
 from broker.stomp.headers import optional, required
-from broker.stomp.outbox import Outbox
 from broker.stomp.sink import MessageSink
-from frames import Frame, Parser, Version
+from broker.stomp.write_buffer import WriteBuffer
+from frames import Frame, Parser, Version, encode_headers
+from frames.repeats import Rule
+
+_MOST_TARGETS = 64
+_SENDS = Rule(
+    b"SEND", b"receipt", (b"destination", b"persistent", b"reply-to"), (b"destination",), MOST_UNREAD - 1
+)
+_ACKS = Rule(b"ACK", b"id", same=(b"subscription",))
 
 
 class Commands:
-    def __init__(self, client: Client, outbox: Outbox, settings: Settings) -> None:
+    def __init__(self, client: Client, parser: Parser, buffer: WriteBuffer, broker: Broker) -> None:
+        self.parser = parser
+        self.is_between_jobs = False  # The client only consumes, and has just answered all that it held.
         self._client = client
-        self._outbox = outbox
-        self._settings = settings
-        self._addresses = Addresses(settings, client.names.take_token)
-        self._send_is_model = False  # the last SEND's headers would mean the same with any body
+        self._buffer = buffer
+        self._settings = broker.settings
+        self._publisher = broker.publisher
+        self._addresses = Addresses(broker.settings, client.names.take_token)
+        self._targets: dict[str, Target | None] = {}  # by the text of the destination header
+        self._epoch = -1  # the publisher's, when the targets were decided
+        # These are of the last plain SEND and ACK, and so of their repeats.
+        self._target: Target
+        self._subscription = ""
         # By id, or by destination in STOMP 1.0 if there is none. Any that are draining come first.
         self._subscriptions: dict[str, list[Subscription]] = {}
 
-    @property
-    def handlers(self) -> dict[str, Callable[[Frame], None]]:
-        methods = (
-            self.send,
-            self.subscribe,
-            self.unsubscribe,
-            self.ack,
-            self.nack,
-            self.begin,
-            self.commit,
-            self.abort,
-        )
-        return {method.__name__.upper(): method for method in methods}
+    def take_repeats(self) -> bool:
+        """Handle together the next frames, if they are like the last plain SEND or ACK."""
+        if self._epoch != self._publisher.epoch:
+            self._targets, self._epoch = {}, self._publisher.epoch
+            self.parser.expect_nothing()
+        if not (taken := self.parser.take_repeats()):
+            return False
+        client, (rule, (keys, lines, bodies)) = self._client, taken
+        if rule is _SENDS:
+            if keys:
+                self._buffer.add_receipts(client.lane.frame, keys)
+            items = envelope.pack_plain(self._target.lines, lines, bodies, self._publisher.ids)
+            client.sender.last_message_id = items[-1][envelope.ID]
+            self._target.store(items)
+        elif keys:
+            client.unacked.ack(map(bytes.decode, keys), self._subscriptions.get(self._subscription))
+        else:
+            raise ClientError("ACK needs the header 'id'")
+        self.is_between_jobs = not (client.sender.last_message_id or client.unacked.by_token)
+        return True
 
     def send(self, frame: Frame) -> None:
-        headers = frame.headers
-        destinations = self._addresses.to_send_to(
-            headers.pop("destination", "") or required(frame, "destination")
-        )
-        transaction = headers.pop("transaction").strip() or None if "transaction" in headers else None
-        retyped = "amq-msg-type" in headers  # which acts on what the body holds
-        message = dialect.read_message(frame)
+        headers, body = frame.headers, frame.body
+        text = headers.pop("destination", "") or required(frame, "destination")
+        if not (dialects.is_plain(headers) and len(body) < MOST_UNREAD and (target := self._target_at(text))):
+            self._send_with_options(frame, text)
+            return
+        if "content-length" in headers:
+            headers["content-length"] = str(len(body))
+        items = envelope.pack_plain(target.lines, [encode_headers(headers)], [body], self._publisher.ids)
+        self._client.sender.last_message_id = items[0][envelope.ID]
+        target.store(items)
+        if target.takes_runs:
+            self._target = target
+            self.parser.expect_repeats(_SENDS)
+
+    def _target_at(self, text: str) -> Target | None:
+        if text not in self._targets:
+            if len(self._targets) >= _MOST_TARGETS:
+                self._targets.clear()
+            self._targets[text] = self._client.target(self._addresses.to_send_to(text))
+        return self._targets[text]
+
+    def _send_with_options(self, frame: Frame, text: str) -> None:
+        headers, destinations = frame.headers, self._addresses.to_send_to(text)
+        transaction = headers.pop("transaction", "").strip() or None
+        message = dialects.read_message(frame)
         if (
             message.broadcast
             and has_glob(destinations)
@@ -60,24 +100,6 @@ class Commands:
             if any(destination.kind is Kind.STATISTICS for destination in destinations):
                 message.reply_to = self._addresses.to_send_to(reply_to)
         self._client.send(destinations, message, transaction)
-        self._send_is_model = transaction is None and not retyped
-
-    def take_repeats(self, frame: Frame, had_receipt: bool, parser: Parser) -> int:
-        """Handle together the frames that repeat the one just handled. Returns how many."""
-        lane, headers = self._client.lane, frame.headers
-        if frame.command == "SEND" and self._send_is_model and self._client.can_repeat_send:
-            receipts, bodies = parser.take_repeats("receipt")
-            if bodies:
-                self._outbox.add_receipts(lane.ticket + 1, receipts)
-                self._client.repeat_send(bodies)
-        elif frame.command == "ACK" and "id" in headers and not (had_receipt or "transaction" in headers):
-            names, bodies = parser.take_repeats("id")
-            if names:
-                self._client.ack_all(names, self._subscriptions.get(headers.get("subscription", "").strip()))
-        else:
-            return 0
-        lane.ticket += len(bodies)
-        return len(bodies)
 
     def _prepare_for_reply(self, headers: dict[str, str]) -> None:
         own = headers["reply-to"].strip()
@@ -89,8 +111,8 @@ class Commands:
     def subscribe(self, frame: Frame) -> None:
         text = required(frame, "destination")
         destinations = self._addresses.to_subscribe_to(text)
-        options = dialect.read_subscription(frame, destinations, self._client.client_id, self._settings)
-        has_id = self._outbox.version is not Version.V1_0 or optional(frame.headers, "id")
+        options = dialects.read_subscription(frame, destinations, self._client.client_id, self._settings)
+        has_id = self._buffer.version is not Version.V1_0 or optional(frame.headers, "id")
         key = self._name(frame, "id") if has_id else text
         namesakes = self._subscriptions.setdefault(key, [])
         if namesakes and namesakes[-1].active:
@@ -102,15 +124,15 @@ class Commands:
                 del self._subscriptions[key]
 
         sole_source = destinations[0] if len(destinations) == 1 else None
-        json_maps = dialect.wants_json_maps(frame)
+        json_maps = dialects.wants_json_maps(frame)
         sink = MessageSink(
-            self._outbox, key if has_id else None, text, sole_source, forget, json_maps=json_maps
+            self._buffer, key if has_id else None, text, sole_source, forget, json_maps=json_maps
         )
         subscription = self._client.subscribe(options, sink)
         namesakes.append(subscription)
 
     def unsubscribe(self, frame: Frame) -> None:
-        drain, subscriptions = dialect.wants_drain(frame), self._to_unsubscribe(frame)
+        drain, subscriptions = dialects.wants_drain(frame), self._to_unsubscribe(frame)
         durable = self._to_remove(frame, subscriptions)
         for subscription in subscriptions:
             self._client.unsubscribe(subscription, drain=drain)
@@ -127,34 +149,36 @@ class Commands:
 
     def _to_remove(self, frame: Frame, subscriptions: list[Subscription]) -> Durable | None:
         """An UNSUBSCRIBE only pauses a durable subscription, unless it has the headers that made it."""
-        named = dialect.read_durable(frame.headers, self._client.client_id)
+        named = dialects.read_durable(frame.headers, self._client.client_id)
         if named and named.shared and subscriptions:
             return subscriptions[-1].options.durable  # the frame need not repeat the destination
         return named
 
     def ack(self, frame: Frame) -> None:
-        transaction = optional(frame.headers, "transaction") if "transaction" in frame.headers else None
-        self._client.ack(self._named_delivery(frame, transaction), transaction)
+        name, among = self._named(frame)
+        if "transaction" in frame.headers:
+            self._client.answer(name, among, optional(frame.headers, "transaction"), None)
+            return
+        self._client.unacked.ack([name], among)
+        # A receipt of its own would be the newest.
+        has_receipt = self._buffer.replies and self._buffer.replies[-1][0] == self._client.lane.frame
+        if not has_receipt and frame.headers.keys() <= {"id", "subscription", "content-length"}:
+            self._subscription = frame.headers.get("subscription", "").strip()
+            self.parser.expect_repeats(_ACKS)
 
     def nack(self, frame: Frame) -> None:
-        transaction = optional(frame.headers, "transaction")
-        self._client.nack(
-            self._named_delivery(frame, transaction), transaction, requeue=dialect.wants_requeue(frame)
+        self._client.answer(
+            *self._named(frame), optional(frame.headers, "transaction"), dialects.wants_requeue(frame)
         )
 
-    def _named_delivery(self, frame: Frame, transaction: str | None) -> Delivery | None:
+    def _named(self, frame: Frame) -> tuple[str, list[Subscription] | None]:
         """Clients put a token or a message id in `id` or in `message-id`, whatever their version."""
         headers = frame.headers
         name = headers.get("id", "").strip() or headers.get("message-id", "").strip()
         if not name:
-            required(frame, "id" if self._outbox.version is Version.V1_2 else "message-id")
-        among = (
-            self._subscriptions.get(headers["subscription"].strip()) if "subscription" in headers else None
-        )
-        delivery = self._client.find(name, among)
-        if transaction and not delivery:
-            self._client.note_stray_answer(name, among, transaction)
-        return delivery
+            required(frame, "id" if self._buffer.version is Version.V1_2 else "message-id")
+        subscription = headers.get("subscription")
+        return name, None if subscription is None else self._subscriptions.get(subscription.strip())
 
     def begin(self, frame: Frame) -> None:
         self._client.begin(required(frame, "transaction"))

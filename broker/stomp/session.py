@@ -7,19 +7,21 @@ is logged in full and masked on the wire.
 import asyncio
 import time
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
+from typing import NamedTuple
 
 import structlog
 
 from broker.access import Permissions
-from broker.delivery.hub import Hub
+from broker.delivery.broker import Broker
 from broker.model.errors import INTERNAL_ERROR, BadLogin, ClientError
 from broker.stomp import heartbeat
 from broker.stomp.budget import Budget
 from broker.stomp.commands import Commands
 from broker.stomp.departures import Departures
 from broker.stomp.handshake import Handshake, NoSharedVersion
-from broker.stomp.outbox import Outbox, Wire
+from broker.stomp.write_buffer import Wire, WriteBuffer
 from frames import Frame, FrameError, Limits, Parser, Version, encode
 
 log = structlog.get_logger()
@@ -27,124 +29,156 @@ log = structlog.get_logger()
 # Reading pauses while this much waits for Redis, or this many bytes of receipts for the client.
 # Unread messages never pause it: the client may be blocked writing the ACKs that would relieve it.
 _MOST_WAITING, _MOST_RECEIPTS = 2 * 2**20, 8 * 2**20
+_DELIVERY_SIZE = 512  # bytes of memory that an unanswered message takes
 _WRITE_PATIENCE = 1  # seconds that a closing connection gets to take its last `auto` messages
 _TIME_SLICE = 0.02  # seconds of frames before other connections get a turn
-_FEWEST_REPEATED_BYTES, _FEWEST_REPEATS, _LONGEST_LOOK_GAP = 256, 4, 1000
 _STRANGERS_BODY_SIZE = 4096  # before CONNECT, which has no use for a body
+
+
+class State(Enum):
+    CONNECTING = auto()
+    LOGGING_IN = auto()  # Frames wait in the parser while a password is checked.
+    OPEN = auto()
+    CLOSING = auto()  # No more frames are taken, and the last `auto` messages are being written.
+    RELEASED = auto()  # The client is closed, and what it held is being requeued.
+    ENDED = auto()  # The last frame has been written.
+
+
+CONNECTING, LOGGING_IN, OPEN, CLOSING, RELEASED, ENDED = State
+
+
+class _Rules(NamedTuple):
+    commands: str  # the frames that it takes
+    successors: tuple[State, ...]
+
+
+_STATES = {
+    CONNECTING: _Rules("CONNECT STOMP", (LOGGING_IN, OPEN, CLOSING)),
+    LOGGING_IN: _Rules("", (OPEN, CLOSING)),
+    OPEN: _Rules("SEND SUBSCRIBE UNSUBSCRIBE ACK NACK BEGIN COMMIT ABORT DISCONNECT", (CLOSING,)),
+    CLOSING: _Rules("", (RELEASED,)),
+    RELEASED: _Rules("", (ENDED,)),
+    ENDED: _Rules("", ()),
+}
+_CLOSED = (CLOSING, RELEASED, ENDED)
 
 
 class Session:
     def __init__(
         self,
         wire: Wire,
-        hub: Hub,
+        broker: Broker,
         budget: Budget,
         departures: Departures,
         on_end: Callable[["Session"], None],
     ) -> None:
-        settings = self._settings = hub.settings
-        self.client = hub.admit(self)
+        settings = self._settings = broker.settings
+        self.client = broker.admit(self)
         self.peer = wire.peer
         self.vouched_for: Permissions | None = None  # by a carrier that has already checked the password
-        self._hub = hub
+        self._broker = broker
         self._wire = wire
         self._budget = budget
         self._departures = departures
         self._on_end = on_end
         self._parser = Parser(Limits(_STRANGERS_BODY_SIZE, settings.max_header_size, settings.max_headers))
-        self._outbox = Outbox(wire, partial(hub.flush_soon, self))
+        self._buffer = WriteBuffer(wire, self.client.outflow, partial(broker.flush_soon, self))
+        self.replies = self._buffer.replies  # Those that are not yet due.
         self._lane = self.client.lane
-        self._handlers = {"CONNECT": self._connect, "STOMP": self._connect}
-        self._commands: Commands | None = None
-        self._look_gap = self._frames_until_look = 0
+        self.commands = Commands(self.client, self._parser, self._buffer, broker)
+        self._state = CONNECTING
+        self._handlers = self._handlers_for(CONNECTING)
         self._silence = heartbeat.Watchdog(self._on_silence)
         self._reading = True
-        self._suspended = False  # frames stay in the parser until `_resume`
+        self._has_yielded = False  # It has had its time slice, so frames stay in the parser until `_resume`.
         self._input_ended = False
-        self._closing = False  # no more frames are taken
-        self._released = False  # the client has been closed
-        self._ended = False  # the last frame has been written
+        self._is_counted = False  # by the budget
         self._error: Frame | None = None
         self._timer = asyncio.get_running_loop().call_later(
             settings.connect_timeout, self.fail, f"no CONNECT came within {settings.connect_timeout:g} s"
         )
 
+    def _enter(self, state: State) -> bool:
+        """Returns False, and stays as it is, if the state cannot follow the present one."""
+        if state not in _STATES[self._state].successors:
+            return False
+        self._state, self._handlers = state, self._handlers_for(state)
+        return True
+
+    def _handlers_for(self, state: State) -> dict[str, Callable[[Frame], None]]:
+        own = {"CONNECT": self._connect, "STOMP": self._connect, "DISCONNECT": self._disconnect}
+        return {
+            name: own.get(name) or getattr(self.commands, name.lower())
+            for name in _STATES[state].commands.split()
+        }
+
     # From the wire
 
     def receive(self, data: bytes) -> None:
-        if self._closing:
+        if self._state in _CLOSED:
             return
         self._silence.active = True
-        frames = self._parser.feed(data)
-        if self._suspended:
-            return
-        lane, clock = self._lane, time.monotonic
-        deadline = clock() + _TIME_SLICE
+        lane, parser, deadline = self._lane, self._parser, 0.0
+        parser.add(data)
         try:
-            for frame in frames:
-                lane.ticket += 1
-                if has_receipt := "receipt" in frame.headers:
-                    self._outbox.add_receipts(lane.ticket, [frame.headers.pop("receipt").strip()])
-                self._handlers.get(frame.command, self._refuse_command)(frame)
-                if self._closing:
-                    return
-                if self._suspended:
-                    self._regulate()
-                    return
-                self._frames_until_look -= 1
-                if self._frames_until_look <= 0:
-                    self._look_for_repeats(frame, has_receipt)
-                if clock() > deadline:
-                    self._suspended = True
-                    asyncio.get_running_loop().call_soon(self._resume)
+            while parser.buffered and self._handlers and not self._has_yielded:
+                lane.frame += 1
+                if not (self.commands.take_repeats() or self._take_frame()):
                     break
+                if parser.buffered and (now := time.monotonic()) > (
+                    deadline := deadline or now + _TIME_SLICE
+                ):
+                    self._has_yielded = True
+                    asyncio.get_running_loop().call_soon(self._resume)
         except FrameError as error:
-            lane.ticket += 1
             if error.receipt is not None:
-                self._outbox.add_receipts(lane.ticket, [error.receipt])
-            self.fail(str(error), lane.ticket)
+                self._buffer.add_receipt(lane.frame, error.receipt)
+            self.fail(str(error), lane.frame)
         except NoSharedVersion as error:
-            self.fail(str(error), lane.ticket, version=",".join(Version))
+            self.fail(str(error), lane.frame, version=",".join(Version))
         except ClientError as error:
-            self.fail(str(error), lane.ticket)
+            self.fail(str(error), lane.frame)
         except Exception:
             log.exception("a frame's handler crashed", connection=self.client.id)
-            self.fail(INTERNAL_ERROR, lane.ticket)
-        # Steps that the broker records between frames must not hold back an earlier frame's receipt.
-        lane.ticket += 1
-        if self._outbox.awaits_receipts:
-            lane.hurry()
-        self.flush()
+            self.fail(INTERNAL_ERROR, lane.frame)
+        if self._state is OPEN:  # Work that the broker records between frames must hold back no receipt.
+            lane.frame += 1
+        if self.replies and self.replies[0][0] < lane.first_unfinished:
+            self.flush()
+        self._regulate()
 
-    def _look_for_repeats(self, frame: Frame, has_receipt: bool) -> None:
-        """A look costs a few frames' time, so a client whose frames all differ is looked at ever less."""
-        if self._commands and self._parser.unread >= _FEWEST_REPEATED_BYTES:
-            paid_off = self._commands.take_repeats(frame, has_receipt, self._parser) >= _FEWEST_REPEATS
-            self._look_gap = 0 if paid_off else min(2 * self._look_gap + 1, _LONGEST_LOOK_GAP)
-            self._frames_until_look = self._look_gap
-
-    @property
-    def owes_a_receipt(self) -> bool:
-        return self._outbox.awaits_receipts
+    def _take_frame(self) -> bool:
+        self.commands.is_between_jobs = False
+        if not (frame := self._parser.read()):
+            return False
+        if has_receipt := "receipt" in frame.headers:
+            self._buffer.add_receipt(self._lane.frame, frame.headers.pop("receipt").strip())
+        (self._handlers.get(frame.command) or self._refuse_command)(frame)
+        if has_receipt:
+            self._lane.hurry()
+        return True
 
     def _resume(self) -> None:
-        self._suspended = False
+        self._has_yielded = False
         self.receive(b"")
         if self._input_ended:
             self._on_input_ended()
 
+    @property
+    def _has_unread_frames(self) -> bool:
+        return self._state is LOGGING_IN or (self._has_yielded and self._state not in _CLOSED)
+
     def drained(self) -> None:
-        if self._outbox.has_unflushed_messages:
-            self.flush()  # they have to be written too
+        if self._buffer.messages:
+            self.flush()  # They have to be written too.
         else:
+            self._buffer.drained()
             self._note_drained()
             self._regulate()
 
     def _note_drained(self) -> None:
-        was_congested = self._outbox.congested
-        self._outbox.drained()
-        self.client.drained(was_congested=was_congested)
-        if self._closing:
+        self.client.drained()
+        if self._state is CLOSING:
             self._release()
 
     def input_ended(self) -> None:
@@ -156,61 +190,56 @@ class Session:
 
     def _on_input_ended(self) -> None:
         self._input_ended = True
-        if not self._suspended:
+        if not self._has_unread_frames:
             self._close("the client closed the socket")
 
     def _on_lost(self, reason: str) -> None:
-        if self._suspended and not self._closing:  # frames that were read are still to be finished
-            self._input_ended = True
-            return
-        self._close(reason)
-        self._release()
+        self._input_ended = True
+        if not self._has_unread_frames:  # Those are to be finished first.
+            self._close(reason)
+            self._release()
 
     # The handshake
 
     def _connect(self, frame: Frame) -> None:
         handshake = Handshake.read(frame, self._settings)
-        login = self._hub.accounts.name_among(handshake.logins)
+        login = self._broker.accounts.name_among(handshake.logins)
         credentials = login, handshake.passwords, self.peer.rpartition(":")[0]
-        if permissions := self.vouched_for or self._hub.accounts.recognise(*credentials):
+        if permissions := self.vouched_for or self._broker.accounts.recognise(*credentials):
             self._open(handshake, permissions)
             return
 
         async def log_in() -> None:
             try:
-                permissions = await self._hub.accounts.log_in(*credentials)
+                permissions = await self._broker.accounts.log_in(*credentials)
             except BadLogin as error:
-                self.fail(str(error), None if self._closing else self._lane.ticket)
+                self.fail(str(error), self._lane.frame if self._state is LOGGING_IN else None)
             else:
-                if not self._closing:
+                if self._state is LOGGING_IN:
                     self._open(handshake, permissions)
                     self._resume()
 
-        self._suspended = True
-        self._hub.store.spawn(log_in())
+        self._enter(LOGGING_IN)
+        self._broker.store.spawn(log_in())
 
     def _open(self, handshake: Handshake, permissions: Permissions) -> None:
-        settings, ticket = self._settings, self._lane.ticket
+        settings, frame_number = self._settings, self._lane.frame
         self._timer.cancel()
         self.client.introduce(permissions, handshake.logins[0], handshake.client_id, self.peer)
         self._parser.limits = Limits(settings.max_body_size, settings.max_header_size, settings.max_headers)
-        self._parser.version = self._outbox.version = handshake.version
-        receipt = self._outbox.withhold_receipts(ticket)
-        self._outbox.greet(ticket, handshake.answer(settings.server_name, self.client.id, receipt))
+        self._parser.version = self._buffer.version = handshake.version
+        receipt = self._buffer.withhold_replies(frame_number)
+        self._buffer.greet(frame_number, handshake.answer(settings.server_name, self.client.id, receipt))
         # The broker beats at about half the agreed interval, since clients allow little slack.
         if handshake.sends_ms:
-            self._outbox.heartbeat.start(handshake.sends_ms / 4000, ticks=1)
+            self._buffer.heartbeat.start(handshake.sends_ms / 4000, ticks=1)
         if handshake.expects_ms:
             self._silence.start(handshake.expects_ms / 2000, ticks=2 * settings.heartbeat_grace)
-        self._commands = Commands(self.client, self._outbox, settings)
-        self._handlers = {
-            **self._commands.handlers,
-            "DISCONNECT": self._disconnect,
-        }
+        self._enter(OPEN)
         log.debug("connection opened", connection=self.client.id, peer=self.peer, user=permissions.name)
 
     def _refuse_command(self, frame: Frame) -> None:
-        if "CONNECT" in self._handlers:
+        if self._state is CONNECTING:
             raise ClientError(f"the first frame must be CONNECT, not {frame.command}")
         if frame.command in ("CONNECT", "STOMP"):
             raise ClientError("the connection is already open")
@@ -220,54 +249,60 @@ class Session:
         if self._reading:
             self.fail("missed heart-beats: the client sent nothing for longer than it promised")
 
-    # The client's outlet
+    # For the client
 
-    @property
-    def congested(self) -> bool:
-        return self._outbox.congested
-
-    def annotate(self, ticket: int, headers: dict[str, str]) -> None:
-        self._outbox.annotate(ticket, headers)
+    def annotate(self, frame: int, headers: dict[str, str]) -> None:
+        self._buffer.annotate(frame, headers)
 
     def flush(self) -> None:
-        if self._ended:
+        if self._state is ENDED:
             return
-        is_drained = self._outbox.flush(self._due_before() if self._outbox.awaits_steps else 0)
-        if self._released and self._lane.is_idle:
+        has_grown = bool(self._buffer.messages or self.client.lag.size)
+        if self.replies or self._buffer.messages:
+            due_before = self._lane.first_unfinished if self.replies else 0
+            if self._state is not OPEN and not (self._state is RELEASED and self.client.is_introduced):
+                # A DISCONNECT's receipt has to wait for the requeue, and a CONNECT's goes into CONNECTED.
+                due_before = min(due_before, self._lane.frame)
+            client = self.client  # Most writes leave nothing to be done.
+            if self._buffer.flush(due_before) and (
+                client.outflow.congested or client.unacked.unwritten or self._state is CLOSING
+            ):
+                self._note_drained()
+        if self._state is RELEASED and self._lane.is_idle:
             self._end()
-            return
-        if is_drained:
-            self._note_drained()
-        self._regulate()
+        elif has_grown or self._is_counted or not self._reading:
+            self._regulate()
 
-    def _due_before(self) -> float:
-        # A DISCONNECT's receipt has to wait for the requeue, and a CONNECT's goes into CONNECTED.
-        if (self._closing and not self._released) or not self.client.is_introduced:
-            return min(self._lane.first_unfinished, self._lane.ticket)
-        return self._lane.first_unfinished
-
-    def fail(self, reason: str, ticket: int | None = None, **more: str) -> None:
-        if self._closing and ticket is None:
+    def fail(self, reason: str, frame: int | None = None, **more: str) -> None:
+        if self._state in _CLOSED and frame is None:
             return
         # Redis may refuse a frame that came before the one the session has already failed on.
         headers = {"message": reason, **more, "content-type": "text/plain", "content-length": ""}
-        if ticket is not None and (receipt := self._outbox.withhold_receipts(ticket)) is not None:
+        if frame is not None and (receipt := self._buffer.withhold_replies(frame)) is not None:
             headers["receipt-id"] = receipt
         self._error = Frame("ERROR", headers, f"{reason}\n".encode())
-        if self._closing:
+        if self._state in _CLOSED:
             log.warning("frames failed after the close", connection=self.client.id, reason=reason)
         self._close(reason)
 
     def _regulate(self) -> None:
-        waiting = self._lane.backlog
-        if not self._closing:
-            held = self._parser.buffered + self._outbox.size + self.client.memory
-            self._budget.update(self, held, waiting)
-        has_room = waiting < _MOST_WAITING and not (waiting and self._budget.is_backed_up)
-        # A closing connection is read too: closing with unread input would reset it and lose the ERROR.
-        reading = self._closing or (
-            has_room and not self._suspended and self._outbox.receipt_bytes < _MOST_RECEIPTS
+        """Hold the connection to its limits on memory, and stop reading it while too much waits."""
+        buffer, client, reading = self._buffer, self.client, True
+        waiting = self._lane.weight + self._lane.weight_lent
+        held = client.memory = (
+            (self._parser.buffered + buffer.message_bytes + buffer.reply_bytes)
+            + (client.subscriptions_size + client.transactions.size + client.lag.size)
+            + _DELIVERY_SIZE * len(client.unacked.by_token)
         )
+        # A closing connection is read too: closing with unread input would reset it and lose the ERROR.
+        if self._state not in _CLOSED:
+            if self._is_counted or held + waiting >= self._budget.trifle:
+                self._is_counted = self._budget.update(self, held, waiting)
+            has_room = waiting < _MOST_WAITING and not (waiting and self._budget.is_backed_up)
+            is_paused = self._has_yielded or self._state is LOGGING_IN
+            reading = self._state in _CLOSED or (
+                has_room and not is_paused and buffer.reply_bytes < _MOST_RECEIPTS
+            )
         if reading != self._reading:
             self._reading = reading
             self._silence.reset()
@@ -280,10 +315,9 @@ class Session:
 
     def _close(self, reason: str) -> None:
         """Take no more frames. Those already read are finished, and then what is held is requeued."""
-        if self._closing:
+        if not self._enter(CLOSING):
             return
-        self._closing = True
-        self._parser = Parser()  # frees an unfinished frame
+        self._parser = self.commands.parser = Parser()  # This frees an unfinished frame.
         self._budget.forget(self)
         report = log.warning if self._error else log.info
         lost = {"lost_to_lag": dropped} if (dropped := self.client.lag.dropped) else {}
@@ -299,15 +333,14 @@ class Session:
         self._timer.cancel()
         self.client.stop()
         self._regulate()
-        if self.client.has_unwritten_messages:
+        if self.client.unacked.unwritten:
             self._timer = asyncio.get_running_loop().call_later(_WRITE_PATIENCE, self._release)
         else:
             self._release()
 
     def _release(self) -> None:
-        if self._released:
+        if not self._enter(RELEASED):
             return
-        self._released = True
         self._timer.cancel()
         self.client.close()
         # While Redis is away the requeue waits in the lane, and the socket need not wait with it.
@@ -316,10 +349,10 @@ class Session:
         loop.call_soon(self.flush)
 
     def _end(self) -> None:
-        self._ended = True
+        self._enter(ENDED)
         self._timer.cancel()
-        self._outbox.heartbeat.stop()
+        self._buffer.heartbeat.stop()
         if self._error:
-            self._outbox.write(encode(self._error, self._outbox.version))
+            self._buffer.write(encode(self._error, self._buffer.version))
         self._wire.finish()
         self._on_end(self)

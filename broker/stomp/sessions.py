@@ -2,27 +2,27 @@
 
 import asyncio
 
-from broker.delivery.hub import Hub
+from broker.delivery.broker import Broker
 from broker.stomp.budget import Budget
 from broker.stomp.departures import Departures
-from broker.stomp.outbox import Wire
 from broker.stomp.session import Session
+from broker.stomp.write_buffer import Wire
 
 
 class Sessions:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._budget = Budget(hub.settings)
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._budget = Budget(broker.settings)
         self._departures = Departures()
         # A session can outlive its socket, finishing its frames, and a socket its session, lingering.
         self._sessions: set[Session] = set()
         self._wires: set[Wire] = set()
 
     def open(self, wire: Wire) -> Session:
-        session = Session(wire, self._hub, self._budget, self._departures, self._sessions.discard)
+        session = Session(wire, self._broker, self._budget, self._departures, self._sessions.discard)
         self._sessions.add(session)
         self._wires.add(wire)
-        if len(self._sessions) > (limit := self._hub.settings.max_connections):
+        if len(self._sessions) > (limit := self._broker.settings.max_connections):
             session.fail(f"the broker has its limit of {limit} connections (max_connections)")
         return session
 

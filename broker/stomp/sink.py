@@ -4,14 +4,13 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
-from broker.delivery.outlet import Shared
-from broker.model import jms_map
+from broker.delivery.consumer.connection import Shared
+from broker.model import envelope, jms_map
 from broker.model.destination import Destination, Kind
+from broker.model.envelope import FIXED_SIZE, Envelope
 from broker.model.message import Flag, now_ms
 from broker.stomp.addresses import spell
-from broker.stomp.outbox import Outbox
-from broker.store import envelope
-from broker.store.envelope import FIXED_SIZE, Envelope
+from broker.stomp.write_buffer import WriteBuffer
 from frames import Frame, Version, encode, encode_headers
 
 # Messages from these carry their own destination header.
@@ -23,7 +22,7 @@ _V1_2 = Version.V1_2  # a member of an enumeration is slow to look up
 class MessageSink:
     def __init__(
         self,
-        outbox: Outbox,
+        buffer: WriteBuffer,
         subscription_id: str | None,
         subscribed_to: str,
         sole_source: Destination | None,
@@ -32,15 +31,18 @@ class MessageSink:
         json_maps: bool = False,
     ) -> None:
         self.close = on_close
-        self._outbox = outbox
+        self._buffer = buffer
         self._headers = {"subscription": subscription_id} if subscription_id else {}
         self._subscribed_to = subscribed_to
         self._sole_source = sole_source  # which is named as the client spelt it
         self._json_maps = json_maps
-        self._last_opening: tuple[Destination | None, bytes] = None, b""
+        self._source: Destination | None = None  # of the last messages
+        self._opening = b""
 
     def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
-        version, opening = self._outbox.version, self._opening(source)
+        if source != self._source:
+            self._source, self._opening = source, self._opening_for(source)
+        version, opening = self._buffer.version, self._opening
         if self._json_maps:
             envelopes = [_as_json(message) if message.flags & Flag.MAP else message for message in envelopes]
         if tokens and version is _V1_2:
@@ -51,7 +53,7 @@ class MessageSink:
             frames = [opening + rest for rest in envelopes.rendered[version]]
         else:
             frames = _render(opening, _NO_TOKENS, envelopes, version)
-        self._outbox.add_messages(self, frames)
+        self._buffer.add_messages(self, frames)
 
     def end_of_browsing(self) -> None:
         headers = {
@@ -62,36 +64,37 @@ class MessageSink:
             "browser": "end",
             "timestamp": str(now_ms()),
         }
-        self._outbox.add_messages(self, [encode(Frame("MESSAGE", headers), self._outbox.version)])
+        self._buffer.add_messages(self, [encode(Frame("MESSAGE", headers), self._buffer.version)])
 
-    def _opening(self, source: Destination) -> bytes:
+    def _opening_for(self, source: Destination) -> bytes:
         """The lines that every frame from this source begins with, without the last line end."""
-        if source != self._last_opening[0]:
-            headers = dict(self._headers)
-            if source.kind not in _SELF_ADDRESSED:
-                headers["destination"] = self._subscribed_to if source == self._sole_source else spell(source)
-            self._last_opening = source, (b"MESSAGE\n" + encode_headers(headers, self._outbox.version))[:-1]
-        return self._last_opening[1]
+        headers = dict(self._headers)
+        if source.kind not in _SELF_ADDRESSED:
+            headers["destination"] = self._subscribed_to if source == self._sole_source else spell(source)
+        return (b"MESSAGE\n" + encode_headers(headers, self._buffer.version))[:-1]
 
 
 def _render(
     opening: bytes, tokens: Iterable[bytes], envelopes: Sequence[Envelope], version: Version
 ) -> list[bytes]:
-    modern, join = version is _V1_2, b"".join
-    return [
-        join(
-            (
-                opening,
-                token,
-                b"\nmessage-id:",
-                message.id,
-                _terms(message.expires, message.priority, message.deliveries),
-                message.item[FIXED_SIZE:] if modern else _tail_in(version, message),
-                b"\0",
+    frames, modern, join = [], version is _V1_2, b"".join
+    for message, token in zip(envelopes, tokens):
+        message_id, _, priority, _, expires, deliveries, _, _, _, item = message
+        tail = item[FIXED_SIZE:] if modern else _tail_in(version, message)
+        frames.append(
+            join(
+                (
+                    opening,
+                    token,
+                    b"\nmessage-id:",
+                    message_id,
+                    _terms(expires, priority, deliveries),
+                    tail,
+                    b"\0",
+                )
             )
         )
-        for message, token in zip(envelopes, tokens, strict=False)
-    ]
+    return frames
 
 
 @lru_cache(maxsize=64)

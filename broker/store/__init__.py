@@ -1,1 +1,68 @@
-"""The only code that knows Redis. docs/redis-layout.rst describes what it keeps there."""
+"""The only code that knows Redis. The rest of the broker imports these names and nothing behind them.
+
+A step that Redis turns down raises `Refused`, and any call that cannot reach it raises `Unavailable`.
+"""
+
+from broker.model.errors import Refused, Unavailable
+from broker.store.client.review import examine
+from broker.store.commit.lane import Lane
+from broker.store.commit.loop import CommitLoop
+from broker.store.ops import calls
+from broker.store.ops.batch import Step
+from broker.store.ops.claims import Claim, Claimed, Look, Pick, Seen, Take, Taker, Want, Window
+from broker.store.ops.pending import PendingList
+from broker.store.ops.publishing import Atomic, Dedupe, FanOut, Offer, Once, Publish, Retain
+from broker.store.ops.routes import Route
+from broker.store.ops.settling import Attach, Bar, Dispose, Release
+from broker.store.private.disk import DiskWatch
+from broker.store.private.process import check_version, find_program
+from broker.store.private.server import PrivateRedis
+from broker.store.queries.catalogue import FRONT, WAYS_OUT, Catalogue, Figures, Found, Mark, State
+from broker.store.queries.editor import Decide, Move
+from broker.store.store import Store
+
+__all__ = [
+    "FRONT",
+    "WAYS_OUT",
+    "Atomic",
+    "Attach",
+    "Bar",
+    "Catalogue",
+    "Claim",
+    "Claimed",
+    "CommitLoop",
+    "Decide",
+    "Dedupe",
+    "DiskWatch",
+    "Dispose",
+    "FanOut",
+    "Figures",
+    "Found",
+    "Lane",
+    "Look",
+    "Mark",
+    "Move",
+    "Offer",
+    "Once",
+    "PendingList",
+    "Pick",
+    "PrivateRedis",
+    "Publish",
+    "Refused",
+    "Release",
+    "Retain",
+    "Route",
+    "Seen",
+    "State",
+    "Step",
+    "Store",
+    "Take",
+    "Taker",
+    "Unavailable",
+    "Want",
+    "Window",
+    "calls",
+    "check_version",
+    "examine",
+    "find_program",
+]

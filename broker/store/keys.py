@@ -12,7 +12,6 @@ from typing import NamedTuple
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
-from broker.model.message import DEFAULT_PRIORITY
 
 FORMAT_VERSION = 1
 
@@ -69,21 +68,21 @@ def queue_of(tag: bytes) -> Destination | None:
 
 
 class QueueKeys(NamedTuple):
-    """In the order that queue.lua expects."""
+    """An op names a queue by the place of the first. Prepared parts are stored so, which fixes the order."""
 
-    ready: str
-    holders: str
-    delayed: str
-    meta: str
-    demand: str
-    groups: str
-    ranks: tuple[str, ...]  # a ready list for each priority; the default's is `ready`
+    ready: bytes
+    holders: bytes
+    delayed: bytes
+    meta: bytes
+    demand: bytes
+    groups: bytes
 
 
 class CommonKeys(NamedTuple):
-    """A slot's keys that belong to no queue."""
+    """The keys that every batch begins with: a slot's that belong to no queue, and the node's lease there."""
 
     nodes: str
+    lease: str
     lapsed: str
     queues: str
     due: str
@@ -94,14 +93,7 @@ class CommonKeys(NamedTuple):
     totals: str
     outboxes: str
     reserved: str
-    absent: str  # never exists, so Redis refuses a script while the slot is half moved
-    format: str
-    retained: str
-
-    @property
-    def declared(self) -> tuple[str, ...]:
-        """By every batch, in the order that batch.lua expects."""
-        return self[:-2]
+    absent: str  # It never exists, so Redis refuses a script while the slot is half moved.
 
 
 @cache
@@ -130,11 +122,13 @@ class Keys:
         self.public_prefixes = (f"{namespace}:queue:", f"{namespace}:stream:")
         self.of_any_queue = f"{namespace}:*:{{*"
         self._queue_key = re.compile(rb"%b:([a-z]+):\{(.*)\}(?::(.+))?" % re.escape(namespace).encode(), re.S)
+        self.declared = lru_cache(maxsize=1024)(self._declared)
         self.common = lru_cache(maxsize=1024)(self._common)
         self.queue = lru_cache(maxsize=1024)(self._queue)
         self.slot_of = lru_cache(maxsize=4096)(self._slot_of)
         self.parse = lru_cache(maxsize=4096)(self._parse)
         self.shared = self.common(self.home)
+        self.format, self.retained = self.in_slot(self.home, "format"), self.in_slot(self.home, "retained")
 
     def _slot_of(self, place: Place) -> int:
         if isinstance(place, int):
@@ -149,11 +143,14 @@ class Keys:
     def _common(self, slot: int) -> CommonKeys:
         return CommonKeys(*(self.in_slot(slot, role.replace("_", ":")) for role in CommonKeys._fields))
 
+    def _declared(self, slot: int, lease: str) -> tuple[bytes, ...]:
+        return tuple(map(str.encode, self.common(slot)._replace(lease=self.lease(slot, lease))))
+
     def lease(self, slot: int, lease: str) -> str:
         return f"{self.in_slot(slot, 'lease')}:{lease}"
 
-    def piece(self, slot: int, crossing: str) -> str:
-        return f"{self.in_slot(slot, 'piece')}:{crossing}"
+    def prepared_part(self, slot: int, commit: str) -> str:
+        return f"{self.in_slot(slot, 'piece')}:{commit}"
 
     def pending(self, queue: Destination, holder: str) -> str:
         return f"{self.namespace}:pending:{{{tag_of(queue)}}}:{holder}"
@@ -167,13 +164,8 @@ class Keys:
         return f"{start}:{{{_escape(destination.name)}}}:{destination.kind}"
 
     def _queue(self, queue: Destination) -> QueueKeys:
-        tag = tag_of(queue)
-        roles = ("queue", "holders", "delayed", "meta", "demand", "groups")
-        ready, holders, delayed, meta, demand, groups = (
-            f"{self.namespace}:{role}:{{{tag}}}" for role in roles
-        )
-        ranks = tuple(ready if rank == DEFAULT_PRIORITY else f"{ready}:{rank}" for rank in range(10))
-        return QueueKeys(ready, holders, delayed, meta, demand, groups, ranks)
+        roles = ("queue", *QueueKeys._fields[1:])
+        return QueueKeys(*(f"{self.namespace}:{role}:{{{tag_of(queue)}}}".encode() for role in roles))
 
     def _parse(self, key: bytes) -> tuple[str, Destination, str] | None:
         """A queue's key as (role, queue, suffix), such as ("pending", queue, holder)."""

@@ -1,58 +1,79 @@
-"""The Lua sources."""
+"""Builds the Lua scripts from the files under lua/, and supplies the numbers that they share with Python."""
 
 import hashlib
 import re
 from importlib.resources import files
 from typing import NamedTuple
 
-# Each file may use what those before it define.
-_LIBRARIES = (
-    "batch",
-    "post",
-    "bindings",
-    "units",
-    "envelope",
-    "arrivals",
-    "queue",
-    "ready",
-    "fates",
-    "limits",
-    "streams",
-    "demand",
-    "locks",
-)
+from broker.model import envelope
+from broker.model.message import DEFAULT_PRIORITY, Flag
+from broker.store.keys import CommonKeys, QueueKeys
 
 
 class Script(NamedTuple):
-    source: str
-    sha: str
+    source: bytes
+    sha: bytes
 
 
 _FOLDER = files(__package__) / "lua"
+_SOURCES = {
+    prefix + file.name.removesuffix(".lua"): file.read_text(encoding="utf-8")
+    for prefix, folder in (("", _FOLDER), ("ops.", _FOLDER / "ops"))
+    for file in sorted(folder.iterdir(), key=str)
+    if file.is_file()
+}
 
 
-def _read(name: str) -> str:
-    return (_FOLDER / name).read_text(encoding="utf-8")
+def _constants() -> dict[str, object]:
+    """What stands in for each name, as Lua."""
+    fields = envelope.FIELDS.items()
+    layout = "".join(f"c{size}" if name in ("signature", "id") else f"I{size}" for name, size in fields)
+    # `inspect` reads only these, and all as numbers, since Lua would have to allocate a string.
+    inspected = ("signature", "flags", "header_size", "body_size")
+    outline = "".join(f"I{size}" if name in inspected else "x" * size for name, size in fields)
+    modules = (
+        f"{op} = '{name}'"
+        for name, source in _SOURCES.items()
+        for op in re.findall(r"(?m)^ops\.(\w+) =", source)
+    )
+    return {
+        **{f"KEY.{name.upper()}": place for place, name in enumerate(CommonKeys._fields, 1)},
+        **{f"QUEUE_KEY.{name.upper()}": offset for offset, name in enumerate(QueueKeys._fields)},
+        **{f"ENVELOPE.{name.upper()}_AT": offset + 1 for name, offset in envelope.OFFSETS.items()},
+        **{f"ENVELOPE.{name}": bit for name, bit in vars(Flag).items() if name.isupper()},
+        "ENVELOPE.SIGNATURE": "'" + "".join(f"\\{byte:03}" for byte in envelope.SIGNATURE) + "'",
+        "ENVELOPE.SIGNATURE_AS_NUMBER": int.from_bytes(envelope.SIGNATURE),
+        "ENVELOPE.LAYOUT": f"'>{layout}'",
+        "ENVELOPE.OUTLINE": f"'>{outline}'",
+        "ENVELOPE.FIXED_SIZE": envelope.FIXED_SIZE,
+        "ENVELOPE.DEFAULT_PRIORITY": DEFAULT_PRIORITY,
+        "OPS.MODULES": "{" + ", ".join(modules) + "}",
+    }
+
+
+def _link(main: str) -> str:
+    """A script makes its functions anew in each run, so a module is run only when it is first required."""
+    modules = (
+        f"name == '{name}' then module = (function()\n{source}end)()"
+        for name, source in _SOURCES.items()
+        if name not in (main, "lease")
+    )
+    branches = "\nelseif ".join(modules)
+    linked = (
+        "local loaded = {}\nlocal function require(name)\nlocal module = loaded[name]\n"
+        f"if module then return module\nelseif {branches} end\nloaded[name] = module\nreturn module\nend\n"
+    )
+    constants, code = _constants(), re.sub(r"(?m)^ *--.*", "", linked + _SOURCES[main])
+    return re.sub(r"\b(?:KEY|QUEUE_KEY|ENVELOPE|OPS)\.[A-Z_]+", lambda name: str(constants[name[0]]), code)
 
 
 def _script(source: str) -> Script:
-    return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+    return Script(source.encode(), hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest().encode())
 
 
-def _define_step() -> str:
-    """A script makes all its functions anew in each run, so a file of steps is run only if one is used."""
-    sources = sorted(_read(f"steps/{file.name}") for file in (_FOLDER / "steps").iterdir())
-    branches = []
-    for source in sources:
-        tests = (f"name == '{name}'" for name in re.findall(r"(?m)^steps\.(\w+) =", source))
-        branches.append(f"if {' or '.join(tests)} then\n{source}\nend")
-    body = "\n".join(branches)
-    return f"setmetatable(steps, {{__index = function(_, name)\n{body}\nreturn rawget(steps, name) end}})"
-
-
-_COMMIT = "\n".join([*(_read(f"{name}.lua") for name in _LIBRARIES), _define_step(), _read("commit.lua")])
+_COMMIT = _link("commit")
 
 # A full Redis refuses the first of these before it starts, and always runs the second.
 COMMIT_IF_ROOM = _script(f"#!lua\n{_COMMIT}")
 COMMIT = _script(f"#!lua flags=allow-oom\n{_COMMIT}")
-TAKE_LEASE = _script(_read("lease.lua"))
+TAKE_LEASE = _script(_SOURCES["lease"])

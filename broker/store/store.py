@@ -1,116 +1,169 @@
-"""The store's parts, started and stopped in order."""
+"""The store as the rest of the node sees it, and its parts, started and stopped in order."""
 
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import structlog
 
 from broker.config import Policies, Settings
 from broker.model.destination import Destination
 from broker.model.errors import StartupError
-from broker.store import envelope
-from broker.store.catalogue import Catalogue
-from broker.store.commits import Commits
-from broker.store.common import Common, Dispatcher
-from broker.store.editor import Editor
-from broker.store.keys import Keys
-from broker.store.lane import Spawn
-from broker.store.lease import FormatError
-from broker.store.listener import Listener
-from broker.store.peers import Peers
+from broker.model.fate import Cause
+from broker.store.client.link import REDIS_TROUBLE
+from broker.store.client.replicas import Replicas
+from broker.store.client.review import survey, watch_eviction, when_ready
+from broker.store.client.urls import server_at
+from broker.store.cluster.slots import Slots
+from broker.store.commit.lane import Spawn
+from broker.store.commit.lease import FormatError
+from broker.store.commit.state import NodeState, Observer
+from broker.store.events.listener import Listener
+from broker.store.events.peers import Peers
+from broker.store.keys import Keys, queue_of
+from broker.store.ops.pending import PendingList
+from broker.store.ops.routes import Route, read_routes
+from broker.store.queries.catalogue import Catalogue
+from broker.store.queries.editor import Editor
+from broker.store.upkeep.due_timer import DueTimer
 from broker.store.upkeep.janitor import Janitor
-from broker.store.upkeep.patrol import Patrol
-from broker.store.upkeep.tender import Tender
-from broker.store.upkeep.watch import LeaseWatch
-from broker.store.wire.link import REDIS_TROUBLE
-from broker.store.wire.replicas import Replicas
-from broker.store.wire.review import survey, watch_eviction, when_ready
-from broker.store.wire.urls import server_at
+from broker.store.upkeep.key_scanner import KeyScanner
+from broker.store.upkeep.lease_watch import LeaseWatch
 
 log = structlog.get_logger()
 
 
-class Consumers(Dispatcher, Protocol):
-    def touched(self, queue: Destination) -> None:
-        """Someone, perhaps this node, has changed the queue or stream."""
-
-    def stir_all(self) -> None: ...
-
-    def relayed(self, payload: bytes) -> None:
-        """Topic messages from another node, as the `relay` step sends them."""
-
-
 class Store:
     def __init__(self, url: str, settings: Settings, policies: Policies, spawn: Spawn) -> None:
-        self.server = server_at(url, settings.redis_timeout)
-        self.keys = Keys(settings.namespace, cluster=self.server.is_cluster)
-        self.common = Common(self.server, self.keys, settings, policies, spawn)
-        self.health = self.common.health
-        self.server.replicas = Replicas(self.server, settings, self.health)
-        self.commits = Commits(self.common)
-        self.catalogue = Catalogue(self.commits)
-        self.editor = Editor(self.commits, self.catalogue)
-        self.peers = Peers(self.commits)
-        self.listener = Listener(self.common, self.commits.lease)
-        self.tender = Tender(self.commits)
-        self.spawn = spawn
-        self.message_ids = envelope.message_ids()
-        self._janitor = Janitor(self.commits, self.tender)
-        self._patrol = Patrol(self.commits, self._janitor)
-        self._watch = LeaseWatch(self.commits, self._janitor)
+        server = self._server = server_at(url, settings.redis_timeout)
+        self._keys = Keys(settings.namespace, cluster=server.is_cluster)
+        state = self._state = NodeState(server, self._keys, settings, policies, spawn)
+        server.replicas = Replicas(server, settings, state.health)
+        slots = self._slots = Slots(state)
+        self._due_timer = DueTimer(slots)
+        self._janitor = Janitor(slots, self._due_timer)
+        self._scanner = KeyScanner(slots, self._janitor)
+        self._watch = LeaseWatch(slots, self._janitor)
+        state.hear, state.reconnected = self._hear, self._reconnected
+
+        self.node, self.address, self.health, self.spawn = state.node, server.address, state.health, spawn
+        self.clock_stepped_back = state.clock_stepped_back
+        self.lane, self.internal_lane, self.loop_for = slots.lane, slots.internal_lane, slots.loop_for
+        self.run, self.perform, self.close = slots.run, slots.perform, server.close
+        self.catalogue = Catalogue(slots)
+        self.editor = Editor(slots, self.catalogue)
+        self.peers = Peers(slots)
+        self.listener = Listener(state, slots.lease)
+
+    @property
+    def outage(self) -> str | None:
+        """Why Redis, or a cluster's home slot, cannot be used just now."""
+        return self._state.outages.get(self._keys.home)
+
+    def is_on_slow_shard(self, destination: Destination) -> bool:
+        return self._server.is_cluster and self._state.is_slow(self._keys.slot_of(destination))
+
+    def lease(self, place: Destination | None = None) -> str:
+        """The name of the node's lease where a queue is, or at home."""
+        return self.loop_for(place).lease.id
+
+    def new_pending_list(self, queue: Destination) -> PendingList:
+        return PendingList(queue, self.lease(queue), self._keys.pending(queue, ""))
+
+    # Starting and stopping
 
     async def connect(self) -> None:
         try:
-            for warning in (await survey(self.server, self.keys)).warnings:
+            for warning in (await survey(self._server, self._keys)).warnings:
                 log.warning("Redis may lose messages", cause=warning)
-            self.spawn(self.server.replicas.watch())
-            await when_ready(self.commits.home.connect, self.server.timeout)
+            self.spawn(self._server.replicas.watch())
+            await when_ready(self._slots.home.connect, self._server.timeout)
         except REDIS_TROUBLE as trouble:
-            raise StartupError(f"cannot use Redis at {self.server.address}: {trouble}") from None
+            raise StartupError(f"cannot use Redis at {self.address}: {trouble}") from None
         except FormatError as error:
             raise StartupError(str(error)) from None
 
-    async def start(self, consumers: Consumers, *, alone: bool) -> None:
+    async def start(self, observer: Observer, *, alone: bool) -> None:
         """`alone` says that no other node can be running, so their leases need not be waited out."""
 
         def on_gap() -> None:
-            self._watch.alarm.ring()  # finds a dead connection before a client's frame does
-            consumers.stir_all()
+            self._watch.alarm.ring()  # It finds a dead connection before a client's frame does.
+            observer.missed_news()
 
         def on_touched(queue: Destination) -> None:
-            self._patrol.note_touched(queue)
-            consumers.touched(queue)
+            self._scanner.note_touched(queue)
+            observer.touched(queue)
 
-        self.common.dispatcher = consumers
+        self._state.observer = observer
         spawn, listener = self.spawn, self.listener
         listener.on_touched, listener.on_gap = on_touched, on_gap
-        listener.on_topics, listener.on_peers = consumers.relayed, self.peers.hear
+        listener.on_topics, listener.on_peers = observer.relayed, self.peers.hear
         spawn(listener.run())
         if alone:
             for lease in await self._watch.revoke_others():
-                await self._janitor.try_to_clear(self.keys.home, lease)
+                await self._janitor.try_to_clear(self._keys.home, lease)
         spawn(self._watch.run())
-        spawn(self.server.follow_changes())
-        spawn(watch_eviction(self.server, self.health))
-        spawn(self._patrol.scan_forever())
-        spawn(self._patrol.adopt_native_keys())
-        self.tender.ring_within(self.keys.home, 0)
-        if router := self.commits.router:
+        spawn(self._server.follow_changes())
+        spawn(watch_eviction(self._server, self.health))
+        spawn(self._scanner.scan_forever())
+        spawn(self._scanner.adopt_native_keys())
+        self._due_timer.ring_within(self._keys.home, 0)
+        if router := self._slots.router:
             spawn(router.time_out_forever())
             spawn(self._janitor.sweep())
         await listener.ready.wait()
-
-    def reconnected(self, slot: int, *, lease_changed: bool) -> None:
-        self._patrol.visit_soon(slot)  # news of letters and due times may have been lost
-        if slot == self.keys.home:
-            if lease_changed:
-                self.listener.restart()
-                self.commits.doubt_other_leases()
-            self._watch.alarm.ring()
-            self._patrol.alarm.ring()
 
     async def resign(self) -> None:
         """Give up the lease, once every connection has released what it held.
 
         In a cluster it is left as lapsed, so that another node sweeps the slots and takes over their work.
         """
-        await self.commits.home.call("resign", lapse=self.server.is_cluster)
+        await self._slots.home.call("resign", lapse=self._server.is_cluster)
+
+    # What the commit loops report
+
+    def _reconnected(self, slot: int, lease_is_new: bool) -> None:
+        self._scanner.visit_soon(slot)  # News of outboxes and due times may have been lost.
+        if slot == self._keys.home:
+            self._state.bindings_version = -1
+            self._state.observer.missed_news()
+            self._watch.alarm.ring()
+            self._scanner.alarm.ring()
+        if lease_is_new and slot == self._keys.home:
+            self.listener.restart()
+            # If it was taken for dead, its other leases have ended too.
+            for loop in self._slots.loops.values():
+                if loop is not self._slots.home:
+                    loop.doubt_lease()
+        if lease_is_new:
+            self._state.observer.lease_changed()
+
+    def _hear(self, slot: int, news: list[Any]) -> tuple[int, Callable[[], Awaitable[None]]] | None:
+        state, event, details = self._state, news[0].decode(), news[1:]
+        if event == "posted":
+            return details[0], self._slots.forwarder.send_for(slot, details[1], bool(details[2]))
+        if event == "due":
+            self._due_timer.ring_within(slot, details[0] / 1000)
+        elif event == "bindings":
+            state.bindings_version, afresh, changes = details
+            state.advise = state.observer.bindings_changed(_read_bindings(changes), afresh=afresh)
+        elif not (queue := queue_of(details[0])):
+            pass
+        elif event == "filled":
+            state.observer.filled(queue)
+        elif event in ("created", "deleted"):
+            state.listed += 1 if event == "created" else -1
+            state.observer.queue_changed(queue, exists=event == "created")
+        elif event in list(Cause):
+            message_id, expired = details[1].decode(errors="replace"), event == Cause.EXPIRED
+            state.observer.gave_up(queue, message_id, expired=expired, dead_lettered=details[2])
+        return None
+
+
+def _read_bindings(names_and_routes: list[bytes]) -> dict[Destination | str, list[Route]]:
+    bindings: dict[Destination | str, list[Route]] = {}
+    for name, text in zip(names_and_routes[::2], names_and_routes[1::2], strict=True):
+        try:
+            bindings[queue_of(name) or name.decode()] = read_routes(text)
+        except (ValueError, TypeError, AttributeError) as error:
+            log.error("ignored a malformed binding", name=name, cause=str(error))
+    return bindings

@@ -2,7 +2,7 @@ import pytest
 from argon2 import PasswordHasher
 
 from tests.activemq_http.caller import Caller
-from tests.support.servers import Broker, free_port
+from tests.support.servers import free_port
 
 CONFIG = """
 [[users]]
@@ -21,13 +21,10 @@ max_length = 1
 """
 
 
-@pytest.fixture(scope="package")
-def broker(tmp_path_factory):
+@pytest.fixture(scope="module")
+def broker_settings():
     config = CONFIG.format(PasswordHasher(1, 8, 1).hash("guest"))
-    with Broker(
-        tmp_path_factory.mktemp("tooling"), config, http_port=free_port(), broker_name="stable"
-    ) as node:
-        yield node
+    return {"config": config, "http_port": free_port(), "broker_name": "stable"}
 
 
 @pytest.fixture

@@ -157,7 +157,7 @@ def test_check_reviews_the_config(api, tmp_path):
 
 
 def test_serving_does_not_wait_for_http_libraries():
-    code = "import sys, broker.cli, broker.node; print(*sys.modules)"
+    code = "import sys, broker.cli, broker.process.node; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert loaded.isdisjoint({"twisted.web.http", "prometheus_client", "broker.admin.web"})
 

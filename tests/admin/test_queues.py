@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from broker.model import envelope
 from broker.model.message import Flag
-from broker.store import envelope
 from tests.admin.calls import JSON_LINES, segment
 from tests.support.servers import eventually
 from tests.support.stored import Stored

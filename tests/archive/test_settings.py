@@ -44,7 +44,7 @@ def without_the_driver(code, *arguments, folder):
 
 
 def test_nothing_needs_the_driver_while_the_archive_is_off(tmp_path):
-    code = "import broker.cli, broker.node, broker.admin.api, broker.admin.metrics"
+    code = "import broker.cli, broker.process.node, broker.admin.api, broker.admin.metrics"
     assert without_the_driver(code, folder=tmp_path).stderr == ""
 
 

@@ -82,9 +82,8 @@ def bodies(messages):
 
 
 @pytest.fixture(scope="module")
-def broker(tmp_path_factory):
-    with Broker(tmp_path_factory.mktemp("broker"), max_body_size="1MiB") as broker:
-        yield broker
+def broker_settings():
+    return {"max_body_size": "1MiB"}
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.browser import browser, page  # noqa: F401
-from tests.support.servers import Broker, free_port
+from tests.support.servers import free_port
 
 CONFIG = """
 [[queues]]
@@ -14,10 +14,9 @@ max_length = 2
 """
 
 
-@pytest.fixture(scope="package")
-def broker(tmp_path_factory):
-    with Broker(tmp_path_factory.mktemp("console"), CONFIG, http_port=free_port()) as node:
-        yield node
+@pytest.fixture(scope="module")
+def broker_settings():
+    return {"config": CONFIG, "http_port": free_port()}
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 import pytest
 
+from broker.model import envelope
 from broker.model.message import Message
-from broker.store import envelope
 from tests.dialect.talk import EACH, ONE_AT_A_TIME, browse, numbers, send_each, work
 from tests.support.servers import eventually
 from tests.support.stored import key

@@ -1,90 +1,121 @@
 """Taking repeated frames together gives what parsing them one by one does."""
 
 import contextlib
+import itertools
 import re
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from frames import FrameError, Limits, Parser
+from frames import FrameError, Limits, Parser, parse_headers
+from frames.repeats import Rule
 
-LIMITS = Limits(body_size=8, header_size=80)
-RECEIPTS = st.sampled_from([b"1", b"22", b"a:b", b"", b" 3", rb"x\cy", b"\xc3\xa9", b"\xff", b"r" * 50])
-NAMES = [b"receipt", b"content-length", b"destination", b"k.(", b"k"]
+LIMITS = Limits(body_size=8, header_size=100)
+RULE = Rule(b"SEND", b"receipt", same=(b"destination", b"same"), dropped=(b"destination",), body_size=99)
+ODD = [b"a:b", b"", b" 3", rb"x\cy", b"\xc3\xa9", b"\xff", b"r" * 70, b"x\r", b"\0"]
+VALUES = st.sampled_from([b"1", b"22"] * 12 + ODD)
+NAMES = [b"receipt", b"content-length", b"destination", b"same", b"k.(", b"k"]
 
 
 @st.composite
 def conversations(draw):
     """Frames of mostly one shape, some of them bad."""
-    end = draw(st.sampled_from([b"\n", b"\r\n"]))
-    shape = draw(st.lists(st.sampled_from(NAMES), max_size=4))
+    end = draw(st.sampled_from([b"\n"] * 5 + [b"\r\n"]))
+    shape = draw(st.lists(st.sampled_from(NAMES), max_size=5, unique=draw(st.integers(0, 5)) > 0))
     wire = b""
-    for _ in range(draw(st.integers(1, 6))):
+    for _ in range(draw(st.integers(1, 8))):
+        names = [name for name in shape if draw(st.integers(0, 5))]
         body = draw(st.binary(max_size=9))
-        length = b"%d" % (len(body) + draw(st.sampled_from([0] * 8 + [1, -1])))
         values = {
-            b"receipt": draw(RECEIPTS),
-            b"content-length": length,
-            b"destination": draw(st.sampled_from([b"a", b"a", b"a", b"b", b""])),
-            b"k": draw(st.sampled_from([b"v", b"v", b"w"])),
+            b"content-length": b"%d" % (len(body) + draw(st.sampled_from([0] * 12 + [1, -1]))),
+            b"destination": draw(st.sampled_from([b"a"] * 6 + [b"b", b""])),
+            b"same": draw(st.sampled_from([b"v"] * 6 + [b"w"])),
         }
-        lines = [b"SEND", *(b"%b:%b" % (name, values.get(name, b"v")) for name in shape)]
+        lines = [
+            b"SEND",
+            *(b"%b:%b" % (name, values[name] if name in values else draw(VALUES)) for name in names),
+        ]
         wire += end * draw(st.integers(0, 1)) + end.join(lines) + end * 2 + body + b"\0"
     return wire
 
 
-def read(chunks, together):
-    parser, seen = Parser(LIMITS), []
+def read(chunks, *, together, limits=LIMITS):
+    """Each frame's headers and body, and how many of the frames were taken as repeats."""
+    parser, seen, repeated, last = Parser(limits), [], 0, {}
     with contextlib.suppress(FrameError):
         for chunk in chunks:
-            for frame in parser.feed(chunk):
-                receipt = frame.headers.pop("receipt", None)
-                frame.headers.pop("content-length", None)
-                seen.append((receipt, frame.headers, frame.body))
-                receipts, bodies = parser.take_repeats("receipt") if together else ([], [])
-                receipts = receipts or [None] * len(bodies)
-                seen += [(each, frame.headers, body) for each, body in zip(receipts, bodies, strict=True)]
+            parser.add(chunk)
+            while True:
+                if taken := parser.take_repeats():
+                    keys, all_lines, bodies = taken[1]
+                    for number, (lines, body) in enumerate(zip(all_lines, bodies, strict=True)):
+                        headers = parse_headers(lines.decode()[:-1])
+                        assert headers.get("same") == last.get("same")
+                        headers |= {name: text for name, text in last.items() if name == "destination"}
+                        seen.append((headers | ({"receipt": keys[number].decode()} if keys else {}), body))
+                    repeated += len(bodies)
+                elif frame := parser.read():
+                    seen.append((last := frame.headers, frame.body))
+                    if together:
+                        parser.expect_repeats(RULE)
+                else:
+                    break
         seen.append("no error")
-    return seen
+    return seen, repeated
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=500)
-@given(conversations(), st.integers(0, 300))
-def test_repeats_are_what_a_full_parse_gives(wire, cut):
-    chunks = wire[:cut], wire[cut:]
-    assert read(chunks, together=True) == read(chunks, together=False)
+def count_repeats(*chunks):
+    seen, repeated = read(chunks, together=True, limits=Limits())
+    assert seen == read(chunks, together=False, limits=Limits())[0]
+    assert seen[-1] == "no error"
+    return repeated
 
 
-def test_repeats_end_at_the_first_frame_that_differs():
-    parser = Parser()
-    frames = parser.feed(b"ACK\nid:1\n\n\0ACK\nid:2\n\n\0\nACK\nid:3\n\n\0NACK\nid:4\n\n\0")
-    next(frames)
-    assert parser.take_repeats("id") == (["2", "3"], [b"", b""])
-    assert [frame.headers for frame in frames] == [{"id": "4"}]
+@settings(derandomize=True, database=None, deadline=None, max_examples=1000)
+@given(conversations(), st.lists(st.integers(0, 400), max_size=3))
+def test_repeats_are_what_a_full_parse_gives(wire, cuts):
+    chunks = [wire[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), None])]
+    assert read(chunks, together=True)[0] == read(chunks, together=False)[0]
+
+
+def test_repeats_may_differ_in_any_free_header_and_may_each_come_alone():
+    assert count_repeats(*(b"SEND\ndestination:a\nk:%d\nreceipt:r%d\n\nx\0" % (n, n) for n in range(5))) == 4
+
+
+def test_a_header_that_comes_and_goes_is_learnt():
+    frames = b"SEND\ndestination:a\nk:1\n\nx\0SEND\ndestination:a\nnow-and-then:1\nk:2\n\nx\0" * 10
+    assert count_repeats(frames) == 18
+
+
+def test_a_frame_to_another_destination_is_no_repeat():
+    assert count_repeats(b"SEND\ndestination:a\n\nx\0SEND\ndestination:b\n\nx\0" * 3) == 0
+
+
+def test_a_body_over_the_rules_size_is_no_repeat():
+    assert count_repeats(*(b"SEND\ndestination:a\n\n%b\0" % (b"x" * size) for size in (1, 99, 100))) == 1
 
 
 def test_a_body_that_holds_a_like_frame_is_not_cut_at_it():
-    inner = b"\0SEND\ncontent-length:1\n\nx"
-    bodies = [b"a", b"b", inner, b"c"] * 500
+    bodies = [b"a", b"b", b"\0SEND\ncontent-length:1\n\nx", b"c"] * 500
     wire = b"".join(b"SEND\ncontent-length:%d\n\n%b\0" % (len(body), body) for body in bodies)
-    parser, seen = Parser(), []
-    for frame in parser.feed(wire):
-        seen += [frame.body, *parser.take_repeats("receipt").bodies]
-    assert seen == bodies
+    assert count_repeats(wire) == len(bodies) - 1
 
 
-def test_bursts_that_differ_in_a_header_share_one_pattern(monkeypatch):
-    """Clients stamp their frames with the time, and compiling costs more than a short burst saves."""
+def test_bursts_to_different_destinations_share_one_pattern(monkeypatch):
+    """Compiling costs more than a short burst saves."""
 
-    def burst(stamp):
-        return b"SEND\ntimestamp:%d\nreceipt:1\n\nx\0" % stamp * 3
+    def burst(queue):
+        return b"SEND\ndestination:%d\nreceipt:1\n\nx\0" % queue * 4
 
-    def repeats_in(wire):
-        parser = Parser()
-        return [len(parser.take_repeats("receipt").bodies) for _ in parser.feed(wire)]
-
-    repeats_in(burst(1000))
+    count_repeats(burst(1000))
     with monkeypatch.context() as patch:
         patch.delattr(re, "compile")
-        found = repeats_in(b"".join(map(burst, range(1001, 1021))))
-    assert found == [2] * 20
+        repeated = count_repeats(*map(burst, range(1001, 1021)))
+    assert repeated == 3 * 20
+
+
+def test_a_client_whose_header_names_never_repeat_has_few_patterns_compiled(monkeypatch):
+    compiled, compile_ = [], re.compile
+    monkeypatch.setattr(re, "compile", lambda pattern: compiled.append(pattern) or compile_(pattern))
+    count_repeats(*(b"SEND\nonly-once-%d:1\n\nx\0" % n for n in range(3000)))
+    assert 0 < len(compiled) <= 16

@@ -7,11 +7,10 @@ import atheris
 from tests.fuzz.running import fuzz
 
 with atheris.instrument_imports(include=["broker", "frames"]):
-    from broker.model import jms_map
+    from broker.model import envelope, jms_map
     from broker.model.destination import Destination, Kind
     from broker.model.message import Flag, Message
     from broker.stomp.sink import MessageSink
-    from broker.store import envelope
     from frames import Version
 
 TOPIC = Destination(Kind.TOPIC, "news")

@@ -2,8 +2,8 @@
 
 import pytest
 
+from broker.model import envelope
 from broker.model.message import Flag, Message
-from broker.store import envelope
 
 ID = next(envelope.message_ids())
 AS_JSON = {"transformation": "jms-map-json"}

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.security.users import last_words
-from tests.support.servers import Broker, eventually
+from tests.support.servers import eventually
 from tests.support.wire import encode
 
 KIB = 1024
@@ -22,9 +22,8 @@ TOO_LONG = "x" * (LIMITS["max_name_length"] + 1)
 
 
 @pytest.fixture(scope="module")
-def broker(tmp_path_factory):
-    with Broker(tmp_path_factory.mktemp("limits"), fsync="no", **LIMITS) as broker:
-        yield broker
+def broker_settings():
+    return {"fsync": "no", **LIMITS}
 
 
 def test_connection_over_the_limit_is_told_and_a_freed_place_is_reused(start, rig, queue):

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.security.users import as_user, cheap_hash, last_words, password_of, user_table
-from tests.support.servers import Broker, eventually
+from tests.support.servers import eventually
 from tests.support.wire import VERSIONS, encode
 
 AWKWARD_PASSWORD = "a:b\\c d\N{HORSE}"
@@ -22,9 +22,8 @@ CONFIG = "".join(
 
 
 @pytest.fixture(scope="module")
-def broker(tmp_path_factory):
-    with Broker(tmp_path_factory.mktemp("login"), CONFIG, fsync="no", log_level="debug") as broker:
-        yield broker
+def broker_settings():
+    return {"config": CONFIG, "fsync": "no", "log_level": "debug"}
 
 
 def hello(credentials):

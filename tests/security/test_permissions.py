@@ -2,10 +2,9 @@
 
 import pytest
 
+from broker.model import envelope
 from broker.model.message import Message
-from broker.store import envelope
 from tests.security.users import as_user, user_table
-from tests.support.servers import Broker
 from tests.support.wire import DLQ, VERSIONS, map_entries
 
 OPEN = [f"/{kind}/open.>" for kind in ("queue", "topic", "stream")]
@@ -31,10 +30,9 @@ BROWSER = {"browser": "true"}
 
 
 @pytest.fixture(scope="module")
-def broker(tmp_path_factory):
-    config = "".join(user_table(name, **grants) for name, grants in USERS.items()) + POLICIES
-    with Broker(tmp_path_factory.mktemp("permissions"), config, fsync="no") as broker:
-        yield broker
+def broker_settings():
+    users = "".join(user_table(name, **grants) for name, grants in USERS.items())
+    return {"config": users + POLICIES, "fsync": "no"}
 
 
 @pytest.fixture

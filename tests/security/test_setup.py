@@ -53,7 +53,7 @@ def test_loopback_needs_no_users(load, host):
 
 
 def test_serve_explains_its_refusal_in_one_line(monkeypatch):
-    monkeypatch.setattr("broker.logs.configure", lambda settings: pytest.fail("it went on to start"))
+    monkeypatch.setattr("broker.process.logs.configure", lambda settings: pytest.fail("it went on to start"))
     result = CliRunner().invoke(main, ["serve", "--host", "0.0.0.0"])
     assert result.exit_code == 1
     (line,) = result.stderr.splitlines()

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from broker.model import envelope
 from broker.model.message import Flag, Message
-from broker.store import envelope
 
 IDS = envelope.message_ids()
 
@@ -21,14 +21,23 @@ def test_ids_rise_and_keep_their_width():
     assert all(re.fullmatch(rb"[0-9a-f]{14}-[0-9a-f]{11}", each) for each in ids)
 
 
-def test_envelopes_packed_alike_differ_only_in_id_and_body():
-    model, bodies = packed(priority=7, expires=5), [b"", b"abc", b"x" * 1000]
-    copies = envelope.split(b"".join(envelope.pack_like(model, bodies, IDS)))
-    stamped = envelope.unpack(model).headers()
+def test_plain_envelopes_are_what_a_message_with_no_options_gives():
+    bodies = [b"", b"abc", b"x" * 1000]
+    items = envelope.pack_plain(b"shared:1\n", [b"own:%d\n" % len(body) for body in bodies], bodies, IDS)
+    copies = envelope.split(b"".join(items))
+    stamp = str(copies[0].enqueued)
     assert [copy.message() for copy in copies] == [
-        Message({**stamped, "content-length": str(len(body))}, body, 7, 5) for body in bodies
+        Message({"timestamp": stamp, "shared": "1", "own": str(len(body))}, body) for body in bodies
     ]
     assert len({copy.id for copy in copies}) == len(bodies)
+
+
+@pytest.mark.parametrize("names", [{"a"}, {"a", "b-c", "absent"}, {"priority", "a"}, {"x.y"}, {"k:"}])
+def test_reading_some_headers_gives_what_reading_all_does(names):
+    headers = {"a": "first\\ :\n", "xa": "decoy", "b-c": "é", "x.y": "dot", "xzy": "decoy", "k:": "colon"}
+    stored = envelope.unpack(envelope.pack(Message(headers, b"\na:body"), next(IDS)))
+    found = envelope.header_reader(frozenset(names))(stored.item[: envelope.FIXED_SIZE + stored.header_size])
+    assert [found.get(name) for name in names] == [stored.all_headers().get(name) for name in names]
 
 
 @pytest.mark.parametrize("place", [0, 1, 3])
@@ -43,7 +52,7 @@ def test_envelopes_packed_alike_differ_only_in_id_and_body():
     ids=["expiry", "flag", "header", "id"],
 )
 def test_one_odd_envelope_is_found_among_like_ones(spoil, place):
-    items = envelope.pack_like(packed(), [b"hay"] * 4, IDS)
-    assert envelope.are_ordinary(envelope.unpack_all(items))
+    items = [packed() for _ in range(4)]
+    assert envelope.unpack_all(items) == (list(map(envelope.unpack, items)), True)
     items[place] = spoil(items[place])
-    assert not envelope.are_ordinary(envelope.unpack_all(items))
+    assert not envelope.unpack_all(items)[1]

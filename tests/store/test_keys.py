@@ -40,7 +40,7 @@ def test_a_queue_has_one_tag_only(tag):
 @given(QUEUES)
 def test_keys_lead_back_to_their_queue_within_their_namespace(queue):
     keys = Keys("hb")
-    ready, pending = keys.queue(queue).ready.encode(), keys.pending(queue, "lease.1").encode()
+    ready, pending = keys.queue(queue).ready, keys.pending(queue, "lease.1").encode()
 
     assert keys.parse(ready) == ("queue", queue, "")
     assert keys.parse(pending) == ("pending", queue, "lease.1")
@@ -49,7 +49,7 @@ def test_keys_lead_back_to_their_queue_within_their_namespace(queue):
 
 @pytest.mark.parametrize("name", ["orders", "a/b.c", "50% off", "a~b", "größe"])
 def test_native_producers_can_write_ordinary_names_as_they_are(name):
-    assert Keys("hb").queue(Destination(Kind.QUEUE, name)).ready == f"hb:queue:{{{name}}}"
+    assert Keys("hb").queue(Destination(Kind.QUEUE, name)).ready == f"hb:queue:{{{name}}}".encode()
 
 
 @seeded
@@ -59,7 +59,7 @@ def test_a_stream_and_its_groups_share_a_slot(name, group):
     assert keys.parse(keys.stream(stream).encode()) == ("stream", stream, "")
     for queue in (stream, group_of(stream, group)):
         assert queue_of(tag_of(queue).encode()) == queue
-        assert key_slot(keys.queue(queue).meta.encode()) == key_slot(keys.stream(stream).encode())
+        assert key_slot(keys.queue(queue).meta) == key_slot(keys.stream(stream).encode())
 
 
 @seeded
@@ -67,7 +67,7 @@ def test_a_stream_and_its_groups_share_a_slot(name, group):
 def test_a_connections_temporary_queues_share_a_slot(token, name):
     keys, queue = Keys("hb", cluster=True), Destination(Kind.TEMP_QUEUE, f"{token}.{name}")
 
-    assert keys.parse(keys.queue(queue).ready.encode()) == ("queue", queue, "")
+    assert keys.parse(keys.queue(queue).ready) == ("queue", queue, "")
     assert keys.slot_of(queue) == keys.slot_of(Destination(Kind.TEMP_QUEUE, token))
 
 
@@ -76,9 +76,13 @@ def test_a_connections_temporary_queues_share_a_slot(token, name):
 def test_in_a_cluster_all_the_keys_of_a_batch_share_its_slot(destination):
     keys = Keys("hb", cluster=True)
     slot = keys.slot_of(destination)
-    names = [*keys.common(slot), keys.lease(slot, "n-1"), keys.piece(slot, "n.1"), keys.seen(destination)]
+    names = [
+        *keys.common(slot),
+        keys.lease(slot, "n-1"),
+        keys.prepared_part(slot, "n.1"),
+        keys.seen(destination),
+    ]
     if destination.kind.is_stored:
-        *lists, ranks = keys.queue(destination)
-        names += [*lists, *ranks, keys.pending(destination, "n-1.1")]
+        names += [*map(bytes.decode, keys.queue(destination)), keys.pending(destination, "n-1.1")]
 
     assert {key_slot(name.encode()) for name in names} == {slot}

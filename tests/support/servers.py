@@ -154,6 +154,8 @@ class Broker(Server):
     `config` is the text of its config file.
     """
 
+    command = HOOFBEAT
+
     def __init__(self, folder, config="", **settings):
         super().__init__(folder)
         self.config_file = folder / "hoofbeat.toml"
@@ -164,7 +166,7 @@ class Broker(Server):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("HOOFBEAT_")}
         ours = {f"HOOFBEAT_{name.upper()}": str(value) for name, value in self.settings.items()}
         starts = len(self.events("ready")) if self.process else 0
-        self.launch([*HOOFBEAT, "serve", "--config", str(self.config_file)], {**inherited, **ours})
+        self.launch([*self.command, "serve", "--config", str(self.config_file)], {**inherited, **ours})
         return self.wait_until(lambda: len(self.events("ready")) > starts)
 
     def events(self, name=None):

@@ -1,6 +1,6 @@
 """What Redis holds for a queue, read the way an operator would."""
 
-from broker.store import envelope
+from broker.model import envelope
 
 
 def key(role, queue):

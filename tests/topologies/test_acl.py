@@ -26,7 +26,7 @@ def grant(redis, *rules):
 
 
 def test_the_documented_acl_has_every_command_that_a_script_names():
-    named = re.findall(r"\b(?:read|write|redis\.p?call)\('([A-Z]+)'", COMMIT.source + TAKE_LEASE.source)
+    named = re.findall(r"\b(?:write|p?call)\('([A-Z]+)'", (COMMIT.source + TAKE_LEASE.source).decode())
     granted = {rule[1:].partition("|")[0] for rule in LEAST if rule.startswith("+")}
 
     assert named

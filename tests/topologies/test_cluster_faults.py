@@ -118,7 +118,7 @@ def test_subscriber_gets_what_follows_its_receipt_while_another_node_carries_its
     topic, queue = virtual_queue_on(cluster, others[0])
     subscribe = {"id": "s", "destination": queue, "receipt": "r"}
     consumer, rival = rig.connect(first), rig.connect(second)
-    look = others[0].proxy.catch_request(op("letters"))
+    look = others[0].proxy.catch_request(op("outgoing"))
     consumer.post("SUBSCRIBE", subscribe)
     look.wait()
     finish = home.proxy.catch_request(op("finish"))
@@ -142,7 +142,7 @@ def test_order_holds_while_another_node_carries_a_producers_letter(rig, cluster,
     bind(rig, first, queue)
     producer, rival = rig.connect(first), rig.connect(second)
     rival.send(topic, "rival's")
-    look = home.proxy.catch_request(op("letters"))
+    look = home.proxy.catch_request(op("outgoing"))
     producer.post("SEND", {"destination": topic, "dedupe-id": "1", "receipt": "r"}, "1")
     look.wait()
     finish = others[0].proxy.catch_request(op("finish"))

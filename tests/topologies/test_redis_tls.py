@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from broker.store.wire.urls import server_at
+from broker.store.client.urls import server_at
 from tests.support.cluster import queue_key, slot_of
 from tests.support.sentinels import SERVICE, WatchedPair
 from tests.support.servers import eventually

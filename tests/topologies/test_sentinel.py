@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from broker.store.wire import urls
+from broker.store.client import urls
 from tests.support.sentinels import SERVICE, WatchedPair
 from tests.support.servers import eventually
 from tests.topologies.observe import refusal, send_until_receipted

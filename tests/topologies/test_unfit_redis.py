@@ -82,6 +82,7 @@ def busy(server, *first):
             yield
         finally:
             server.client.script_kill()
+            eventually(lambda: not is_busy())
 
 
 def refusals(server):

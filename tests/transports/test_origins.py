@@ -1,6 +1,6 @@
 import pytest
 
-from broker.stomp.origins import Origins
+from broker.stomp.transports.origins import Origins
 
 
 @pytest.mark.parametrize(

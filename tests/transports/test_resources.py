@@ -12,7 +12,8 @@ from tests.support.wire import Closed
 
 def test_websocket_libraries_are_not_imported_until_a_port_needs_them():
     check = (
-        "import sys, broker.node; assert not {'wsproto', 'cryptography.x509', 'OpenSSL'} & set(sys.modules)"
+        "import sys, broker.process.node\n"
+        "assert not {'wsproto', 'cryptography.x509', 'OpenSSL'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", check], check=True)
 

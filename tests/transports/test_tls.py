@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import serialization
 
 from broker.config import Settings
 from broker.model.errors import StartupError
-from broker.tls.certificates import Certificates
+from broker.net.tls.certificates import Certificates
 from tests.support.servers import HOOFBEAT, eventually, free_port
 from tests.support.wire import Closed
 from tests.transports.identity import Identity

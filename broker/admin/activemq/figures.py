@@ -4,10 +4,10 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from broker.admin.listings import Listings
-from broker.admin.views import ConnectionView, DurableView, Overview, QueueView, TopicView
+from broker.admin.operations.listings import Listings
+from broker.admin.operations.views import ConnectionView, DurableView, Overview, QueueView, TopicView
 from broker.model.destination import topic_named
-from broker.store.catalogue import WAYS_OUT
+from broker.store import WAYS_OUT
 
 _ALL = sys.maxsize
 

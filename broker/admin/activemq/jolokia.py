@@ -11,9 +11,9 @@ from broker.admin.activemq import jolokia_calls, operations
 from broker.admin.activemq.jolokia_calls import Call
 from broker.admin.activemq.mbeans import MBean, MBeans, absent
 from broker.admin.activemq.object_names import ObjectName
-from broker.admin.text import unmarked
 from broker.admin.web import Request, Response, Route, explain, json_response
 from broker.model.errors import ClientError, NotFound, quoted
+from broker.model.text import unmarked
 
 _ROOT = "/api/jolokia"
 _MOST_CALLS = 1000
@@ -76,7 +76,7 @@ class _Agent:
             echo = {"request": call.model_dump(exclude_defaults=True)}
             return {**echo, "value": await self._perform(call), "timestamp": int(time.time()), "status": 200}
         except Exception as error:
-            status, text, _ = explain(error, self._request.hub)
+            status, text, _ = explain(error, self._request.broker)
             return {**echo, **_failure(status, text, getattr(error, "java_name", ""))}
 
     async def _perform(self, call: Call) -> object:

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from broker.admin.local import LocalConnection
+from broker.admin.operations.local import LocalConnection
 from broker.admin.web import Request, guards
 from broker.model.errors import Conflict
 from frames import Frame
@@ -34,7 +34,7 @@ class KeptSubscriptions:
     async def receive(
         self, request: Request, client_id: str, topic: str, selector: str, wait: float, *, last: bool
     ) -> Frame | None:
-        guards.check_changing(request.headers, request.hub.settings)
+        guards.check_changing(request.headers, request.broker.settings)
         key = _Key(request.permissions.name, client_id, topic, selector)
         kept = self._borrow(key, request)
         try:

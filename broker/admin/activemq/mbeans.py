@@ -9,7 +9,7 @@ from broker import __version__
 from broker.admin.activemq import figures
 from broker.admin.activemq.figures import Subscriber, dequeued, size
 from broker.admin.activemq.object_names import ObjectName, glob_of_readings, plainest_reading
-from broker.admin.views import TOTALS, Overview, QueueView, TopicView
+from broker.admin.operations.views import TOTALS, Overview, QueueView, TopicView
 from broker.admin.web import Request
 from broker.model.errors import Conflict, NotFound, quoted
 
@@ -49,7 +49,7 @@ class MBeans:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._root = ObjectName({"type": "Broker", "brokerName": request.hub.settings.broker_name})
+        self._root = ObjectName({"type": "Broker", "brokerName": request.broker.settings.broker_name})
         self._queues = self._root.child(destinationType="Queue")
         self._topics = self._root.child(destinationType="Topic")
         self._overview: Overview | None = None
@@ -104,7 +104,7 @@ class MBeans:
         return _TOTALS[name](self._overview)
 
     async def _memory_percentage(self) -> int:
-        used, most = await self._request.hub.store.catalogue.memory()
+        used, most = await self._request.broker.store.catalogue.memory()
         return 100 * used // most if most else 0
 
     async def _references(self, family: ObjectName) -> list[dict[str, str]]:
@@ -116,11 +116,11 @@ class MBeans:
         ]
 
     async def _health(self) -> str:
-        if self._request.hub.store.commits.outage is not None:
+        if self._request.broker.store.outage is not None:
             return "Getting Worried {Redis is unavailable}"
         if (percentage := await self._memory_percentage()) > _WORRYING_PERCENTAGE:
             return f"Getting Worried {{Redis is using {percentage}% of its memory limit}}"
-        if warnings := self._request.hub.store.health.warnings:
+        if warnings := self._request.broker.store.health.warnings:
             return f"Getting Worried {{{'; '.join(warnings.values())}}}"
         return "Good"
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 
 from broker.admin.activemq.mbeans import MBean
-from broker.admin.changes import Changes, Progress
+from broker.admin.operations.changes import Changes, Progress
 from broker.admin.web import Request, Unfinished
 from broker.model.errors import ClientError, NotFound, quoted
 

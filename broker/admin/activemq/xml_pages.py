@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from xml.sax.saxutils import escape
 
 from broker.admin.activemq import figures
-from broker.admin.listings import Listings
+from broker.admin.operations.listings import Listings
 from broker.admin.web import Request, Response, Route, text_error
 
 # XML has no spelling for these, and a single one would spoil the whole page.

@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from broker.admin.api.bodies import Count
-from broker.admin.browsing import Rows
-from broker.admin.changes import Progress
-from broker.admin.views import Page
+from broker.admin.operations.browsing import Rows
+from broker.admin.operations.changes import Progress
+from broker.admin.operations.views import Page
 from broker.admin.web import Request, Response, explain, json_response, to_json
 
 JSON_LINES = "application/x-ndjson"
@@ -108,7 +108,7 @@ async def progress_response(request: Request, progress: Progress) -> Response:
     except Exception as error:
         if not count:
             raise
-        failure = explain(error, request.hub)
+        failure = explain(error, request.broker)
         return json_response({"error": failure.text, "count": count}, failure.status)
     return json_response(Count(count))
 
@@ -121,7 +121,7 @@ async def _progress_lines(request: Request, progress: Progress) -> AsyncGenerato
             async for count in progress:
                 yield _line({"count": count})
         except Exception as error:
-            yield _line({"count": count, "error": explain(error, request.hub).text})
+            yield _line({"count": count, "error": explain(error, request.broker).text})
         else:
             yield _line({"count": count, "done": True})
 

@@ -5,11 +5,11 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from broker.admin.records import first_problem
-from broker.admin.text import unmarked
+from broker.admin.operations.records import first_problem
 from broker.admin.web import Request
 from broker.model.errors import ClientError
-from broker.store.catalogue import State
+from broker.model.text import unmarked
+from broker.store import State
 
 
 class Body(BaseModel):

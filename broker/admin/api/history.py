@@ -8,9 +8,9 @@ from pydantic import Field
 from broker.admin.api import answers
 from broker.admin.api.bodies import Body, Count
 from broker.admin.api.endpoints import endpoint
-from broker.admin.changes import Progress
-from broker.admin.history import ArchivedView, History, Search, Span
-from broker.admin.views import Page
+from broker.admin.operations.changes import Progress
+from broker.admin.operations.history import ArchivedView, History, Search, Span
+from broker.admin.operations.views import Page
 from broker.admin.web import Request, Response, json_response
 from broker.admin.web.failures import HttpError
 from broker.archive.records import Unavailable

@@ -4,8 +4,8 @@ import contextlib
 
 from broker.admin.api.bodies import Received, Receiving, Sending, Sent, Verdict
 from broker.admin.api.endpoints import endpoint
-from broker.admin.records import read_body
-from broker.admin.views import show_body
+from broker.admin.operations.records import read_body
+from broker.admin.operations.views import show_body
 from broker.admin.web import Request, Response, json_response
 
 

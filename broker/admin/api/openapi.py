@@ -11,8 +11,8 @@ from broker.admin.api import bodies
 from broker.admin.api.answers import JSON_LINES
 from broker.admin.api.endpoints import ENDPOINTS, Endpoint, endpoint
 from broker.admin.api.history import TIME_FORMS
-from broker.admin.records import ExportedMessage
-from broker.admin.views import MessageView
+from broker.admin.operations.records import ExportedMessage
+from broker.admin.operations.views import MessageView
 from broker.admin.web import Request, Response, json_response
 
 _TEXT, _NUMBER = {"type": "string"}, {"type": "integer", "minimum": 0}

@@ -5,14 +5,14 @@ import io
 from broker.admin.api import answers
 from broker.admin.api.bodies import Choice, Count, Removal, Transfer
 from broker.admin.api.endpoints import endpoint
-from broker.admin.changes import Changes
-from broker.admin.records import ExportedMessage
-from broker.admin.views import MessageView, Page, QueueView
+from broker.admin.operations.changes import Changes
+from broker.admin.operations.records import ExportedMessage
+from broker.admin.operations.views import MessageView, Page, QueueView
 from broker.admin.web import Request, Response, json_response
 from broker.model.errors import ClientError, NotFound, quoted
 from broker.model.message import now_ms
 from broker.model.times import past_time
-from broker.store.catalogue import State
+from broker.store import State
 
 _BROWSING = ("state", "since", "after", "limit", "selector", "most_bytes")
 
@@ -68,7 +68,7 @@ def _state(request: Request) -> State:
 async def browse(request: Request) -> Response:
     after, selector = request.query.get("after", ""), request.query.get("selector", "")
     limit = request.number("limit", 100, least=1)
-    most_bytes = request.number("most_bytes", request.hub.settings.max_body_size)
+    most_bytes = request.number("most_bytes", request.broker.settings.max_body_size)
     rows = await request.listings.messages(
         request.parts["name"], [_state(request)], after, _since(request), selector
     )

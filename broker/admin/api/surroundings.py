@@ -3,8 +3,8 @@
 from broker.admin.api.answers import PAGING, messages_response, page_response, page_size, paging
 from broker.admin.api.bodies import Me
 from broker.admin.api.endpoints import endpoint
-from broker.admin.names import literal_queue
-from broker.admin.views import (
+from broker.admin.operations.names import literal_queue
+from broker.admin.operations.views import (
     ConnectionView,
     DurableView,
     MessageView,

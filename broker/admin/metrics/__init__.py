@@ -21,10 +21,10 @@ class _Collected:
 
 
 async def scrape(request: Request) -> Response:
-    has_redis = request.hub.store.commits.outage is None
+    has_redis = request.broker.store.outage is None
     survey = await latest_survey(request.listings) if has_redis else None
     lag = await archive.lag() if has_redis and (archive := request.backend.archive) else None
-    warnings = list(request.hub.store.health.warnings)
+    warnings = list(request.broker.store.health.warnings)
 
     def render() -> bytes:
         registry = CollectorRegistry()

@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from broker.admin.metrics.survey import Survey
-from broker.admin.views import NodeView, Overview, QueueView, StreamView, TopicView
+from broker.admin.operations.views import NodeView, Overview, QueueView, StreamView, TopicView
 from broker.archive.records import Lag
 
 Samples = Iterable[tuple[list[str], float]]

@@ -8,8 +8,8 @@ import weakref
 from dataclasses import dataclass
 
 from broker.access import Permissions
-from broker.admin.listings import Listings
-from broker.admin.views import DurableView, NodeView, Overview, QueueView, StreamView, TopicView
+from broker.admin.operations.listings import Listings
+from broker.admin.operations.views import DurableView, NodeView, Overview, QueueView, StreamView, TopicView
 
 _CHEAP = 0.25  # seconds; a survey that takes longer is reused
 _REST = 10  # times as long as it took
@@ -33,7 +33,7 @@ def _importance(queue: QueueView) -> tuple[bool, int, int]:
 
 
 async def _take(listings: Listings) -> Survey:
-    most, began = listings.hub.settings.metrics_destinations, time.monotonic()
+    most, began = listings.broker.settings.metrics_destinations, time.monotonic()
     queues: list[QueueView] = []
 
     def keep_deepest(views: list[QueueView]) -> None:

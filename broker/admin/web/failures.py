@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import structlog
 
-from broker.delivery.hub import Hub
+from broker.delivery.broker import Broker
 from broker.model.errors import INTERNAL_ERROR, BadLogin, ClientError, Conflict, Forbidden, NotFound
-from broker.store.wire.link import REDIS_TROUBLE
+from broker.store import Unavailable
 
 log = structlog.get_logger()
 
@@ -35,10 +35,10 @@ class Failure(NamedTuple):
     headers: dict[str, str]
 
 
-def explain(error: Exception, hub: Hub) -> Failure:
+def explain(error: Exception, broker: Broker) -> Failure:
     """A client's mistake is explained to it. The broker's own is logged in full and masked."""
     if isinstance(error, Unfinished) and isinstance(error.__cause__, Exception):
-        cause = explain(error.__cause__, hub)
+        cause = explain(error.__cause__, broker)
         return cause._replace(text=f"{cause.text} ({error})")
     if isinstance(error, HttpError):
         return Failure(error.status, str(error), error.headers)
@@ -47,9 +47,9 @@ def explain(error: Exception, hub: Hub) -> Failure:
     if isinstance(error, ClientError):
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
         # The store reports a lost Redis as it does a refusal.
-        lost_redis = status in (400, 409) and hub.store.commits.outage is not None
+        lost_redis = status in (400, 409) and broker.store.outage is not None
         return Failure(503 if lost_redis else status, str(error), {})
-    if isinstance(error, REDIS_TROUBLE):
+    if isinstance(error, Unavailable):
         return Failure(503, "Redis is unavailable", {})
     log.error("an HTTP handler crashed", exc_info=error)
     return Failure(500, INTERNAL_ERROR, {})

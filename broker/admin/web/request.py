@@ -7,10 +7,10 @@ from functools import cached_property
 from urllib.parse import parse_qsl
 
 from broker.access import Permissions
-from broker.admin.backend import Backend
-from broker.admin.changes import Changes
-from broker.admin.listings import Listings
-from broker.admin.local import LocalConnection
+from broker.admin.operations.backend import Backend
+from broker.admin.operations.changes import Changes
+from broker.admin.operations.listings import Listings
+from broker.admin.operations.local import LocalConnection
 from broker.admin.web import guards
 from broker.admin.web.failures import HttpError
 from broker.model.errors import BadLogin, ClientError
@@ -30,7 +30,7 @@ class Request:
 
     def __init__(self, backend: Backend, head: Head) -> None:
         self.backend = backend
-        self.hub = backend.hub
+        self.broker = backend.broker
         self.method = head.method
         self.path, _, self._query = head.target.partition("?")  # still percent-encoded
         self.headers = head.headers
@@ -40,13 +40,13 @@ class Request:
 
     async def admit(self, *, changes: bool) -> None:
         """The guards come before the login, so that a foreign page can neither guess nor prompt."""
-        needs_login = self.hub.accounts.has_users
-        guards.check_host(self.headers, self.hub.settings, has_users=needs_login)
+        needs_login = self.broker.accounts.has_users
+        guards.check_host(self.headers, self.broker.settings, has_users=needs_login)
         guards.check_reading(self.headers, self.path)
         if changes:
-            guards.check_changing(self.headers, self.hub.settings)
+            guards.check_changing(self.headers, self.broker.settings)
         name, password = self._credentials() if needs_login else ("", "")
-        self.permissions = await self.hub.accounts.log_in(name, (password,), self._head.address)
+        self.permissions = await self.broker.accounts.log_in(name, (password,), self._head.address)
 
     def _credentials(self) -> tuple[str, str]:
         scheme, _, encoded = self.headers.get("authorization", "").partition(" ")
@@ -80,23 +80,23 @@ class Request:
     @property
     def listings(self) -> Listings:
         self._check_available()
-        return Listings(self.hub, self.backend.census, self.permissions)
+        return Listings(self.broker, self.backend.census, self.permissions)
 
     @property
     def changes(self) -> Changes:
         """Raises Forbidden for a user who is no admin, and for a foreign page, whatever the method."""
-        guards.check_changing(self.headers, self.hub.settings)
+        guards.check_changing(self.headers, self.broker.settings)
         return Changes(self.listings)
 
     def connect(self) -> LocalConnection:
         """A STOMP connection as this user, which the caller must close. It is guarded as a change is."""
-        guards.check_changing(self.headers, self.hub.settings)
+        guards.check_changing(self.headers, self.broker.settings)
         self._check_available()
         peer = f"{self._head.address}:{self._head.port}"
-        return LocalConnection(self.hub, self.backend.sessions, self.permissions, peer)
+        return LocalConnection(self.broker, self.backend.sessions, self.permissions, peer)
 
     def _check_available(self) -> None:
-        if self.hub.store.commits.outage is not None:
+        if self.broker.store.outage is not None:
             raise HttpError(503, "Redis is unavailable")
         if self.backend.is_draining():
             raise HttpError(503, "the node is stopping")

@@ -11,7 +11,7 @@ from twisted.web import http
 from broker.admin.web.failures import HttpError
 from broker.admin.web.request import Head
 from broker.admin.web.responses import Response
-from broker.delivery.hub import Hub
+from broker.delivery.broker import Broker
 
 _IDLE_TIMEOUT, _READER_PATIENCE, _LINGER = 30, 60, 2  # seconds
 _SMALL_BODY = 2**20
@@ -34,11 +34,11 @@ _TOO_LARGE = b'{"error":"the request\'s body is too large"}\n'
 class Site(http.HTTPFactory):
     noisy = False
 
-    def __init__(self, answer: Callable[["Exchange"], Coroutine[Any, Any, None]], hub: Hub) -> None:
+    def __init__(self, answer: Callable[["Exchange"], Coroutine[Any, Any, None]], broker: Broker) -> None:
         super().__init__(timeout=_IDLE_TIMEOUT)
         self.answer = answer
-        self.hub = hub
-        self.largest_body = 2 * hub.settings.max_body_size + _SMALL_BODY  # room for Base64 or escapes
+        self.broker = broker
+        self.largest_body = 2 * broker.settings.max_body_size + _SMALL_BODY  # room for Base64 or escapes
 
     def buildProtocol(self, addr: Any) -> Any:
         channel: Any = super().buildProtocol(addr)
@@ -75,7 +75,7 @@ class Exchange(http.Request):
     def gotLength(self, length: int | None) -> None:
         self.content = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         has_login = self.requestHeaders.hasHeader("authorization")
-        self._is_stranger = self._site.hub.accounts.has_users and not has_login
+        self._is_stranger = self._site.broker.accounts.has_users and not has_login
         if length and length > self._site.largest_body:
             self.requestHeaders.removeHeader("expect")
             self._refuse_body()

@@ -21,6 +21,10 @@ _JMS_NAMES = {
 }
 
 
+def header_for(name: str) -> str:
+    return "persistent" if name == "JMSDeliveryMode" else _JMS_NAMES.get(name, (name,))[0]
+
+
 def header_reader(name: str) -> Callable[[Headers], str | None]:
     if name == "JMSDeliveryMode":
         return _delivery_mode

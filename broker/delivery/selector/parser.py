@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from broker.delivery.selector import expressions
 from broker.delivery.selector.expressions import COMPARISONS, Expression, Type
-from broker.delivery.selector.names import Headers
+from broker.delivery.selector.names import Headers, header_for
 from broker.delivery.selector.tokens import Mistake, Token, tokenize
 from broker.model.errors import ClientError, quoted
 
@@ -36,6 +36,11 @@ def parse_selector(text: str) -> Selector:
     except Mistake as mistake:
         raise ClientError(f"bad selector at {_place(text, mistake.position)}: {mistake}") from None
     return lambda headers: condition(headers) is True
+
+
+def headers_in(text: str) -> frozenset[str]:
+    """The headers that a good selector reads."""
+    return frozenset(header_for(str(token.value)) for token in tokenize(text) if token.kind == "name")
 
 
 def _place(text: str, position: int) -> str:

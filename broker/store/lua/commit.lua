@@ -1,34 +1,70 @@
--- The end of the commit script: runs a batch.
+-- The commit script: runs one batch.
 --
--- A batch is a list of units, each {lane, ops, cleanup}. A unit is all or nothing. Once one is
--- refused, later units of its lane are skipped, unless they are clean-up.
+-- request: lease and serial; sections; units; routed, if it was routed by the node's copy of the bindings.
+--
+-- A *section* is one queue's plain work: queue, the place of its keys; first, last and expires, its new
+-- envelopes in ARGV; settle, removals from pending lists (see pending.lua); claim (see claim.lua).
+-- A *unit* is a list of ops that Redis may refuse singly (see units.lua). Sends and settles run first, then
+-- the units, and then the claims.
 --
 -- The lease's serial number rises with each batch that changes anything, and a batch runs only if
 -- it names the current one. That fences a node whose lease has lapsed, a batch that arrives after
 -- the node gave up on it, and a node that remembers more than Redis does.
 --
--- Returns {"ok", serial, outcomes, news}. Having done nothing, it returns {"fenced"}, or
--- {"stale", news} if the batch was routed by bindings that have changed. A unit's outcome is
--- the list of its ops' results, or the reason for which it was refused, or 0 if it was skipped.
+-- Returns {"ok", news, serial, each unit's outcome, each claim's answer or the reason that it failed}.
+-- Having done nothing, it returns {"fenced"}; {"stale", news} if the bindings have changed; or
+-- {"refused", news} if a section would be, so that the node sends its work again as units.
 
-if read('HEXISTS', keys.nodes, batch.lease) == 0
-  or tonumber(read('HGET', keys.lease, 'serial')) ~= batch.serial then
+local batch, Queue, waiting = require('batch'), require('queue'), require('waiting')
+
+local call, request, scope = redis.call, batch.request, batch.scope
+local sections, units = request.sections, request.units
+
+if call('HEXISTS', KEYS[KEY.NODES], request.lease) == 0
+  or tonumber(call('HGET', KEYS[KEY.LEASE], 'serial')) ~= request.serial then
   return {'fenced'}
 end
-if batch.routed and bindings.report_changes() then return {'stale', news} end
+if request.routed and require('bindings').report_changes() then return {'stale', batch.news} end
 
-local outcomes, stopped = {}, {}
-for i, unit in ipairs(batch.units) do
-  if stopped[unit.lane] and not unit.cleanup then
-    outcomes[i] = 0
-  else
-    batch.lane = unit.lane
-    outcomes[i] = attempt(check_and_run, unit.ops)
-    stopped[unit.lane] = stopped[unit.lane] or type(outcomes[i]) == 'string'
+-- Whether only the ready list and the counters are involved in adding to it, and both are sound.
+local function is_ordinary(queue, section)
+  local numbers = queue.numbers
+  return numbers.created and not (queue.has_policy or numbers.max_length or numbers.ttl or section.expires)
+    and waiting.length(queue)
+end
+
+local plan = {}
+for i = 1, #sections do
+  local section = sections[i]
+  local queue = Queue.open(scope, section.queue)
+  section.queue, section.is_ordinary = queue, section.first and is_ordinary(queue, section)
+  if section.settle and not require('pending').are_as_expected(queue, section.settle)
+    or section.first and not section.is_ordinary
+    and require('admission').check(queue, ARGV, section.first, section.last, plan) then
+    return {'refused', batch.news}
   end
 end
 
-arrivals.store_all()
-bindings.report_changes()
-local serial = changed and not batch.resigned and redis.call('HINCRBY', keys.lease, 'serial', 1) or batch.serial
-return {'ok', serial, outcomes, news}
+for i = 1, #sections do
+  local section = sections[i]
+  if section.settle then require('pending').consume(section.queue, section.settle) end
+  if section.is_ordinary then
+    waiting.append(section.queue, ARGV, section.first, section.last, 0, true)
+  elseif section.first then
+    require('admission').publish(section.queue, ARGV, section)
+  end
+end
+
+local outcomes, answers = units and require('units').run_batch(units) or {}, {}
+for i = 1, #sections do
+  local section = sections[i]
+  if section.claim then answers[#answers + 1] = batch.attempt(require('claim'), section.queue, section.claim) end
+end
+
+for _, queue in Queue.each() do
+  if queue.arriving > 0 then waiting.lists(queue) end
+  queue:save_counters()
+end
+if units or batch.news[1] then require('bindings').report_changes() end
+local serial = batch.changed and not batch.resigned and call('HINCRBY', KEYS[KEY.LEASE], 'serial', 1) or request.serial
+return {'ok', batch.news, serial, outcomes, answers}

@@ -5,12 +5,14 @@
 local locks = {}
 
 function locks.owner(name)
-  local owner = read('HGET', keys.locks, name)
-  return owner and read('HEXISTS', keys.nodes, string.match(owner, '^%S*')) == 1 and owner
+  local owner = redis.call('HGET', KEYS[KEY.LOCKS], name)
+  return owner and redis.call('HEXISTS', KEYS[KEY.NODES], string.match(owner, '^%S*')) == 1 and owner
 end
 
 -- Whether a queue is temporary, and if so whether its connection has gone.
 function locks.is_temporary(queue)
-  local token = string.match(queue.tag, '^~remote%-temp%-queue/([^}]*)')
+  local token = string.match(queue:tag(), '^~remote%-temp%-queue/([^}]*)')
   return token ~= nil, token ~= nil and not locks.owner('temporary/' .. token)
 end
+
+return locks

@@ -1,76 +1,91 @@
 -- Streams. A consumer group is an ordinary queue that tops itself up from its place in the stream, so
 -- it is claimed from, retried and requeued like any other.
 --
--- A stream and its groups are Queue objects whose policy has `stream`, the place of its key in KEYS,
--- and for a group also `group`. An entry from STOMP has the fields `hb`, its envelope's head, and `body`.
+-- A stream and its groups are queues whose policy has `stream`, the place of its key, and for a group also
+-- `group`. An entry from STOMP has the fields `hb`, its envelope's head, and `body`.
 
+local batch, common, envelope = require('batch'), require('common'), require('envelope')
+
+local call, integer, now = redis.call, common.integer, batch.now
 local streams = {}
-do
-  -- Returns the entry {id, fields} as an envelope with an `offset` header.
-  function streams.envelope(stream, entry)
-    local id, fields = entry[1], as_table(entry[2])
-    local item = fields.hb and fields.body and fields.hb .. '\n' .. fields.body
-    if item and envelope.inspect(item) then
-      local m = envelope.fields(item)
-      -- A message that was forwarded from a stream still has its offset there.
-      local headers = string.gsub('\n' .. envelope.headers(item, m), '\noffset:[^\n]*', '')
-      return envelope.rewrite(item, m, 'offset:' .. id .. headers)
-    end
-    local headers = 'offset:' .. id .. '\n' .. (fields.body and '' or 'content-type:application/json\n')
-    local time = math.min(tonumber(string.match(id, '^%d+')), 2 ^ 53)
-    local message_id = string.sub(redis.sha1hex(stream .. id), 1, 26)
-    return envelope.new(message_id, time, headers, fields.body or cjson.encode(fields))
-  end
 
-  -- Calls `next_entries(count)` until it has `count` envelopes, or `size` bytes, or there are no more.
-  -- Returns them, the last one's entry id, and whether more may follow.
-  function streams.read(stream, count, size, next_entries)
-    local items, bytes, chunk, last = {}, 0, 4, false
-    while #items < count and bytes < size do
-      local wanted = math.min(chunk, count - #items)
-      local entries = next_entries(wanted, last)
-      for _, entry in ipairs(entries) do
-        items[#items + 1], last = streams.envelope(stream, entry), entry[1]
-        bytes = bytes + #items[#items]
-      end
-      if #entries < wanted then return items, last, false end
-      chunk = next_chunk(chunk, #items, bytes)
-    end
-    return items, last, true
-  end
-
-  -- Fills a group's queue up to `count` ready messages.
-  function streams.top_up(queue, count, size)
-    local stream, group = KEYS[queue.policy.stream], queue.policy.group
-    if wrong_type(stream, 'stream') or read('EXISTS', stream) == 0 then return end
-    local items, _, more = streams.read(stream, count - queue:length(), size, function(wanted)
-      local found = redis.pcall(
-        'XREADGROUP', 'GROUP', group, 'hoofbeat', 'COUNT', wanted, 'NOACK', 'STREAMS', stream, '>')
-      if not (found and found.err) then return found and found[1][2] or {} end
-      -- Someone has deleted the stream, so the group starts again with the new one.
-      write('XGROUP', 'CREATE', stream, group, 0)
-      queue:report_filled()
-      return {}
-    end)
-    if #items > 0 then queue:append(items, 1, #items, 0) end
-    if more and (#items > 0 or size <= 0) then queue:report_filled() end
-  end
-
-  -- Applies the stream's retention, and returns when its oldest entry will be too old, if ever.
-  function streams.trim(queue)
-    local stream, policy = KEYS[queue.policy.stream], queue.policy
-    local function trim(strategy, threshold)
-      -- The approximate form does a bounded amount of work, and the exact one then has little left.
-      local trimmed = redis.call('XTRIM', stream, strategy, '~', threshold, 'LIMIT', 20 * SLICE_ITEMS)
-      local unfinished = trimmed >= 10 * SLICE_ITEMS
-      if not unfinished then trimmed = trimmed + redis.call('XTRIM', stream, strategy, threshold) end
-      if trimmed > 0 then queue:count('trimmed', trimmed) end
-      return unfinished
-    end
-    if policy.keep_length and trim('MAXLEN', integer(policy.keep_length)) then return now end
-    if not policy.keep_ms then return end
-    if trim('MINID', integer(math.max(0, now - policy.keep_ms))) then return now end
-    local oldest = read('XRANGE', stream, '-', '+', 'COUNT', 1)[1]
-    return oldest and math.max(now + 100, math.min(string.match(oldest[1], '^%d+') + policy.keep_ms + 1, 2 ^ 53))
-  end
+function streams.key(queue)
+  return queue.scope.keys[queue.policy.stream]
 end
+
+function streams.check(queue)
+  return common.wrong_type(streams.key(queue), 'stream')
+end
+
+-- Returns the entry {id, fields} as an envelope with an `offset` header.
+local function as_envelope(stream, entry)
+  local id, fields = entry[1], common.as_table(entry[2])
+  local item = fields.hb and fields.body and fields.hb .. '\n' .. fields.body
+  if item and envelope.inspect(item) then
+    -- A message that was forwarded from a stream still has its offset there.
+    local headers = string.gsub('\n' .. envelope.headers(item), '\noffset:[^\n]*', '')
+    return envelope.rewrite(item, envelope.fields(item), 'offset:' .. id .. headers)
+  end
+  local headers = 'offset:' .. id .. '\n' .. (fields.body and '' or 'content-type:application/json\n')
+  local time = math.min(tonumber(string.match(id, '^%d+')), 2 ^ 53)
+  local message_id = string.sub(redis.sha1hex(stream .. id), 1, 26)
+  return envelope.new(message_id, time, headers, fields.body or cjson.encode(fields))
+end
+
+-- Calls `next_entries(count, last id)` until it has `count` envelopes, or `size` bytes, or there are no more.
+-- Returns them, the last one's entry id, and whether more may follow.
+function streams.read(stream, count, size, next_entries)
+  local items, bytes, chunk, last = {}, 0, 1, false
+  while #items < count and bytes < size do
+    local wanted = math.min(chunk, count - #items)
+    local entries = next_entries(wanted, last)
+    for _, entry in ipairs(entries) do
+      items[#items + 1], last = as_envelope(stream, entry), entry[1]
+      bytes = bytes + #items[#items]
+    end
+    if #entries < wanted then return items, last, false end
+    chunk = common.next_chunk(chunk, #items, bytes)
+  end
+  return items, last, true
+end
+
+-- Fills a group's queue with as many ready messages as a claim could use.
+function streams.top_up(queue, claim, bytes_left)
+  local stream, group = streams.key(queue), queue.policy.group
+  if streams.check(queue) or call('EXISTS', stream) == 0 then return end
+  local wanted, size = claim.look and 2 * batch.SLICE_ITEMS or 0, math.min(claim.size, bytes_left)
+  for _, taker in ipairs(claim.takers) do
+    wanted = wanted + taker[2]
+  end
+  local count = math.min(wanted, claim.count) - require('waiting').length(queue)
+  local items, _, more = streams.read(stream, count, size, function(at_once)
+    local found = redis.pcall('XREADGROUP', 'GROUP', group, 'hoofbeat', 'COUNT', at_once, 'NOACK', 'STREAMS', stream, '>')
+    if not (found and found.err) then return found and found[1][2] or {} end
+    -- Someone has deleted the stream, so the group starts again with the new one.
+    batch.write('XGROUP', 'CREATE', stream, group, 0)
+    queue:report_filled()
+    return {}
+  end)
+  if #items > 0 then require('admission').append(queue, items, 1, #items, 0) end
+  if more and (#items > 0 or size <= 0) then queue:report_filled() end
+end
+
+-- Applies the stream's retention, and returns when its oldest entry will be too old, if ever.
+function streams.trim(queue)
+  local stream, policy = streams.key(queue), queue.policy
+  local function trim(strategy, threshold)
+    -- The approximate form does a bounded amount of work, and the exact one then has little left.
+    local trimmed = call('XTRIM', stream, strategy, '~', threshold, 'LIMIT', 20 * batch.SLICE_ITEMS)
+    local unfinished = trimmed >= 10 * batch.SLICE_ITEMS
+    if not unfinished then trimmed = trimmed + call('XTRIM', stream, strategy, threshold) end
+    if trimmed > 0 then queue:count('trimmed', trimmed) end
+    return unfinished
+  end
+  if policy.keep_length and trim('MAXLEN', integer(policy.keep_length)) then return now end
+  if not policy.keep_ms then return end
+  if trim('MINID', integer(math.max(0, now - policy.keep_ms))) then return now end
+  local oldest = call('XRANGE', stream, '-', '+', 'COUNT', 1)[1]
+  return oldest and math.max(now + 100, math.min(string.match(oldest[1], '^%d+') + policy.keep_ms + 1, 2 ^ 53))
+end
+
+return streams

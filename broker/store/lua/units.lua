@@ -1,37 +1,56 @@
--- Running ops. A unit is a list of them that is all or nothing.
+-- Runs units. A unit is {lane, ops, cleanup}, and is all or nothing.
+--
+-- An op is {check = function(op, scope, plan), run = function(op, scope)}, and is found by its name in one of
+-- the files under ops/. `check` is optional and returns a reason to refuse. The checks of one unit share `plan`,
+-- a table for their notes. Scripts do not roll back, so `run` must not fail once the checks have passed.
+
+local batch = require('batch')
+
+local units, module_of = {}, OPS.MODULES
+
+local function definition(op)
+  return require(module_of[op.op])[op.op]
+end
 
 -- Returns a reason to refuse. The node has a far queue's checks made in that queue's slot.
-local function check_all(ops, plan)
+function units.check(ops, scope, plan)
   for _, op in ipairs(ops) do
-    local far = is_far(op.queue)
-    local check = not far and steps[op.op].check
-    -- A full Redis is not sent the messages, so there are none to post.
-    local refusal = check and check(op, plan) or far and not op.drops and batch.full
+    local is_far = type(op.queue) == 'string'
+    local check = not is_far and definition(op).check
+    -- A full Redis is not sent the messages, so there are none to forward.
+    local refusal = check and check(op, scope, plan) or is_far and not op.drops and batch.request.full
     if refusal then return refusal end
   end
 end
 
-local function run_all(ops)
+function units.run(ops, scope)
   local results = {}
   for i, op in ipairs(ops) do
-    if is_far(op.queue) then
-      post.to_queue(op, ARGV, op.first, op.last, true)
+    if type(op.queue) == 'string' then
+      require('outbox').add_for_queue(op, scope.args, op.first, op.last, true)
       results[i] = 0
     else
-      results[i] = steps[op.op].run(op) or 0
+      results[i] = definition(op).run(op, scope) or 0
     end
   end
   return results
 end
 
-local function check_and_run(ops)
-  return check_all(ops, {}) or run_all(ops)
+-- Returns the ops' results, or the reason for which they were refused.
+function units.attempt(ops, scope)
+  return batch.attempt(function() return units.check(ops, scope, {}) or units.run(ops, scope) end)
 end
 
--- Returns what `action` does, or why it failed: a key that someone has damaged should fail one client,
--- not the whole batch.
-local function attempt(action, ...)
-  local ran, outcome = pcall(action, ...)
-  if ran then return outcome end
-  return 'Redis failed part of the way: ' .. (type(outcome) == 'table' and outcome.err or outcome)
+-- Once a unit is refused, later ones of its lane are skipped, unless they are clean-up. Their outcome is 0.
+function units.run_batch(list)
+  local outcomes, stopped = {}, {}
+  for i, unit in ipairs(list) do
+    batch.lane = unit.lane
+    outcomes[i] = stopped[unit.lane] and not unit.cleanup and 0 or units.attempt(unit.ops, batch.scope)
+    stopped[unit.lane] = stopped[unit.lane] or type(outcomes[i]) == 'string'
+  end
+  batch.lane = nil
+  return outcomes
 end
+
+return units

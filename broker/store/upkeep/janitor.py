@@ -10,16 +10,16 @@ import structlog
 
 from broker.model.destination import Destination
 from broker.model.errors import ClientError
-from broker.store.across.crossing import Verdict
-from broker.store.commits import Commits
-from broker.store.holding import Release
+from broker.store.client.link import REDIS_TROUBLE
+from broker.store.client.shard import Shard
+from broker.store.cluster.slots import Slots
+from broker.store.cluster.two_phase import Decision
+from broker.store.commit.lease import node_of
 from broker.store.keys import queue_of
-from broker.store.lease import node_of
-from broker.store.pending import lease_of
-from broker.store.steps import Call, Key
-from broker.store.upkeep.tender import Tender
-from broker.store.wire.link import REDIS_TROUBLE
-from broker.store.wire.shard import Shard
+from broker.store.ops.calls import Call, Key
+from broker.store.ops.pending import lease_of
+from broker.store.ops.settling import Release
+from broker.store.upkeep.due_timer import DueTimer
 
 log = structlog.get_logger()
 
@@ -31,11 +31,11 @@ _RETRY = 1  # seconds
 
 
 class Janitor:
-    def __init__(self, commits: Commits, tender: Tender) -> None:
-        self._commits = commits
-        self._server = commits.common.server
-        self._keys = commits.common.keys
-        self._tender = tender
+    def __init__(self, slots: Slots, due_timer: DueTimer) -> None:
+        self._slots = slots
+        self._server = slots.state.server
+        self._keys = slots.state.keys
+        self._due_timer = due_timer
         self._clearing: dict[tuple[int, str], asyncio.Event] = {}  # by slot and lease; set when done
 
     # Lapsed leases
@@ -50,24 +50,24 @@ class Janitor:
 
         if (slot, lease) not in self._clearing:
             self._clearing[slot, lease] = asyncio.Event()
-            self._commits.spawn(clear())
+            self._slots.spawn(clear())
         return self._clearing[slot, lease]
 
     async def try_to_clear(self, slot: int, lease: str) -> bool:
         """Give back everything in a lapsed lease's record, and forget it. Several nodes may do so at once."""
-        loop, record = self._commits.loop_at(slot), self._keys.lease(slot, lease)
+        loop, record = self._slots.loop_at(slot), self._keys.lease(slot, lease)
         try:
             held = await self._read_record(slot, record)
             queues = [queue for tag in held["queue"] if (queue := queue_of(tag.encode()))]
             whole = await self._release_in_pages(slot, queues)
-            await loop.perform(*(Call("unlock", name=name, owner=lease) for name in held["lock"]))
-            chores = [*self._crossings_of(slot, lease, held)]
+            await loop.perform(*(Call("unlock", bool, name=name, owner=lease) for name in held["lock"]))
+            chores = [*self._commits_of(slot, lease, held)]
             if slot == self._keys.home:
                 await loop.call("listen", lease=lease, routes={})
                 if self._server.is_cluster and node_of(lease) not in await self._live_nodes():
                     chores.append(self.sweep())
             await asyncio.gather(*chores)
-            # What crossings had pinned could not be released before them.
+            # What two_phase had pinned could not be released before them.
             if whole or (chores and await self._release_in_pages(slot, queues)):
                 await loop.call("forget", lease=lease, lease_key=Key(record))
                 return True
@@ -83,15 +83,15 @@ class Janitor:
             held[kind][name] = value.decode(errors="replace")
         return held
 
-    def _crossings_of(
+    def _commits_of(
         self, slot: int, lease: str, held: dict[str, dict[str, str]]
     ) -> Iterable[Coroutine[Any, Any, None]]:
-        crossings = self._commits.crossings
-        for crossing, decider in held["piece"].items():
+        two_phase = self._slots.two_phase
+        for commit, decider in held["piece"].items():
             deciding_slot, deciding_lease = decider.split()
-            yield crossings.finish_piece(Verdict(crossing, int(deciding_slot), deciding_lease), slot)
-        for crossing, verdict in held["verdict"].items():
-            yield crossings.see_through(Verdict(crossing, slot, lease), [*map(int, verdict.split()[1:])])
+            yield two_phase.finish_part(Decision(commit, int(deciding_slot), deciding_lease), slot)
+        for commit, decision in held["verdict"].items():
+            yield two_phase.see_through(Decision(commit, slot, lease), [*map(int, decision.split()[1:])])
 
     async def _release_in_pages(self, slot: int, queues: list[Destination]) -> bool:
         pages = (queues[start : start + _PAGE] for start in range(0, len(queues), _PAGE))
@@ -115,7 +115,7 @@ class Janitor:
         # Newest first, so that what the oldest consumer held ends up at the front.
         orphans = sorted(held, key=lambda pair: (len(pair[1]), pair[1]), reverse=True)
         try:
-            await self._commits.loop_at(slot).perform(
+            await self._slots.loop_at(slot).perform(
                 *(
                     Release(queue, holder, held=100)
                     for queue, holder in orphans
@@ -127,7 +127,7 @@ class Janitor:
         return len(holders) == len(queues)
 
     async def _live_nodes(self) -> set[str]:
-        return set(map(node_of, await self._commits.common.live_leases()))
+        return set(map(node_of, await self._slots.state.live_leases()))
 
     # The slots of a cluster. Nothing lists those in use, so that using one needs no other shard.
 
@@ -160,23 +160,23 @@ class Janitor:
             await asyncio.sleep(_RETRY)
 
     async def visit(self, slot: int) -> list[asyncio.Event]:
-        """Take up the slot's letters and due times, and begin to clear the leases of nodes that are gone."""
-        common, loop = self._keys.common(slot), self._commits.loop_at(slot)
+        """Take up the slot's entries and due times, and begin to clear the leases of nodes that are gone."""
+        state, loop = self._keys.common(slot), self._slots.loop_at(slot)
         # Read first, since a lease goes from here to `lapsed`.
-        leases = await self._server.names(slot, "HKEYS", common.nodes)
+        leases = await self._server.names(slot, "HKEYS", state.nodes)
         lapsed, targets, has_due = await asyncio.gather(
-            self._server.names(slot, "SMEMBERS", common.lapsed),
-            self._server.names(slot, "HKEYS", common.outboxes),
-            self._server.read(slot, "EXISTS", common.due),
+            self._server.names(slot, "SMEMBERS", state.lapsed),
+            self._server.names(slot, "HKEYS", state.outboxes),
+            self._server.read(slot, "EXISTS", state.due),
         )
         if has_due:
-            self._tender.ring_within(slot, 0)
+            self._due_timer.ring_within(slot, 0)
         for target in targets:
-            self._commits.courier.send_for(slot, int(target))
-        if loop is self._commits.home:
+            self._slots.forwarder.send_for(slot, int(target))
+        if loop is self._slots.home:
             return []  # the watch sees to its leases
         clearings = [self.note_lapsed(slot, lease) for lease in lapsed]
-        others = {lease for lease in leases if node_of(lease) != self._commits.common.node}
+        others = {lease for lease in leases if node_of(lease) != self._slots.state.node}
         live = await self._live_nodes() if others else set()
         for lease in others:
             if node_of(lease) not in live and await loop.call("revoke", lease=lease, beat=False):

@@ -1,0 +1,24 @@
+"""What a node gives its HTTP faces. Every node has one, since its peers ask it questions."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from broker.admin.operations.census import Census
+from broker.admin.operations.holds import Holds
+from broker.delivery.broker import Broker
+from broker.stomp.sessions import Sessions
+
+if TYPE_CHECKING:
+    from broker.archive.service import Archive
+
+
+class Backend:
+    def __init__(
+        self, broker: Broker, sessions: Sessions, is_draining: Callable[[], bool], archive: "Archive | None"
+    ) -> None:
+        self.broker = broker
+        self.sessions = sessions
+        self.is_draining = is_draining
+        self.archive = archive
+        self.census = Census(broker)
+        self.holds = Holds(broker)

@@ -1,0 +1,56 @@
+"""Messages that were received over HTTP and await an ACK or NACK, which may arrive at any node."""
+
+import asyncio
+import secrets
+from typing import NamedTuple
+
+from broker.admin.operations.local import LocalConnection
+from broker.delivery.broker import Broker
+from broker.model.errors import ClientError, NotFound
+from frames import Frame
+
+
+class _Hold(NamedTuple):
+    connection: LocalConnection
+    message: Frame
+    timer: asyncio.TimerHandle
+
+
+class Holds:
+    def __init__(self, broker: Broker) -> None:
+        self._peers = broker.store.peers
+        self._holds: dict[str, _Hold] = {}
+        self._peers.answerers["settle"] = self._settle_here
+
+    def keep(self, connection: LocalConnection, message: Frame, seconds: float) -> str:
+        """Takes over the connection, and returns the token that settles its message."""
+        token = secrets.token_hex(16)
+        timer = asyncio.get_running_loop().call_later(seconds, self._lapse, token)
+        self._holds[token] = _Hold(connection, Frame("MESSAGE", message.headers), timer)
+        return token
+
+    async def settle(self, token: str, user: str, command: str, *, requeue: bool) -> None:
+        """Only the user who received a message may settle it."""
+        if token in self._holds:
+            settled = await self._settle_here(token, user, command, requeue)
+        else:
+            asked = self._peers.ask_others("settle", token=token, user=user, command=command, requeue=requeue)
+            settled = any(await asked)
+        if not settled:
+            raise NotFound("no message is held under that token: it was settled, or its hold has ended")
+
+    async def _settle_here(self, token: str, user: str, command: str, requeue: bool) -> bool:
+        hold = self._holds.get(token)
+        if not hold or hold.connection.permissions.name != user:
+            return False
+        del self._holds[token]
+        hold.timer.cancel()
+        with hold.connection as connection:
+            try:
+                await connection.settle(hold.message, command, requeue=requeue)
+            except ClientError:
+                return False
+        return True
+
+    def _lapse(self, token: str) -> None:
+        self._holds.pop(token).connection.close()

@@ -1,0 +1,142 @@
+"""A STOMP connection inside the node, so that HTTP gets the same dialect, limits and permissions."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Mapping
+from typing import Self
+
+from broker.access import Permissions
+from broker.admin.operations.names import destinations
+from broker.delivery.broker import Broker
+from broker.model.errors import ClientError, Conflict
+from broker.stomp.sessions import Sessions
+from frames import Frame, FrameError, Limits, Parser, Version, encode
+
+_ANY_FRAME = Limits(2**31, 2**31, 2**31)
+_SHORTEST_WAIT = 0.05  # seconds, since a claim with a selector takes several trips to Redis
+_SUBSCRIPTION = "http"
+# They overrule the caller's headers, which could otherwise take more.
+_ONE_AT_A_TIME = {
+    "id": _SUBSCRIPTION,
+    "ack": "client-individual",
+    "activemq.prefetchSize": "1",
+    "browser": "false",
+}
+
+
+class LocalConnection:
+    """Closing it requeues what it holds. One task at a time may use it.
+
+    A frame that is wrong raises ClientError, and one that Redis turns down raises Conflict.
+    """
+
+    def __init__(self, broker: Broker, sessions: Sessions, permissions: Permissions, peer: str) -> None:
+        self.peer = peer
+        self.permissions = permissions
+        self._broker = broker
+        self._sessions = sessions
+        self._parser = Parser(_ANY_FRAME)
+        self._parser.version = Version.V1_2
+        self._messages: deque[Frame] = deque()
+        self._answer: Frame | None = None
+        self._error = "the connection has closed"
+        self._ended = False
+        self._news = asyncio.Event()
+        self._session = sessions.open(self)
+        self._session.vouched_for = permissions
+        self._write(Frame("CONNECT", {"accept-version": "1.2"}))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def is_open(self) -> bool:
+        return self._session.client in self._broker.clients
+
+    @property
+    def last_message_id(self) -> str:
+        return self._session.client.sender.last_message_id.decode()
+
+    def close(self) -> None:
+        self._session.lost("the HTTP exchange ended")
+
+    async def publish(self, destination: str, body: bytes, headers: Mapping[str, str]) -> Frame:
+        """Returns the RECEIPT, so the message is stored."""
+        if "broadcast" not in headers:  # which passes over the queues that are forbidden
+            for each in destinations(destination, self._broker.settings):
+                self.permissions.check_write(each)
+        return await self.call("SEND", {**headers, "destination": destination}, body)
+
+    async def take(self, destination: str, wait: float, headers: Mapping[str, str]) -> Frame | None:
+        """One message, if it comes within `wait` seconds. It is held until `settle` or `close`."""
+        await self.subscribe(destination, headers)
+        message = await self.next_message(max(wait, _SHORTEST_WAIT))
+        # Otherwise the ACK would fetch another, only for it to be returned as redelivered.
+        await self.call("UNSUBSCRIBE", {"id": _SUBSCRIPTION, "drain": "true"})
+        return message or await self.next_message(0)
+
+    async def subscribe(self, destination: str, headers: Mapping[str, str]) -> None:
+        """Messages come one at a time, each after the last is settled."""
+        for each in destinations(destination, self._broker.settings):
+            self.permissions.check_read(each)
+        await self.call("SUBSCRIBE", {**headers, **_ONE_AT_A_TIME, "destination": destination})
+
+    async def next_message(self, wait: float) -> Frame | None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                while not self._messages:
+                    await self._wait_for_news()
+        return self._messages.popleft() if self._messages else None
+
+    async def settle(self, message: Frame, command: str = "ACK", *, requeue: bool = True) -> None:
+        """`command` is ACK or NACK."""
+        if "ack" in message.headers:
+            await self.call(command, {"id": message.headers["ack"], "requeue": str(requeue).lower()})
+
+    async def call(self, command: str, headers: Mapping[str, str], body: bytes = b"") -> Frame:
+        """Write any frame, and return its RECEIPT."""
+        was_open, self._answer = self.is_open, None
+        self._write(Frame(command, {**headers, "receipt": "done"}, body))
+        refusal = ClientError if was_open and not self.is_open else Conflict
+        while not self._answer:
+            await self._wait_for_news(refusal)
+        return self._answer
+
+    def _write(self, frame: Frame) -> None:
+        try:
+            self._session.receive(encode(frame))
+        except FrameError as error:
+            self.close()
+            raise ClientError(str(error)) from None
+
+    async def _wait_for_news(self, refusal: type[ClientError] = Conflict) -> None:
+        if self._ended:
+            raise refusal(self._error)
+        self._news.clear()
+        await self._news.wait()
+
+    # The session's wire
+
+    def send(self, frames: list[bytes]) -> bool:
+        for frame in self._parser.feed(b"".join(frames)):
+            if frame.command == "MESSAGE":
+                self._messages.append(frame)
+            elif frame.command == "RECEIPT":
+                self._answer = frame
+            elif frame.command == "ERROR":
+                self._error = frame.headers["message"]
+        self._news.set()
+        return True
+
+    def set_reading(self, reading: bool) -> None:
+        """Each frame waits for its receipt, so there is nothing to hold back."""
+
+    def finish(self) -> None:
+        self._ended = True
+        self._messages.clear()  # they have been requeued
+        self._news.set()
+        self._sessions.socket_closed(self)

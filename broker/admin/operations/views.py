@@ -1,0 +1,184 @@
+"""What operations answer with: plain values that every face can show."""
+
+import base64
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from broker.admin.operations.handles import handle_of
+from broker.model.message import now_ms
+from broker.store import Figures, Found, State
+
+T = TypeVar("T")
+
+BAD_CURSOR = "after must be the `next` of an earlier page"
+TOTALS = (
+    *("enqueued", "dispatched", "acked", "returned", "retried"),
+    *("dead_lettered", "expired", "dropped", "moved"),
+)
+
+
+def show_body(body: bytes, most_bytes: int | None = None) -> tuple[str, str]:
+    """It as a string, and whether that is "text" or "base64"."""
+    try:
+        body.decode()
+    except UnicodeDecodeError:
+        return base64.b64encode(body[:most_bytes]).decode(), "base64"
+    return body[:most_bytes].decode(errors="ignore"), "text"  # the cut may split a character
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[T]):
+    items: list[T]
+    next: str | None = None  # pass it as `after` for the following page
+
+
+@dataclass(frozen=True, slots=True)
+class QueueView:
+    name: str
+    ready: int
+    pending: int
+    delayed: int
+    consumers: int
+    paused: bool
+    dead_letters: bool  # some policy sends its dead here
+    oldest_age: float | None  # seconds since the next ready message was sent
+    enqueue_rate: float  # a second, over the last 5 to 10 seconds
+    ack_rate: float
+    totals: dict[str, int]  # since the queue was created
+
+    @staticmethod
+    def of(figures: Figures, *, dead_letters: bool = False) -> "QueueView":
+        return QueueView(
+            name=figures.queue.name,
+            ready=figures.ready,
+            pending=figures.pending,
+            delayed=figures.delayed,
+            consumers=figures.consumers,
+            paused=bool(figures.total("paused")),
+            dead_letters=dead_letters,
+            oldest_age=max(0, now_ms() - figures.oldest) / 1000 if figures.oldest else None,
+            enqueue_rate=figures.rate("enqueued"),
+            ack_rate=figures.rate("acked"),
+            totals={name: figures.total(name) for name in TOTALS},
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class MessageView:
+    id: str
+    handle: str  # names this copy alone, wherever an id is taken
+    state: State
+    enqueued: int  # ms since 1970
+    due: int | None  # ms since 1970, if it is delayed
+    deliveries: int  # that ended without an ACK
+    size: int
+    headers: dict[str, str]  # as a consumer would see them
+    body: str
+    encoding: str  # of `body`: "text" or "base64"
+    truncated: bool
+
+    @staticmethod
+    def of(found: Found, state: State, most_bytes: int | None = None) -> "MessageView":
+        stored = found.envelope
+        whole = stored.body()
+        body, encoding = show_body(whole, most_bytes)
+        return MessageView(
+            id=stored.id.decode(errors="replace"),
+            handle=handle_of(stored),
+            state=state,
+            enqueued=stored.enqueued,
+            due=found.place.get("due"),
+            deliveries=stored.deliveries,
+            size=len(whole),
+            headers=stored.all_headers(),
+            body=body,
+            encoding=encoding,
+            truncated=most_bytes is not None and most_bytes < len(whole),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class GroupView:
+    name: str
+    lag: int | None  # entries that it has yet to be given; see store/lag.py for when it is None
+    pending: int
+    delayed: int
+    consumers: int
+
+
+@dataclass(frozen=True, slots=True)
+class StreamView:
+    name: str
+    length: int
+    enqueued: int
+    trimmed: int
+    groups: list[GroupView]
+
+
+@dataclass(frozen=True, slots=True)
+class DurableView:
+    id: str
+    client_id: str  # empty in RabbitMQ's spelling
+    name: str
+    topics: list[str]
+    selector: str
+    queue: QueueView
+
+
+@dataclass(slots=True)
+class TopicView:
+    """A topic that has subscribers or has lately had messages. Its totals restart with each node."""
+
+    name: str
+    consumers: int = 0
+    enqueued: int = 0
+    dispatched: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class SubscriptionView:
+    destinations: list[str]
+    ack: str
+    prefetch: int
+    selector: str
+    unacked: int
+    draining: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ConnectionView:
+    id: str
+    node: str
+    peer: str
+    user: str
+    client_id: str
+    opened: int  # ms since 1970
+    memory: int
+    subscription_count: int
+    subscriptions: list[SubscriptionView] = field(default_factory=list)  # at most 100
+
+
+@dataclass(frozen=True, slots=True)
+class NodeView:
+    id: str
+    answering: bool  # if not, it is dead or stuck, and the rest is unknown
+    host: str = ""
+    pid: int = 0
+    version: str = ""
+    started: int = 0  # ms since 1970
+    connections: int = 0
+    lost_to_lag: int = 0  # topic messages that its lagging subscribers have lost
+
+
+@dataclass(frozen=True, slots=True)
+class Overview:
+    queues: int
+    ready: int
+    pending: int
+    delayed: int
+    consumers: int
+    enqueue_rate: float
+    ack_rate: float
+    totals: dict[str, int]  # of all queues, past ones too
+    redis_memory: int
+    redis_max_memory: int  # 0 for no limit

@@ -1,0 +1,28 @@
+"""The factory for a node's HTTP ports."""
+
+from functools import cached_property
+from typing import Any
+
+from twisted.internet.interfaces import IAddress
+from twisted.internet.protocol import ServerFactory
+
+from broker.admin.operations.backend import Backend
+
+
+class LazySite(ServerFactory):
+    """twisted.web is slow to import and large, so a node pays for it at the first connection."""
+
+    noisy = False
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    @cached_property
+    def _site(self) -> Any:
+        from broker.admin.dispatch import Dispatcher
+        from broker.admin.web.server import Site
+
+        return Site(Dispatcher(self._backend).answer, self._backend.broker)
+
+    def buildProtocol(self, addr: IAddress | None) -> Any:
+        return self._site.buildProtocol(addr)

@@ -1,0 +1,1 @@
+"""ActiveMQ's advisory topics and statistics."""

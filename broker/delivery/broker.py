@@ -1,0 +1,142 @@
+"""What a node's clients share, and where the store reports to."""
+
+import asyncio
+import itertools
+
+from broker.access import Accounts
+from broker.config import Policies, Settings
+from broker.delivery.activemq.advisories import Advisories
+from broker.delivery.activemq.statistics import Statistics
+from broker.delivery.connection.client import Client
+from broker.delivery.connection.readers import Readers
+from broker.delivery.connection.wildcards import Wildcards
+from broker.delivery.consumer.connection import Connection
+from broker.delivery.consumer.crashes import report_crash
+from broker.delivery.publishing.bindings import Bindings
+from broker.delivery.publishing.publisher import Publisher
+from broker.delivery.queues.dispatchers import Dispatchers
+from broker.delivery.scheduler import Scheduler
+from broker.delivery.topics.relays import Relays
+from broker.delivery.topics.subscribers import Topics
+from broker.model.destination import Destination, Kind
+from broker.model.envelope import new_incarnation
+from broker.store import Route, Store
+
+
+class Broker:
+    def __init__(self, settings: Settings, policies: Policies, store: Store) -> None:
+        self.settings = settings
+        self.policies = policies
+        self.store = store
+        self.accounts = Accounts(settings.users)
+        self.dispatchers = Dispatchers(store)
+        self.topics = Topics(policies)
+        self.wildcards = Wildcards(store)
+        self.readers = Readers(store)
+        self.bindings = Bindings(policies)
+        self._relays = Relays(store, self.topics)
+        self._scheduler = Scheduler(self, settings.timezone)
+        self.publisher = Publisher(
+            store, self.bindings, self.topics, self._relays, policies, settings.dedupe_window
+        )
+        self.publisher.postpone = self._scheduler.postpone
+        self.publisher.handlers[Kind.STATISTICS] = Statistics(store, self.publisher, settings).request
+        self.advisories = Advisories(store, self.bindings, self.publisher, settings)
+        self.clients: set[Client] = set()
+        self.unflushed: dict[Connection, None] = {}
+        self._connection_ids = map(f"{new_incarnation()}.{{}}".format, itertools.count(1))
+        self._is_flush_due = self._leases_changed = False
+
+    def start(self) -> None:
+        self._scheduler.start()
+        self.store.spawn(self._scheduler.follow_the_clock())
+        self.store.spawn(self.dispatchers.poll())
+        self.store.spawn(self.readers.poll())
+        self.store.spawn(self.wildcards.tidy_forever(self.settings.idle_queue_time))
+        self.store.spawn(self.advisories.publish_forever())
+
+    async def stop(self) -> None:
+        client = self._scheduler.stop()
+        while client and not client.lane.is_idle:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+    def reload(self, settings: Settings) -> None:
+        """Take new users and policies. Connections that they no longer allow are closed."""
+        self.policies.replace(settings.queues)
+        self.accounts.replace(settings.users)
+        self.publisher.epoch += 1
+        for client in self.connections():
+            client.review(self.accounts.current(client.permissions))
+
+    # For connections
+
+    def connections(self) -> list[Client]:
+        return [client for client in self.clients if client.is_introduced]
+
+    def admit(self, connection: Connection) -> Client:
+        self.clients.add(client := Client(next(self._connection_ids), connection, self))
+        return client
+
+    def flush_soon(self, connection: Connection) -> None:
+        """Each connection gets one socket write, whatever a batch or a relay had for it."""
+        self.unflushed[connection] = None
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            asyncio.get_running_loop().call_soon(self.flush)
+
+    def flush(self) -> None:
+        """It makes one pass only: a write can free credit for more, and other connections must get a turn."""
+        self._is_flush_due = True
+        if self.dispatchers.arrivals:
+            self.dispatchers.unload()
+        connections, self._is_flush_due = [*self.unflushed], False
+        self.unflushed.clear()
+        for connection in connections:
+            try:
+                connection.flush()
+            except Exception:
+                report_crash(connection.fail)
+
+    # For the store
+
+    def touched(self, queue: Destination) -> None:
+        self.dispatchers.notice(queue)
+        self.wildcards.touched(queue)
+        self.readers.wake(queue)
+
+    def filled(self, queue: Destination) -> None:
+        self.dispatchers.wake(queue)
+        self.wildcards.touched(queue)
+        self.readers.wake(queue)
+
+    def queue_changed(self, queue: Destination, *, exists: bool) -> None:
+        self.advisories.queue_changed(queue, exists=exists)
+
+    def gave_up(self, queue: Destination, message_id: str, *, expired: bool, dead_lettered: bool) -> None:
+        self.advisories.gave_up(queue, message_id, expired=expired, dead_lettered=dead_lettered)
+
+    def relayed(self, payload: bytes) -> None:
+        self._relays.hear(payload)
+
+    def bindings_changed(self, routes: dict[Destination | str, list[Route]], *, afresh: bool) -> bool:
+        self.bindings.apply(routes, afresh=afresh)
+        self.publisher.epoch += 1
+        return self.bindings.has_advisory_listeners
+
+    def missed_news(self) -> None:
+        self.dispatchers.wake_all()
+        self.wildcards.note_gap()
+        self.readers.wake_all()
+        self._relays.note_gap()
+
+    def lease_changed(self) -> None:
+        self.dispatchers.remove_outdated()
+        if not self._leases_changed:  # Many slots' leases may change at once, and one look serves for all.
+            self._leases_changed = True
+            asyncio.get_running_loop().call_soon(self._change_leases)
+
+    def _change_leases(self) -> None:
+        self._leases_changed = False
+        self.store.spawn(self.advisories.post_wants())
+        for client in list(self.clients):
+            client.change_leases()

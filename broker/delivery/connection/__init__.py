@@ -1,0 +1,1 @@
+"""What one connection does and holds."""

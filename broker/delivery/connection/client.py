@@ -1,0 +1,260 @@
+"""What one connection can do. Every method is synchronous, and records its work in the lane."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+from broker.access import Permissions
+from broker.config import Policies, Settings
+from broker.delivery.connection import guard
+from broker.delivery.connection.browser import BROWSED
+from broker.delivery.connection.consumers import Consumers
+from broker.delivery.connection.names import Names
+from broker.delivery.connection.sources import Origins, Sources
+from broker.delivery.connection.transactions import Transactions
+from broker.delivery.connection.unacked import Unacked
+from broker.delivery.consumer.connection import Connection, Outflow, Sink
+from broker.delivery.consumer.options import Durable, SubscriptionOptions
+from broker.delivery.consumer.subscription import Delivery, Subscription
+from broker.delivery.publishing.bindings import Bindings
+from broker.delivery.publishing.broadcast import has_glob
+from broker.delivery.publishing.publisher import Publisher, Sender, Target
+from broker.delivery.queues.dispatchers import Dispatchers
+from broker.delivery.topics.relays import MOST_UNREAD
+from broker.delivery.topics.subscribers import Lag
+from broker.model.destination import Destination
+from broker.model.errors import ClientError, Forbidden, quoted
+from broker.model.message import Message, now_ms
+
+
+class Services(Origins, Protocol):
+    """What a node's clients share."""
+
+    settings: Settings
+    policies: Policies
+    dispatchers: Dispatchers
+    bindings: Bindings
+    publisher: Publisher
+    clients: set["Client"]  # those that are open
+    unflushed: dict[Connection, None]  # They are flushed when the batch in flight is over.
+
+    def flush_soon(self, connection: Connection) -> None: ...
+
+
+class Client:
+    def __init__(self, connection_id: str, connection: Connection, services: Services) -> None:
+        store = services.store
+        self.id = connection_id
+        self.client_id = self.user = self.peer = ""
+        self.opened = now_ms()
+        self.is_introduced = False  # The broker's own clients never are.
+        self.lane_advanced: Callable[[], object] = partial(services.unflushed.__setitem__, connection, None)
+        self.lane = store.lane(self)
+        self.sender = Sender(self.lane, connection_id, annotate=connection.annotate)
+        self.names = Names(connection_id, self.lane, store)
+        self.outflow = Outflow()
+        self.lag = Lag(connection.fail, partial(services.flush_soon, connection))
+        self.subscriptions: set[Subscription] = set()  # until they are spent
+        self.subscriptions_size = 0
+        self.memory = 0  # roughly the bytes that it takes up, as its session last counted them
+        self._connection = connection
+        self._services = services
+        self._durables: set[Durable] = set()  # in use, and not shared
+        self.transactions = Transactions(services.settings)
+        self.unacked = Unacked(connection_id, self.transactions, self.lane, services.policies, self._wind_up)
+        self._consumers = Consumers(
+            self.lane, store, services.dispatchers, self.unacked.claimed, connection.fail
+        )
+        self._sources = Sources(services, self.sender, connection, self._consumers, self.unacked, self.lag)
+
+    @property
+    def permissions(self) -> Permissions:
+        return self.sender.permissions
+
+    def introduce(self, permissions: Permissions, login: str, client_id: str, peer: str) -> None:
+        self.peer = peer
+        self.is_introduced = True
+        self.sender.permissions = permissions
+        self.user = permissions.name or login
+        self.client_id = self.sender.client_id = client_id
+        if client_id:
+            self.names.take_client_id(client_id)
+            self.lane.later(self._announce)
+        else:
+            self._announce()
+
+    def _announce(self) -> None:
+        if self in self._services.clients:
+            self._services.advisories.connection_opened(self)
+
+    def review(self, permissions: Permissions | None) -> None:
+        """The users have been reloaded."""
+        if not permissions:
+            self.expel("the broker's users have changed, so the connection must log in again")
+            return
+        self.sender.permissions = permissions
+        try:
+            for subscription in self.subscriptions:
+                guard.check_reading(permissions, subscription.options, self._services.bindings)
+            for destinations, message in self.transactions.sends():
+                guard.check_writing(self.permissions, destinations, message)
+        except Forbidden as error:
+            self.expel(str(error))
+
+    # Sending
+
+    def target(self, destinations: Sequence[Destination]) -> Target | None:
+        """The way for plain messages, if there is one. It holds until the publisher's `epoch` changes."""
+        if len(destinations) > 1 or not self.permissions.may_write(destinations[0]):
+            return None
+        return self._services.publisher.target(self.sender, destinations[0])
+
+    def send(
+        self, destinations: Sequence[Destination], message: Message, transaction: str | None = None
+    ) -> None:
+        if user := self.permissions.name:
+            guard.check_writing(self.permissions, destinations, message)
+            guard.sign(message.headers, user)
+        if transaction is None:
+            self._services.publisher.send(self.sender, destinations, message)
+        elif message.broadcast and has_glob(destinations):
+            raise ClientError("a broadcast is sent in slices, so it cannot be part of a transaction")
+        else:
+            self.transactions.add_send(transaction, destinations, message)
+
+    # Subscribing
+
+    def subscribe(self, options: SubscriptionOptions, sink: Sink) -> Subscription:
+        settings, advisories = self._services.settings, self._services.advisories
+        if len(self.subscriptions) >= (limit := settings.max_subscriptions):
+            raise ClientError(f"a connection may have {limit} subscriptions (max_subscriptions)")
+        guard.check_reading(self.permissions, options, self._services.bindings)
+        subscription = Subscription(options, sink, self.outflow, settings.prefetch_size)
+        if (durable := options.durable) and not durable.shared:
+            if durable in self._durables:
+                raise ClientError("the durable subscription is already in use on this connection")
+            # Their queue is about to be discarded, which must not depend on the socket's pace.
+            earlier = (each for each in self.unacked.unwritten if each.options.durable == durable)
+            self.unacked.written([each for each in earlier if not each.options.collects_as(options)])
+            self._durables.add(durable)
+            subscription.on_stop.append(partial(self._durables.remove, durable))
+        self.subscriptions.add(subscription)
+        self.subscriptions_size += options.size
+        self._sources.open(subscription)
+        advisories.consumer_changed(self, subscription)
+        subscription.on_stop.append(partial(advisories.consumer_changed, self, subscription))
+        return subscription
+
+    def unsubscribe(self, subscription: Subscription, *, drain: bool = False) -> None:
+        """With `drain`, it keeps what it holds until that is acknowledged or it is unsubscribed again."""
+        subscription.stop()
+        if not drain:
+            self.unacked.disown(subscription)
+        self._wind_up(subscription)
+
+    def remove_durable(self, durable: Durable) -> None:
+        for subscription in [each for each in self.subscriptions if each.options.durable == durable]:
+            self.unsubscribe(subscription)
+            self.unacked.written([subscription])
+        self._sources.remove_durable(durable)
+
+    def _wind_up(self, subscription: Subscription) -> None:
+        self._consumers.wind_up(subscription)
+        if subscription.is_spent and subscription in self.subscriptions:
+            self.subscriptions.remove(subscription)
+            self.subscriptions_size -= subscription.options.size
+            subscription.stop_clock()
+            subscription.sink.close()
+
+    def drained(self) -> None:
+        """Everything delivered so far has been written to the socket."""
+        was_congested, self.outflow.congested = self.outflow.congested, False
+        self.unacked.written(self.unacked.unwritten)
+        for subscription in list(self.subscriptions) if was_congested else ():
+            subscription.free(0, 0)
+
+    # Answering
+
+    def answer(
+        self, name: str, among: list[Subscription] | None, transaction: str | None, requeue: bool | None
+    ) -> None:
+        """An ACK if `requeue` is None, and otherwise a NACK."""
+        within = None if transaction is None else self.transactions[transaction]
+        delivery = self.unacked.find(name, among)
+        if within and not delivery:
+            # The message may be with another consumer by now, so the transaction would do its work twice.
+            # That cannot be if it was only browsed, or came in `auto` mode, where messages have only ids.
+            sources = among or self.subscriptions
+            was_auto = (
+                "." not in name and sources and all(each.auto or each.options.browser for each in sources)
+            )
+            if not (was_auto or name == BROWSED):
+                within.stray = name
+        self.unacked.answer(delivery, within, requeue)
+
+    def disposed_of(self, delivery: Delivery) -> None:
+        """Its consumer has settled it by value."""
+        assert delivery.pending is not None
+        self.unacked.let_go(delivery)
+        self.unacked.forget(delivery)
+        delivery.pending.apply(delivery.pending.plan([delivery.number]))
+
+    # Transactions
+
+    def begin(self, name: str) -> None:
+        self.transactions.begin(name)
+
+    def commit(self, name: str) -> None:
+        if stray := self.transactions[name].stray:
+            raise ClientError(
+                f"transaction {quoted(name)} answers {quoted(stray)}, which this connection does not hold, "
+                "so none of it was done"
+            )
+        transaction, publisher = self.transactions.end(name), self._services.publisher
+        pace = publisher.in_bulk(self.sender) if transaction.size > MOST_UNREAD else contextlib.nullcontext()
+        with pace, self.lane.atomic():
+            for delivery, fate in transaction.answers.items():
+                self.unacked.settle(delivery, fate)
+            for destinations, message in transaction.sends:
+                publisher.send(self.sender, destinations, message)
+        for subscription in {delivery.subscription for delivery in transaction.answers}:
+            if subscription.is_spent:
+                self._wind_up(subscription)
+
+    def abort(self, name: str) -> None:
+        if name in self.transactions:
+            self.unacked.take_back(self.transactions.end(name).answers)
+
+    # Ending
+
+    def expel(self, reason: str) -> None:
+        self._connection.fail(reason)
+
+    def stop(self) -> None:
+        """Deliver nothing more."""
+        for subscription in self.subscriptions:
+            subscription.stop()
+
+    def close(self) -> None:
+        self.stop()
+        for subscription in self.subscriptions:
+            subscription.stop_clock()
+        self.unacked.unwritten.clear()
+        self.transactions.clear()
+        self._consumers.close()
+        self.names.give_back()
+        self._services.advisories.connection_closed(self)
+        self._services.clients.discard(self)
+
+    def change_leases(self) -> None:
+        """An old lease's pending lists are being requeued, so a client with messages there must be told."""
+        outdated = self._consumers.outdated()
+        if not set(outdated).isdisjoint(delivery.pending for delivery in self.unacked.by_token.values()):
+            self.expel("the broker lost its place in Redis; unacknowledged messages were requeued")
+        else:
+            self.names.take_again()
+            self._consumers.reattach(outdated)
+
+    def lane_failed(self, frame: int, error: ClientError) -> None:
+        self._connection.fail(str(error), frame)

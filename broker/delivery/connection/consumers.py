@@ -1,0 +1,151 @@
+"""A connection's consumers, and the pending lists behind them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from broker.delivery.consumer.subscription import Subscription
+from broker.delivery.queues.consumer import LEAST_CLAIM_LIMIT, Consumer
+from broker.delivery.queues.dispatchers import Dispatchers
+from broker.model.destination import Destination
+from broker.model.fate import REQUEUE
+from broker.store import Attach, Bar, Lane, PendingList, Release, Store, calls
+
+_REQUEUED_AT_ONCE = 256
+
+
+@dataclass(slots=True, eq=False)
+class _Sharers:
+    """A connection's consumers of one queue."""
+
+    pending: PendingList
+    consumers: set[Consumer] = field(default_factory=set)
+    seats: int = 0  # how many there have ever been
+
+
+@dataclass(slots=True)
+class Consumers:
+    lane: Lane
+    store: Store
+    dispatchers: Dispatchers
+    receive: Callable[[Subscription, PendingList, int, list[bytes]], None]
+    fail: Callable[[str], None]
+    _by_queue: dict[Destination, _Sharers] = field(default_factory=dict)
+    _of: defaultdict[Subscription, dict[Destination, Consumer]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+
+    def open(self, subscription: Subscription, queue: Destination, *, from_wildcard: bool = False) -> None:
+        if not subscription.active or queue in self._of[subscription]:
+            return
+        if queue not in self._by_queue:
+            self._by_queue[queue] = _Sharers(self.store.new_pending_list(queue))
+        sharers = self._by_queue[queue]
+        limit = LEAST_CLAIM_LIMIT if from_wildcard or len(subscription.options.destinations) > 1 else 0
+        seat, sharers.seats = f"/{sharers.seats}" if sharers.seats else "", sharers.seats + 1
+        consumer = Consumer(
+            subscription, sharers.pending, seat, self.receive, self.fail, limit, from_wildcard
+        )
+        sharers.consumers.add(consumer)
+        self._of[subscription][queue] = consumer
+        self._attach(consumer, sharers)
+
+    def _attach(self, consumer: Consumer, sharers: _Sharers) -> None:
+        def join() -> int:
+            if consumer.subscription.active and consumer in sharers.consumers:
+                self.dispatchers.add(consumer)
+            return len(sharers.consumers)
+
+        self.lane.add(Attach(sharers.pending, join))
+
+    def outdated(self) -> list[PendingList]:
+        """The pending lists whose lease has ended."""
+        lists = (sharers.pending for sharers in self._by_queue.values())
+        return [pending for pending in lists if pending.lease != self.store.lease(pending.queue)]
+
+    def reattach(self, outdated: list[PendingList]) -> None:
+        """Start new pending lists under the new lease. The old ones are requeued with the old lease."""
+        for pending in outdated:
+            sharers = self._by_queue[pending.queue]
+            sharers.pending = self.store.new_pending_list(pending.queue)
+            for consumer in sharers.consumers:
+                consumer.pending = sharers.pending
+                self._attach(consumer, sharers)
+
+    def close_idle(self, subscription: Subscription) -> list[Destination]:
+        """Close those from a wildcard that have had nothing since the last call. Only for `Lane.later`.
+
+        One stays if it would lose its groups, or its place among messages that it has turned down.
+        """
+        self.dispatchers.unload()
+        idle = []
+        for queue, consumer in list(self._of.get(subscription, {}).items()):
+            dispatcher = self.dispatchers.of.get(queue)
+            is_busy = (
+                consumer.was_used
+                or consumer.pending
+                or (dispatcher and (dispatcher.takers or dispatcher.depth))
+            )
+            if consumer.from_wildcard and not (is_busy or consumer.owns_groups):
+                idle.append(self._of[subscription].pop(queue))
+                self.dispatchers.remove(consumer)
+            consumer.was_used = False
+        self._leave(idle)
+        return [consumer.pending.queue for consumer in idle]
+
+    def wind_up(self, subscription: Subscription) -> None:
+        """Requeue what a stopped subscription does not want, and close its consumers if it is spent."""
+        for queue in self._of.get(subscription, ()):
+            if self.dispatchers.is_claiming(queue):  # What that brings is unwanted too.
+                self.lane.add(calls.barrier(queue))
+        # Whether it is spent is judged now, so that its ACKs are all ahead of this in the lane.
+        self.lane.later(partial(self._wind_up, subscription, subscription.is_spent))
+
+    def _wind_up(self, subscription: Subscription, spent: bool) -> None:
+        self.dispatchers.unload()
+        leaving = list(self._of.pop(subscription, {}).values()) if spent else []
+        abandoned = {
+            each.pending for each in leaving if len(self._by_queue[each.pending.queue].consumers) == 1
+        }
+        unwanted, subscription.unwanted = subscription.unwanted, {}
+        for pending, numbers in unwanted.items():
+            if pending not in abandoned:
+                self._requeue(pending, sorted(numbers))
+        self._leave(leaving)
+
+    def _requeue(self, pending: PendingList, numbers: list[int]) -> None:
+        """If that may take several batches, nothing is claimed meanwhile, or newer would overtake older."""
+        bar = self.store.new_pending_list(pending.queue) if len(numbers) > _REQUEUED_AT_ONCE else None
+        if bar is not None:
+            self.lane.add(Bar(bar))
+        for end in range(len(numbers), 0, -_REQUEUED_AT_ONCE):  # Each step's go in front of the last one's.
+            self.lane.settle(pending, numbers[max(0, end - _REQUEUED_AT_ONCE) : end], REQUEUE, False)
+        if bar is not None:
+            self.lane.add(Release(pending.queue, bar.holder, 0, on_done=lambda: None))
+
+    def _leave(self, consumers: list[Consumer]) -> None:
+        for consumer in consumers:
+            sharers = self._by_queue[consumer.pending.queue]
+            if len(sharers.consumers) > 1:
+                sharers.consumers.remove(consumer)
+                self.dispatchers.remove(consumer)
+                self._attach(consumer, sharers)  # This corrects the count of consumers.
+            else:
+                self._release(self._by_queue.pop(consumer.pending.queue))
+
+    def close(self) -> None:
+        """Requeue everything, after the work that is already in the lane."""
+        everything, self._by_queue = self._by_queue, {}
+        self._of.clear()
+        for sharers in everything.values():
+            self._release(sharers)
+
+    def _release(self, sharers: _Sharers) -> None:
+        pending = sharers.pending
+
+        def leave_dispatcher() -> None:
+            for consumer in sharers.consumers:
+                self.dispatchers.remove(consumer)
+
+        self.lane.add(Release(pending.queue, pending.holder, len(pending), leave_dispatcher))

@@ -1,0 +1,61 @@
+"""The names that one connection has to itself across nodes: its client id, and its temporary token."""
+
+import asyncio
+import secrets
+from functools import partial
+
+from broker.model.destination import Destination, Kind
+from broker.model.errors import ClientError, quoted
+from broker.store import Lane, Store, calls
+
+# A client that reconnects may be here before its old connection has finished closing.
+_ATTEMPTS, _PAUSE = 10, 0.05
+
+
+class Names:
+    def __init__(self, connection: str, lane: Lane, store: Store) -> None:
+        self.client_id = ""
+        self.token = ""  # begins its temporary destinations' names; others must not be able to guess it
+        self._client_id_lease = self._token_lease = ""
+        self._connection = connection
+        self._lane = lane
+        self._store = store
+
+    def take_client_id(self, client_id: str) -> None:
+        self.client_id, self._client_id_lease = client_id, self._store.lease()
+        self._lane.wait_for(partial(self._lock_client_id, client_id))
+
+    def take_token(self) -> str:
+        if not self.token:
+            self.token = secrets.token_hex(12)
+            self._lock_token()
+        return self.token
+
+    @property
+    def _token_place(self) -> Destination:
+        return Destination(Kind.TEMP_QUEUE, self.token)
+
+    def take_again(self) -> None:
+        """Those whose lease has ended."""
+        if self.token and self._token_lease != self._store.lease(self._token_place):
+            self._lock_token()
+        if self.client_id and self._client_id_lease != self._store.lease():
+            self.take_client_id(self.client_id)
+
+    def give_back(self) -> None:
+        if self.client_id:
+            self._lane.add(calls.unlock(f"client/{self.client_id}", self._connection))
+        if self.token:
+            self._lane.add(calls.unlock(f"temporary/{self.token}", self._connection, self._token_place))
+
+    def _lock_token(self) -> None:
+        place, name = self._token_place, f"temporary/{self.token}"
+        self._token_lease = self._store.lease(place)
+        self._lane.add(calls.lock(name, self._connection, place))
+
+    async def _lock_client_id(self, client_id: str) -> None:
+        for _ in range(_ATTEMPTS):
+            if await self._store.run(calls.lock(f"client/{client_id}", self._connection)):
+                return
+            await asyncio.sleep(_PAUSE)
+        raise ClientError(f"client-id {quoted(client_id)} is in use by another connection")

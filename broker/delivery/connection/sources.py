@@ -1,0 +1,160 @@
+"""Connects a new subscription to whatever its destinations are."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from broker.delivery.activemq.advisories import Advisories
+from broker.delivery.connection.browser import browse
+from broker.delivery.connection.consumers import Consumers
+from broker.delivery.connection.readers import Reader, Readers
+from broker.delivery.connection.unacked import Unacked
+from broker.delivery.connection.wildcards import Watcher, Wildcards
+from broker.delivery.consumer.connection import Connection
+from broker.delivery.consumer.options import Durable
+from broker.delivery.consumer.subscription import Subscription
+from broker.delivery.publishing.publisher import Sender
+from broker.delivery.topics.subscribers import Lag, Subscriber, Topics
+from broker.model.destination import Destination, Kind, group_of, virtual_topic_of
+from broker.model.envelope import Envelope
+from broker.model.pattern import Pattern
+from broker.store import Publish, Route, Store, calls
+
+
+class Origins(Protocol):
+    """What a node has for subscriptions to read from."""
+
+    store: Store
+    topics: Topics
+    wildcards: Wildcards
+    readers: Readers
+    advisories: Advisories
+
+
+@dataclass(slots=True)
+class Sources:
+    origins: Origins
+    sender: Sender
+    connection: Connection
+    consumers: Consumers
+    unacked: Unacked
+    lag: Lag
+
+    def open(self, subscription: Subscription) -> None:
+        options = subscription.options
+        if options.browser:
+            self._in_turn(
+                subscription,
+                lambda: self.origins.store.spawn(
+                    browse(subscription, self.origins.store.catalogue, self.connection)
+                ),
+            )
+            return
+        if options.durable:
+            self._open_durable(subscription, options.durable)
+            return
+        for queue in options.destinations:
+            if queue.kind.is_stored:
+                self._open_queue(subscription, queue)
+            elif queue.kind is Kind.STREAM:
+                self._open_stream(subscription, queue)
+        if topics := [topic for topic in options.destinations if topic.kind.is_topic]:
+            self._open_topics(subscription, topics)
+
+    def remove_durable(self, durable: Durable) -> None:
+        user = self.sender.permissions
+        self.sender.lane.wait_for(
+            partial(self.origins.store.run, calls.unbind(durable.queue, user=user.name, admin=user.admin))
+        )
+
+    def _in_turn(self, subscription: Subscription, action: Callable[[], None]) -> None:
+        """Act once the frames before have been applied, unless the subscription has stopped by then."""
+        self.sender.lane.later(lambda: action() if subscription.active else None)
+
+    def _open_queue(self, subscription: Subscription, queue: Destination) -> None:
+        lane, pattern = self.sender.lane, Pattern(queue)
+        if topic := virtual_topic_of(queue):
+            lane.wait_for(partial(self.origins.store.run, calls.bind(queue, [Route(topic)])))
+        elif not pattern.is_literal or queue.kind is Kind.SYSTEM:  # which should have no keys while unused
+            watcher = Watcher(pattern, subscription, self.consumers, lane)
+            self.origins.wildcards.add(watcher)
+            subscription.on_stop.append(partial(self.origins.wildcards.remove, watcher))
+            return
+        self._consume(subscription, queue)
+
+    def _consume(self, subscription: Subscription, queue: Destination) -> None:
+        if limits := subscription.options.limits:
+            self.sender.lane.add(calls.declare(queue, limits))
+        self.consumers.open(subscription, queue)
+
+    def _open_stream(self, subscription: Subscription, stream: Destination) -> None:
+        options, lane = subscription.options, self.sender.lane
+        if options.group:
+            lane.add(calls.locate(stream, options.after, options.group))
+            self.consumers.open(subscription, group_of(stream, options.group))
+            return
+        deliver = partial(self.unacked.published, subscription, stream)
+        reader = Reader(stream, subscription, deliver, self.connection.fail)
+        lane.add(calls.locate(stream, options.after).then(partial(self.origins.readers.start, reader)))
+
+    def _open_durable(self, subscription: Subscription, durable: Durable) -> None:
+        options, store, user = subscription.options, self.origins.store, self.sender.permissions
+        ignored_client = self.sender.client_id if options.no_local else ""
+        routes = [Route(topic, options.selector_text, ignored_client) for topic in options.destinations]
+
+        async def bind() -> None:
+            # A durable subscription belongs to the user who made it.
+            call = calls.bind(
+                durable.queue, routes, sole=not durable.shared, user=user.name, admin=user.admin
+            )
+            is_new = await store.run(call)
+            history = (
+                await self._retained(list(options.destinations)) if is_new and options.retroactive else []
+            )
+            async with store.internal_lane() as lane:
+                for _, message in history:
+                    if not options.selector or options.selector(message.all_headers()):
+                        lane.publish(Publish(durable.queue), [message.item], message.expires)
+
+        self.sender.lane.wait_for(bind)
+        # Not sooner, or it would keep open the pending list of the subscription that it replaces.
+        self._in_turn(subscription, partial(self._consume, subscription, durable.queue))
+
+    def _open_topics(self, subscription: Subscription, patterns: list[Destination]) -> None:
+        lane, listener = self.sender.lane, self.origins.store.listener
+        subscriber = Subscriber(subscription, self.sender.connection, self.lag, self.unacked.published)
+        advisory = [pattern for pattern in patterns if pattern.kind is Kind.ADVISORY]
+
+        def join(time: int) -> None:
+            if subscription.active:
+                subscriber.since = time
+                self.origins.topics.add(subscriber, patterns)
+                subscription.on_stop.append(partial(self.origins.topics.remove, subscriber, patterns))
+                if advisory:
+                    self.origins.advisories.want(advisory, +1)
+                    subscription.on_stop.append(partial(self.origins.advisories.want, advisory, -1))
+
+        async def catch_up() -> None:
+            history = await self._retained(patterns) if subscription.options.retroactive else []
+            for pattern in advisory:
+                history += await self.origins.advisories.existing(pattern)
+            if subscription.active:
+                subscriber.put_first(history)
+
+        if not listener.ready.is_set():
+            lane.wait_for(listener.ready.wait)
+        lane.add(calls.clock().then(join))
+        if advisory or subscription.options.retroactive:
+            lane.wait_for(catch_up)
+        self._in_turn(subscription, subscriber.resume)
+
+    async def _retained(self, patterns: list[Destination]) -> list[tuple[Destination, Envelope]]:
+        """Each once, however many patterns match its topic."""
+        kept = {
+            message.item: (pattern, message)
+            for pattern in patterns
+            if pattern.kind is Kind.TOPIC
+            for message in await self.origins.store.catalogue.retained(Pattern(pattern))
+        }
+        return list(kept.values())

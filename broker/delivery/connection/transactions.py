@@ -1,0 +1,88 @@
+"""A connection's open transactions. Nothing in them reaches Redis before COMMIT."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from broker.config import Settings
+from broker.delivery.consumer.subscription import Delivery
+from broker.model.destination import Destination
+from broker.model.errors import ClientError, quoted
+from broker.model.fate import Fate
+from broker.model.message import Message
+
+# Roughly the memory that each of these takes beyond its text.
+_ENTRY_SIZE, _HEADER_SIZE = 256, 64
+
+
+@dataclass(slots=True, eq=False)
+class Transaction:
+    name: str
+    sends: list[tuple[Sequence[Destination], Message]] = field(default_factory=list)
+    answers: dict[Delivery, Fate] = field(default_factory=dict)
+    size: int = 0
+    stray: str = ""  # names a message that it answers and the connection does not hold
+
+
+class Transactions:
+    def __init__(self, settings: Settings) -> None:
+        self.deciding: dict[Delivery, Transaction] = {}  # which one has the answer to a delivery
+        self._settings = settings
+        self._open: dict[str, Transaction] = {}
+        self.size = 0
+
+    def begin(self, name: str) -> None:
+        if name in self._open:
+            raise ClientError(f"transaction {quoted(name)} is already open")
+        if len(self._open) >= self._settings.max_transactions:
+            raise ClientError(f"a connection may have {len(self._open)} open transactions (max_transactions)")
+        self._open[name] = Transaction(name)
+        self._charge(self._open[name], len(name))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._open
+
+    def __getitem__(self, name: str) -> Transaction:
+        if name not in self._open:
+            raise ClientError(f"transaction {quoted(name)} is not open")
+        return self._open[name]
+
+    def add_send(self, name: str, destinations: Sequence[Destination], message: Message) -> None:
+        headers = sum(len(key) + len(value) + _HEADER_SIZE for key, value in message.headers.items())
+        self._charge(self[name], (headers + len(message.body)) * len(destinations))
+        self[name].sends.append((destinations, message))
+
+    def add_answer(self, transaction: Transaction, delivery: Delivery, fate: Fate) -> None:
+        self._charge(transaction, 0)
+        transaction.answers[delivery] = fate
+        self.deciding[delivery] = transaction
+        delivery.subscription.in_transactions += 1
+
+    def withdraw_answer(self, delivery: Delivery) -> None:
+        transaction = self.deciding.pop(delivery)
+        del transaction.answers[delivery]
+        transaction.size -= _ENTRY_SIZE
+        self.size -= _ENTRY_SIZE
+        delivery.subscription.in_transactions -= 1
+
+    def end(self, name: str) -> Transaction:
+        transaction = self[name]
+        del self._open[name]
+        self.size -= transaction.size
+        for delivery in transaction.answers:
+            del self.deciding[delivery]
+            delivery.subscription.in_transactions -= 1
+        return transaction
+
+    def sends(self) -> list[tuple[Sequence[Destination], Message]]:
+        return [send for transaction in self._open.values() for send in transaction.sends]
+
+    def clear(self) -> None:
+        """For a connection that is closing, so that the memory is free at once."""
+        self._open.clear()
+        self.size = 0
+
+    def _charge(self, transaction: Transaction, size: int) -> None:
+        transaction.size += size + _ENTRY_SIZE
+        self.size += size + _ENTRY_SIZE
+        if self.size > (limit := self._settings.max_transaction_size):
+            raise ClientError(f"open transactions are over the limit of {limit} bytes (max_transaction_size)")

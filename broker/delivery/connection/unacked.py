@@ -1,0 +1,314 @@
+"""A connection's messages, from their arrival for a subscription to their ACK or NACK."""
+
+import asyncio
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from broker.config import Policies
+from broker.delivery.connection.transactions import Transaction, Transactions
+from broker.delivery.consumer.subscription import Delivery, Subscription
+from broker.model import envelope
+from broker.model.destination import Destination
+from broker.model.envelope import Envelope
+from broker.model.errors import ClientError, quoted
+from broker.model.fate import CONSUME, EXPIRED_REASON, Cause, DeadLetter, Fate
+from broker.model.message import Flag
+from broker.store import Lane, PendingList
+
+_TIMEOUT_STEP = 0.05  # seconds, since each check looks at all that a subscription holds
+_MALFORMED = "malformed: the item began like an envelope and was not one"
+
+
+class Unacked:
+    def __init__(
+        self,
+        connection_id: str,
+        transactions: Transactions,
+        lane: Lane,
+        policies: Policies,
+        wind_up: Callable[[Subscription], None],
+    ) -> None:
+        self.by_token: dict[str, Delivery] = {}
+        self.unwritten: set[Subscription] = set()  # `auto` ones, with messages on their way to the socket
+        # A client may ACK on a new connection what an old one gave it, so tokens never repeat.
+        self._prefix = f"{connection_id}-"
+        self._tokens = map(self._prefix.__add__, map(str, itertools.count(1)))
+        # Most clients name deliveries by token, so this is built when it is first needed.
+        self._by_message_id: defaultdict[bytes, list[Delivery]] | None = None
+        self._transactions = transactions
+        self._lane = lane
+        self._policies = policies
+        self._wind_up = wind_up  # for a stopped subscription that has let go of something
+
+    # Arriving
+
+    def claimed(
+        self, subscription: Subscription, pending: PendingList, first: int, items: list[bytes]
+    ) -> None:
+        """The dispatcher has already charged them to the subscription's credit."""
+        numbers: Sequence[int] = range(first, first + len(items))
+        if not subscription.active:
+            subscription.unwanted.setdefault(pending, []).extend(numbers)
+            return
+        envelopes, are_ordinary = envelope.unpack_all(items)
+        if not are_ordinary:
+            envelopes, numbers = self._sift(subscription, pending, envelopes, numbers)
+            items = [each.item for each in envelopes]
+        if not envelopes:
+            return
+        if subscription.auto:
+            subscription.unwritten.append((pending, [*numbers], sum(map(len, items))))
+            self.unwritten.add(subscription)
+            subscription.sink.deliver(pending.queue, envelopes, ())
+            return
+        deadline, timeout = math.inf, subscription.options.ack_timeout_ms
+        if timeout := self._policies.of(pending.queue).ack_timeout_ms if timeout is None else timeout:
+            self._check_by(subscription, deadline := asyncio.get_running_loop().time() + timeout / 1000)
+        subscription.sink.deliver(
+            pending.queue, envelopes, self._hold(subscription, pending, envelopes, numbers, deadline)
+        )
+
+    def published(self, subscription: Subscription, topic: Destination, envelopes: list[Envelope]) -> None:
+        """Messages that Redis does not hold, whose ACKs only return credit."""
+        tokens: Sequence[str] = ()
+        if not subscription.auto:
+            subscription.free(-len(envelopes), -sum(len(each.item) for each in envelopes))
+            tokens = self._hold(subscription, None, envelopes, itertools.repeat(0), math.inf)
+        subscription.sink.deliver(topic, envelopes, tokens)
+
+    def _hold(
+        self,
+        subscription: Subscription,
+        pending: PendingList | None,
+        envelopes: list[Envelope],
+        numbers: Iterable[int],
+        deadline: float,
+    ) -> list[str]:
+        """Returns their tokens."""
+        tokens, by_token, unacked, new = [], self.by_token, subscription.unacked, tuple.__new__
+        for message, number, token in zip(envelopes, numbers, self._tokens):
+            fields = (
+                token,
+                subscription,
+                pending,
+                number,
+                message.id,
+                len(message.item),
+                message.nacks,
+                deadline,
+            )
+            by_token[token] = unacked[token] = new(Delivery, fields)
+            tokens.append(token)
+        for token in tokens if self._by_message_id is not None else ():
+            self._index(by_token[token])
+        return tokens
+
+    def _sift(
+        self,
+        subscription: Subscription,
+        pending: PendingList,
+        envelopes: list[Envelope],
+        numbers: Sequence[int],
+    ) -> tuple[list[Envelope], list[int]]:
+        """Settle those that are not to be delivered, and return the rest."""
+        fit, kept = [], []
+        for message, number in zip(envelopes, numbers, strict=True):
+            if fate := self._objection(pending.queue, message):
+                self._lane.settle(pending, [number], fate, False)
+                subscription.free(1, len(message.item))
+            else:
+                fit.append(message)
+                kept.append(number)
+        return fit, kept
+
+    def _objection(self, queue: Destination, message: Envelope) -> Fate | None:
+        """What to do with a claimed message instead of delivering it."""
+        policy = self._policies.of(queue)
+        if not message.is_sound():
+            return DeadLetter(Cause.DEAD, policy.retry.dead_letters or queue, _MALFORMED, as_body=True)
+        if message.has_expired():
+            return DeadLetter(Cause.EXPIRED, policy.expired_go_to, EXPIRED_REASON)
+        if not (dead_letters := policy.retry.dead_letters):
+            return None
+        if message.flags & Flag.DAMAGED:
+            return DeadLetter(Cause.DEAD, dead_letters, _MALFORMED)
+        if 0 < policy.max_deliveries <= message.deliveries:
+            reason = f"delivered {message.deliveries} times with no ACK, which is the limit (max_deliveries)"
+            return DeadLetter(Cause.DEAD, dead_letters, reason)
+        return None
+
+    def written(self, subscriptions: Iterable[Subscription]) -> None:
+        """Their `auto` messages have gone to the socket, or are to count as if they had."""
+        for subscription in self.unwritten.intersection(subscriptions):
+            self.unwritten.remove(subscription)
+            runs, subscription.unwritten = subscription.unwritten, []
+            for pending, numbers, size in runs:
+                self._lane.settle(pending, numbers, CONSUME, False)
+                subscription.free(len(numbers), size)
+            if not subscription.active:
+                self._wind_up(subscription)
+
+    # Timing out
+
+    def _check_by(self, subscription: Subscription, deadline: float) -> None:
+        if deadline < subscription.next_check:
+            subscription.stop_clock()
+            subscription.next_check = deadline
+            subscription.ack_timer = asyncio.get_running_loop().call_at(
+                deadline, self._time_out, subscription
+            )
+
+    def _time_out(self, subscription: Subscription) -> None:
+        """Treat as NACKed what has been held too long."""
+        now, subscription.next_check = asyncio.get_running_loop().time(), math.inf
+        overdue = [delivery for delivery in subscription.unacked.values() if delivery.deadline <= now]
+        for delivery in overdue:
+            fate = self._fate_after_nack(delivery, requeue=True)
+            if isinstance(fate, DeadLetter):
+                fate = replace(fate, reason=f"held past the ack timeout, and so {fate.reason}")
+            self.let_go(delivery)
+            self.settle(delivery, fate, promised=False)
+        subscription.timeouts += len(overdue)
+        following = min((delivery.deadline for delivery in subscription.unacked.values()), default=math.inf)
+        self._check_by(subscription, max(following, now + _TIMEOUT_STEP))
+        if overdue and subscription.is_spent:
+            self._wind_up(subscription)
+
+    # Answering
+
+    def find(self, name: str, among: list[Subscription] | None = None) -> Delivery | None:
+        """By token, or else by message id. If several have the id, `among` tells them apart."""
+        if (delivery := self.by_token.get(name)) or name.startswith(self._prefix):
+            return delivery
+        if self._by_message_id is None:
+            self._by_message_id = defaultdict(list)
+            for each in self.by_token.values():
+                self._index(each)
+        answered = None  # by an open transaction, so it is meant only if there is no other
+        for copy in self._by_message_id.get(name.encode(), ()):
+            if not among or copy.subscription in among:
+                if copy.token in copy.subscription.unacked:
+                    return copy
+                answered = answered or copy
+        return answered
+
+    def _index(self, delivery: Delivery) -> None:
+        assert self._by_message_id is not None
+        self._by_message_id[delivery.message_id].append(delivery)
+
+    def ack(self, names: Iterable[str], among: list[Subscription] | None = None) -> None:
+        """ACK each, outside any transaction. Neighbours of one consumer are settled together."""
+        by_token, last, size = self.by_token, None, 0
+        numbers: list[int] = []
+        is_plain = self._by_message_id is None and not self._transactions.deciding
+        for name in names:
+            delivery = by_token.get(name) if is_plain else None
+            if last and not (
+                delivery and delivery.pending is last.pending and delivery.subscription is last.subscription
+            ):
+                self._consume(last, numbers, size)
+                last, numbers, size = None, [], 0
+            if delivery and not delivery.subscription.cumulative:
+                del by_token[name], delivery.subscription.unacked[name]
+                last, size = delivery, size + delivery.size
+                numbers.append(delivery.number)
+            else:
+                self.answer(self.find(name, among), None, None)
+                is_plain = is_plain and self._by_message_id is None
+        if last:
+            self._consume(last, numbers, size)
+
+    def _consume(self, like: Delivery, numbers: list[int], size: int) -> None:
+        subscription = like.subscription
+        subscription.timeouts = 0
+        if like.pending is not None:
+            self._lane.settle(like.pending, numbers, CONSUME, True)
+        subscription.free(len(numbers), size)
+        if not subscription.active and subscription.is_spent:
+            self._wind_up(subscription)
+
+    def answer(self, named: Delivery | None, transaction: Transaction | None, requeue: bool | None) -> None:
+        """An ACK if `requeue` is None, and otherwise a NACK."""
+        if named is None:
+            return  # Real clients ACK twice, or too late, and should not lose the connection for it.
+        subscription = named.subscription
+        subscription.timeouts = 0
+        if earlier := self._transactions.deciding.get(named):  # The new answer replaces that one.
+            if transaction not in (None, earlier):
+                raise ClientError(f"the message is already answered in transaction {quoted(earlier.name)}")
+            if requeue is not None and not transaction:
+                earlier.stray = named.token
+            self._transactions.withdraw_answer(named)
+            subscription.hold_again([named])
+        earlier_ones = (
+            itertools.takewhile(named.__ne__, subscription.unacked.values())
+            if subscription.cumulative
+            else ()
+        )
+        for delivery in [*earlier_ones, named]:
+            fate = CONSUME if requeue is None else self._fate_after_nack(delivery, requeue)
+            self.let_go(delivery)
+            if transaction:
+                self._transactions.add_answer(transaction, delivery, fate)
+            else:
+                self.settle(delivery, fate)
+        if not subscription.active and subscription.is_spent:
+            self._wind_up(subscription)
+
+    def let_go(self, delivery: Delivery) -> None:
+        """It no longer uses credit, though a transaction may yet give it back."""
+        del delivery.subscription.unacked[delivery.token]
+        delivery.subscription.free(1, delivery.size)
+
+    def forget(self, delivery: Delivery) -> None:
+        """It can no longer be named."""
+        del self.by_token[delivery.token]
+        if self._by_message_id is not None:
+            self._by_message_id[delivery.message_id].remove(delivery)
+            if not self._by_message_id[delivery.message_id]:
+                del self._by_message_id[delivery.message_id]
+
+    def settle(self, delivery: Delivery, fate: Fate, *, promised: bool = True) -> None:
+        self.forget(delivery)
+        if delivery.pending is not None:
+            self._lane.settle(delivery.pending, [delivery.number], fate, promised)
+        if fate is not CONSUME and (subscription := delivery.subscription).cumulative:
+            subscription.last_refused = max(subscription.last_refused, delivery.order)
+
+    def _fate_after_nack(self, delivery: Delivery, requeue: bool) -> Fate:
+        if delivery.pending is None:
+            return CONSUME
+        rule = delivery.subscription.options.adjust(self._policies.of(delivery.pending.queue).retry)
+        return rule.after_nack(delivery.nacks, requeue=requeue)
+
+    def take_back(self, deliveries: Iterable[Delivery]) -> None:
+        """What an aborted transaction answered stays with its consumer, to be answered again.
+
+        But what a cumulative NACK has passed meanwhile is NACKed, or the next ACK would consume it.
+        """
+        kept: dict[Subscription, list[Delivery]] = {}
+        for delivery in sorted(deliveries, key=lambda delivery: delivery.order):
+            held = kept.setdefault(subscription := delivery.subscription, [])
+            if delivery.order < subscription.last_refused and subscription.keeps_held:
+                self.settle(delivery, self._fate_after_nack(delivery, requeue=True))
+            else:
+                held.append(delivery)
+                self._check_by(subscription, delivery.deadline)
+        for subscription, held in kept.items():
+            subscription.hold_again(held)
+            if not subscription.keeps_held:
+                self.disown(subscription)
+            if subscription.is_spent or not subscription.keeps_held:
+                self._wind_up(subscription)
+
+    def disown(self, subscription: Subscription) -> None:
+        """What it holds can no longer be answered, and is to be requeued."""
+        subscription.keeps_held = False
+        for delivery in list(subscription.unacked.values()):
+            self.let_go(delivery)
+            self.forget(delivery)
+            if delivery.pending is not None:
+                subscription.unwanted.setdefault(delivery.pending, []).append(delivery.number)

@@ -1,0 +1,83 @@
+"""Subscriptions to every queue, present or future, that matches a pattern.
+
+Such a subscription consumes a queue when it has messages and lets go when it has been idle, so that it
+does not keep every queue that ever matched alive.
+"""
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+
+from broker.delivery.connection.consumers import Consumers
+from broker.delivery.consumer.subscription import Subscription
+from broker.model.destination import Destination
+from broker.model.pattern import Pattern, PatternIndex
+from broker.store import Lane, Store, Unavailable
+
+_LONGEST_IDLE = 5  # seconds
+
+
+@dataclass(slots=True, eq=False)
+class Watcher:
+    pattern: Pattern
+    subscription: Subscription
+    consumers: Consumers
+    lane: Lane
+    searching: bool = False
+
+
+class Wildcards:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._watchers: set[Watcher] = set()
+        self._index: PatternIndex[Watcher] = PatternIndex()
+        self._missed_notices = False
+
+    def add(self, watcher: Watcher) -> None:
+        self._watchers.add(watcher)
+        self._index.add(watcher.pattern.destination, watcher)
+        self._search_soon(watcher)
+
+    def remove(self, watcher: Watcher) -> None:
+        self._watchers.discard(watcher)
+        self._index.discard(watcher.pattern.destination, watcher)
+
+    def touched(self, queue: Destination) -> None:
+        if self._index:
+            for watcher in self._index.match(queue):
+                watcher.consumers.open(watcher.subscription, queue, from_wildcard=True)
+
+    def note_gap(self) -> None:
+        self._missed_notices = True
+
+    async def tidy_forever(self, idle_time: float) -> None:
+        while True:
+            await asyncio.sleep(min(idle_time, _LONGEST_IDLE))
+            blind = self._missed_notices or not self._store.listener.is_tracking
+            self._missed_notices = False
+            for watcher in self._watchers if not self._store.outage else ():
+                watcher.lane.later(partial(self._let_go, watcher))
+                if blind and not watcher.searching:
+                    self._search_soon(watcher)
+
+    def _let_go(self, watcher: Watcher) -> None:
+        # A message may arrive while the consumer is closing, and its notice would be spent on that.
+        if queues := watcher.consumers.close_idle(watcher.subscription):
+            watcher.lane.wait_for(partial(self._open_those_with_messages, watcher, queues), promised=False)
+
+    def _search_soon(self, watcher: Watcher) -> None:
+        async def search() -> None:
+            try:
+                async for queues in self._store.catalogue.matching(watcher.pattern):
+                    await self._open_those_with_messages(watcher, queues)
+            except Unavailable:
+                self.note_gap()  # so it is tried again, and the subscriber stays
+            watcher.searching = False
+
+        watcher.searching = True
+        watcher.lane.wait_for(search, promised=False)
+
+    async def _open_those_with_messages(self, watcher: Watcher, queues: list[Destination]) -> None:
+        for figures in await self._store.catalogue.figures(queues):
+            if figures.ready:
+                watcher.consumers.open(watcher.subscription, figures.queue, from_wildcard=True)

@@ -1,0 +1,1 @@
+"""A subscription, what it asks for, and where its messages go."""

@@ -1,0 +1,96 @@
+"""This node's copy of the bindings: which queues take copies of which topics. See lua/bindings.lua."""
+
+from dataclasses import dataclass, replace
+
+import structlog
+
+from broker.config import Policies
+from broker.delivery.selector import Selector, parse_selector
+from broker.model import envelope
+from broker.model.destination import Destination, Kind
+from broker.model.errors import ClientError
+from broker.model.pattern import PatternIndex
+from broker.store import Route
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Bound:
+    route: Route
+    queue: Destination | None  # None for a node that listens to advisories
+    selector: Selector | None
+
+
+class Bindings:
+    def __init__(self, policies: Policies) -> None:
+        self._policies = policies
+        self._by_name: dict[Destination | str, list[_Bound]] = {}
+        self._index: PatternIndex[_Bound] = PatternIndex()
+
+    def apply(self, changes: dict[Destination | str, list[Route]], *, afresh: bool) -> None:
+        removed: dict[Destination | str, list[Route]] = {name: [] for name in self._by_name} if afresh else {}
+        for name, routes in (removed | changes).items():
+            for bound in self._by_name.pop(name, ()):
+                self._index.discard(bound.route.pattern, bound)
+            queue = name if isinstance(name, Destination) else None
+            try:
+                new = [
+                    _Bound(each, queue, parse_selector(each.selector) if each.selector else None)
+                    for each in routes
+                ]
+            except ClientError as error:
+                log.error("ignored a malformed binding", name=str(name), cause=str(error))
+                continue
+            for bound in new:
+                self._by_name.setdefault(name, []).append(bound)
+                self._index.add(bound.route.pattern, bound)
+            if queue and queue.kind is Kind.DURABLE:
+                self._policies.follow_topic(queue, min((route.pattern for route in routes), default=None))
+
+    @property
+    def has_advisory_listeners(self) -> bool:
+        return self._index.has_kind(Kind.ADVISORY)
+
+    def durables(self) -> dict[Destination, list[Route]]:
+        queues = (
+            name for name in self._by_name if isinstance(name, Destination) and name.kind is Kind.DURABLE
+        )
+        return {queue: [bound.route for bound in self._by_name[queue]] for queue in queues}
+
+    def topics_of(self, queue: Destination) -> list[Destination]:
+        return [bound.route.pattern for bound in self._by_name.get(queue, ())]
+
+    def count(self, topic: Destination) -> int:
+        return len(self._index.match(topic)) if self._index else 0
+
+    def copies(
+        self, topic: Destination, client_id: str, items: list[bytes]
+    ) -> dict[Destination, list[bytes]]:
+        """What each bound queue gets. Queues that get the same share a list, so that it travels once."""
+        selectors: dict[Destination, list[Selector | None]] = {}
+        for bound in self._index.match(topic):
+            if bound.queue and not (client_id and bound.route.ignored_client == client_id):
+                selectors.setdefault(bound.queue, []).append(bound.selector)
+        copies: dict[Destination, list[bytes]] = {}
+        virtual: list[bytes] = []
+        headers: list[dict[str, str]] = []
+        for queue, tests in selectors.items():
+            if queue.kind is Kind.QUEUE:
+                copies[queue] = virtual = virtual or [_for_virtual_consumer(item) for item in items]
+            elif not all(tests):
+                copies[queue] = items
+            else:
+                headers = headers or [envelope.unpack(item).all_headers() for item in items]
+                wanted = (any(test(each) for test in tests if test) for each in headers)
+                if chosen := [item for item, is_wanted in zip(items, wanted, strict=True) if is_wanted]:
+                    copies[queue] = chosen
+        return copies
+
+
+def _for_virtual_consumer(item: bytes) -> bytes:
+    stored = envelope.unpack(item)
+    message = stored.message()
+    headers = dict(message.headers)
+    headers["original-destination"] = headers.pop("destination")
+    return envelope.pack(replace(message, headers=headers), stored.id)

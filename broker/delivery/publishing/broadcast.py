@@ -1,0 +1,78 @@
+"""A copy of a message for each existing queue that matches a glob, a page of queues at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from broker.config import Policies
+from broker.config.policy import Policy
+from broker.model import envelope
+from broker.model.destination import Destination
+from broker.model.glob import Glob
+from broker.model.message import Flag, Message
+from broker.store import Atomic, Dedupe, Offer, Once, Step, Store
+
+_PAGE_BYTES = 4 * 2**20
+
+
+def has_glob(destinations: Sequence[Destination]) -> bool:
+    return not all(Glob(each.name).is_literal for each in destinations)
+
+
+def objection(policy: Policy, message: Message) -> str | None:
+    """Why a destination with this policy cannot take the message, if it cannot."""
+    if 0 < policy.max_message_size < len(message.body):
+        return f"its body is over {policy.max_message_size} bytes (max_message_size)"
+    if 0 < policy.max_bytes < len(message.body):
+        return f"its body alone is over {policy.max_bytes} bytes (max_bytes)"
+    if policy.raw and (message.expires or message.flags & Flag.GROUPED):
+        return 'format = "raw" keeps only bodies, so no expiry or group'
+    return None
+
+
+@dataclass(slots=True)
+class Broadcast:
+    store: Store
+    policies: Policies
+    message: Message
+    message_id: bytes
+    dedupe: Dedupe | None
+    may_write: Callable[[Destination], bool]
+    stored: int = 0
+    rejected: int = 0
+    repeated: int = 0
+
+    async def run(self, globs: Sequence[Destination], report: Callable[[dict[str, str]], None]) -> None:
+        item = envelope.pack(self.message, self.message_id)
+        everything = [Glob(each.name) for each in globs]
+        done = [glob for glob in everything if glob.is_literal]  # those were sent to as usual
+        named = len(done)
+        for glob in (glob for glob in everything if not glob.is_literal):
+            async for page in self.store.catalogue.queues(glob.prefix):
+                fresh = (queue for queue in page if not any(earlier.matches(queue.name) for earlier in done))
+                await self._offer(
+                    [queue for queue in fresh if glob.matches(queue.name) and self.may_write(queue)], item
+                )
+            done.append(glob)
+        headers = {"matched": str(named + self.stored + self.rejected + self.repeated)}
+        if self.rejected:
+            headers["rejected"] = str(self.rejected)
+        if self.repeated and not self.stored:
+            headers["duplicate"] = "true"
+        report(headers)
+
+    async def _offer(self, queues: list[Destination], item: bytes) -> None:
+        able = [queue for queue in queues if not objection(self.policies.of(queue), self.message)]
+        self.rejected += len(queues) - len(able)
+        at_once = max(1, _PAGE_BYTES // len(item))
+        items = [item]  # one list, so that it travels once
+        for start in range(0, len(able), at_once):
+            offers = [Offer(queue, items, self.message.expires) for queue in able[start : start + at_once]]
+            await self.store.perform(Atomic(list(map(self._unless_repeated, offers))))
+            self.stored += sum(offer.was_stored for offer in offers)
+            self.rejected += sum(offer.was_full for offer in offers)
+
+    def _unless_repeated(self, offer: Offer) -> Step:
+        def note_repeat() -> None:
+            self.repeated += 1
+
+        return Once(offer.place, self.dedupe, note_repeat, [offer]) if self.dedupe else offer

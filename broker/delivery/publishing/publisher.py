@@ -1,0 +1,216 @@
+"""Turns a message for any destination into steps in a lane."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from broker.access import ANYONE, Permissions
+from broker.config import Policies
+from broker.delivery.publishing.bindings import Bindings
+from broker.delivery.publishing.broadcast import Broadcast, objection
+from broker.delivery.topics.relays import MOST_UNREAD, Relays
+from broker.delivery.topics.subscribers import Topics
+from broker.model import envelope
+from broker.model.destination import Destination, Kind
+from broker.model.errors import ClientError, quoted
+from broker.model.glob import Glob
+from broker.model.message import USER_HEADER, Message
+from broker.store import Dedupe, FanOut, Lane, Once, Publish, Retain, Store, calls
+from frames import encode_headers
+
+# A run of repeated frames is one step, which would be too heavy for a topic with many bound queues.
+_MOST_COPIES_OF_A_RUN = 4
+
+
+@dataclass(slots=True)
+class Sender:
+    lane: Lane
+    connection: str = ""
+    client_id: str = ""
+    permissions: Permissions = ANYONE
+    last_message_id: bytes = b""
+    bulk: list[tuple[Destination, list[bytes], int]] | None = None  # see Publisher.in_bulk
+    # Adds headers to the receipt of the frame with this number.
+    annotate: Callable[[int, dict[str, str]], None] = lambda frame, headers: None
+
+
+class Target(NamedTuple):
+    """What is decided once about a destination, for the messages that ask for nothing special."""
+
+    lines: bytes  # the header lines that the broker adds
+    store: Callable[[list[bytes]], None]  # It takes their envelopes.
+    takes_runs: bool
+
+
+Handler = Callable[[Sender, Destination, Message, bytes], None]  # the last is the message's id
+
+
+class Publisher:
+    def __init__(
+        self,
+        store: Store,
+        bindings: Bindings,
+        topics: Topics,
+        relays: Relays,
+        policies: Policies,
+        window: float,
+    ) -> None:
+        self.handlers: dict[Kind, Handler] = {
+            kind: self._to_topic if kind.is_topic else self._to_queue for kind in Kind
+        }
+        self.postpone: Callable[[Sender, Sequence[Destination], Message, bytes], None]
+        self.ids = envelope.message_ids()
+        self.epoch = 0  # It rises when targets may no longer be right.
+        self._store = store
+        self._bindings = bindings
+        self._topics = topics
+        self._relays = relays
+        self._policies = policies
+        self._dedupe_window_ms = round(window * 1000)
+
+    def target(self, sender: Sender, destination: Destination) -> Target | None:
+        policy, kind, user = self._policies.of(destination), destination.kind, sender.permissions.name
+        if not policy.takes_anything or kind is Kind.STATISTICS:
+            return None
+        headers = {USER_HEADER: user} if user else {}
+        if kind.is_topic:
+            lines = encode_headers(addressed(Message(headers), destination).headers)
+            takes_runs = self._bindings.count(destination) < _MOST_COPIES_OF_A_RUN
+            return Target(lines, partial(self._fan_out, sender, destination), takes_runs)
+        if kind is Kind.STREAM or policy.archive:
+            return Target(
+                encode_headers(headers), lambda items: sender.lane.publish(Publish(destination), items), True
+            )
+        return Target(encode_headers(headers), partial(sender.lane.send, destination), True)
+
+    def send(self, sender: Sender, destinations: Sequence[Destination], message: Message) -> None:
+        """Copies to several destinations have one id, and are stored together or not at all."""
+        if sender.bulk is None and len(message.body) * len(destinations) > MOST_UNREAD:
+            with self.in_bulk(sender):
+                self.send(sender, destinations, message)
+            return
+        message_id = sender.last_message_id = next(self.ids)
+        dedupe = Dedupe(message.dedupe_id, self._dedupe_window_ms) if message.dedupe_id else None
+        if message.broadcast:
+            self._broadcast(sender, destinations, message, message_id, dedupe)
+        else:
+            self._send_to_each(sender, destinations, message, message_id, dedupe)
+
+    @contextlib.contextmanager
+    def in_bulk(self, sender: Sender) -> Iterator[None]:
+        """What the block sends to topics is relayed once it is stored, at the pace of the other nodes."""
+        runs = sender.bulk = []
+        sender.lane.end_run()
+        try:
+            yield
+        finally:
+            sender.bulk = None
+        sender.lane.wait_for(partial(self._relays.send_bulk, runs))
+
+    def _broadcast(
+        self,
+        sender: Sender,
+        destinations: Sequence[Destination],
+        message: Message,
+        message_id: bytes,
+        dedupe: Dedupe | None,
+    ) -> None:
+        """A name with no glob in it is sent to as usual, whether or not its queue exists."""
+        note = partial(sender.annotate, sender.lane.frame)
+        if named := [each for each in destinations if Glob(each.name).is_literal]:
+            self._send_to_each(sender, named, message, message_id, dedupe)
+        if len(named) == len(destinations):
+            note({"matched": str(len(named))})
+            return
+        job = Broadcast(
+            self._store, self._policies, message, message_id, dedupe, sender.permissions.may_write
+        )
+        sender.lane.wait_for(partial(job.run, destinations, note), len(message.body))
+
+    def _send_to_each(
+        self,
+        sender: Sender,
+        destinations: Sequence[Destination],
+        message: Message,
+        message_id: bytes,
+        dedupe: Dedupe | None,
+    ) -> None:
+        lane = sender.lane
+        if dedupe:
+            on_repeat = partial(sender.annotate, lane.frame, {"duplicate": "true"})
+            with lane.atomic() if len(destinations) > 1 else contextlib.nullcontext():
+                for destination in destinations:
+                    with lane.atomic(partial(Once, destination, dedupe, on_repeat)):
+                        self._send_now_or_later(sender, [destination], message, message_id)
+        elif len(destinations) == 1:
+            self._send_now_or_later(sender, destinations, message, message_id)
+        else:
+            with lane.atomic():
+                self._send_now_or_later(sender, destinations, message, message_id)
+
+    def _send_now_or_later(
+        self, sender: Sender, destinations: Sequence[Destination], message: Message, message_id: bytes
+    ) -> None:
+        rejects = False
+        for destination in destinations:
+            policy = self._policies.of(destination)
+            if (policy.max_message_size or policy.max_bytes or policy.raw) and (
+                misfit := objection(policy, message)
+            ):
+                raise ClientError(f"{quoted(str(destination))} cannot take the message: {misfit}")
+            if message.max_length is not None and destination.kind.is_stored:
+                sender.lane.add(
+                    calls.declare(destination, {"max_length": message.max_length}, with_message=True)
+                )
+            if not message.schedule:
+                self.handlers[destination.kind](sender, destination, message, message_id)
+            rejects |= policy.overflow == "reject"
+        if message.schedule:
+            self.postpone(sender, destinations, message, message_id)
+        if rejects:
+            sender.lane.end_run()
+
+    def _to_queue(self, sender: Sender, queue: Destination, message: Message, message_id: bytes) -> None:
+        items, policy = [envelope.pack(message, message_id)], self._policies.of(queue)
+        if queue.kind is Kind.STREAM or message.flags or policy.archive or not policy.takes_anything:
+            sender.lane.publish(Publish(queue), items, message.expires)
+        else:
+            sender.lane.send(queue, items, message.expires)
+
+    def _to_topic(self, sender: Sender, topic: Destination, message: Message, message_id: bytes) -> None:
+        items = [envelope.pack(addressed(message, topic), message_id)]
+        if not (message.retain and topic.kind is Kind.TOPIC):
+            self._fan_out(sender, topic, items, message.expires)
+            return
+        kept = replace(message, headers={**message.headers, "ActiveMQ.Retained": "true"})
+        with sender.lane.atomic():
+            self._fan_out(sender, topic, items, message.expires)
+            # As in ActiveMQ, an empty message clears what the topic has kept.
+            sender.lane.add(
+                Retain(topic, envelope.pack(addressed(kept, topic), message_id) if kept.body else None)
+            )
+
+    def _fan_out(self, sender: Sender, topic: Destination, items: list[bytes], expires: int = 0) -> None:
+        bulk = sender.bulk
+
+        def on_done(run: list[bytes], time: int) -> None:
+            if time and bulk is not None:
+                bulk.append((topic, run, time))
+            elif time:
+                self._relays.note_sent(topic, run, time)
+            self._topics.published(topic, run, sender.connection)
+
+        route = partial(self._bindings.copies, topic, sender.client_id)
+        sender.lane.publish(
+            FanOut(topic, route, on_done, self._bindings.count(topic), bulk is not None), items, expires
+        )
+
+
+def addressed(message: Message, topic: Destination) -> Message:
+    """A topic's message names the topic, since a durable or wildcard subscription cannot."""
+    if topic.kind is Kind.TEMP_TOPIC:
+        return message  # its owner has a name of its own for it
+    headers = {"destination": str(topic), **message.headers}
+    return Message(headers, message.body, message.priority, message.expires, message.flags)

@@ -1,0 +1,1 @@
+"""Sharing out each queue's messages among this node's consumers."""

@@ -1,0 +1,257 @@
+"""One queue as this node consumes it: when to claim, for whom, and what to do with the answer."""
+
+import asyncio
+import math
+from collections import OrderedDict, deque
+from functools import partial
+from itertools import groupby, islice
+from operator import attrgetter
+from time import monotonic
+
+from broker.delivery.queues.consumer import LEAST_CLAIM_LIMIT, Consumer
+from broker.delivery.queues.fair_share import FairShare
+from broker.delivery.queues.matcher import Matcher
+from broker.model.destination import Destination
+from broker.store import Claim, Claimed, CommitLoop, Look, PendingList, Take, Taker, Want
+
+# A claim names only as many consumers as it is likely to have messages for, chosen among a few more.
+_GUESSED_DEPTH, _FEWEST_COMPARED, _MOST_TAKERS = 8, 16, 256
+_ECHO_TIME = 0.002  # seconds
+# Messages that bypass the ready list cause no notice, and wildcard subscribers find queues by notices.
+_LONGEST_UNSEEN = 1  # seconds
+_LOST = "Redis no longer knows this subscription; what it held may be delivered again"
+
+_load = attrgetter("subscription.timeouts", "subscription.held")
+_priority = attrgetter("subscription.options.priority")
+
+Arrival = tuple[Consumer, PendingList, int, list[bytes]]  # It ends with the first number, and the envelopes.
+
+
+class QueueDispatcher:
+    """A consumer is hungry until it is found to have no credit. It is then parked until it has some again."""
+
+    def __init__(self, queue: Destination, loop: CommitLoop, arrivals: deque[Arrival]) -> None:
+        self.queue = queue
+        self.loop = loop
+        self.consumers: dict[Consumer, partial[None]] = {}  # oldest first, each with what ends its parking
+        self.depth = 0  # as last heard
+        self.takers: list[Consumer] = []  # of the claim in flight
+        self._arrivals = arrivals  # What is claimed waits here until the next batch has left.
+        self._hungry: OrderedDict[Consumer, None] = OrderedDict()  # longest unserved first
+        self._expected = 0  # how many there may be for this node that no claim has asked for
+        self._fair_share = FairShare(self.wake)
+        self._matcher: Matcher | None = None  # Most queues never need one.
+        self._exclusive: dict[Consumer, None] = {}  # oldest first
+        self._prioritised = self._selective = 0  # how many consumers have priorities, and selectors
+        self._has_groups = False
+        self._is_simple = False  # Its consumers are all alike, and Redis need not be told of them.
+        self._claimed_at = self._unseen_until = -math.inf
+        self._echo: asyncio.TimerHandle | None = None
+
+    # Consumers
+
+    def add(self, consumer: Consumer) -> None:
+        if consumer not in self.consumers:
+            self.consumers[consumer] = partial(self._resume, consumer)
+            self._hungry[consumer] = None
+            if consumer.subscription.options.exclusive:
+                self._exclusive[consumer] = None
+            self._count(consumer, +1)
+
+    def remove(self, consumer: Consumer) -> None:
+        if self.consumers.pop(consumer, None):
+            consumer.subscription.starved.pop(consumer, None)
+            self._hungry.pop(consumer, None)
+            self._exclusive.pop(consumer, None)
+            if self._matcher:
+                self._matcher.forget(consumer)
+            self._count(consumer, -1)
+
+    def _count(self, consumer: Consumer, change: int) -> None:
+        self._prioritised += change * bool(consumer.subscription.options.priority)
+        self._selective += change * bool(consumer.subscription.selector)
+        if self._matcher and not (self._selective or self._has_groups):
+            self._matcher.stand_down()
+        self._fair_share.posted, self._is_simple = None, False
+        self.wake()
+
+    def _park(self, consumer: Consumer) -> None:
+        del self._hungry[consumer]
+        consumer.subscription.starved[consumer] = self.consumers[consumer]
+
+    def _resume(self, consumer: Consumer) -> None:
+        if consumer in self.consumers:
+            self._hungry[consumer] = None
+            if self._selective or self._has_groups:  # What the others turned down is still there.
+                self._expected += self.depth
+            if self._expected or not self._is_simple:
+                self._schedule_if_useful()
+
+    def _tiers(self) -> list[list[Consumer]]:
+        """The hungry consumers that may be served, highest priority first."""
+        if self._exclusive:
+            return [[owner]] if (owner := next(iter(self._exclusive))) in self._hungry else []
+        if not self._prioritised:
+            return [[*self._hungry]] if self._hungry else []
+        return [[*tier] for _, tier in groupby(sorted(self._hungry, key=_priority, reverse=True), _priority)]
+
+    def _want(self) -> Want:
+        exclusive = next(iter(self._exclusive)).subscription.number if self._exclusive else 0
+        missed_last, insist_at = (
+            self._matcher.missed_last if self._matcher else (),
+            self._fair_share.insist_at,
+        )
+        if not (exclusive or self._prioritised or missed_last):
+            return len(self._hungry), 0, 0, insist_at
+        for tier in self._tiers():
+            if weight := sum(consumer not in missed_last for consumer in tier):
+                return weight, _priority(tier[0]), exclusive, insist_at
+        return 0, 0, exclusive, insist_at
+
+    # When to claim
+
+    def wake(self) -> None:
+        """There may be messages that the node does not know of."""
+        if self._echo:
+            self._echo.cancel()
+            self._echo = None
+        self._expected = max(self._expected, _GUESSED_DEPTH)
+        self._schedule_if_useful()
+
+    def notice(self) -> None:
+        """Redis says that the list has changed, which it also says after this node's own claims.
+
+        So a notice during or just after a claim waits a moment, for a later claim to make it needless.
+        """
+        if self._fair_share.is_contested or not (self.takers or monotonic() < self._claimed_at + _ECHO_TIME):
+            self.wake()
+        elif not self._echo:
+            self._echo = asyncio.get_running_loop().call_later(_ECHO_TIME, self.wake)
+
+    def _schedule_if_useful(self) -> None:
+        may_serve = next(iter(self._exclusive)) in self._hungry if self._exclusive else self._hungry
+        has_work = may_serve and (self._expected or (self._matcher and self._matcher.has_work))
+        if has_work or (not self._is_simple and self.consumers and self._fair_share.is_news(self._want())):
+            self.loop.schedule(self)
+
+    # Claiming
+
+    def plan(self, arriving: int, most: int, size: int) -> Claim | None:
+        self._expected += arriving
+        takers: list[Taker] = []
+        take = look = None
+        if self._selective or self._has_groups:
+            take, look = self._match(takers)
+        elif self._expected:
+            self._name_takers(takers)
+        if self._is_simple:
+            want, must_post = (len(self._hungry), 0, 0, -1), False
+        else:
+            want, self._fair_share.insist_at = self._want(), -1
+            must_post = bool(self.consumers) and self._fair_share.is_news(want)
+        if not (takers or look or must_post):
+            return None
+        is_direct = monotonic() < self._unseen_until
+        return tuple.__new__(Claim, (want, must_post, takers, most, size, is_direct, take, look))
+
+    def _name_takers(self, takers: list[Taker]) -> None:
+        """They are the least loaded of those whose turn is near."""
+        wanted = min(self._expected, _MOST_TAKERS)
+        are_alike = not (self._exclusive or self._prioritised)
+        while not takers and (tier := self._hungry if are_alike else next(iter(self._tiers()), [])):
+            for consumer in sorted(islice(tier, max(_FEWEST_COMPARED, wanted)), key=_load)[:wanted]:
+                subscription = consumer.subscription
+                if credit := consumer.credit if consumer.claim_limit else subscription.credit:
+                    subscription.reserved += credit
+                    takers.append((consumer.pending, credit, subscription.room))
+                    self.takers.append(consumer)
+                    self._expected = 0
+                else:
+                    self._park(consumer)
+
+    def _match(self, takers: list[Taker]) -> tuple[Take | None, Look | None]:
+        matcher = self._matcher = self._matcher or Matcher(self.consumers)
+        counts, take = matcher.next_take() or ({}, None)
+        for consumer, count in counts.items():
+            consumer.subscription.reserved += count
+            takers.append((consumer.pending, count, 0))
+        self.takers, has_changed, self._expected = [*counts], bool(self._expected), 0
+        return take, matcher.next_look(self._tiers_with_credit(), queue_changed=has_changed)
+
+    def _tiers_with_credit(self) -> list[list[Consumer]]:
+        for consumer in [each for each in self._hungry if not each.credit]:
+            self._park(consumer)
+        return self._tiers()
+
+    def claimed(self, claim: Claim, answer: Claimed) -> None:
+        self.depth, share, contested, dispatched, met_group, portions, lost, seen = answer
+        takers, hungry = self.takers, self._hungry
+        for index, first, items in portions:
+            consumer = takers[index]
+            consumer.was_used = True
+            consumer.subscription.held += len(items)
+            consumer.subscription.room -= sum(map(len, items))
+            if consumer.claim_limit:
+                consumer.claim_limit = max(LEAST_CLAIM_LIMIT, 2 * len(items))
+            if consumer in hungry:
+                hungry.move_to_end(consumer)
+            self._arrivals.append((consumer, claim.takers[index][0], first, items))
+        for index in lost:
+            takers[index].fail(_LOST)
+        self._release(claim)
+
+        if portions:
+            self._claimed_at = monotonic()
+            if not claim.direct:
+                self._unseen_until = self._claimed_at + _LONGEST_UNSEEN
+        if claim.take or claim.look:
+            self._note_matched(claim, answer)
+        elif takers:
+            self._expected += share
+            self._has_groups = self._has_groups or met_group
+            if share < self.depth:
+                self._fair_share.leave_their_share(dispatched)
+        if contested or met_group or not self._is_simple:
+            self._note_posted(claim, contested)
+        if self._expected or seen or not self._is_simple:
+            self._schedule_if_useful()
+
+    def _release(self, claim: Claim) -> None:
+        """Give back the credit that a claim reserved, and park the takers that have none even so."""
+        takers, self.takers = self.takers, []
+        for consumer, (_, reserved, _) in zip(takers, claim.takers, strict=True):
+            subscription = consumer.subscription
+            subscription.reserved -= reserved
+            if subscription.starved:
+                subscription.free(0, 0)
+            if consumer in self._hungry and not subscription.credit:
+                self._park(consumer)
+
+    def _note_matched(self, claim: Claim, answer: Claimed) -> None:
+        assert self._matcher is not None
+        if claim.take:
+            self._matcher.note_taken(sum(len(items) for *_, items in answer.portions))
+        if claim.look:
+            share = answer.share if answer.share < answer.depth else math.inf
+            if self._matcher.choose(claim.look, answer.seen, self._tiers_with_credit(), share):
+                self._fair_share.leave_their_share(answer.dispatched)
+        if self._has_groups and self._matcher.is_past_groups and not self._selective:
+            self._matcher.stand_down()
+            self._has_groups, self._expected = False, self._expected + answer.share
+
+    def _note_posted(self, claim: Claim, contested: bool) -> None:
+        fair_share = self._fair_share
+        fair_share.is_contested = contested
+        if claim.must_post or contested:
+            fair_share.posted = claim.want
+        is_special = contested or self._exclusive or self._prioritised or self._selective or self._has_groups
+        self._is_simple = not is_special and fair_share.posted is not None and fair_share.posted[0] > 0
+
+    def failed(self, claim: Claim, refusal: str | None) -> None:
+        self._release(claim)
+        self._fair_share.posted, self._is_simple = None, False
+        if self._matcher:
+            self._matcher.start_afresh()
+        if refusal:
+            for consumer in list(self.consumers):
+                consumer.fail(refusal)

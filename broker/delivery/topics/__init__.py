@@ -1,0 +1,1 @@
+"""Plain topics, whose messages are not stored."""

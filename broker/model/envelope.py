@@ -1,0 +1,187 @@
+"""A message as it is stored: fixed-width fields, header lines, a line end, then the body.
+
+Lua reads the fields without parsing anything (lua/envelope.lua). The rest, with headers in STOMP 1.2
+escaping, is already the tail of a MESSAGE frame.
+"""
+
+import itertools
+import re
+import secrets
+import struct
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from broker.model.message import DEFAULT_PRIORITY, Message, now_ms
+from frames import FrameError, Version, encode_headers, parse_headers, unescape
+
+SIGNATURE = b"\x89HOOF\x01"  # Its last byte is the format's version.
+# The fixed fields in order, with their sizes in bytes. All but the first two are big-endian numbers.
+FIELDS = {
+    "signature": 6,
+    "id": 26,
+    "flags": 1,
+    "priority": 1,
+    "enqueued": 8,
+    "expires": 8,
+    "deliveries": 4,
+    "nacks": 4,
+    "header_size": 4,
+    "body_size": 4,
+}
+OFFSETS = dict(zip(FIELDS, itertools.accumulate(FIELDS.values(), initial=0), strict=False))
+FIXED_SIZE = sum(FIELDS.values())
+ID = slice(OFFSETS["id"], OFFSETS["flags"])
+
+_FORMAT = "".join({1: "B", 4: "I", 8: "Q"}.get(size, f"{size}s") for size in FIELDS.values())
+_pack_fixed = struct.Struct(f">{_FORMAT}").pack
+_unpack_fixed = struct.Struct(f">{_FORMAT.replace('s', 'x', 1)}").unpack_from  # It skips the signature.
+_ID_CHARACTERS = b"0123456789abcdef-"
+_HEADER_LINES = re.compile(rb"(?:[^:\n]*+:[^\n]*+\n)*+")  # NULs are sought apart, which is faster.
+_FROM_FIELDS = {"message-id", "expires", "priority", "redelivered", "delivery-count"}
+
+
+def new_incarnation() -> str:
+    """A name that no other process or lease has had. A sequence in Redis could roll back."""
+    return secrets.token_hex(7)
+
+
+def message_ids() -> Iterator[bytes]:
+    """An incarnation and a count in 11 hex digits, of which the last two are not formatted each time."""
+    starts = map((new_incarnation().encode() + b"-%09x").__mod__, itertools.count())
+    ends = [b"%02x" % number for number in range(256)]
+    return itertools.chain.from_iterable(map(start.__add__, ends) for start in starts)
+
+
+def pack(message: Message, message_id: bytes) -> bytes:
+    now, body, headers = now_ms(), message.body, encode_headers(message.headers)
+    stamp = b"" if "timestamp" in message.headers else b"timestamp:%d\n" % now
+    size = len(stamp) + len(headers)
+    fixed = _pack_fixed(
+        SIGNATURE, message_id, message.flags, message.priority, now, message.expires, 0, 0, size, len(body)
+    )
+    return b"".join((fixed, stamp, headers, b"\n", body))
+
+
+def pack_plain(shared: bytes, own: list[bytes], bodies: list[bytes], ids: Iterator[bytes]) -> list[bytes]:
+    """Envelopes whose fields have their defaults. Each has the `shared` header lines, and then its `own`."""
+    now, join, items = time.time_ns() // 1_000_000, b"".join, []
+    shared = b"timestamp:%d\n%b" % (now, shared)
+    size = len(shared)
+    for lines, body, message_id in zip(own, bodies, ids):
+        fixed = _pack_fixed(
+            SIGNATURE, message_id, 0, DEFAULT_PRIORITY, now, 0, 0, 0, size + len(lines), len(body)
+        )
+        items.append(join((fixed, shared, lines, b"\n", body)))
+    return items
+
+
+class Envelope(NamedTuple):
+    id: bytes
+    flags: int
+    priority: int
+    enqueued: int  # ms since 1970
+    expires: int  # ms since 1970, or 0 for never
+    deliveries: int  # that ended without an ACK
+    nacks: int
+    header_size: int
+    body_size: int
+    item: bytes  # all of it, as stored
+
+    def headers(self) -> dict[str, str]:
+        """Those that are stored as lines, or none if the lines have been tampered with."""
+        try:
+            return parse_headers(self.item[FIXED_SIZE : FIXED_SIZE + self.header_size - 1].decode())
+        except (FrameError, UnicodeDecodeError):
+            return {}
+
+    def all_headers(self) -> dict[str, str]:
+        """As a consumer would see them, bar those that depend on its subscription."""
+        headers = self.headers()
+        headers["message-id"] = self.id.decode(errors="replace")
+        headers["expires"] = str(self.expires)
+        headers["priority"] = str(self.priority)
+        if self.deliveries:
+            headers["redelivered"] = "true"
+            headers["delivery-count"] = str(self.deliveries + 1)
+        return headers
+
+    def message(self) -> Message:
+        return Message(self.headers(), self.body(), self.priority, self.expires, self.flags)
+
+    def is_sound(self) -> bool:
+        """Lua checks only sizes. This is whether the id and header lines can go into a frame."""
+        lines = self.item[FIXED_SIZE : FIXED_SIZE + self.header_size]
+        return bool(_HEADER_LINES.fullmatch(lines)) and 0 not in lines and not self.id.strip(_ID_CHARACTERS)
+
+    def has_expired(self) -> bool:
+        return 0 < self.expires <= now_ms()
+
+    def body(self) -> bytes:
+        return self.item[FIXED_SIZE + self.header_size + 1 :]
+
+
+def unpack(item: bytes) -> Envelope:
+    """Read an envelope that the commit script has found whole."""
+    return tuple.__new__(Envelope, (*_unpack_fixed(item), item))
+
+
+class Fresh(list[bytes]):
+    """Envelopes that this node has just packed, which nobody can have tampered with."""
+
+
+def unpack_all(items: list[bytes]) -> tuple[list[Envelope], bool]:
+    """Also says whether all are sound, on their first delivery, and without flags or an expiry."""
+    envelopes, are_ordinary, new, are_fresh = [], True, tuple.__new__, type(items) is Fresh
+    for item in items:
+        fields = message_id, flags, _, _, expires, deliveries, _, header_size, _ = _unpack_fixed(item)
+        envelopes.append(new(Envelope, fields + (item,)))  # noqa: RUF005
+        if (
+            flags
+            or expires
+            or deliveries
+            or (
+                not are_fresh
+                and (
+                    message_id.strip(_ID_CHARACTERS)
+                    or item.find(0, FIXED_SIZE, end := FIXED_SIZE + header_size) >= 0
+                    or not _HEADER_LINES.fullmatch(item, FIXED_SIZE, end)
+                )
+            )
+        ):
+            are_ordinary = False
+    return envelopes, are_ordinary
+
+
+def header_reader(names: frozenset[str]) -> Callable[[bytes], dict[str, str]]:
+    """Reads at least these headers from an envelope's head, at a fraction of the cost of reading all."""
+    if names & _FROM_FIELDS or not all(name.replace("-", "_").isidentifier() for name in names):
+        return lambda head: unpack(head).all_headers()
+    find = re.compile(rf"\n({'|'.join(names)}):(.*)").findall
+
+    def read(head: bytes) -> dict[str, str]:
+        text = "\n" + head[FIXED_SIZE:].decode(errors="replace")
+        found = dict(reversed(find(text)))  # The first of a repeated name wins.
+        return (
+            {name: unescape(value, Version.V1_2) for name, value in found.items()} if "\\" in text else found
+        )
+
+    return read
+
+
+def split(items: bytes) -> list[Envelope]:
+    """Read envelopes that were joined end to end. Raises ValueError unless they are whole and sound."""
+    envelopes, start = [], 0
+    while start < len(items):
+        if not items.startswith(SIGNATURE, start) or start + FIXED_SIZE > len(items):
+            raise ValueError("not an envelope")
+        *_, header_size, body_size = _unpack_fixed(items, start)
+        end = start + FIXED_SIZE + header_size + 1 + body_size
+        if end > len(items):
+            raise ValueError("a truncated envelope")
+        envelope = unpack(items[start:end])
+        if not (envelope.is_sound() and items.startswith(b"\n", start + FIXED_SIZE + header_size)):
+            raise ValueError("an envelope with malformed headers")
+        envelopes.append(envelope)
+        start = end
+    return envelopes

@@ -1,0 +1,91 @@
+"""The ports that a node listens on."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from twisted.internet.interfaces import IAddress
+from twisted.internet.protocol import Factory, ServerFactory
+
+from broker.config import Settings
+from broker.net.descriptors import Descriptors
+from broker.net.sockets import Sockets, addresses
+from broker.net.tls.certificates import Certificates
+from broker.net.tls.layer import TlsLayer
+from broker.stomp.sessions import Sessions
+from broker.stomp.transports.tcp import StompFactory
+
+
+class Listeners:
+    def __init__(self, reactor: Any, settings: Settings) -> None:
+        """Loads the certificates. Raises StartupError."""
+        self.addresses: dict[str, str] = {}  # of the open ports, by scheme
+        self._reactor = reactor
+        self._settings = settings
+        self._certificates = Certificates(settings) if settings.tls_cert else None
+        self._descriptors = Descriptors()
+        self._ports: dict[str, Any] = {}  # by scheme
+
+    def open(self, listening: Sockets, sessions: Sessions, site: Callable[[], Factory[Any]]) -> None:
+        """Takes over the sockets."""
+        settings, certificates = self._settings, self._certificates
+        stomp, websocket = partial(StompFactory, sessions), partial(_websocket, sessions, settings)
+        plain: dict[str, Callable[[], Factory[Any]]] = {"stomp": stomp, "ws": websocket, "http": site}
+        secure: dict[str, Callable[[], Factory[Any]]] = {"tls": stomp, "wss": websocket, "https": site}
+        self.addresses = addresses(listening)
+        for scheme, each in listening.items():
+            factory = (plain | secure)[scheme]()
+            tls = certificates if scheme in secure else None
+            entrance = _Entrance(factory, self._descriptors, tls, settings.connect_timeout)
+            with each:  # Twisted keeps a copy
+                each.setblocking(False)
+                self._ports[scheme] = self._reactor.adoptStreamPort(each.fileno(), each.family, entrance)
+
+    def reload_certificates(self, settings: Settings) -> None:
+        """Raises StartupError, changing nothing, if the files are bad."""
+        if self._certificates:
+            self._certificates.reload(settings)
+
+    def close(self, *, keep_http: bool = False) -> None:
+        for scheme in list(self._ports):
+            if not (keep_http and scheme.startswith("http")):
+                self._ports.pop(scheme).stopListening()
+
+
+def _websocket(sessions: Sessions, settings: Settings) -> Factory[Any]:
+    # Only a node that serves WebSocket pays for importing wsproto.
+    from broker.stomp.transports.websocket import WebSocketFactory
+
+    return WebSocketFactory(sessions, settings)
+
+
+class _Entrance(ServerFactory):
+    """Turns clients away while descriptors are short, and puts the others behind TLS if asked to."""
+
+    noisy = False
+
+    def __init__(
+        self,
+        inner: Factory[Any],
+        descriptors: Descriptors,
+        certificates: Certificates | None,
+        handshake_timeout: float,
+    ) -> None:
+        self._inner = inner
+        self._descriptors = descriptors
+        self._certificates = certificates
+        self._handshake_timeout = handshake_timeout
+
+    def startFactory(self) -> None:
+        self._inner.doStart()
+
+    def stopFactory(self) -> None:
+        self._inner.doStop()
+
+    def buildProtocol(self, addr: IAddress | None) -> Any:
+        if not self._descriptors.admit_client():
+            return None
+        protocol = self._inner.buildProtocol(addr)
+        if self._certificates:
+            return TlsLayer(protocol, self._certificates.context, self._handshake_timeout)
+        return protocol

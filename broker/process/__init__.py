@@ -1,0 +1,1 @@
+"""A running node, and the workers of one broker."""

@@ -1,0 +1,208 @@
+"""Builds a node, starts it, and stops it in order."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+import structlog
+import uvloop
+from twisted.internet.main import installReactor
+
+from broker import __version__
+from broker.admin.operations.backend import Backend
+from broker.admin.site import LazySite
+from broker.archive import check_driver, open_archive
+from broker.config import Policies, Settings
+from broker.delivery.broker import Broker
+from broker.model.errors import StartupError
+from broker.net import descriptors, sockets
+from broker.net.listeners import Listeners
+from broker.net.reactor import Reactor
+from broker.process import memory
+from broker.process.workers import Assignment
+from broker.stomp.sessions import Sessions
+from broker.store import DiskWatch, PrivateRedis, Store
+
+log = structlog.get_logger()
+
+_DRAIN_PATIENCE, _GOODBYE_PATIENCE = 10, 0.5  # seconds
+_RELOADED = ("users", "queues", "tls_cert", "tls_key", "tls_client_ca")
+
+
+def run(settings: Settings, load: Callable[[], Settings], assignment: Assignment | None = None) -> int:
+    """Serve until SIGTERM or SIGINT, and return the exit status. SIGHUP calls `load`.
+
+    Raises StartupError.
+    """
+    descriptors.raise_limit()
+    return uvloop.run(Node(settings, load, assignment).serve())
+
+
+class Node:
+    def __init__(
+        self, settings: Settings, load: Callable[[], Settings], assignment: Assignment | None
+    ) -> None:
+        self._settings = settings
+        self._load = load
+        self._assignment = assignment  # if it is one of several workers
+        self._reactor: Any
+        self._listeners: Listeners
+        self._jobs: set[asyncio.Task[None]] = set()
+        self._takes_jobs = True
+        self._stop = asyncio.Event()
+        self._orphaned = asyncio.Event()
+        self._status = 0
+
+    async def serve(self) -> int:
+        loop = asyncio.get_running_loop()
+        self._reactor = Reactor(loop)
+        installReactor(self._reactor)
+        self._reactor.startRunning(installSignalHandlers=False)
+        self._listeners = Listeners(self._reactor, self._settings)  # a bad certificate stops it here
+        async with contextlib.AsyncExitStack() as stack:
+            starting = asyncio.create_task(self._start(stack))
+            for number in (signal.SIGTERM, signal.SIGINT):
+                loop.add_signal_handler(number, self._on_signal, starting)
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+            with contextlib.suppress(asyncio.CancelledError):
+                await starting
+            await self._stop.wait()
+            log.info("stopping")
+            if self._listeners.addresses and not self._status:
+                await self._give_notice()
+        log.info("stopped")
+        return self._status
+
+    async def _give_notice(self) -> None:
+        """Time for a load balancer to see /readyz. An orphan has closed its ports, so it has none to give."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.shutdown_notice):
+                await self._orphaned.wait()
+
+    def _on_signal(self, starting: asyncio.Task[None]) -> None:
+        starting.cancel()
+        self._stop.set()
+
+    async def _start(self, stack: contextlib.AsyncExitStack) -> None:
+        """Whatever is started here is stopped by the stack, last first."""
+        settings, assignment = self._settings, self._assignment
+        check_driver(settings)
+        if assignment:
+            url = assignment.redis_url
+        elif settings.redis:
+            url = settings.redis.get_secret_value()
+            for name in sorted(settings.model_fields_set & {"fsync", "max_memory"}):
+                log.warning(f"{name} is ignored", cause="it is for the private Redis; set it in your own")
+        else:
+            private = PrivateRedis(settings)
+            stack.push_async_callback(private.stop)
+            url = await private.start()
+
+        policies = Policies(settings.queues, settings.archive)
+        store = Store(url, settings, policies, self._spawn)
+        stack.push_async_callback(store.close)
+        await store.connect()
+        broker = Broker(settings, policies, store)
+        sessions = Sessions(broker)
+        archive = open_archive(broker)
+        backend = Backend(broker, sessions, self._stop.is_set, archive)
+        stack.push_async_callback(self._drain, sessions, broker)
+        if not settings.redis:
+            disk = DiskWatch(url, settings, store.health)
+            await disk.look()  # before any SEND can arrive
+            self._spawn(disk.run())
+        await store.start(broker, alone=not (settings.redis or assignment))
+        broker.start()
+        if archive:
+            archive.start()
+            stack.callback(archive.stop)
+
+        self._listeners.open(
+            assignment.sockets if assignment else sockets.listen(settings)[0],
+            sessions,
+            partial(LazySite, backend),
+        )
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload, broker)
+        if not settings.users:
+            self._report_no_users()
+        memory.tune_for_messages()
+        self._spawn(memory.keep_trimming())
+        if assignment:
+            assignment.report()
+            asyncio.get_running_loop().add_reader(assignment.line, self._on_orphaned, assignment)
+            return
+        log.info(
+            "ready",
+            version=__version__,
+            **self._listeners.addresses,
+            redis=store.address if settings.redis else f"private, in {settings.data_dir.absolute()}",
+        )
+
+    def _on_orphaned(self, assignment: Assignment) -> None:
+        asyncio.get_running_loop().remove_reader(assignment.line)
+        self._listeners.close()  # at once, since the next supervisor needs the ports
+        self._orphaned.set()
+        self._stop.set()
+
+    def _report_no_users(self) -> None:
+        reach = "anyone who can reach it" if self._settings.is_exposed else "only this machine"
+        report = log.warning if self._settings.is_exposed else log.info
+        report("no users are configured", effect=f"{reach} may connect, with no password")
+
+    def _reload(self, broker: Broker) -> None:
+        running = self._settings
+        try:
+            new = self._load()
+            if running.is_exposed and not (new.users or new.allow_anonymous):
+                raise StartupError(f"it has no users, and the broker is listening on {running.host}")
+            self._listeners.reload_certificates(new)
+        except StartupError as error:
+            log.error("not reloaded", cause=str(error), effect="the old settings stay in force")
+            return
+        broker.reload(new)
+        if not new.users:
+            self._report_no_users()
+        waiting = [name for name, value in new if name not in _RELOADED and value != getattr(running, name)]
+        log.info("reloaded", users=len(new.users), policies=len(new.queues), need_a_restart=waiting)
+
+    def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        if not self._takes_jobs:
+            job.close()
+            return
+        task = asyncio.create_task(job)
+        self._jobs.add(task)
+        task.add_done_callback(self._job_ended)
+
+    def _job_ended(self, task: asyncio.Task[None]) -> None:
+        self._jobs.discard(task)
+        if not task.cancelled() and task.exception():
+            # The messages are safe in Redis, and a node that cannot trust itself should not hold them.
+            log.error("a background job crashed", exc_info=task.exception())
+            self._status = 1
+            self._stop.set()
+
+    async def _drain(self, sessions: Sessions, broker: Broker) -> None:
+        self._listeners.close(keep_http=True)  # so that /readyz can say why
+        try:
+            async with asyncio.timeout(0 if self._status else _DRAIN_PATIENCE):
+                await sessions.close()
+                await broker.stop()
+                await broker.store.resign()
+        except TimeoutError:
+            log.warning("stopping without Redis", effect="held messages return when the lease lapses")
+        self._listeners.close()
+        await self._cancel_jobs()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GOODBYE_PATIENCE):
+                await sessions.wait_for_sockets()
+
+    async def _cancel_jobs(self) -> None:
+        # A timer could still wake the commit loop, which would find the lease gone and take a new one.
+        self._takes_jobs = False
+        while self._jobs:  # on Python 3.11 a library's `wait_for` can swallow a cancellation
+            for job in self._jobs:
+                job.cancel()
+            await asyncio.wait(self._jobs, timeout=0.1)

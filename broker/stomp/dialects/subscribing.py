@@ -1,0 +1,170 @@
+"""The headers of SUBSCRIBE, UNSUBSCRIBE and NACK."""
+
+import re
+from urllib.parse import parse_qsl
+
+from broker.config.settings import MOST_PREFETCH, Settings
+from broker.delivery.consumer.options import AckMode, Durable, SubscriptionOptions
+from broker.delivery.selector import parse_selector
+from broker.model import jms_map
+from broker.model.destination import Destination, Kind
+from broker.model.errors import ClientError, quoted
+from broker.model.pattern import Pattern
+from broker.stomp.addresses import OPTIONS
+from broker.stomp.dialects.unsupported import refuse_unsupported
+from broker.stomp.headers import Headers, first_of, flag, moment, number, optional
+from frames import Frame
+
+_ENTRY_ID = re.compile(r"(?:offset=)?([0-9]{1,19})(?:-([0-9]{1,19}))?")
+_DURABLE_NAMES = (
+    "activemq.subscriptionName",
+    "activemq.subcriptionName",  # a misspelling that ActiveMQ accepts and clients send
+    "durable-subscription-name",
+)
+
+
+def read_subscription(
+    frame: Frame, destinations: tuple[Destination, ...], client_id: str, settings: Settings
+) -> SubscriptionOptions:
+    headers = {**_destination_options(frame.headers["destination"]), **frame.headers}
+    refuse_unsupported(headers)
+    selector = first_of(headers, "selector", "activemq.selector") or ""
+    browser = flag(headers, "browser")
+    if browser and not all(destination.kind.is_stored for destination in destinations):
+        raise ClientError("only a queue can be browsed")
+    group, limits = _stream_group(headers, destinations, settings), _limits(headers)
+    if group and selector:
+        raise ClientError("a group gets every message of its stream, so it cannot have a selector")
+    return SubscriptionOptions(
+        destinations=destinations,
+        ack=_ack_mode(headers),
+        prefetch=_prefetch(headers, settings.prefetch),
+        redelivery_delay_ms=number(headers, "activemq.redeliveryDelay"),
+        max_redeliveries=number(headers, "activemq.maximumRedeliveries", least=-1),
+        selector_text=selector,
+        selector=parse_selector(selector) if selector else None,
+        exclusive=flag(headers, "activemq.exclusive"),
+        priority=_consumer_priority(headers),
+        no_local=flag(headers, "activemq.noLocal") or flag(headers, "no-local"),
+        retroactive=flag(headers, "activemq.retroactive"),
+        durable=_durable_for(destinations, headers, client_id, settings.max_name_length),
+        ack_timeout_ms=number(headers, "ack-timeout"),
+        limits=limits,
+        group=group,
+        after=_entry_before(headers),
+        browser=browser,
+        since=(moment(headers, "since") or 0) if browser else 0,
+        limit=number(headers, "limit") if browser else None,
+    )
+
+
+def read_durable(headers: Headers, client_id: str) -> Durable | None:
+    """The durable subscription that a SUBSCRIBE or UNSUBSCRIBE names, in either dialect."""
+    name = first_of(headers, *_DURABLE_NAMES)
+    if name and client_id:
+        return Durable.of_client(client_id, name)
+    if (flag(headers, "durable") or flag(headers, "persistent")) and not flag(headers, "auto-delete", True):
+        if shared_name := optional(headers, "x-queue-name"):
+            return Durable.named(shared_name)
+        return Durable.of_topic(optional(headers, "destination") or "", optional(headers, "id") or "")
+    if name:
+        raise ClientError("a durable subscription needs a client-id on CONNECT")
+    return None
+
+
+def wants_json_maps(subscribe: Frame) -> bool:
+    return (optional(subscribe.headers, "transformation") or "").lower() in (jms_map.JSON, "jms-json")
+
+
+def wants_requeue(nack: Frame) -> bool:
+    return flag(nack.headers, "requeue", default=True)
+
+
+def wants_drain(unsubscribe: Frame) -> bool:
+    return flag(unsubscribe.headers, "drain")
+
+
+def _durable_for(
+    destinations: tuple[Destination, ...], headers: Headers, client_id: str, longest: int
+) -> Durable | None:
+    if not all(destination.kind in (Kind.TOPIC, Kind.ADVISORY) for destination in destinations):
+        # A client that speaks both dialects at once sends these for queues too, which are durable anyway.
+        if first_of(headers, *_DURABLE_NAMES) and "durable" not in headers:
+            raise ClientError("a durable subscription needs a topic; a queue is durable already")
+        return None
+    if len(first_of(headers, *_DURABLE_NAMES, "x-queue-name") or "") > longest:
+        raise ClientError(f"the durable subscription's name is over {longest} characters (max_name_length)")
+    durable = read_durable(headers, client_id)
+    if not durable and optional(headers, "x-queue-name"):
+        raise ClientError("x-queue-name on a topic needs durable:true and auto-delete:false")
+    return durable
+
+
+def _limits(headers: Headers) -> dict[str, int]:
+    limits = {
+        "max_length": number(headers, "x-max-length", least=1),
+        "ttl": number(headers, "x-message-ttl", least=1),
+    }
+    return {name: min(value, 2**48) for name, value in limits.items() if value is not None}
+
+
+def _stream_group(headers: Headers, destinations: tuple[Destination, ...], settings: Settings) -> str:
+    streams = [destination for destination in destinations if destination.kind is Kind.STREAM]
+    if len(streams) < len(destinations) and first_of(headers, "group", "offset", "x-stream-offset"):
+        raise ClientError("group and offset are for streams, whose names begin with /stream/")
+    if not all(Pattern(stream).is_literal for stream in streams):
+        raise ClientError("a stream is subscribed to by its name, not by a wildcard")
+    group = optional(headers, "group") or ""
+    if len(group) > settings.max_name_length or not group.isprintable():
+        raise ClientError(f"group must be printable, and at most {settings.max_name_length} characters")
+    return group
+
+
+def _entry_before(headers: Headers) -> str:
+    """Where to begin in a stream, as the id after which to read. An offset names the first entry wanted."""
+    name = "offset" if optional(headers, "offset") else "x-stream-offset"
+    text = (optional(headers, name) or "next").lower()
+    if text in ("next", "last"):
+        return text
+    if match := _ENTRY_ID.fullmatch("0" if text == "first" else text):
+        time, sequence = int(match[1]), int(match[2] or 0)
+    elif text.startswith("timestamp="):  # RabbitMQ's, in seconds
+        time, sequence = 1000 * (number({name: text.removeprefix("timestamp=")}, name) or 0), 0
+    else:
+        try:
+            time, sequence = moment(headers, name) or 0, 0
+        except ClientError:
+            raise ClientError(
+                f"{name} must be first, last, next, an entry id or an ISO time, not {quoted(text)}"
+            ) from None
+    if sequence:
+        return f"{time}-{sequence - 1}"
+    return f"{time - 1}-{2**64 - 1}" if time else "0-0"
+
+
+def _destination_options(destination: str) -> Headers:
+    """`?consumer.x=y` after a name means the header `activemq.x:y`."""
+    _, found, rest = destination.strip().partition(OPTIONS)
+    pairs = parse_qsl(found[1:] + rest)
+    return {name.replace("consumer.", "activemq.", 1): value for name, value in pairs if "consumer." in name}
+
+
+def _ack_mode(headers: Headers) -> AckMode:
+    text = optional(headers, "ack") or AckMode.AUTO
+    try:
+        return AckMode(text.lower())
+    except ValueError:
+        raise ClientError(f"ack must be auto, client or client-individual, not {quoted(text)}") from None
+
+
+def _prefetch(headers: Headers, default: int) -> int:
+    if (size := number(headers, "activemq.prefetchSize")) is not None:
+        return min(size or 1, MOST_PREFETCH)  # 0 asks ActiveMQ for polling, which STOMP cannot do
+    if (count := number(headers, "prefetch-count")) is not None:
+        return min(count or MOST_PREFETCH, MOST_PREFETCH)  # 0 asks RabbitMQ for no limit
+    return default
+
+
+def _consumer_priority(headers: Headers) -> int:
+    name = "activemq.priority" if "activemq.priority" in headers else "x-priority"
+    return min(number(headers, name, least=-(2**31)) or 0, 2**31)

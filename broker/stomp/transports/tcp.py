@@ -1,0 +1,120 @@
+"""Sessions over TCP, with or without TLS."""
+
+import asyncio
+import socket
+from typing import Any
+
+from twisted.internet.interfaces import IAddress, IHalfCloseableProtocol, IPullProducer
+from twisted.internet.protocol import Protocol, ServerFactory, connectionDone
+from twisted.internet.tcp import Connection
+from twisted.python.failure import Failure
+from zope.interface import implementer
+
+from broker.stomp.sessions import Sessions
+
+_READ_SIZE, _WRITE_SIZE = 2**18, 2**22
+_QUICKACK = getattr(socket, "TCP_QUICKACK", 0)  # only Linux has it
+_LINGER = 2  # seconds that a client gets to read the last frames and close its side
+
+
+@implementer(IHalfCloseableProtocol, IPullProducer)
+class StompProtocol(Protocol):
+    transport: Any
+
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+        self._input_ended = False
+        self._output_ended = False
+        self._buffered = False  # Twisted has output that the kernel has not taken
+        self._linger: asyncio.TimerHandle | None = None
+
+    def connectionMade(self) -> None:
+        address = self.transport.getPeer()
+        self.peer = f"{address.host}:{address.port}"
+        self.transport.setTcpNoDelay(True)
+        self.transport.setTcpKeepAlive(True)
+        self._writes_directly = isinstance(self.transport, Connection)  # and not through TLS
+        if self._writes_directly:
+            self.transport.bufferSize, self.transport.SEND_LIMIT = _READ_SIZE, _WRITE_SIZE
+        self._socket = (self.transport if self._writes_directly else self.transport.transport).getHandle()
+        self._session = self._sessions.open(self)
+        # A pull producer is told each time the buffer has all gone to the socket.
+        self.transport.registerProducer(self, streaming=False)
+
+    def dataReceived(self, data: bytes) -> None:
+        self._session.receive(data)
+        # With Nagle's algorithm on, as stomp.py leaves it, a client's next frame waits until TCP has
+        # acknowledged this one. If no reply or message is coming to carry that, the kernel would take 40 ms.
+        if _QUICKACK and not (self._session.replies or self._session.commands.is_between_jobs):
+            try:  # noqa: SIM105, since `suppress` would cost more than the call
+                self._socket.setsockopt(socket.IPPROTO_TCP, _QUICKACK, 1)
+            except OSError:
+                pass
+
+    def resumeProducing(self) -> None:
+        self._buffered = False
+        self._session.drained()
+
+    def stopProducing(self) -> None:
+        """connectionLost follows."""
+
+    def readConnectionLost(self) -> None:
+        self._input_ended = True
+        self._session.input_ended()
+        self._close_if_both_ended()
+
+    def writeConnectionLost(self) -> None:
+        self._output_ended = True
+        self._close_if_both_ended()
+
+    def _close_if_both_ended(self) -> None:
+        if self._input_ended and self._output_ended:
+            self.transport.loseConnection()
+
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
+        self._input_ended = True
+        if self._linger:
+            self._linger.cancel()
+        self._session.lost("the connection was lost")
+        self._sessions.socket_closed(self)
+
+    # The session's wire
+
+    def send(self, frames: list[bytes]) -> bool:
+        data = b"".join(frames)
+        if self._writes_directly and not self._buffered:
+            # Twisted would first wait to hear that the socket is writable, which it nearly always is.
+            try:
+                written = self._socket.send(data)
+            except OSError:  # if it is more than a full buffer, Twisted meets it again
+                written = 0
+            if written == len(data):
+                return True
+            data = data[written:]
+        self._buffered = True
+        self.transport.write(data)
+        return False
+
+    def set_reading(self, reading: bool) -> None:
+        if not self._input_ended:
+            (self.transport.resumeProducing if reading else self.transport.pauseProducing)()
+
+    def finish(self) -> None:
+        if self.transport.connected:
+            self.transport.unregisterProducer()
+            self._end_output()
+            self._linger = asyncio.get_running_loop().call_later(_LINGER, self.transport.abortConnection)
+
+    def _end_output(self) -> None:
+        """Close the writing side only: a full close with unread input would discard the last frames."""
+        self.transport.loseWriteConnection()
+
+
+class StompFactory(ServerFactory):
+    noisy = False
+
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+
+    def buildProtocol(self, addr: IAddress | None) -> StompProtocol:
+        return StompProtocol(self._sessions)

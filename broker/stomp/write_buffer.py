@@ -1,0 +1,124 @@
+"""What waits to be written to one connection."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from broker.delivery.consumer.connection import Outflow
+from broker.stomp.heartbeat import Watchdog
+from frames import Frame, Version, encode, escape_value
+
+_CONGESTED_AT = 2**20
+_RECEIPT = b"RECEIPT\nreceipt-id:%b\n\n\0"
+
+
+class Wire(Protocol):
+    """A transport, as a session sees it."""
+
+    peer: str
+
+    def send(self, frames: list[bytes]) -> bool:
+        """Returns whether the kernel has them already. If not, the session is told when it has drained."""
+
+    def set_reading(self, reading: bool) -> None: ...
+
+    def finish(self) -> None:
+        """Close, after what has been sent."""
+
+
+class WriteBuffer:
+    def __init__(self, wire: Wire, outflow: Outflow, flush_soon: Callable[[], None]) -> None:
+        self.version = Version.V1_0
+        self.heartbeat = Watchdog(self._beat)
+        # Each has the number of the frame that it answers, that frame's receipt id, and what to write once
+        # the frame has been applied. CONNECTED has no id. A run of repeated frames counts as one frame.
+        self.replies: deque[tuple[int, str | None, list[bytes]]] = deque()
+        self.messages: dict[object, list[bytes]] = {}  # by subscription
+        # These count bytes that the kernel does not have yet.
+        self.message_bytes = self.reply_bytes = 0
+        self._sent_reply_bytes = 0
+        self._notes: dict[int, dict[str, str]] = {}  # further headers for receipts, by frame
+        self._wire = wire
+        self._outflow = outflow
+        self._flush_soon = flush_soon
+
+    def add_receipt(self, frame: int, receipt: str) -> None:
+        self.add_receipts(frame, [escape_value(receipt, self.version).encode()], receipt)
+
+    def add_receipts(self, frame: int, escaped: list[bytes], first: str | None = None) -> None:
+        """For a run of repeated frames, whose ids need no escaping."""
+        frames = [*map(_RECEIPT.__mod__, escaped)]
+        self.replies.append((frame, first or escaped[0].decode(), frames))
+        self.reply_bytes += sum(map(len, frames))
+
+    def annotate(self, frame: int, headers: dict[str, str]) -> None:
+        if self.replies:
+            self._notes.setdefault(frame, {}).update(headers)
+
+    def greet(self, frame: int, connected: bytes) -> None:
+        self.replies.append((frame, None, [connected]))
+        self.reply_bytes += len(connected)
+
+    def withhold_replies(self, frame: int) -> str | None:
+        """Drop the replies from this frame on. Returns its own receipt id, if it has one."""
+        own = None
+        while self.replies and self.replies[-1][0] >= frame:
+            number, receipt, frames = self.replies.pop()
+            self.reply_bytes -= sum(map(len, frames))
+            own = receipt if number == frame else None
+        return own
+
+    def add_messages(self, subscription: object, frames: list[bytes]) -> None:
+        self.messages.setdefault(subscription, []).extend(frames)
+        self.message_bytes += sum(map(len, frames))
+        self._outflow.congested = self.message_bytes + self._sent_reply_bytes > _CONGESTED_AT
+        self._flush_soon()
+
+    def flush(self, first_unfinished: float) -> bool:
+        """Write the replies that are due, and then messages, taking turns among the subscriptions.
+
+        Returns whether it wrote something, and the kernel took it all.
+        """
+        frames, replies, notes = [], self.replies, self._notes
+        while replies and replies[0][0] < first_unfinished:
+            number, receipt, due = replies.popleft()
+            self._sent_reply_bytes += sum(map(len, due))
+            if notes and receipt is not None and number in notes:
+                due = [encode(Frame("RECEIPT", {"receipt-id": receipt, **notes[number]}), self.version)]
+            frames += due
+        if notes:
+            self._notes = {number: note for number, note in notes.items() if number >= first_unfinished}
+        if self.messages:
+            runs, self.messages = [*self.messages.values()], {}
+            frames += runs[0] if len(runs) == 1 else _in_turns(runs)
+        if not frames:
+            return False
+        self.heartbeat.active = True
+        if is_drained := self._wire.send(frames):
+            self.reply_bytes -= self._sent_reply_bytes
+            self.message_bytes = self._sent_reply_bytes = 0
+        return is_drained
+
+    def write(self, frame: bytes) -> None:
+        self.heartbeat.active = True
+        if not self._wire.send([frame]):
+            self.message_bytes += len(frame)
+
+    def drained(self) -> None:
+        self.reply_bytes -= self._sent_reply_bytes
+        self.message_bytes = self._sent_reply_bytes = 0
+
+    def _beat(self) -> None:
+        is_ungreeted = self.replies and self.replies[0][1] is None
+        if not (self.message_bytes or self._sent_reply_bytes or is_ungreeted):
+            self.write(b"\n")
+
+
+def _in_turns(runs: list[list[bytes]]) -> list[bytes]:
+    frames: list[bytes] = []
+    for turn in itertools.count():
+        if not (runs := [run for run in runs if len(run) > turn]):
+            break
+        frames += [run[turn] for run in runs]
+    return frames

@@ -1,1 +1,0 @@
-"""Work that spans the slots of a cluster."""

@@ -1,0 +1,169 @@
+"""Finding each slot's primary in a Redis Cluster."""
+
+import asyncio
+import contextlib
+import ipaddress
+import random
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from redis.asyncio import SSLConnection
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS
+from redis.exceptions import AskError, ClusterDownError, MovedError, ResponseError, TryAgainError
+
+from broker.store.client.link import REDIS_TROUBLE, Address, Link, is_forbidden
+from broker.store.client.server import Server, as_dict
+from broker.store.client.shard import Options, Shard
+
+T = TypeVar("T")
+
+_CHECK_PERIOD, _ASKED_AT_ONCE = 0.5, 3
+_FIRST_PAUSE, _LAST_PAUSE = 0.005, 0.1  # seconds, while a slot is not served
+_UNNAMED = "?"  # the host of a server that should announce a name and does not
+
+
+def _explain(refusal: Exception) -> str:
+    if isinstance(refusal, MovedError):
+        return "its servers disagree about which of them has it"
+    return str(refusal) if isinstance(refusal, ClusterDownError) else "it is half moved"
+
+
+def _is_name(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return True
+    return False
+
+
+class Cluster(Server):
+    is_cluster = can_fail_over = True
+
+    def __init__(self, address: str, timeout: float, seeds: list[Address], options: Options) -> None:
+        self._options = options
+        self._seeds = seeds
+        # A certificate must have the host that is dialled, and the URL shows which kind these ones have.
+        is_tls = options.get("connection_class") is SSLConnection
+        self._prefers_names = is_tls and any(_is_name(host) for host, _ in seeds)
+        self._members = seeds  # primaries and replicas, as last heard
+        self._by_address: dict[Address, Shard] = {}
+        self.timeout = timeout
+        super().__init__(address, timeout, self._shard_at(seeds[0]))
+        self._owners = self.shards * REDIS_CLUSTER_HASH_SLOTS  # a wrong guess is answered with MOVED
+
+    def _shard_at(self, address: Address) -> Shard:
+        if address not in self._by_address:
+            host, port = address
+            self._by_address[address] = Shard({**self._options, "host": host, "port": port}, self.timeout)
+        return self._by_address[address]
+
+    def shard_of(self, slot: int) -> Shard:
+        return self._owners[slot]
+
+    async def at(self, slot: int, ask: Callable[[Shard], Awaitable[T]]) -> T:
+        """ASK is not followed: a slot's keys are used together, so it waits until they have all moved."""
+        loop = asyncio.get_running_loop()
+        deadline, pause = loop.time() + self.timeout, 0.0
+        while True:
+            shard = self._owners[slot]
+            try:
+                return await ask(shard)
+            except (AskError, TryAgainError, ClusterDownError) as refusal:
+                if isinstance(refusal, MovedError):
+                    await self._follow(slot, shard, refusal)
+                if loop.time() > deadline:
+                    cause = _explain(refusal)
+                    raise ConnectionError(f"the cluster does not serve slot {slot}: {cause}") from None
+            await asyncio.sleep(pause)
+            pause = min(max(_FIRST_PAUSE, 2 * pause), _LAST_PAUSE)
+
+    async def _follow(self, slot: int, asked: Shard, moved: MovedError) -> None:
+        """MOVED gives one form of the new owner's host. If that will not do, the full map is read."""
+        if not (self._prefers_names or moved.host == _UNNAMED):
+            self._owners[slot] = self._shard_at((moved.host or asked.address[0], moved.port))
+        elif self._owners[slot] is asked:
+            await self._ask([asked.address])
+
+    async def discover(self) -> None:
+        await self._ask(self._seeds)
+
+    async def follow_changes(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_PERIOD)
+            known = list({*self._members, *self._seeds})
+            with contextlib.suppress(*REDIS_TROUBLE):
+                async with asyncio.timeout(_CHECK_PERIOD):
+                    await self._ask(random.sample(known, min(len(known), _ASKED_AT_ONCE)))
+            # One that has only lost its last slot still answers, and its replies must not be lost.
+            for shard in set(self._by_address.values()).difference(self.shards):
+                for link in [link for link in shard.links if link.silence > 2 * _CHECK_PERIOD]:
+                    link.close("the shard has another primary")
+
+    async def is_undisputed(self, link: Link, since: float, namespace: str) -> bool:
+        """A failover takes the votes of most primaries. What this one publishes reaches those in touch."""
+        channel = "{}:echo:{}:{}".format(namespace, *link.address)
+
+        async def hears(shard: Shard) -> bool:
+            heard = asyncio.Event()
+            try:
+                async with asyncio.timeout(_CHECK_PERIOD):
+                    with contextlib.closing(await shard.connect()) as other:
+                        other.on_message = lambda *_: heard.set()
+                        await other.call("SUBSCRIBE", channel)
+                        await link.call("PUBLISH", channel, "")
+                        return await heard.wait()
+            except ResponseError as error:
+                return is_forbidden(error)  # Then it has to be enough that this node reaches it.
+            except REDIS_TROUBLE:
+                return False
+
+        others = [shard for shard in self.shards if shard.address != link.address]
+        if len(others) == len(self.shards):
+            return False
+        return 2 * (1 + sum(await asyncio.gather(*map(hears, others)))) > 1 + len(others)
+
+    async def _ask(self, members: list[Address]) -> None:
+        """Believe the first that answers. If it is behind, a MOVED or the next check puts that right."""
+
+        async def ask(address: Address) -> tuple[str, Any]:
+            try:
+                return address[0], await self._shard_at(address).read("CLUSTER", "SLOTS")
+            except REDIS_TROUBLE as trouble:
+                return address[0], trouble
+
+        asking = [asyncio.create_task(ask(address)) for address in members]
+        try:
+            for answer in asyncio.as_completed(asking):
+                host, ranges = await answer
+                if isinstance(ranges, list) and ranges:
+                    return self._learn(host, ranges)
+            raise ranges or ConnectionError("no slots are assigned in the cluster")
+        finally:
+            for task in asking:
+                task.cancel()
+
+    def _learn(self, informant: str, ranges: list[Any]) -> None:
+        members: dict[Address, None] = {}
+        primaries: dict[Shard, None] = {}
+        for first, last, *servers in ranges:
+            addresses = [self._address_of(server, informant) for server in servers]
+            primary = self._shard_at(addresses[0])
+            self._owners[first : last + 1] = [primary] * (last + 1 - first)
+            members.update(dict.fromkeys(addresses))
+            primaries[primary] = None
+        self._members, self.shards = list(members), list(primaries)
+
+    def _address_of(self, server: list[Any], informant: str) -> Address:
+        """A server is listed by its preferred host, and its other hosts follow its id."""
+        preferred, port, _, *more = server
+        others = as_dict(more[0]) if more else {}
+        if self._prefers_names and others.get("hostname"):
+            preferred = others["hostname"]
+        elif preferred == _UNNAMED.encode():
+            preferred = others.get("ip")
+        # With no host, a server is at the same one as the informant.
+        return preferred.decode() if preferred else informant, port
+
+    async def close(self) -> None:
+        for shard in self._by_address.values():
+            shard.close()

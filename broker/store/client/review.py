@@ -1,0 +1,130 @@
+"""Checks that a Redis is fit to hold messages."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from redis.exceptions import BusyLoadingError, MasterDownError, ResponseError
+
+from broker.config import Settings
+from broker.model.errors import StartupError
+from broker.store.client.link import REDIS_TROUBLE
+from broker.store.client.server import Server
+from broker.store.client.shard import Shard
+from broker.store.client.urls import server_at
+from broker.store.health import Health
+from broker.store.keys import FORMAT_VERSION, Keys
+
+T = TypeVar("T")
+
+OLDEST_VERSION = (7, 0)
+_SHARD_PATIENCE = 1  # seconds; only the home shard is needed to start
+_NEARLY_FULL = 0.8
+_EVICTION_CHECK_PERIOD = 5  # seconds
+_EVICTS = "Redis will delete whole queues when it is full; set maxmemory-policy noeviction"
+
+
+class Survey(NamedTuple):
+    infos: list[dict[str, Any]]  # from each primary that answered, the home shard's first
+    warnings: list[str]
+
+
+async def when_ready(ask: Callable[[], Awaitable[T]], patience: float) -> T:
+    """Ask again for as long as Redis loads its data, and for `patience` seconds while it is busy."""
+    clock = asyncio.get_running_loop().time
+    deadline = clock() + patience
+    while True:
+        try:
+            return await ask()
+        except BusyLoadingError:
+            deadline = clock() + patience
+        except ResponseError as error:
+            passes = isinstance(error, MasterDownError) or str(error).startswith("BUSY ")
+            if not passes or clock() > deadline:
+                raise
+        await asyncio.sleep(0.1)
+
+
+async def survey(server: Server, keys: Keys) -> Survey:
+    """Raises StartupError, or what a call does."""
+    try:
+        await when_ready(server.discover, server.timeout)
+    except ResponseError as error:
+        if "cluster support disabled" not in str(error):
+            raise
+        raise StartupError("Redis does not run in cluster mode, so leave +cluster out of its URL") from None
+    home = server.shard_of(keys.home)
+    infos = [await when_ready(lambda: _info_if_loaded(home), server.timeout)]
+    if infos[0].get("cluster_enabled") and not server.is_cluster:
+        raise StartupError("Redis runs in cluster mode, so its URL must begin with redis+cluster://")
+    infos += await _infos_of([shard for shard in server.shards if shard is not home])
+    return Survey(infos, list(dict.fromkeys(warning for info in infos for warning in _review(info))))
+
+
+async def watch_eviction(server: Server, health: Health) -> None:
+    """A policy can be changed later, or come with a promoted replica or a shard that started late."""
+    while True:
+        await asyncio.sleep(_EVICTION_CHECK_PERIOD)
+        infos = await _infos_of(shards := server.shards, "memory")
+        if any(map(_evicts_queues, infos)):
+            health.warn("eviction", _EVICTS)
+        elif len(infos) == len(shards):
+            health.clear("eviction")
+
+
+async def _info_if_loaded(shard: Shard) -> dict[str, Any]:
+    if (info := await shard.info()).get("loading"):
+        raise BusyLoadingError("Redis is loading its data")
+    return info
+
+
+async def _infos_of(shards: list[Shard], *sections: str) -> list[dict[str, Any]]:
+    """Leaves out the shards that do not answer in time."""
+    asking = (asyncio.wait_for(shard.info(*sections), _SHARD_PATIENCE) for shard in shards)
+    return [info for info in await asyncio.gather(*asking, return_exceptions=True) if isinstance(info, dict)]
+
+
+def _evicts_queues(info: dict[str, Any]) -> bool:
+    return bool(info.get("maxmemory")) and info.get("maxmemory_policy", "").startswith("allkeys-")
+
+
+def _review(info: dict[str, Any]) -> Iterator[str]:
+    version = str(info.get("redis_version", "0"))
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_VERSION:
+        raise StartupError(f"Redis is version {version}, and Hoofbeat needs 7.0 or later")
+    policy = info.get("maxmemory_policy", "noeviction")
+    if _evicts_queues(info):
+        raise StartupError(f"maxmemory-policy is {policy}, so {_EVICTS}")
+    if policy != "noeviction":
+        yield f"maxmemory-policy is {policy}, so a full Redis may evict messages; set noeviction"
+    if not (info.get("aof_enabled", True) or info.get("loading")):  # It reads as off while loading.
+        yield (
+            "appendonly is off, so there is no persistence between snapshots and a restart of Redis "
+            "loses messages; set appendonly yes"
+        )
+
+
+async def examine(url: str, settings: Settings) -> tuple[str, list[str]]:
+    """Look at a Redis with no node running. Returns what it is, and warnings. Raises StartupError."""
+    server = server_at(url, settings.redis_timeout)
+    keys = Keys(settings.namespace, cluster=server.is_cluster)
+    try:
+        infos, warnings = await survey(server, keys)
+        stored_format = await server.read(keys.home, "GET", keys.format)
+        await server.read(keys.home, "EVAL", "return 1", 0)  # an ACL may forbid scripts
+    except REDIS_TROUBLE as trouble:
+        raise StartupError(f"cannot use Redis at {server.address}: {trouble}") from None
+    finally:
+        await server.close()
+    if infos[0].get("role") == "slave":
+        raise StartupError(f"Redis at {server.address} is a replica; name its primary")
+    if stored_format not in (None, b"%d" % FORMAT_VERSION):
+        raise StartupError(f"{keys.format} is not {FORMAT_VERSION}; the data needs a newer Hoofbeat")
+    for info in infos:
+        if not (limit := info.get("maxmemory")):
+            warnings.append("maxmemory is not set, so a backlog can exhaust the machine's memory")
+        elif (share := info["used_memory"] / limit) > _NEARLY_FULL:
+            warnings.append(f"Redis is {share:.0%} full, and a full one refuses SENDs")
+    if silent := len(server.shards) - len(infos):
+        warnings.append(f"{silent} of the cluster's {len(server.shards)} primaries did not answer")
+    return f"Redis {infos[0]['redis_version']} answers at {server.address}", list(dict.fromkeys(warnings))

@@ -1,0 +1,108 @@
+"""Finding the primary through Redis Sentinel."""
+
+import asyncio
+import contextlib
+import time
+from typing import NamedTuple
+
+from redis.asyncio.sentinel import MasterNotFoundError
+
+from broker.store.client.link import REDIS_TROUBLE, Address, Link
+from broker.store.client.server import Server, as_dict
+from broker.store.client.shard import Options, Shard
+
+_SENTINEL_TIMEOUT = 1  # seconds
+_GRACE = 0.1  # seconds for the other sentinels, once most have named a primary
+_CHECK_PERIOD = 0.25  # seconds
+
+
+class _Opinion(NamedTuple):
+    epoch: int  # rises with each failover
+    primary: Address
+    heard_at: float  # when the primary last answered this sentinel, at the earliest
+    is_deposing: bool  # It has begun a failover, and has not yet named the new primary.
+
+
+class WatchedServer(Server):
+    """Asks all the sentinels, and believes the one that knows of the latest failover.
+
+    The library's class believes the first that answers, which may be cut off from the others, and
+    drops sentinels from its list for good when two connections ask at once.
+    """
+
+    can_fail_over = True
+
+    def __init__(
+        self, address: str, timeout: float, sentinels: list[Address], service: str, options: Options
+    ) -> None:
+        """The options sentinel_username and sentinel_password are the sentinels'."""
+        theirs = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+        self._service = service
+        self._sentinels = {
+            f"{host}:{port}": Shard(
+                {**options, **theirs, "host": host, "port": port, "db": 0}, _SENTINEL_TIMEOUT
+            )
+            for host, port in sentinels
+        }
+        super().__init__(address, timeout, Shard(options, timeout, self._find_primary))
+
+    async def follow_changes(self) -> None:
+        """A deposed primary may go on taking writes for a while, so connections to it are cut."""
+        while True:
+            await asyncio.sleep(_CHECK_PERIOD)
+            with contextlib.suppress(*REDIS_TROUBLE):
+                primary = await self._find_primary()
+                for link in [link for link in self.shards[0].links if link.address != primary]:
+                    link.close("Sentinel has named another primary")
+
+    async def is_undisputed(self, link: Link, since: float, namespace: str) -> bool:
+        """Half of the sentinels will do, since a URL that lists two must bear the loss of one."""
+        opinions = await self._gather_opinions()
+        backers = [each for each in opinions if each.primary == link.address]
+        if max(opinions) not in backers or any(each.is_deposing for each in backers):
+            return False
+        return 2 * sum(each.heard_at > since for each in backers) >= len(self._sentinels)
+
+    async def _find_primary(self) -> Address:
+        return max(await self._gather_opinions()).primary
+
+    async def _gather_opinions(self) -> list[_Opinion]:
+        opinions: list[_Opinion] = []
+        troubles: list[str] = []
+
+        async def ask(name: str, sentinel: Shard) -> None:
+            try:
+                opinions.append(await self._opinion_of(sentinel))
+            except REDIS_TROUBLE as trouble:
+                troubles.append(f"{name}: {trouble}")
+
+        asking = {asyncio.create_task(ask(*each)) for each in self._sentinels.items()}
+        try:
+            while asking and len(opinions) <= len(self._sentinels) // 2:
+                _, asking = await asyncio.wait(asking, return_when=asyncio.FIRST_COMPLETED)
+            if asking:
+                await asyncio.wait(asking, timeout=_GRACE)
+        finally:
+            for task in asking:
+                task.cancel()
+        if not opinions:
+            causes = "; ".join(troubles)
+            raise MasterNotFoundError(f"no sentinel names a primary for {self._service!r} ({causes})")
+        return opinions
+
+    async def _opinion_of(self, sentinel: Shard) -> _Opinion:
+        # Midway through a failover, MASTER gives the new epoch with the old address.
+        asked_at = time.monotonic()
+        state = as_dict(await sentinel.read("SENTINEL", "MASTER", self._service))
+        host, port = await sentinel.read("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
+        is_promoted = (host, port) != (state["ip"], state["port"])  # If so, the state is of the old primary.
+        return _Opinion(
+            epoch=int(state["config-epoch"]),
+            primary=(host.decode(), int(port)),
+            heard_at=asked_at - (0 if is_promoted else int(state["last-ok-ping-reply"]) / 1000),
+            is_deposing=b"failover_in_progress" in state["flags"] and not is_promoted,
+        )
+
+    async def close(self) -> None:
+        for shard in (*self.shards, *self._sentinels.values()):
+            shard.close()

@@ -1,0 +1,106 @@
+"""One Redis primary, and this node's connections to it."""
+
+import asyncio
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from redis.asyncio import ConnectionPool
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from broker.store.client.link import REDIS_TROUBLE, Address, Argument, Link
+
+Options = dict[str, Any]  # of redis-py's connections
+
+
+def make_pool(options: Options, timeout: float) -> ConnectionPool:
+    """Only as a maker of connections. Raises ValueError, TypeError or RedisError at a bad option."""
+    defaults = {
+        "retry": Retry(NoBackoff(), 0),
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        "driver_info": None,
+    }
+    pool = ConnectionPool(**{**defaults, **options, "protocol": 2})
+    pool.make_connection()
+    return pool
+
+
+class Line:
+    """A link that its users share, and that is opened again when it is next needed."""
+
+    def __init__(self, connect: Callable[[], Awaitable[Link]]) -> None:
+        self._connect = connect
+        self._link: Link | None = None
+        self._attempt: asyncio.Future[Link] | None = None
+
+    async def link(self) -> Link:
+        if self._link and not self._link.closed.is_set():
+            return self._link
+        if not self._attempt:
+            self._attempt = asyncio.ensure_future(self._connect())
+            self._attempt.add_done_callback(self._note_outcome)
+        return await asyncio.shield(self._attempt)
+
+    def _note_outcome(self, attempt: asyncio.Future[Link]) -> None:
+        self._attempt = None
+        if not (attempt.cancelled() or attempt.exception()):
+            self._link = attempt.result()
+
+
+class Shard:
+    def __init__(
+        self, options: Options, timeout: float, locate: Callable[[], Awaitable[Address]] | None = None
+    ) -> None:
+        """`locate` is for a primary whose address changes."""
+        self.address: Address = options.get("host", ""), options.get("port", 0)  # as last located
+        self.links: weakref.WeakSet[Link] = weakref.WeakSet()
+        self.writes = Line(self._connect_if_awake)
+        self.reads = Line(self.connect)  # apart, so that they do not wait behind WAIT
+        self._pool = make_pool(options, timeout)
+        self._timeout = timeout
+        self._locate = locate
+
+    async def connect(self) -> Link:
+        connection = self._pool.make_connection()
+        if self._locate:
+            connection.host, connection.port = self.address = await self._locate()
+        await connection.connect()
+        self.links.add(link := Link(connection, self._timeout))
+        return link
+
+    async def _connect_if_awake(self) -> Link:
+        """Scripts must not pile up in a stalled Redis, to be run when it wakes."""
+        link = await self.connect()
+        try:
+            await link.call("PING")
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    @property
+    def silence(self) -> float:
+        """How many seconds it has owed a reply and given none."""
+        return max((link.silence for link in self.links), default=0)
+
+    async def read(self, *command: Argument) -> Any:
+        return await (await self.reads.link()).call(*command)
+
+    async def read_all(self, commands: Sequence[Sequence[Argument]]) -> list[Any]:
+        """Each one's reply, or its error."""
+        try:
+            link = await self.reads.link()
+            return await asyncio.gather(
+                *(link.call(*command) for command in commands), return_exceptions=True
+            )
+        except REDIS_TROUBLE as trouble:
+            return [trouble for _ in commands]
+
+    async def info(self, *sections: str) -> dict[str, Any]:
+        return await (await self.reads.link()).info(*sections)
+
+    def close(self) -> None:
+        for link in list(self.links):
+            link.close()

@@ -1,0 +1,127 @@
+"""Forwards the outbox entries that one slot of a cluster has for another. See lua/outbox.lua.
+
+Taking entries from their outbox and running them at their target is a two-phase commit, so each counts
+once, however many nodes try.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import orjson
+import structlog
+
+from broker.model.errors import ClientError
+from broker.store.cluster.slot_loop import LoopAt
+from broker.store.cluster.two_phase import Decision, FinishedByAnother, TwoPhaseCommit
+from broker.store.commit.state import NodeState
+from broker.store.keys import queue_of
+from broker.store.ops.batch import Batch, Op, Step
+from broker.store.ops.publishing import Atomic
+
+log = structlog.get_logger()
+
+Route = tuple[int, int]  # from one slot to another
+
+_SLOWNESS_CHECK, _LONGEST_BRIEF_WAIT = 0.05, 3  # seconds
+_TOO_LATE = "another node has carried them"
+
+
+class _InSlot(Step):
+    """A part of a commit that has no queue to tell its slot by."""
+
+    def __init__(self, slot: int, encode: Callable[[Batch], list[Op]]) -> None:
+        self.place = slot
+        self._encode = encode
+
+    def encode(self, batch: Batch) -> list[Op]:
+        return self._encode(batch)
+
+
+def _receive(entries: list[bytes], batch: Batch) -> list[Op]:
+    opened = (entry.partition(b" ")[2].partition(b"\n") for entry in entries)
+    ops: list[Op] = []
+    for label, run in itertools.groupby(opened, key=lambda entry: entry[0]):
+        op, items = orjson.loads(label), [item for *_, item in run]
+        if "queue" not in op:  # it is for home, and has no items
+            ops += [{"op": "receive", "letter": op}] * len(items)
+        elif queue := queue_of(op["queue"].partition(" ")[2].encode()):
+            op.update(batch.span(items, stored=False), queue=batch.feed(queue))
+            ops.append({"op": "receive", "letter": op})
+    return ops
+
+
+class Forwarder:
+    def __init__(self, state: NodeState, loop_at: LoopAt, two_phase: TwoPhaseCommit) -> None:
+        self._state = state
+        self._loop_at = loop_at
+        self._two_phase = two_phase
+        self._next_round: dict[Route, asyncio.Event] = {}
+        self._served: set[Route] = set()
+        self._held_up: set[Route] = set()
+
+    def send_for(self, source: int, target: int, awaited: bool = False) -> Callable[[], Awaitable[None]]:
+        """Returns a way to wait until the entries that are there now have been carried."""
+        route = source, target
+        done = self._next_round.setdefault(route, asyncio.Event())
+        if route not in self._served:
+            self._served.add(route)
+            self._state.spawn(self._serve(route))
+        return partial(self._wait, done) if awaited else partial(self._wait_briefly, done, route)
+
+    async def _wait(self, done: asyncio.Event) -> None:
+        try:
+            await asyncio.wait_for(done.wait(), self._state.server.timeout)
+        except TimeoutError:
+            raise ClientError("the frame is recorded, and counts once Redis has another shard back") from None
+
+    async def _wait_briefly(self, done: asyncio.Event, route: Route) -> None:
+        """So that what a client was told of can be seen, without a slow shard holding that client up."""
+        for _ in range(round(_LONGEST_BRIEF_WAIT / _SLOWNESS_CHECK)):
+            if done.is_set() or self._state.is_slow(route[1]) or route in self._held_up:
+                return
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SLOWNESS_CHECK):
+                    await done.wait()
+        self._held_up.add(route)
+
+    async def _serve(self, route: Route) -> None:
+        while done := self._next_round.pop(route, None):
+            left, last_trouble = math.inf, ""
+            while left > 0:
+                try:
+                    left = await self._carry(*route, left)
+                except ClientError as trouble:
+                    self._held_up.add(route)
+                    if str(trouble) != last_trouble:
+                        log.warning("moves between slots are held up", cause=(last_trouble := str(trouble)))
+                    await asyncio.sleep(1)
+            self._held_up.discard(route)
+            done.set()
+        self._served.remove(route)
+
+    async def _carry(self, source: int, target: int, wanted: float) -> float:
+        """Carry a slice, and return how many of the wanted entries are left."""
+        length, entries, under_way = await self._loop_at(source).call("outgoing", target=target)
+        if under_way:  # they are not waited for, since their carrier may be dead
+            field, lease = under_way.decode().split()
+            await self._two_phase.see_through(Decision(field.partition(":")[2], source, lease), [target])
+        if not entries:
+            return 0
+        last = entries[-1].partition(b" ")[0].decode()
+        collect: Op = {"op": "collect", "target": target, "count": len(entries), "last": last}
+        move = Atomic(
+            [
+                _InSlot(source, lambda batch: [{**collect, "too_late": _TOO_LATE}]),
+                _InSlot(target, partial(_receive, entries)),
+            ]
+        )
+        refusal = None
+        with contextlib.suppress(FinishedByAnother):
+            refusal = await self._two_phase.run([move], decider=source)
+        if refusal and refusal.reason != _TOO_LATE:
+            raise ClientError(refusal.reason)
+        return float(min(wanted, length) - (0 if refusal else len(entries)))

@@ -1,0 +1,61 @@
+"""A lane whose steps are lent to the router, which sees them through in other lanes."""
+
+import math
+
+from broker.store.commit.lane import Lane, Later
+from broker.store.ops.batch import Step
+from broker.store.ops.settling import Settle
+
+_MOST_WAITING_OUT = 2**20  # the weight that may gather during an outage
+
+
+class RoutedLane(Lane):
+    _takes_entries = False
+    _lent_from = math.inf  # the first frame's number
+
+    @property
+    def first_unfinished(self) -> float:
+        return min(self._lent_from, super().first_unfinished)
+
+    @property
+    def has_job(self) -> bool:
+        return self._job is not None
+
+    @property
+    def can_sit_out_an_outage(self) -> bool:
+        """Nobody was promised, or needs, its job or any of the steps that wait, and they are few."""
+        steps = [*self._waiting, self._job] if self._job else self._waiting
+        return self.weight < _MOST_WAITING_OUT and all(
+            (step.repeatable and not step.cleanup) or isinstance(step, Later) for step in steps
+        )
+
+    def lend(self, room: int) -> list[Step]:
+        """Hand over the next steps, which are all portable or all not. `take_back` follows."""
+        steps = list(self._next_steps(room))
+        if steps:
+            self._lent_from = min(self._lent_from, steps[0].frame)
+            self.weight_lent += sum(step.weight for step in steps)
+        return steps
+
+    def _may_follow(self, last: Step, step: Step) -> bool:
+        is_alike = step.portable == last.portable and not isinstance(step, Later)
+        return is_alike and super()._may_follow(last, step)
+
+    def lend_own_settles(self) -> list[Step]:
+        """The next steps, as long as they are Settles that no client asked for, and so nobody waits for."""
+        steps: list[Step] = []
+        while self._waiting and isinstance(step := self._waiting[0], Settle) and step.repeatable:
+            steps.append(self._waiting.popleft())
+            self.weight -= step.weight
+            self.end_run()
+        return steps
+
+    def take_back(self) -> None:
+        """All that was lent has finished or failed."""
+        self._lent_from, self.weight_lent = math.inf, 0
+        self._owner.lane_advanced()
+
+    def cancel_job(self) -> None:
+        if self._job and self._job.task:
+            self._job.task.cancel()
+            self._job = None

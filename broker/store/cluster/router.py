@@ -1,0 +1,157 @@
+"""Takes lanes' steps to the slots of a cluster, several at a time."""
+
+import asyncio
+from collections.abc import Iterable
+
+from broker.model.errors import ClientError, Refused, Unavailable
+from broker.store.cluster.routed_lane import RoutedLane
+from broker.store.cluster.slot_loop import LoopAt
+from broker.store.cluster.two_phase import TwoPhaseCommit, divide
+from broker.store.commit.host import Host
+from broker.store.commit.lane import Lane, LaneOwner
+from broker.store.commit.state import NodeState
+from broker.store.ops.batch import Step
+from broker.store.ops.settling import Settle
+
+_STRETCH_WEIGHT = 2**20
+_TIMEOUT_CHECK = 0.5  # seconds
+
+
+class Router(Host):
+    def __init__(self, state: NodeState, loop_at: LoopAt, two_phase: TwoPhaseCommit) -> None:
+        self.spawn = state.spawn
+        self.loop_at = loop_at
+        self.two_phase = two_phase
+        self._state = state
+        self._due: dict[RoutedLane, None] = {}
+        self._away: dict[RoutedLane, _Journey] = {}
+        self._at_jobs: dict[RoutedLane, float] = {}  # since when
+
+    def lane(self, owner: LaneOwner) -> Lane:
+        return RoutedLane(owner, self)
+
+    def lane_has_work(self, lane: Lane, can_wait: bool = False) -> None:
+        assert isinstance(lane, RoutedLane)
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._send_off)
+        self._due[lane] = None
+
+    def _send_off(self) -> None:
+        lanes, self._due = self._due, {}
+        for lane in lanes:
+            # A failed lane has only clean-up left, which must not wait for a shard that is away.
+            if lane in self._away and not lane.failed:
+                continue
+            if steps := lane.lend(_STRETCH_WEIGHT):
+                if lane not in self._away:
+                    self._away[lane] = _Journey(lane, self)
+                self._send(self._away[lane], steps)
+                if lane.failed and lane.has_work:
+                    self.lane_has_work(lane)
+            elif lane not in self._away:
+                self._take_back(lane)
+            if lane.has_job:
+                self._at_jobs.setdefault(lane, asyncio.get_running_loop().time())
+            else:
+                self._at_jobs.pop(lane, None)
+
+    def _send(self, journey: "_Journey", steps: list[Step]) -> None:
+        # Only a send can be refused for a reason that makes it wrong to go on with later frames.
+        if not steps[0].portable or all(isinstance(step, Settle) for step in steps):
+            journey.scatter((self._state.keys.slot_of(step.place), step) for step in steps)
+        elif len(slots := list(divide(steps, self._state.keys, self._state.policies))) == 1:
+            journey.scatter((slots[0], step) for step in steps)
+        else:
+            journey.cross(steps)
+
+    def _take_back(self, lane: RoutedLane) -> None:
+        lane.take_back()
+        asyncio.get_running_loop().call_soon(self._state.observer.flush)
+
+    def arrived(self, lane: RoutedLane) -> None:
+        del self._away[lane]
+        self._take_back(lane)
+        if lane.has_work:
+            self.lane_has_work(lane)
+
+    async def time_out_forever(self) -> None:
+        """Frames wait for a shard that is away only as long as they would for a single Redis."""
+        state = self._state
+        while True:
+            await asyncio.sleep(_TIMEOUT_CHECK)
+            now = asyncio.get_running_loop().time()
+            for lane, journey in self._away.items():
+                # `auto` consumers of other shards go on being fed, so what they are given must be settled.
+                if journey.began < now - _TIMEOUT_CHECK and not journey.is_two_phase:
+                    journey.scatter(
+                        (state.keys.slot_of(step.place), step) for step in lane.lend_own_settles()
+                    )
+            if state.outages:
+                self._give_up(now - state.server.timeout, next(iter(state.outages.values())))
+
+    def _give_up(self, before: float, outage: str) -> None:
+        stuck = {lane: journey.began for lane, journey in self._away.items()} | self._at_jobs
+        for lane in [lane for lane, began in stuck.items() if began < before]:
+            is_two_phase = lane in self._away and self._away[lane].is_two_phase
+            if not lane.failed and (is_two_phase or not lane.can_sit_out_an_outage):
+                reason = f"Redis is unavailable, so frames with no RECEIPT may not have counted: {outage}"
+                lane.fail(int(lane.first_unfinished), Unavailable(reason))
+            if lane.failed:
+                lane.cancel_job()
+                self.lane_has_work(lane)
+
+
+class _Journey:
+    """What one lane has under way. In each slot, its steps are in a lane of their own."""
+
+    def __init__(self, lane: RoutedLane, router: Router) -> None:
+        self.began = asyncio.get_running_loop().time()
+        self.lane = lane
+        self._router = router
+        self._branches: dict[int, _Branch] = {}
+        self.is_two_phase = False
+
+    def scatter(self, steps: Iterable[tuple[int, Step]]) -> None:
+        for slot, step in steps:
+            if slot not in self._branches:
+                self._branches[slot] = _Branch(self, slot, self._router.loop_at(slot))
+            branch = self._branches[slot].lane
+            branch.frame = step.frame
+            branch.add(step)
+
+    def cross(self, steps: list[Step]) -> None:
+        async def run() -> None:
+            try:
+                if refusal := await self._router.two_phase.run(steps):
+                    self.lane.fail(steps[refusal.number].frame, Refused(refusal.reason))
+            except ClientError as error:
+                self.lane.fail(steps[0].frame, error)
+            self.is_two_phase = False
+            self._arrive_if_done()
+
+        self.is_two_phase = True
+        self._router.spawn(run())
+
+    def note_branch_done(self, slot: int) -> None:
+        del self._branches[slot]
+        self._arrive_if_done()
+
+    def _arrive_if_done(self) -> None:
+        if not (self._branches or self.is_two_phase):
+            self._router.arrived(self.lane)
+
+
+class _Branch:
+    def __init__(self, journey: _Journey, slot: int, host: Host) -> None:
+        self.lane = host.lane(self)
+        self._journey: _Journey | None = journey
+        self._slot = slot
+
+    def lane_advanced(self) -> None:
+        if self._journey and self.lane.is_idle:
+            journey, self._journey = self._journey, None
+            journey.note_branch_done(self._slot)
+
+    def lane_failed(self, frame: int, error: ClientError) -> None:
+        if self._journey:
+            self._journey.lane.fail(frame, error)

@@ -1,0 +1,1 @@
+"""The commit loop of one slot, and the lanes that feed it."""

@@ -1,0 +1,351 @@
+"""One connection's work, in the order that Redis must apply it.
+
+Plain sends and ACKs are kept as bare entries, which join their queues' sections of the next batch.
+Anything else is a step, which Redis may refuse singly. A lane has entries or steps but never both: the first
+step turns the entries into steps too, and so does any trouble. So failure is dealt with only among steps.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any, Protocol
+
+import structlog
+
+from broker.model.destination import Destination
+from broker.model.errors import INTERNAL_ERROR, ClientError, Refused, Unavailable
+from broker.model.fate import CONSUME, Fate
+from broker.store.client.link import REDIS_TROUBLE
+from broker.store.ops.batch import OVERHEAD, Batch, Step
+from broker.store.ops.pending import PendingList
+from broker.store.ops.publishing import Atomic, Publish, Run
+from broker.store.ops.settling import Settle
+
+log = structlog.get_logger()
+
+_HEAVIEST_RUN = 2**18  # A run of sends or ACKs is cut here, so that batches can be.
+_ACK_WEIGHT = 64
+
+Spawn = Callable[[Coroutine[Any, Any, None]], None]
+# A frame's number and a weight. Then a queue, envelopes and their earliest expiry; or else a pending list,
+# numbers in it, and whether a client was promised the outcome.
+_Entry = tuple[int, int, Destination | PendingList, list[Any], int]
+
+
+class LaneOwner(Protocol):
+    @property
+    def lane_advanced(self) -> Callable[[], object]:
+        """Called when some of its work has finished."""
+
+    def lane_failed(self, frame: int, error: ClientError) -> None:
+        """This frame's work failed or may have. None recorded after it will run, bar clean-up."""
+
+
+class LaneHost(Protocol):
+    spawn: Spawn
+
+    def lane_has_work(self, lane: "Lane", can_wait: bool = False) -> None:
+        """Work that `can_wait` goes with the next batch that has another cause, or very soon."""
+
+    def retry_soon(self, step: Step) -> None:
+        """Keep trying a clean-up step that was refused, without holding up its lane."""
+
+
+class Later(Step):
+    def __init__(self, record: Callable[[], object]) -> None:
+        self.record = record
+
+
+class _Job(Step):
+    def __init__(self, work: Callable[[], Awaitable[object]], size: int, promised: bool) -> None:
+        self.work = work
+        self.task: asyncio.Task[Any] | None = None
+        self.repeatable = not promised
+        self.weight = OVERHEAD + size
+
+
+class Lane:
+    """Recording is synchronous and cheap."""
+
+    _takes_entries = True
+
+    def __init__(self, owner: LaneOwner, host: LaneHost) -> None:
+        self.frame = 0  # The owner advances this number, which is given to the work now being recorded.
+        self.weight = 0  # of the work that waits
+        self.weight_lent = 0  # of what a cluster's router has under way
+        self.failed = False
+        self._failed_at = math.inf  # the frame that the owner was told of
+        self._owner = owner
+        self._host = host
+        self._entries: list[_Entry] = []
+        self._entries_in_flight: list[_Entry] = []
+        self._waiting: deque[Step] = deque()
+        self._in_flight: list[Step] = []
+        self._job: _Job | None = None  # the one that is running
+        self._run: Step | None = None  # the last step, while more may join it
+
+    @property
+    def first_unfinished(self) -> float:
+        """Every frame with a lower number has been applied."""
+        if self._entries_in_flight:
+            return self._entries_in_flight[0][0]
+        if self._in_flight or self._job or self._waiting:
+            return (self._job or (self._in_flight or self._waiting)[0]).frame
+        return self._entries[0][0] if self._entries else math.inf
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._entries) and not self._job
+
+    @property
+    def is_idle(self) -> bool:
+        return self.first_unfinished == math.inf
+
+    # Recording
+
+    def send(self, queue: Destination, items: list[bytes], expires: int = 0) -> None:
+        """Add envelopes with no group to a queue that has no cap of its own and is not archived."""
+        if self._waiting or not self._takes_entries:
+            self.publish(Publish(queue), items, expires)
+            return
+        weight = sum(map(len, items)) + OVERHEAD * len(items)
+        self.weight += weight
+        self._entries.append((self.frame, weight, queue, items, expires))
+        self._host.lane_has_work(self)
+
+    def settle(self, pending: PendingList, numbers: list[int], fate: Fate, promised: bool) -> None:
+        """`promised` means that a client asked for it, and must be told if the outcome is unknown."""
+        weight = len(numbers) * (_ACK_WEIGHT if fate is CONSUME else OVERHEAD)
+        if fate is CONSUME and self._takes_entries and not self._waiting:
+            self.weight += weight
+            self._entries.append((self.frame, weight, pending, numbers, promised))
+            self._host.lane_has_work(self, True)
+            return
+        run = self._run
+        if not (
+            isinstance(run, Settle)
+            and (run.pending, run.fate, run.repeatable) == (pending, fate, not promised)
+            and run.weight < _HEAVIEST_RUN
+        ):
+            self.add(run := Settle(pending, fate, promised), can_wait=fate is CONSUME)
+        run.numbers += numbers
+        self._extend(run, weight)
+
+    def publish(self, new: Run, items: list[bytes], expires: int = 0) -> None:
+        """Add envelopes to the last step if that is a run of the same kind, and otherwise to the new one."""
+        run = self._run
+        if not (isinstance(run, Run) and run.kind == new.kind and run.weight < _HEAVIEST_RUN):
+            self.add(run := new)
+        run.items += items
+        if expires:
+            run.expires = min(run.expires or expires, expires)
+        self._extend(run, (sum(map(len, items)) + OVERHEAD * len(items)) * run.copies)
+
+    def _extend(self, run: Step, weight: int) -> None:
+        if not self.failed:
+            run.weight += weight
+            self.weight += weight
+            self._run = run
+
+    def end_run(self) -> None:
+        """Let nothing join the last step, so that Redis can refuse it alone."""
+        self._run = None
+
+    def add(self, step: Step, *, can_wait: bool = False) -> None:
+        if self.failed and not step.cleanup:
+            return
+        self._give_up_entries()
+        step.frame = self.frame
+        self.weight += step.weight
+        self._waiting.append(step)
+        self._run = None
+        self._host.lane_has_work(self, can_wait)
+
+    def hurry(self) -> None:
+        """Someone awaits the work that could otherwise have waited."""
+        if self._waiting or self._entries:
+            self._host.lane_has_work(self)
+
+    def later(self, record: Callable[[], object]) -> None:
+        """Keep a place for steps that depend on the batch in flight. `record` is called once it is over."""
+        self.add(Later(record))
+
+    def wait_for(
+        self, work: Callable[[], Awaitable[object]], size: int = 0, *, promised: bool = True
+    ) -> None:
+        """Run `work` once all before it has finished, and hold all after it until it has.
+
+        It is for what takes several round trips. If it raises ClientError, the lane fails.
+        `size` is the bytes that it keeps in memory while it waits. Unless `promised`, it sits out an outage.
+        """
+        self.add(_Job(work, size, promised))
+
+    @contextlib.contextmanager
+    def atomic(self, group: Callable[[list[Step]], Step] = Atomic) -> Iterator[None]:
+        """Make the steps recorded in the block all or nothing. Its jobs follow them."""
+        with self._aside() as steps:
+            yield
+        jobs = [step for step in steps if isinstance(step, _Job)]
+        if len(jobs) < len(steps):
+            self.add(group([step for step in steps if not isinstance(step, _Job)]))
+        for job in jobs:
+            self.add(job)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[deque[Step]]:
+        self._give_up_entries()
+        before = self._waiting, self.weight, self._takes_entries
+        self._waiting, self._run, self._takes_entries = deque(), None, False
+        try:
+            yield self._waiting
+        finally:
+            (self._waiting, self.weight, self._takes_entries), self._run = before, None
+
+    def _give_up_entries(self) -> None:
+        if self._entries:
+            self._waiting += map(_as_step, self._entries)
+            self._entries = []
+
+    # For the host. `conclude` or `give_up` follows each `take`.
+
+    def take(self, room: int, lease: str) -> int:
+        """Set aside the next work for a batch, of about this weight. Returns its weight."""
+        before, entries = self.weight, self._entries
+        if not entries or self._job:
+            for step in self._next_steps(room):
+                step.seal(lease)
+                self._in_flight.append(step)
+            return sum(step.weight for step in self._in_flight)
+        if before <= room:
+            self._entries_in_flight, self._entries, self.weight = entries, [], 0
+            return before
+        count = 0
+        while before - self.weight < room:
+            self.weight -= entries[count][1]
+            count += 1
+        self._entries_in_flight, self._entries = entries[:count], entries[count:]
+        return before - self.weight
+
+    def encode(self, batch: Batch, number: int) -> None:
+        """Add what it has set aside."""
+        for _, _, target, contents, expires in self._entries_in_flight:
+            if isinstance(target, PendingList):
+                batch.acks.setdefault(target, []).extend(contents)
+            else:
+                batch.sends.setdefault(target, []).extend(contents)
+                if expires:
+                    batch.expiries[target] = min(batch.expiries.get(target, expires), expires)
+        for step in self._in_flight:
+            batch.add(number, step)
+
+    def make_steps(self, lease: str) -> None:
+        """Turn the entries that it has set aside into steps, so that Redis can refuse them singly."""
+        for step in map(_as_step, self._entries_in_flight):
+            step.seal(lease)
+            self._in_flight.append(step)
+        self._entries_in_flight = []
+
+    def _may_follow(self, last: Step, step: Step) -> bool:
+        """In the same batch. Clean-up may need further ones, and what follows it has to wait for them."""
+        return not isinstance(step, _Job) and (step.cleanup or not last.cleanup)
+
+    def _next_steps(self, room: int) -> Iterator[Step]:
+        self._run = None
+        waiting, last = self._waiting, None
+        while waiting and room > 0 and not self._job:
+            step = waiting[0]
+            if last and not self._may_follow(last, step):
+                break
+            waiting.popleft()
+            self.weight -= step.weight
+            if isinstance(step, Later):
+                self._expand(step)
+            elif isinstance(step, _Job):
+                self._job = step
+                self._host.spawn(self._work(step))
+            else:
+                room -= step.weight
+                yield (last := step)
+
+    def _expand(self, later: Later) -> None:
+        frame, self.frame = self.frame, later.frame
+        with self._aside() as steps:
+            later.record()
+        self.frame = frame
+        self._put_back(list(steps))
+
+    async def _work(self, job: _Job) -> None:
+        job.task = asyncio.current_task()
+        try:
+            await job.work()
+        except ClientError as error:
+            self.fail(job.frame, error)
+        except REDIS_TROUBLE as trouble:
+            self.fail(job.frame, Unavailable(f"Redis is unavailable: {trouble}"))
+        except Exception:
+            log.exception("a connection's job crashed")
+            self.fail(job.frame, ClientError(INTERNAL_ERROR))
+        self._job = None
+        self._host.lane_has_work(self)
+
+    def conclude(self, outcomes: Iterator[object]) -> None:
+        """Take the outcome of each step in flight, as lua/units.lua gives them."""
+        self._entries_in_flight = []
+        if self._in_flight:
+            again, refusal = [], None
+            for step, outcome in zip(self._in_flight, outcomes, strict=False):
+                if isinstance(outcome, list):
+                    if step.finish(outcome):
+                        again.append(step)
+                elif isinstance(outcome, bytes):
+                    refusal = refusal or (step.frame, Refused(outcome.decode(errors="replace")))
+                    if step.insistent:
+                        self._host.retry_soon(step)
+            self._in_flight.clear()
+            self._put_back(again)
+            if refusal:
+                self.fail(*refusal)
+        self._owner.lane_advanced()
+
+    def give_up(self, reason: str, *, waiting_too: bool = False) -> None:
+        """The batch in flight has no known outcome. Fail, unless its steps can just run again."""
+        in_flight = [*self._in_flight, *map(_as_step, self._entries_in_flight)]
+        self._in_flight, self._entries_in_flight = [], []
+        self._give_up_entries()
+        doubtful = [*in_flight, *(self._waiting if waiting_too else ())]
+        self._put_back(in_flight)
+        if not all(step.repeatable or isinstance(step, Later) for step in doubtful):
+            self.fail((self._job or doubtful[0]).frame, Unavailable(reason))  # A running job is in doubt too.
+        self._owner.lane_advanced()  # It may have joined the batch only to be told that its job had ended.
+
+    def _put_back(self, steps: list[Step]) -> None:
+        if steps:
+            self._give_up_entries()
+            self._waiting.extendleft(reversed(steps))
+            self.weight += sum(step.weight for step in steps)
+            self._host.lane_has_work(self)
+
+    def fail(self, frame: int, error: ClientError) -> None:
+        self._waiting = deque(step for step in self._waiting if step.cleanup)
+        self.weight = sum(step.weight for step in self._waiting)
+        self._entries, self._run, self._takes_entries, self.failed = [], None, False, True
+        if self._waiting:
+            self._host.lane_has_work(self)
+        if frame < self._failed_at:  # Steps in different slots fail in any order.
+            self._failed_at = frame
+            self._owner.lane_failed(frame, error)
+
+
+def _as_step(entry: _Entry) -> Step:
+    frame, weight, target, contents, detail = entry
+    step: Settle | Publish
+    if isinstance(target, PendingList):
+        step = Settle(target, CONSUME, promised=bool(detail))
+        step.numbers = contents
+    else:
+        step = Publish(target)
+        step.items, step.expires = contents, detail
+    step.frame, step.weight = frame, weight
+    return step

@@ -1,0 +1,58 @@
+"""The node's lease in one slot: its right to hold messages there, and the number that fences it."""
+
+from broker.model.envelope import new_incarnation
+from broker.store.client.link import Link
+from broker.store.keys import FORMAT_VERSION, Keys
+from broker.store.script import TAKE_LEASE
+
+
+class Fenced(Exception):
+    def __init__(self) -> None:
+        super().__init__("this node's lease has lapsed, or Redis has lost recent writes")
+
+
+class FormatError(Exception):
+    """Redis holds data that this release cannot read."""
+
+
+def node_of(lease: str) -> str:
+    return lease.partition("-")[0]
+
+
+class Lease:
+    def __init__(self, keys: Keys, slot: int, node: str, period: float) -> None:
+        self.serial = 0  # as of the last batch whose reply came
+        self.is_registered = False
+        self.id_prefix = ""  # for the messages that get their ids in Redis
+        self._keys = keys
+        self._slot = slot
+        self._node = node
+        self._period_ms = round(period * 1000)
+        self._generation = 0
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._generation += 1
+        self.id = f"{self._node}-{self._generation}"
+        self.key = self._keys.lease(self._slot, self.id)
+        self.is_registered = False
+
+    async def take(self, link: Link) -> None:
+        """Keep the lease if the slot is just as this node last saw it, and otherwise take a new one."""
+        common, format_key = self._keys.common(self._slot), self._keys.in_slot(self._slot, "format")
+        version = FORMAT_VERSION if self._slot == self._keys.home else ""
+        while True:
+            keys = [format_key, common.nodes, common.lapsed, self.key, common.totals, common.absent]
+            terms = version, self.id, self.serial, int(self.is_registered), self._period_ms
+            reply = await link.run(
+                TAKE_LEASE, [*map(str.encode, keys)], [str(term).encode() for term in terms]
+            )
+            if isinstance(reply, bytes):
+                raise FormatError(
+                    f"{format_key} is {reply.decode(errors='replace')!r} and this release reads format "
+                    f"{FORMAT_VERSION}; the data needs a newer Hoofbeat"
+                )
+            if reply:
+                self.serial, self.is_registered, self.id_prefix = reply, True, new_incarnation()
+                return
+            self._start_afresh()

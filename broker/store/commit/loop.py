@@ -1,0 +1,329 @@
+"""The commit loop of one slot: one batch in flight, and all that gathers meanwhile goes in the next.
+
+An idle loop sends at once. A busy one batches by itself, and one fsync covers the whole batch. A batch that
+goes well is all callbacks. Only trouble, and waiting for replicas, take a task.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable
+from typing import Any
+
+import orjson
+import structlog
+from redis.exceptions import AskError, ClusterDownError, NoScriptError, OutOfMemoryError, TryAgainError
+
+from broker.model.destination import Destination
+from broker.store.client.link import REDIS_TROUBLE, Link
+from broker.store.client.shard import Shard
+from broker.store.commit.host import Host
+from broker.store.commit.lane import Lane
+from broker.store.commit.lease import Fenced, FormatError, Lease
+from broker.store.commit.state import NodeState
+from broker.store.ops.batch import OVERHEAD, Batch
+from broker.store.ops.claims import Claim, Claimant
+from broker.store.script import COMMIT, COMMIT_IF_ROOM, Script
+
+log = structlog.get_logger()
+
+# Small enough that a busy node has two batches' work: one for Redis, while it prepares the other.
+_BATCH_WEIGHT, _LEAST_LANE_WEIGHT = 768 * 2**10, 2**16
+_MOST_CLAIMED, _MOST_CLAIMED_BYTES, _MOST_CLAIMS = 4000, 4 * 2**20, 400  # in one batch
+_COMPANY_WAIT = 0.002  # seconds
+_FIRST_RETRY, _LAST_RETRY = 0.02, 0.5  # seconds between attempts to reach Redis
+_NOT_RUN = (NoScriptError, AskError, TryAgainError, ClusterDownError)
+_MEMORY_IS_FULL = "Redis is full (maxmemory), so the message was not stored; consumers can still drain it"
+_TOO_LARGE_FOR_DISK = "the broker's disk has too little room, so the message was not stored"
+
+
+class CommitLoop(Host):
+    def __init__(self, slot: int, state: NodeState) -> None:
+        self.slot = slot
+        self.lease = Lease(state.keys, slot, state.node, state.settings.lease)
+        self.spawn = state.spawn
+        self.claimants: dict[Destination, Claimant] = {}  # Each plans whenever its queue is sent to.
+        self._state = state
+        self._replicas = state.server.replicas
+        self._event_loop = asyncio.get_running_loop()
+        self._later = self._event_loop.call_later
+        self._link: Link | None = None  # on which the lease is known to be good
+        self._known_lease = self.lease.id  # to the observer
+        self._has_work = self._is_busy = self._is_in_doubt = False
+        self._batches = 0  # how many it has begun
+        self._company_timer: asyncio.TimerHandle | None = None
+        # What waits for the next batch, in turn order. A lane has True if somebody awaits its work.
+        self._waiting: dict[Lane, bool] = {}
+        self._scheduled: dict[Claimant, None] = {}
+        # What is in flight.
+        self._batch: Batch
+        self._lanes: list[Lane] = []
+        self._claims: dict[Destination, tuple[Claimant, Claim]] = {}
+
+    def wake(self) -> None:
+        self._has_work = True
+        if not self._is_busy:
+            self._is_busy = True
+            self._event_loop.call_soon(self._go_on)
+
+    def schedule(self, claimant: Claimant) -> None:
+        """Have it plan a claim for the next batch."""
+        self._scheduled[claimant] = None
+        if not self._has_work:
+            self.wake()
+
+    def lane_has_work(self, lane: Lane, can_wait: bool = False) -> None:
+        """An ACK is often followed by a SEND, which would have to wait for the ACK's own batch to end."""
+        if not can_wait:
+            self._waiting[lane] = True
+            if not self._has_work:
+                self.wake()
+        elif lane not in self._waiting:
+            self._waiting[lane] = False
+            if not (self._has_work or self._company_timer):
+                self._company_timer = self._later(_COMPANY_WAIT, self._stop_waiting, self._batches)
+
+    def _stop_waiting(self, batches_then: int) -> None:
+        """A timer for each ACK would cost more than the ACK, so one that has been overtaken runs on."""
+        self._company_timer = None
+        if self._waiting and batches_then != self._batches:
+            self._company_timer = self._later(_COMPANY_WAIT, self._stop_waiting, self._batches)
+        elif self._waiting:
+            self._has_work, was_busy, self._is_busy = True, self._is_busy, True
+            if not was_busy:
+                self._go_on()
+
+    # A batch
+
+    def _go_on(self, reply: Any = None, *, is_final: bool = False) -> None:
+        """Finish a batch. The next leaves before clients are written to, so that Redis works meanwhile."""
+        went_well = type(reply) is list and reply[0] == b"ok" and not self._replicas.may_be_wanted
+        if not (went_well or is_final or reply is None):
+            self.spawn(self._see_through(self._insist(reply)))
+            return
+        try:
+            has_concluded = bool(reply)
+            if reply:
+                self._conclude(reply)
+            while self._has_work:
+                if self._begin():
+                    break
+                self._conclude([b"ok", (), self.lease.serial, [[]] * len(self._batch.units), ()])
+                has_concluded = True
+            else:
+                self._is_busy = False
+            if has_concluded:
+                self._state.observer.flush()
+        except Exception as error:
+            self.spawn(_raise(error))  # A node that cannot trust itself stops.
+
+    def _begin(self) -> bool:
+        """Returns False if the batch asks nothing of Redis."""
+        link = self._link
+        if not link or link.cause or self._is_in_doubt:
+            self.spawn(self._see_through(self._reconnect()))
+            return True
+        self._batches += 1
+        waiting, room = self._waiting, _BATCH_WEIGHT
+        # The more lanes await a batch, the less of it a bulk sender gets.
+        share = max(_LEAST_LANE_WEIGHT, room // (sum(waiting.values()) or 1))
+        for lane in [*itertools.islice(waiting, room // OVERHEAD)]:
+            room -= lane.take(share, self.lease.id)
+            self._lanes.append(lane)
+            del waiting[lane]
+            if lane.weight and lane.has_work:
+                waiting[lane] = True
+            if room <= 0:
+                break
+        batch = self._encode(self._state.health.no_room)
+        if self._scheduled or batch.sends or batch.fed:
+            self._plan_claims(batch)
+        self._has_work = bool(self._waiting or self._scheduled)
+        if not (batch.sections or any(unit["ops"] for unit in batch.units)):
+            return False
+        script, keys, arguments = self._call()
+        link.start([b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *arguments], self._go_on)
+        return True
+
+    def _encode(self, full: str, *, as_units: bool = False) -> Batch:
+        state, lease = self._state, self.lease.id
+        batch = self._batch = Batch(state.keys, state.policies, self.slot, lease, full)
+        for number, lane in enumerate(self._lanes):
+            if full or as_units:
+                lane.make_steps(lease)
+            lane.encode(batch, number)
+        for pending in batch.acks:
+            if pending.lease != lease:
+                return self._encode(full, as_units=True)
+        batch.make_sections()
+        if (
+            batch.grows
+            and state.health.bytes_sent + sum(map(len, batch.payloads)) > state.health.bytes_allowed
+        ):
+            return self._encode(_TOO_LARGE_FOR_DISK)
+        for queue, (_, claim) in self._claims.items():
+            batch.add_claim(queue, claim)
+        return batch
+
+    def _plan_claims(self, batch: Batch) -> None:
+        for queue in batch.fed:
+            self._state.observer.filled(queue)
+        claimants, self._scheduled = self._scheduled, {}
+        if len(claimants) > _MOST_CLAIMS:
+            self._scheduled = dict.fromkeys(itertools.islice(claimants, _MOST_CLAIMS, None))
+            claimants = dict.fromkeys(itertools.islice(claimants, _MOST_CLAIMS))
+        for queue in batch.sends:
+            if queue in self.claimants:
+                claimants[self.claimants[queue]] = None
+        for claimant in claimants:
+            queue, count = claimant.queue, len(claimants)
+            arriving = len(batch.sends.get(queue, ()))
+            if claim := claimant.plan(arriving, _MOST_CLAIMED // count + 1, _MOST_CLAIMED_BYTES // count):
+                self._claims[queue] = claimant, claim
+                batch.add_claim(queue, claim)
+
+    def _call(self) -> tuple[Script, list[bytes], list[bytes]]:
+        """The script, KEYS and ARGV for the batch. See lua/batch.lua."""
+        batch, lease, state = self._batch, self.lease, self._state
+        settings = {**state.script_settings, "advise": state.advise, "id_prefix": lease.id_prefix}
+        if self.slot == state.keys.home:
+            settings["bindings_version"] = state.bindings_version
+        else:
+            settings["home"], settings["listed"] = state.keys.home, state.listed
+        request = {**batch.request, "serial": lease.serial, "sections": [*batch.sections.values()]}
+        arguments = [orjson.dumps(request), *batch.payloads, orjson.dumps(settings)]
+        return COMMIT_IF_ROOM if batch.grows else COMMIT, batch.keys, arguments
+
+    def _conclude(self, reply: list[Any]) -> None:
+        _, news, self.lease.serial, outcomes, answers = reply
+        batch, lanes, claims = self._batch, self._lanes, self._claims
+        if news:
+            self._hear(news)
+        if batch.grows:
+            self._state.health.bytes_sent += sum(map(len, batch.payloads))
+            if self._state.full_shards:
+                self._state.note_fullness(self.slot, full=False)
+        self._lanes, self._claims = [], {}
+        for pending, removal in batch.removals:
+            pending.apply(removal)
+        outcomes = iter(outcomes)
+        for lane in lanes:
+            lane.conclude(outcomes)
+        for queue, answer in zip(filter(claims.__contains__, batch.sections), answers, strict=True):
+            claimant, claim = claims[queue]
+            if type(answer) is list:
+                claimant.claimed(claim, batch.read_claim(claim, answer))
+            else:
+                claimant.failed(claim, answer.decode(errors="replace"))
+
+    def _hear(self, news: list[list[Any]]) -> None:
+        for event in news:
+            if (awaited := self._state.hear(self.slot, event)) and awaited[0] >= 0:
+                self._lanes[awaited[0]].wait_for(awaited[1], promised=False)
+
+    # Trouble
+
+    async def _see_through(self, work: Awaitable[list[Any] | None]) -> None:
+        try:
+            reply = await work
+        except (*REDIS_TROUBLE, Fenced, FormatError) as trouble:
+            reply = None
+            await self._recover(trouble)
+        self._go_on(reply, is_final=True)
+
+    async def _insist(self, reply: Any) -> list[Any]:
+        """Send the batch until Redis runs it, each time in a form that answers the last reply, if any."""
+
+        async def run(shard: Shard) -> Any:
+            link = self._link = await shard.writes.link()
+            return await link.run(*self._call())
+
+        while not (isinstance(reply, list) and reply[0] == b"ok"):
+            if isinstance(reply, OutOfMemoryError) and not self._batch.full:
+                self._state.note_fullness(self.slot, full=True)
+                self._encode(_MEMORY_IS_FULL)
+            elif isinstance(reply, list) and reply[0] != b"fenced":
+                self._hear(reply[1])
+                self._encode(self._batch.full, as_units=reply[0] == b"refused")
+            elif not (reply is None or isinstance(reply, _NOT_RUN)):
+                raise reply if isinstance(reply, Exception) else Fenced
+            try:
+                reply = await self._state.server.at(self.slot, run)
+            except OutOfMemoryError as error:
+                reply = error
+        if self._batch.grows or reply[2] != self.lease.serial:
+            await self._wait_for_replicas()
+        return list(reply)
+
+    async def _wait_for_replicas(self) -> None:
+        assert self._link is not None
+        if self._replicas.wanted(self._link):
+            await self._replicas.confirm(self._link)
+
+    def doubt_lease(self) -> None:
+        if self.lease.is_registered:
+            self._is_in_doubt = True
+            self.wake()
+
+    async def connect(self) -> None:
+        async def take_lease(shard: Shard) -> Link:
+            await self.lease.take(link := await shard.writes.link())
+            return link
+
+        self._link, self._is_in_doubt = None, False
+        self._link = await self._state.server.at(self.slot, take_lease)
+        await self._wait_for_replicas()  # It follows a write, since any replica has all of no writes.
+
+    async def _reconnect(self) -> None:
+        if self._link and self.slot == self._state.keys.home:
+            raise ConnectionError(self._link.cause)  # So it is logged, once for all the slots.
+        was_registered = self.lease.is_registered
+        await self.connect()
+        if was_registered or self.lease.id != self._known_lease:
+            self._announce_return()
+
+    def _announce_return(self) -> None:
+        is_new, self._known_lease = self.lease.id != self._known_lease, self.lease.id
+        for queue in list(self.claimants):
+            self._state.observer.filled(queue)
+        self._state.reconnected(self.slot, is_new)
+        self._state.observer.flush()
+
+    async def _recover(self, trouble: Exception) -> None:
+        """The batch in flight is never replayed: it may have been applied, or may yet be."""
+        state, clock = self._state, self._event_loop.time
+        deadline, delay = clock() + state.server.timeout, _FIRST_RETRY
+        state.note_outage(self.slot, str(trouble))
+        lanes, claims, self._lanes, self._claims = self._lanes, self._claims, [], {}
+        for lane in lanes:
+            lane.give_up(f"the broker lost Redis, so frames with no RECEIPT may not have counted: {trouble}")
+        for claimant, claim in claims.values():
+            claimant.failed(claim, None)
+        state.observer.flush()
+
+        while not await self._try_to_connect():
+            if clock() > deadline:
+                reason = f"Redis is unavailable, so the frame was not applied: {state.outages[self.slot]}"
+                for lane in list(self._waiting):
+                    lane.give_up(reason, waiting_too=True)
+                state.observer.flush()
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LAST_RETRY)
+
+        state.note_recovery(self.slot, lease_changed=self.lease.id != self._known_lease)
+        self._announce_return()
+        self._has_work = True
+        await asyncio.sleep(_FIRST_RETRY)  # A fault that recurs at once must not spin.
+
+    async def _try_to_connect(self) -> bool:
+        try:
+            await self.connect()
+        except (*REDIS_TROUBLE, FormatError) as trouble:
+            if isinstance(trouble, FormatError) and str(trouble) != self._state.outages[self.slot]:
+                log.error("cannot use Redis", cause=str(trouble))
+            self._state.note_outage(self.slot, str(trouble))
+            return False
+        return True
+
+
+async def _raise(error: Exception) -> None:
+    raise error

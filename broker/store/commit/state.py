@@ -1,0 +1,110 @@
+"""What a node's commit loops have in common."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+import structlog
+
+from broker.config import Policies, Settings
+from broker.model.destination import Destination
+from broker.model.envelope import new_incarnation
+from broker.store.client.server import Server
+from broker.store.client.shard import Shard
+from broker.store.commit.lane import Spawn
+from broker.store.health import Health
+from broker.store.keys import Keys
+from broker.store.ops.routes import Route
+
+log = structlog.get_logger()
+
+_SLOW = 0.4  # seconds without an answer
+
+
+class Observer(Protocol):
+    """The side that has the consumers, as the store reports to it."""
+
+    def flush(self) -> None:
+        """A batch is over. Hand out what it claimed, and write what there is for each connection."""
+
+    def touched(self, queue: Destination) -> None:
+        """Someone, perhaps this node, has changed the queue's or stream's public key."""
+
+    def filled(self, queue: Destination) -> None:
+        """This node has given the queue's or stream's consumers something new to take."""
+
+    def queue_changed(self, queue: Destination, *, exists: bool) -> None: ...
+
+    def gave_up(self, queue: Destination, message_id: str, *, expired: bool, dead_lettered: bool) -> None: ...
+
+    def bindings_changed(self, routes: dict[Destination | str, list[Route]], *, afresh: bool) -> bool:
+        """They are by queue, or by a name for a node that wants advisories. Returns whether any does."""
+
+    def relayed(self, payload: bytes) -> None:
+        """Topic messages have come from another node."""
+
+    def missed_news(self) -> None:
+        """Any queue may have changed, and relays may have been lost."""
+
+    def lease_changed(self) -> None:
+        """In some slot the node has a new lease, and the old one's pending lists are being requeued."""
+
+
+class NodeState:
+    observer: Observer
+    # Takes an event from the commit script. It may give a way for the lane with some number to wait for it.
+    hear: Callable[[int, list[Any]], tuple[int, Callable[[], Awaitable[None]]] | None]
+    reconnected: Callable[[int, bool], None]  # It takes the slot, and whether the lease there is new.
+
+    def __init__(
+        self, server: Server, keys: Keys, settings: Settings, policies: Policies, spawn: Spawn
+    ) -> None:
+        self.server = server
+        self.keys = keys
+        self.settings = settings
+        self.policies = policies
+        self.spawn = spawn
+        self.health = Health()
+        self.clock_stepped_back = asyncio.Event()  # Redis's
+        self.node = new_incarnation()
+        self.bindings_version = -1  # of the node's copy of the table; negative asks for all of it
+        self.advise = False  # whether anyone wants news of each message that is given up on
+        self.listed = 0  # about how many queues there are, for the slots that cannot count them
+        self.outages: dict[int, str] = {}  # why Redis cannot be used just now, by slot
+        self._outage_began = 0.0
+        self._lease_changed = False
+        self.full_shards: set[Shard] = set()
+        self.script_settings = {
+            "idle_ms": round(settings.idle_queue_time * 1000),
+            "channels": keys.channels,
+            "max_queues": settings.max_queues,
+        }
+
+    async def live_leases(self) -> set[str]:
+        """At home, where each running node has one."""
+        return await self.server.names(self.keys.home, "HKEYS", self.keys.shared.nodes)
+
+    def is_slow(self, slot: int) -> bool:
+        return slot in self.outages or self.server.shard_of(slot).silence > _SLOW
+
+    def note_outage(self, slot: int, cause: str) -> None:
+        if not self.outages:
+            self._outage_began, self._lease_changed = asyncio.get_running_loop().time(), False
+            log.error("lost Redis", address=self.server.address, cause=cause)
+        self.outages[slot] = cause
+
+    def note_recovery(self, slot: int, *, lease_changed: bool) -> None:
+        del self.outages[slot]
+        self._lease_changed |= lease_changed
+        if not self.outages:
+            took = asyncio.get_running_loop().time() - self._outage_began
+            log.info("Redis is back", after_seconds=round(took, 2), new_lease=self._lease_changed)
+
+    def note_fullness(self, slot: int, *, full: bool) -> None:
+        shard = self.server.shard_of(slot)
+        if full and shard not in self.full_shards:
+            self.full_shards.add(shard)
+            log.warning("Redis is full", effect="SENDs are refused until consumers make room")
+        elif not full and shard in self.full_shards:
+            self.full_shards.remove(shard)
+            log.info("Redis has room again")

@@ -1,0 +1,1 @@
+"""What a node hears from Redis and from other nodes."""

@@ -1,0 +1,76 @@
+"""Questions to the other nodes, about what only they know: their connections and subscriptions."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from broker.model.errors import ClientError
+from broker.store.client.link import masking_trouble
+from broker.store.cluster.slots import Slots
+
+_PATIENCE = 1  # seconds for a node that is connected to Redis and does not answer
+
+
+class Peers:
+    def __init__(self, slots: Slots) -> None:
+        self.answerers: dict[str, Callable[..., Awaitable[Any]]] = {}  # by question
+        self._server = slots.state.server
+        self._keys = slots.state.keys
+        self._slots = slots
+        self._numbers = itertools.count()
+        self._open: dict[int, asyncio.Queue[Any]] = {}
+
+    async def ask_all(self, question: str, **arguments: object) -> list[Any]:
+        """This node's answer, and then the others'."""
+        return [await self.answerers[question](**arguments), *await self.ask_others(question, **arguments)]
+
+    async def ask_others(self, question: str, **arguments: object) -> list[Any]:
+        """The answers of the nodes that give one in time. Arguments and answers are JSON."""
+        own, number = self._slots.lease.id, next(self._numbers)
+        inbox = self._open[number] = asyncio.Queue()
+        message = {"question": question, "arguments": arguments, "number": number, "from": own}
+        answers: list[Any] = []
+        try:
+            others = await self.live_leases() - {own}
+            expected = sum([await self._tell(lease, message) for lease in others])
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    while len(answers) < expected:
+                        answers.append(await inbox.get())
+        finally:
+            del self._open[number]
+        return answers
+
+    async def relay(self, payload: bytes) -> None:
+        """Publish on the other nodes' channels for topics."""
+        for lease in await self.live_leases() - {self._slots.lease.id}:
+            await self._publish(self._keys.channels["topics"] + lease, payload)
+
+    def hear(self, payload: bytes) -> None:
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # anyone can publish to a channel
+            message = json.loads(payload)
+            if "question" in message:
+                answer = self.answerers[message["question"]](**message["arguments"])
+                self._slots.spawn(self._reply(message["from"], message["number"], answer))
+            else:
+                self._open[message["number"]].put_nowait(message["answer"])
+
+    async def _reply(self, asker: str, number: int, answer: Awaitable[Any]) -> None:
+        with contextlib.suppress(ClientError):
+            await self._tell(asker, {"number": number, "answer": await answer})
+
+    async def _tell(self, lease: str, message: object) -> bool:
+        """Returns whether it may have been heard. A cluster counts only the listeners at one shard."""
+        heard = await self._publish(self._keys.channels["peers"] + lease, json.dumps(message))
+        return bool(heard) or self._server.is_cluster
+
+    async def _publish(self, channel: str, payload: str | bytes) -> int:
+        with masking_trouble():
+            return int(await self._server.read(self._keys.home, "PUBLISH", channel, payload))
+
+    async def live_leases(self) -> set[str]:
+        with masking_trouble():
+            return await self._slots.state.live_leases()

@@ -1,0 +1,132 @@
+-- The way into a queue that honours its caps and lifetimes, and the way from there to a dead-letter queue.
+--
+-- A queue's policy comes with the batch, from the node's config file. Clients may add a max_length
+-- and a ttl of their own, which are kept in the meta hash. The stricter of the two counts.
+
+local batch, common, envelope = require('batch'), require('common'), require('envelope')
+local lifecycle, Queue, waiting = require('lifecycle'), require('queue'), require('waiting')
+
+local call, now, integer = redis.call, batch.now, common.integer
+local admission = {}
+
+local function limit(queue, name)
+  local configured, declared = queue.policy[name], queue:get(name)
+  return configured and declared and math.min(configured, declared) or configured or declared
+end
+
+-- Returns the name of a cap that `length` messages would pass, of which `stored` are there already.
+local function cap_passed(queue, length, stored, more_bytes)
+  if length > (limit(queue, 'max_length') or math.huge) then return 'max_length' end
+  return queue.policy.max_bytes and waiting.bytes(queue, stored) + more_bytes > queue.policy.max_bytes and 'max_bytes'
+end
+
+-- Returns a reason to refuse if items[first..last] do not fit, after those already in the plan.
+function admission.check_room(queue, items, first, last, plan)
+  if queue.policy.overflow ~= 'reject' then return end
+  local added = plan[queue] or {count = 0, bytes = 0}
+  plan[queue], added.count = added, added.count + last - first + 1
+  for i = first, last do
+    added.bytes = added.bytes + envelope.body_size(items[i])
+  end
+  local stored, tag = waiting.length(queue) + call('ZCARD', queue.delayed), queue:tag()
+  local reserved = call('HMGET', KEYS[KEY.RESERVED], 'count ' .. tag, 'bytes ' .. tag) -- See the `prepare` op.
+  local cap = cap_passed(queue, stored + added.count + (reserved[1] or 0), stored, added.bytes + (reserved[2] or 0))
+  return cap and queue.policy.name .. ' is full: its ' .. cap .. ' is ' .. integer(limit(queue, cap))
+end
+
+-- Returns a reason to refuse to store items[first..last].
+function admission.check(queue, items, first, last, plan)
+  return lifecycle.check_to_use(queue, plan) or admission.check_room(queue, items, first, last, plan)
+end
+
+-- Returns a reason to refuse a client's `max_length` that `more` further messages would already overflow.
+function admission.check_new_cap(queue, max_length, more)
+  if queue.policy.overflow == 'reject' or max_length >= (limit(queue, 'max_length') or math.huge) then return end
+  local stored = waiting.length(queue) + call('ZCARD', queue.delayed) + (queue:get('dispatched') or 0)
+    + (queue:get('unclaimed') or 0)
+  for _, exit in ipairs({'acked', 'dead_lettered', 'expired', 'dropped', 'moved', 'returned', 'retried'}) do
+    stored = stored - (queue:get(exit) or 0)
+  end
+  return stored + more > max_length and 'the queue already holds ' .. integer(stored)
+    .. ' messages, and x-max-length:' .. integer(max_length) .. ' would drop some of them'
+end
+
+-- Gives up the oldest messages of the lowest priority, at most `most`, while the queue is over a cap.
+-- If that is not enough, the `tend` op carries on.
+function admission.shed(queue, most)
+  local rule, shed = queue.policy.overflow_burial, 0
+  local function give_up(item)
+    admission.give_up(queue, envelope.view(item), rule and 'dead_lettered' or 'dropped', rule or {}, queue.scope)
+    return true
+  end
+  while shed < most and cap_passed(queue, waiting.length(queue), waiting.length(queue), 0) do
+    local lists, lowest = waiting.lists(queue), nil
+    for _, list in ipairs(lists) do
+      lowest = list.length > 0 and list or lowest
+    end
+    shed = shed + waiting.extract(queue, lowest, 0, {call('LINDEX', lowest.key, -1)}, give_up)
+    queue:count('unclaimed', 1)
+  end
+  queue:set('shedding', shed == most and 1 or nil)
+  if shed == most then queue:tend_by(now) end
+end
+
+-- Adds envelopes items[first..last] to the back, as waiting.append does.
+function admission.append(queue, items, first, last, expires)
+  local ttl, count = limit(queue, 'ttl'), last - first + 1
+  lifecycle.enrol(queue)
+  if ttl then
+    local mortal = {}
+    for i = 1, count do
+      mortal[i] = envelope.expiring_by(items[first + i - 1], now + ttl)
+    end
+    items, first, last = mortal, 1, count
+  end
+  waiting.append(queue, items, first, last, expires)
+  if queue.policy.overflow ~= 'reject' and (queue.policy.max_bytes or limit(queue, 'max_length')) then
+    admission.shed(queue, count + batch.SLICE_ITEMS)
+  end
+end
+
+-- Stores what a client has sent. `op` is the `publish` op, or a section.
+function admission.publish(queue, items, op)
+  local temporary, abandoned = require('locks').is_temporary(queue)
+  -- A binding that has only just been removed or changed was still in the node's table.
+  if abandoned or op.bound and (queue.deleted or call('HEXISTS', KEYS[KEY.BINDINGS], queue:tag()) == 0) then return end
+  lifecycle.enrol(queue)
+  if temporary then queue:tend_by(now + batch.settings().idle_ms) end
+  if queue.policy.expire_after and not op.bound then queue:set('used', now) end
+  if not (op.delay or op.at) then return admission.append(queue, items, op.first, op.last, op.expires or 0) end
+  for i = op.first, op.last do
+    waiting.delay(queue, items[i], op.at or common.after(op.delay))
+  end
+end
+
+-- Adds what another queue, or the delayed set, has let go of. Nobody is there to be refused a dead letter, so
+-- a dead-letter queue that is full drops it.
+function admission.take_in(queue, item, is_dead)
+  if is_dead and queue.policy.caps_dead_letters and admission.check_room(queue, {item}, 1, 1, {}) then
+    queue:count('dropped', 1)
+    return queue:count('unclaimed', 1)
+  end
+  admission.append(queue, {item}, 1, 1, 0)
+  queue:report_filled()
+end
+
+-- As `take_in`, for the queue that an op names as `at`, in this slot or another.
+function admission.pass_on(scope, at, item, is_dead)
+  if type(at) == 'number' then return admission.take_in(Queue.open(scope, at), item, is_dead) end
+  local op = {op = 'append', queue = at, expires = envelope.expiry(item), dead = is_dead}
+  require('outbox').add_for_queue(op, {item}, 1, 1, not is_dead)
+end
+
+-- Disposes of an envelope that is leaving a queue for a `cause`, which is also the counter's name.
+-- The dead-letter rule is {queue, origin, path, reason, persistent_only}. With no queue, the message is dropped.
+function admission.give_up(queue, item, cause, rule, scope)
+  local is_kept = rule.queue and (not rule.persistent_only or envelope.header(item, 'persistent') == 'true')
+  if is_kept then admission.pass_on(scope, rule.queue, envelope.dead(item, rule), true) end
+  queue:count(cause, 1)
+  if batch.settings().advise then batch.report(cause, queue:tag(), envelope.identity(item), is_kept and 1 or 0) end
+end
+
+return admission

@@ -1,0 +1,61 @@
+-- A section's claim: moves ready messages to pending lists.
+--
+-- claim: want and post (see fair_share.lua); holders, the pending lists' names; takers, for each of those
+--        {the place of its key, count, size}; count and size, the most to move in all; direct, whether this
+--        batch's arrivals may bypass the ready list. A size may be passed by one message.
+--        With `take` or `look`, the node chooses the messages: see matching.lua.
+-- The takers share what there is in the order given. They may be only a few of the want's consumers.
+-- Returns {how many are still ready, how many of those this node may take, 1 if other nodes consume too,
+--          the `dispatched` counter, 1 if it stopped at a message with a group,
+--          each taker's portion (see waiting.claim) or 0 if its holder is gone, what matching.lua adds}.
+
+local batch, waiting = require('batch'), require('waiting')
+
+local call, min = redis.call, math.min
+local bytes_left = 2 * batch.SLICE_BYTES -- For all the claims of this batch.
+local NOTHING = {}
+
+local function share_out(queue, claim, portions, share)
+  local count, size, taken, takers = min(share, claim.count), min(claim.size, bytes_left), 0, claim.takers
+  for i = 1, #takers do
+    if taken >= count or size <= 0 or queue.met_group then break end
+    if portions[i] ~= 0 then
+      local taker, even_part = takers[i], math.ceil((count - taken) / math.max(1, claim.want[1] - i + 1))
+      local portion, moved, bytes = waiting.claim(queue, KEYS[taker[1]], min(even_part, taker[2]), min(size, taker[3]))
+      portions[i], taken, size, bytes_left = portion, taken + moved, size - bytes, bytes_left - bytes
+    end
+  end
+  return taken
+end
+
+return function(queue, claim)
+  local numbers, nodes = queue.numbers, redis.pcall('HLEN', queue.demand)
+  if queue.is_damaged or type(nodes) ~= 'number' or not waiting.length(queue) then
+    return require('lifecycle').check(queue)
+  end
+  if queue.policy.group then require('streams').top_up(queue, claim, bytes_left) end
+  if not claim.direct then waiting.lists(queue) end
+
+  -- The holders hash has a number of consumers for each pending list, or "closing".
+  local portions = claim.holders[1] and call('HMGET', queue.holders, unpack(claim.holders)) or {}
+  for i = 1, #portions do
+    portions[i] = tonumber(portions[i]) and NOTHING or 0
+  end
+
+  -- Nothing is handed out while a pending list is half requeued, or newer messages would overtake older.
+  local is_open = not numbers.paused and (tonumber(numbers.closing) or 0) == 0
+  local available = is_open and waiting.length(queue) or 0
+  local turn = (nodes ~= 1 or claim.post) and require('fair_share').begin(queue, claim.want, available)
+  local share = turn and turn.share or available
+  available = turn and turn.available or available
+  local taken, chosen
+  if claim.take or claim.look then
+    taken, chosen = require('matching')(queue, claim, portions, available)
+  else
+    taken = share_out(queue, claim, portions, share)
+  end
+  if turn then require('fair_share').finish(queue, turn, taken) end
+  local dispatched = taken > 0 and queue:count('dispatched', taken) or tonumber(numbers.dispatched) or 0
+  return {available - taken, math.max(0, share - taken), turn and turn.contested and 1 or 0, dispatched,
+    queue.met_group and 1 or 0, portions, chosen}
+end

@@ -1,0 +1,86 @@
+-- A queue's life from creation to deletion, and whether its keys are fit to use.
+
+local batch, common, home = require('batch'), require('common'), require('home')
+local Queue, waiting = require('queue'), require('waiting')
+
+local call, write, wrong_type = redis.call, batch.write, common.wrong_type
+local lifecycle = {}
+
+local TOTALS = {'enqueued', 'dispatched', 'acked', 'returned', 'retried', 'dead_lettered', 'expired', 'dropped',
+  'moved', 'trimmed', 'missed'}
+
+-- Returns a reason to refuse if another program has misused one of the queue's keys.
+function lifecycle.check(queue)
+  if queue.problem == nil then
+    local _, misused = waiting.length(queue)
+    local overflow = queue.policy.overflow_burial
+    queue.problem = queue.is_damaged and wrong_type(queue.meta, 'hash') or misused and wrong_type(misused, 'list')
+      or wrong_type(queue.delayed, 'zset') or wrong_type(queue.holders, 'hash') or wrong_type(queue.demand, 'hash')
+      or home.check_indexes() or false
+    queue.problem = queue.problem or overflow and lifecycle.check_op(overflow, queue.scope) or false
+  end
+  return queue.problem
+end
+
+-- The check of an op, or a dead-letter rule, that needs only its `queue` to be sound, if that is in this slot.
+function lifecycle.check_op(op, scope)
+  return type(op.queue) == 'number' and lifecycle.check(Queue.open(scope, op.queue))
+end
+
+function lifecycle.exists(queue)
+  return queue:get('created') or call('EXISTS', queue.meta, queue.ready) > 0
+end
+
+-- As `check`, and also refuses a new queue if there are too many. `plan` is the notes of the unit's checks.
+function lifecycle.check_to_use(queue, plan)
+  if lifecycle.check(queue) then return queue.problem end
+  if plan[queue] or queue.policy.system or lifecycle.exists(queue) then return end
+  plan[queue], plan.new_queues = {count = 0, bytes = 0}, (plan.new_queues or 0) + 1
+  local most = batch.settings().max_queues
+  if home.count_queues() + plan.new_queues > most then
+    return 'the broker has its limit of ' .. most .. ' queues (max_queues)'
+  end
+end
+
+function lifecycle.is_stream(queue)
+  return queue.policy.stream ~= nil and not queue.policy.group
+end
+
+-- Lists it at home, or with `totals` strikes it off.
+function lifecycle.index(queue, totals)
+  home.apply({op = 'index', tag = queue:tag(), stream = lifecycle.is_stream(queue), totals = totals})
+end
+
+-- Lists the queue in the index if it is new. A virtual topic's queue collects from then on.
+function lifecycle.enrol(queue)
+  if queue.policy.routes and not queue:get('bound') then
+    queue:set('bound', 1)
+    home.save_routes(queue:tag(), queue.policy.routes, true)
+  end
+  if queue:get('created') then return end
+  queue:set('created', batch.now)
+  lifecycle.index(queue)
+  batch.report('created', queue:tag())
+  if queue.policy.expire_after then queue:tend_by(batch.now + queue.policy.expire_after) end
+end
+
+-- Only for a queue with no holders. Its counters, and whatever it still holds, go to the broker's totals.
+function lifecycle.delete(queue)
+  local left = waiting.length(queue) + call('ZCARD', queue.delayed)
+  if left > 0 then queue:count('dropped', left) end
+  local totals, created = {}, queue:get('created')
+  for _, counter in ipairs(queue.policy.system and {} or TOTALS) do
+    totals[counter] = queue:get(counter) and common.integer(queue:get(counter))
+  end
+  if created or next(totals) or not batch.settings().home then lifecycle.index(queue, totals) end
+  if created then batch.report('deleted', queue:tag()) end
+  waiting.drop_all(queue)
+  write('UNLINK', queue.meta, queue.groups)
+  write('ZREM', KEYS[KEY.DUE], queue:tag())
+  for field in pairs(queue.numbers) do
+    queue.numbers[field] = false
+  end
+  queue.counted, queue.tended_by, queue.deleted = {}, nil, true
+end
+
+return lifecycle

@@ -1,0 +1,62 @@
+-- The ops that forward an outbox's entries to another slot. See outbox.lua.
+
+local batch, common, outbox = require('batch'), require('common'), require('outbox')
+
+local call, write = redis.call, batch.write
+local ops = {}
+
+-- outgoing: read a slice of an outbox.
+-- op: target, a slot.
+-- Returns {how many entries there are, the oldest of them, its field in `outboxes`}.
+ops.outgoing = {}
+
+function ops.outgoing.run(op)
+  local key, entries, bytes, chunk = outbox.key(op.target), {}, 0, 1
+  local length = call('LLEN', key)
+  while #entries < math.min(length, 4 * batch.SLICE_ITEMS) and bytes < batch.SLICE_BYTES do
+    for _, entry in ipairs(call('LRANGE', key, #entries, #entries + chunk - 1)) do
+      entries[#entries + 1], bytes = entry, bytes + #entry
+    end
+    chunk = common.next_chunk(chunk, #entries, bytes)
+  end
+  return {length, entries, call('HGET', KEYS[KEY.OUTBOXES], op.target) or ''}
+end
+
+-- collect: as part of `decide`, remove the oldest entries of an outbox, unless another node has, or is
+-- still forwarding earlier ones.
+-- op: target; count; last, the id of the last of them; too_late, the reason to refuse with.
+ops.collect = {}
+
+function ops.collect.check(op)
+  local entry = call('LINDEX', outbox.key(op.target), op.count - 1) or ''
+  return (string.match(entry, '^%S*') ~= op.last or call('HGET', KEYS[KEY.OUTBOXES], op.target) ~= '') and op.too_late
+end
+
+function ops.collect.run(op)
+  write('LTRIM', outbox.key(op.target), op.count, -1)
+  write('HSET', KEYS[KEY.OUTBOXES], op.target, batch.deciding)
+end
+
+-- receive: run an entry's op. Its sender has been told that it is stored, so no cap may refuse it.
+-- op: letter, the entry's op. One with no queue is a change for home.lua.
+ops.receive = {}
+
+function ops.receive.check(op, scope)
+  return require('lifecycle').check_op(op.letter, scope)
+end
+
+function ops.receive.run(op, scope)
+  if op.letter.queue then require('units').run({op.letter}, scope) else require('home').apply(op.letter) end
+end
+
+-- append: add dead or moved messages to the back of a queue.
+-- op: queue; first and last; dead, if they have just been dead-lettered.
+ops.append = {}
+
+function ops.append.run(op, scope)
+  for i = op.first, op.last do
+    require('admission').pass_on(scope, op.queue, scope.args[i], op.dead)
+  end
+end
+
+return ops

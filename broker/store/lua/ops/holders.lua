@@ -1,0 +1,97 @@
+-- The ops that open and close pending lists. A *holder* is the name of one.
+
+local batch, envelope, fair_share = require('batch'), require('envelope'), require('fair_share')
+local lifecycle, Queue, waiting = require('lifecycle'), require('queue'), require('waiting')
+
+local call, write = redis.call, batch.write
+local ops = {}
+
+-- attach: register a pending list, so that it may claim. Safe to run twice.
+-- op: queue; holder; consumers, how many subscriptions share it.
+ops.attach = {}
+
+function ops.attach.check(op, scope, plan)
+  return lifecycle.check_to_use(Queue.open(scope, op.queue), plan)
+end
+
+function ops.attach.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  lifecycle.enrol(queue)
+  write('HSET', KEYS[KEY.LEASE], 'queue:' .. queue:tag(), 1)
+  local before = tonumber(call('HGET', queue.holders, op.holder))
+  write('HSET', queue.holders, op.holder, op.consumers)
+  fair_share.adjust(queue, batch.request.lease, before and 0 or 1, op.consumers - (before or 0))
+end
+
+-- bar: stop claims on a queue until `release`, by means of a holder that has no list and is closing.
+-- Safe to run twice.
+-- op: queue; holder.
+ops.bar = {check = lifecycle.check_op}
+
+function ops.bar.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  if write('HSETNX', queue.holders, op.holder, 'closing') == 0 then return end
+  write('HSET', KEYS[KEY.LEASE], 'queue:' .. queue:tag(), 1)
+  queue:count('closing', 1)
+  fair_share.adjust(queue, batch.request.lease, 1, 0)
+end
+
+local function requeue_slice(queue, pending)
+  local items, bytes = 0, 0
+  while items < 4 * batch.SLICE_ITEMS and bytes < batch.SLICE_BYTES do
+    local item = call('LINDEX', pending, 0)
+    if not item then break end
+    if item ~= '' then
+      waiting.put_back(queue, envelope.inspect(item) and envelope.returned(item, 0) or item)
+      queue:count('returned', 1)
+    end
+    write('LTRIM', pending, 1, -1)
+    items, bytes = items + 1, bytes + #item
+  end
+end
+
+-- release: return a slice of a pending list to the front of its queue, newest first, and forget
+-- the list once it is empty. Any node may run it, on its own list or on a lapsed lease's.
+-- op: queue; holder; pending, the list's key; lease and lease_key, of the holder.
+-- Returns 1 if it must run again.
+ops.release = {}
+
+function ops.release.check(op, scope)
+  return lifecycle.check_op(op, scope) or call('HEXISTS', scope.keys[op.lease_key], 'pinned:' .. op.holder) == 1
+    and 'what the connection held returns when its last transaction has been finished or undone'
+end
+
+function ops.release.run(op, scope)
+  local queue, pending = Queue.open(scope, op.queue), scope.keys[op.pending]
+  local state = call('HGET', queue.holders, op.holder)
+  local consumers = tonumber(state) or 0
+  requeue_slice(queue, pending)
+  if call('EXISTS', pending) == 1 then
+    if state and state ~= 'closing' then
+      write('HSET', queue.holders, op.holder, 'closing')
+      queue:count('closing', 1)
+      fair_share.adjust(queue, op.lease, 0, -consumers)
+    end
+    return 1
+  end
+  if not state then return 0 end
+
+  if state == 'closing' then queue:count('closing', -1) end
+  if waiting.length(queue) > 0 then
+    require('groups').disown(queue, op.holder)
+    queue:report_filled() -- It may have been exclusive, or been holding up claims.
+  end
+  write('HDEL', queue.holders, op.holder)
+  if fair_share.adjust(queue, op.lease, -1, -consumers) <= 0 then
+    write('HDEL', scope.keys[op.lease_key], 'queue:' .. queue:tag())
+  end
+  fair_share.wake_others(queue)
+  if call('EXISTS', queue.holders) == 0 then
+    write('UNLINK', queue.groups)
+    queue:set('used', batch.now)
+    queue:tend_by(batch.now + (queue.policy.expire_after or batch.settings().idle_ms))
+  end
+  return 0
+end
+
+return ops

@@ -1,0 +1,64 @@
+-- The ops on leases.
+
+local batch, common = require('batch'), require('common')
+
+local call, write, own_lease = redis.call, batch.write, batch.request.lease
+local ops = {}
+
+-- renew: show that this node is alive. It does not count as a change, so that a renewal whose
+-- reply is lost does not cost the node its lease.
+-- Returns {every lease and its beat, the lapsed leases that are still to be cleared, how many queues are listed,
+--          the time}.
+ops.renew = {}
+
+function ops.renew.run()
+  call('HINCRBY', KEYS[KEY.NODES], own_lease, 1)
+  return {call('HGETALL', KEYS[KEY.NODES]), call('SMEMBERS', KEYS[KEY.LAPSED]), require('home').count_queues(), batch.now}
+end
+
+-- revoke: end a lease, unless it has been renewed since it was last seen.
+-- op: lease; beat, as last seen, or false to end it regardless;
+--     lease_key and waited (ms), since its node may have a longer period than this one.
+-- Returns 1 if it ended the lease.
+ops.revoke = {}
+
+function ops.revoke.run(op, scope)
+  local beat = call('HGET', KEYS[KEY.NODES], op.lease)
+  if not beat or (op.beat and tonumber(beat) ~= op.beat) then return 0 end
+  if op.beat and op.waited < (tonumber(call('HGET', scope.keys[op.lease_key], 'period')) or 0) then return 0 end
+  write('SADD', KEYS[KEY.LAPSED], op.lease)
+  return write('HDEL', KEYS[KEY.NODES], op.lease)
+end
+
+-- forget: drop the record of a lapsed lease, once all that it held has been given back.
+-- op: lease; lease_key.
+ops.forget = {}
+
+function ops.forget.run(op, scope)
+  if call('HEXISTS', KEYS[KEY.NODES], op.lease) == 1 then return end
+  write('UNLINK', scope.keys[op.lease_key])
+  write('SREM', KEYS[KEY.LAPSED], op.lease)
+end
+
+-- resign: end this node's own lease. No batch runs under it after this one.
+-- op: if_idle, to do nothing if its record names anything; or else the next node to look clears it,
+--     as it also does with `lapse`.
+-- Returns 1 if it ended.
+ops.resign = {}
+
+function ops.resign.run(op)
+  -- A decision that `decision` wrote only stops a commit that is under way, and an idle node has none.
+  local fields = op.if_idle and call('HLEN', KEYS[KEY.LEASE]) <= batch.SLICE_ITEMS and call('HGETALL', KEYS[KEY.LEASE])
+  for field, value in pairs(common.as_table(fields or {})) do
+    if value == '0 ' then write('HDEL', KEYS[KEY.LEASE], field) end
+  end
+  local holds = call('HLEN', KEYS[KEY.LEASE]) > 2 + call('HEXISTS', KEYS[KEY.LEASE], 'ids')
+  if holds and op.if_idle then return 0 end
+  write('HDEL', KEYS[KEY.LEASE], 'serial', 'ids', 'period')
+  if holds or op.lapse then write('SADD', KEYS[KEY.LAPSED], own_lease) end
+  write('HDEL', KEYS[KEY.NODES], own_lease)
+  batch.resigned = true
+  return 1
+end
+
+return ops

@@ -1,0 +1,93 @@
+-- What operators do to queues. Each op has `queue`.
+
+local batch, common, lifecycle = require('batch'), require('common'), require('lifecycle')
+local Queue, waiting = require('queue'), require('waiting')
+
+local ops = {}
+
+-- mark: set or clear `kept` (it outlives being idle) or `paused` (nothing is handed out).
+-- op: field; on.
+ops.mark = {}
+
+function ops.mark.check(op, scope, plan)
+  return lifecycle.check_to_use(Queue.open(scope, op.queue), plan)
+end
+
+function ops.mark.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  lifecycle.enrol(queue)
+  queue:set(op.field, op.on and 1 or nil)
+  if op.on then return end
+  queue:report_filled()
+  require('fair_share').wake_others(queue)
+  queue:tend_by(batch.now + batch.settings().idle_ms)
+end
+
+-- purge: drop a slice of the oldest messages of a ready list, or of the delayed set.
+-- op: priority and `to`, a bookmark not to go beyond; or else `most`, of the delayed.
+-- Returns how many it dropped.
+ops.purge = {check = lifecycle.check_op}
+
+function ops.purge.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  local list = op.priority and waiting.list_for(queue, op.priority)
+  local count = list and math.min(op.to - (queue:get(list.shift) or 0), list.length, 16 * batch.SLICE_ITEMS)
+    or math.min(op.most, 4 * batch.SLICE_ITEMS)
+  if count <= 0 then return 0 end
+  count = waiting.drop(queue, list, count)
+  queue:count('dropped', count)
+  queue:count('unclaimed', count)
+  return count
+end
+
+-- delete: remove a queue, its bindings and what it holds.
+-- Returns 0, having done nothing, if it has consumers.
+ops.delete = {check = lifecycle.check_op}
+
+function ops.delete.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  if redis.call('EXISTS', queue.holders) == 1 then return 0 end
+  require('home').save_routes(queue:tag(), {})
+  lifecycle.delete(queue)
+  return 1
+end
+
+-- relocate: take chosen messages out of a ready list or the delayed set, if they are still there, and
+-- move them or drop them.
+-- op: window (see picks.lua); or else delayed, a list of picks with `due` and `sequence`.
+--     A pick has `to`, a queue, unless it is to be dropped, and `item`, a payload's place, if it changes.
+--     One with `delay` (ms) stays in the queue, and waits that long from now.
+-- Returns {how many it took, the reason if a queue had no room, which ends it}.
+ops.relocate = {check = lifecycle.check_op}
+
+function ops.relocate.run(op, scope)
+  local admission, delayed = require('admission'), require('delayed')
+  local queue, count, refusal = Queue.open(scope, op.queue), 0, false
+
+  local function send_on(item, pick)
+    if pick.to then
+      item = pick.item and scope.args[pick.item] or item
+      refusal = type(pick.to) == 'number' and admission.check(Queue.open(scope, pick.to), {item}, 1, 1, {})
+      if refusal then return nil end
+      admission.pass_on(scope, pick.to, item)
+    end
+    queue:count(pick.to and 'moved' or 'dropped', 1)
+    queue:count('unclaimed', 1)
+    count = count + 1
+    return true
+  end
+
+  if op.window then require('picks')(queue, op.window, send_on) end
+  for _, pick in ipairs(op.delayed or {}) do
+    local member = delayed.at(queue, delayed.index_of(queue, pick.due, pick.sequence))
+    local sequence, item = delayed.split(member or '')
+    if sequence == pick.sequence then
+      if not (pick.delay or send_on(item, pick)) then break end
+      waiting.undelay(queue, member)
+      if pick.delay then waiting.delay(queue, item, common.after(pick.delay)) end
+    end
+  end
+  return {count, refusal or ''}
+end
+
+return ops

@@ -1,0 +1,97 @@
+-- The ops that add messages to queues and topics.
+
+local admission, batch, common = require('admission'), require('batch'), require('common')
+local lifecycle, Queue, units = require('lifecycle'), require('queue'), require('units')
+
+local call, write, now, full = redis.call, batch.write, batch.now, batch.request.full
+local ops = {}
+
+-- publish: add messages to the back of a queue, now or later.
+-- op: queue; first and last, the envelopes' places; expires, the earliest expiry among them, or 0;
+--     delay (ms) or at (ms since 1970), if later; bound, if a binding asked for these copies.
+ops.publish = {}
+
+function ops.publish.check(op, scope, plan)
+  return full or admission.check(Queue.open(scope, op.queue), scope.args, op.first, op.last, plan)
+end
+
+function ops.publish.run(op, scope)
+  admission.publish(Queue.open(scope, op.queue), scope.args, op)
+end
+
+-- offer: one queue's copy of a broadcast. It neither creates the queue nor counts as using it, and a
+-- full queue misses it without holding up the rest.
+-- op: as for publish; also, ops to run if it is stored.
+-- Returns 1 if it was stored, 2 if there was no room, or 0 if there is no such queue.
+ops.offer = {}
+
+function ops.offer.check(op, scope, plan)
+  return full or units.check(op.also, scope, plan)
+end
+
+function ops.offer.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  if lifecycle.check(queue) or not lifecycle.exists(queue) then return 0 end
+  if admission.check_room(queue, scope.args, op.first, op.last, {}) then
+    queue:count('missed', 1)
+    return 2
+  end
+  admission.append(queue, scope.args, op.first, op.last, op.expires)
+  units.run(op.also, scope)
+  return 1
+end
+
+-- declare: set the limits that a client has asked for.
+-- op: queue; limits, of max_length and ttl; more, how many messages come with them.
+ops.declare = {}
+
+function ops.declare.check(op, scope, plan)
+  local queue, max_length = Queue.open(scope, op.queue), op.limits.max_length
+  return lifecycle.check_to_use(queue, plan) or max_length and admission.check_new_cap(queue, max_length, op.more or 0)
+end
+
+function ops.declare.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  if select(2, require('locks').is_temporary(queue)) then return end
+  lifecycle.enrol(queue)
+  for name, value in pairs(op.limits) do
+    queue:set(name, value)
+  end
+end
+
+-- once: run some ops, unless they have run under the same id within a window.
+-- op: seen, a sorted set's key; id; window (ms); ops.
+-- Returns their results, or 0 for a repeat.
+ops.once = {}
+
+local function is_repeat(seen, id)
+  return (tonumber(call('ZSCORE', seen, id)) or 0) > now
+end
+
+local function expire_with_newest(seen)
+  write('PEXPIREAT', seen, common.integer(call('ZRANGE', seen, -1, -1, 'WITHSCORES')[2] + 0))
+end
+
+function ops.once.check(op, scope, plan)
+  local seen = scope.keys[op.seen]
+  return common.wrong_type(seen, 'zset') or not is_repeat(seen, op.id) and units.check(op.ops, scope, plan)
+end
+
+function ops.once.run(op, scope)
+  local seen = scope.keys[op.seen]
+  if is_repeat(seen, op.id) then
+    -- WAIT covers only what its connection wrote, and the replicas may not have the original yet.
+    expire_with_newest(seen)
+    return 0
+  end
+  local results = units.run(op.ops, scope)
+  -- A queue that missed a broadcast should get the retry.
+  if op.ops[1] and op.ops[1].op == 'offer' and results[1] ~= 1 then return results end
+  local stale = math.min(call('ZCOUNT', seen, '-inf', now), batch.SLICE_ITEMS)
+  if stale > 0 then write('ZREMRANGEBYRANK', seen, 0, stale - 1) end
+  write('ZADD', seen, now + op.window, op.id)
+  expire_with_newest(seen)
+  return results
+end
+
+return ops

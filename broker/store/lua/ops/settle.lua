@@ -1,0 +1,82 @@
+-- The ops that take messages out of pending lists.
+
+local batch, common, envelope = require('batch'), require('common'), require('envelope')
+local lifecycle, Queue, waiting = require('lifecycle'), require('queue'), require('waiting')
+
+local call = redis.call
+local ops, fates, verified = {}, {}, {}
+
+local LOST = 'Redis no longer has the messages that this connection held; they may be delivered again'
+
+local function is_own_and_open(queue, holder)
+  return common.lease_of(holder) == batch.request.lease and tonumber(call('HGET', queue.holders, holder))
+end
+
+function fates.requeue(queue, items)
+  for i = #items, 1, -1 do
+    waiting.put_back(queue, envelope.returned(items[i], 0))
+  end
+  queue:count('returned', #items)
+end
+
+function fates.retry(queue, items, op)
+  for _, item in ipairs(items) do
+    waiting.delay(queue, envelope.returned(item, 1), common.after(op.delay))
+  end
+  queue:count('retried', #items)
+end
+
+function fates.give_up(queue, items, op, scope)
+  for _, item in ipairs(items) do
+    require('admission').give_up(queue, op.as_body and envelope.wrap(item) or item, op.cause, op.burial, scope)
+  end
+end
+
+-- settle: take messages out of a pending list, by position, and send them to their fate.
+-- op: queue; holder; a removal's fields (see pending.lua); and unless they are consumed, fate and positions.
+--     "retry" takes delay (ms). "give_up" takes cause, burial (a dead-letter rule) and as_body.
+ops.settle = {}
+
+function ops.settle.check(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  -- Only the first op on a list in a batch sees it as the node last did.
+  if not verified[op.holder] then
+    if not is_own_and_open(queue, op.holder) or call('LLEN', scope.keys[op.pending]) ~= op.length then return LOST end
+    verified[op.holder] = true
+  end
+  return (op.positions or queue.is_damaged) and lifecycle.check(queue) or op.burial and lifecycle.check_op(op.burial, scope)
+end
+
+function ops.settle.run(op, scope)
+  local queue, pending = Queue.open(scope, op.queue), scope.keys[op.pending]
+  if op.positions then
+    local items = {}
+    for i, position in ipairs(op.positions) do
+      items[i] = call('LINDEX', pending, -1 - position)
+    end
+    fates[op.fate](queue, items, op, scope)
+  else
+    queue:sample()
+    queue:count('acked', op.count)
+  end
+  require('pending').remove(pending, op)
+end
+
+-- dispose: take a message out of a pending list by its value, so that a refusal disturbs no positions.
+-- It is for a list whose messages are all settled this way.
+-- op: queue; holder; pending; item, its place; instead and delay (ms), for one to wait in its stead.
+ops.dispose = {}
+
+function ops.dispose.check(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  return lifecycle.check(queue) or not is_own_and_open(queue, op.holder) and LOST
+end
+
+function ops.dispose.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  if batch.write('LREM', scope.keys[op.pending], -1, scope.args[op.item]) == 0 then return end
+  if op.instead then waiting.delay(queue, scope.args[op.instead], common.after(op.delay)) end
+  queue:count(op.instead and 'retried' or 'acked', 1)
+end
+
+return ops

@@ -1,0 +1,80 @@
+-- The ops on streams. Each op has `queue`, the stream or one of its groups; see streams.lua.
+
+local batch, envelope, lifecycle = require('batch'), require('envelope'), require('lifecycle')
+local Queue, streams = require('queue'), require('streams')
+
+local call, write = redis.call, batch.write
+local ops = {}
+
+local function check(op, scope, plan)
+  local queue = Queue.open(scope, op.queue)
+  return streams.check(queue) or lifecycle.check_to_use(queue, plan)
+end
+
+-- record: add messages to a stream.
+-- op: first and last, the envelopes' places.
+ops.record = {}
+
+function ops.record.check(op, scope, plan)
+  return batch.request.full or check(op, scope, plan)
+end
+
+function ops.record.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  lifecycle.enrol(queue)
+  queue:sample()
+  for i = op.first, op.last do
+    local item = scope.args[i]
+    local _, _, head_size = envelope.inspect(item)
+    write('XADD', streams.key(queue), '*', 'body', string.sub(item, head_size + 2), 'hb', string.sub(item, 1, head_size))
+  end
+  queue:count('enqueued', op.last - op.first + 1)
+  local next_trim = streams.trim(queue)
+  if next_trim then queue:tend_by(next_trim) end
+end
+
+-- locate: turn an offset into the id after which to read.
+-- op: after, an id or "next" or "last"; group, if one is to be created there unless it exists.
+ops.locate = {check = check}
+
+function ops.locate.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  local stream, after_id = streams.key(queue), op.after
+  if after_id == 'next' or after_id == 'last' then
+    local skipped = after_id == 'last' and 2 or 1
+    local entry = call('XREVRANGE', stream, '+', '-', 'COUNT', skipped)[skipped]
+    after_id = entry and entry[1] or '0-0'
+  end
+  if op.group then
+    lifecycle.enrol(queue)
+    local created = redis.pcall('XGROUP', 'CREATE', stream, op.group, after_id, 'MKSTREAM')
+    if created.err and not string.find(created.err, 'BUSYGROUP') then error(created) end
+  end
+  return after_id
+end
+
+-- read: a slice of a stream, for a subscriber with no group.
+-- op: after; count; size.
+-- Returns {envelopes, the last one's entry id, 1 if more may follow}.
+ops.read = {}
+
+function ops.read.check(op, scope)
+  return streams.check(Queue.open(scope, op.queue))
+end
+
+-- Across all the reads of this batch.
+local bytes_left = 2 * batch.SLICE_BYTES
+
+function ops.read.run(op, scope)
+  local stream = streams.key(Queue.open(scope, op.queue))
+  local count, size = math.min(op.count, batch.SLICE_ITEMS), math.min(op.size, bytes_left)
+  local items, last, more = streams.read(stream, count, size, function(wanted, previous)
+    return call('XRANGE', stream, '(' .. (previous or op.after), '+', 'COUNT', wanted)
+  end)
+  for _, item in ipairs(items) do
+    bytes_left = bytes_left - #item - 1024
+  end
+  return {items, last or op.after, more and 1 or 0}
+end
+
+return ops

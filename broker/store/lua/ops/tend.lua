@@ -1,0 +1,175 @@
+-- The ops that do what time has made due.
+
+local admission, batch, common = require('admission'), require('batch'), require('common')
+local envelope, lifecycle, Queue = require('envelope'), require('lifecycle'), require('queue')
+local streams, waiting = require('streams'), require('waiting')
+
+local call, now = redis.call, batch.now
+local ops = {}
+
+local CHUNK = 32
+-- A sweep for expired messages reads the whole queue, so it paces itself and then rests.
+local SWEEP_PAUSE_MS, LEAST_REST_MS, REST_MS_PER_MESSAGE = 10, 50, 0.05
+
+-- Each chore returns when it is next due, or nothing.
+
+local function promote_delayed(queue)
+  local delayed, due, bytes = require('delayed'), {}, 0
+  repeat
+    local members = call('ZRANGE', queue.delayed, '-inf', now, 'BYSCORE', 'LIMIT', #due, CHUNK)
+    for _, member in ipairs(members) do
+      due[#due + 1], bytes = member, bytes + #member
+    end
+  until #members < CHUNK or #due >= batch.SLICE_ITEMS or bytes >= batch.SLICE_BYTES
+  -- A retry has already waited its turn, and a scheduled message has not. Each leaves the set by itself, so
+  -- that a failure further on cannot have it promoted again.
+  local retries = {}
+  for _, member in ipairs(due) do
+    local _, item = delayed.split(member)
+    if envelope.inspect(item) and envelope.fields(item).deliveries > 0 then
+      retries[#retries + 1] = member
+    else
+      admission.take_in(queue, waiting.undelay(queue, member))
+    end
+  end
+  for i = #retries, 1, -1 do
+    waiting.put_back(queue, waiting.undelay(queue, retries[i]))
+  end
+  return (select(2, delayed.at(queue, 0)))
+end
+
+-- Returns where the next slice begins, or nothing at the end of the list.
+local function sweep_slice(queue, list, bookmark, rule, scope)
+  local shift = queue:get(list.shift) or 0
+  local from = math.max(0, (bookmark or shift) - shift)
+  local items, earliest = common.read_list(list.key, from, batch.SLICE_ITEMS, batch.SLICE_BYTES), math.huge
+  local is_last = from + #items >= list.length
+  waiting.extract(queue, list, from, items, function(item)
+    local expiry = envelope.expiry(item)
+    if expiry > now then earliest = math.min(earliest, expiry) end
+    if expiry > now or expiry == 0 then return false end
+    admission.give_up(queue, item, 'expired', rule, scope)
+    queue:count('unclaimed', 1)
+    return true
+  end)
+  waiting.note_expiry(queue, earliest)
+  return not is_last and shift + from + #items or nil
+end
+
+local function sweep_expired(queue, op, scope)
+  local place, bookmark = queue:get('sweep_list'), queue:get('sweep_at')
+  if not place then
+    local start = math.max(queue:get('expires') or math.huge, queue:get('sweep_after') or 0)
+    if start > now then return start end
+    queue:set('expires', nil) -- The sweep finds the next one.
+  end
+  local lists = waiting.lists(queue)
+  for i = place or 1, #lists do
+    bookmark = sweep_slice(queue, lists[i], bookmark, op.burial, scope)
+    queue:set('sweep_list', bookmark and i)
+    queue:set('sweep_at', bookmark)
+    if bookmark then return queue:get('expires') and now + SWEEP_PAUSE_MS or now end
+  end
+  local rested = now + LEAST_REST_MS + math.floor(waiting.length(queue) * REST_MS_PER_MESSAGE)
+  queue:set('sweep_after', rested)
+  return math.max(queue:get('expires') or math.huge, rested)
+end
+
+local function finish_shedding(queue)
+  if queue.policy.overflow == 'reject' then queue:set('shedding', nil) end
+  if queue:get('shedding') then admission.shed(queue, batch.SLICE_ITEMS) end
+  return queue:get('shedding') and now
+end
+
+local function is_sound_stream(queue)
+  return lifecycle.is_stream(queue) and not streams.check(queue)
+end
+
+local function trim_stream(queue)
+  return is_sound_stream(queue) and streams.trim(queue)
+end
+
+-- A stream's key outlives its entries, and is worth keeping while it has entries or groups.
+local function has_contents(queue)
+  if not lifecycle.is_stream(queue) then
+    return waiting.length(queue) > 0 or queue:get('bound') or queue:get('kept') or queue:get('paused')
+  end
+  local stream = streams.key(queue)
+  return is_sound_stream(queue) and call('EXISTS', stream) == 1
+    and (call('XLEN', stream) > 0 or #call('XINFO', 'GROUPS', stream) > 0)
+end
+
+-- Other programs push and pop without telling anyone. What they leave is a length that the counters
+-- do not explain, and bare items.
+local function notice_native_use(queue)
+  local trace = waiting.length(queue) - (queue:get('enqueued') or 0)
+  for _, list in ipairs(waiting.lists(queue)) do
+    trace = trace + (queue:get(list.shift) or 0)
+  end
+  local newest = not queue.policy.raw and call('LINDEX', queue.ready, 0)
+  if newest and not envelope.inspect(newest) then
+    trace = trace + tonumber(string.sub(envelope.identity(newest), 1, 10), 16)
+  end
+  if trace ~= (queue:get('native_trace') or 0) then
+    queue:set('native_trace', trace)
+    queue:set('used', now)
+  end
+end
+
+local function forget_if_idle(queue, op)
+  local temporary, abandoned = require('locks').is_temporary(queue)
+  if abandoned and call('EXISTS', queue.holders) == 0 then return lifecycle.delete(queue) end
+  local in_use, lifetime = call('EXISTS', queue.holders, queue.delayed) > 0, queue.policy.expire_after
+  local worth_keeping, idle_ms = in_use or has_contents(queue), batch.settings().idle_ms
+  if worth_keeping then
+    lifecycle.enrol(queue)
+    if op.unlisted then lifecycle.index(queue) end
+  end
+  if in_use or (worth_keeping and not lifetime) then return temporary and now + idle_ms end
+
+  if worth_keeping then notice_native_use(queue) end
+  local time = (queue:get('used') or queue:get('created') or 0) + (lifetime or idle_ms)
+  if time > now then return time end
+  if is_sound_stream(queue) then batch.write('UNLINK', streams.key(queue)) end
+  require('home').save_routes(queue:tag(), {})
+  lifecycle.delete(queue)
+end
+
+local function do_chores(queue, op, scope)
+  local next_due = math.huge
+  for _, chore in ipairs({promote_delayed, sweep_expired, finish_shedding, trim_stream, forget_if_idle}) do
+    next_due = math.min(next_due, chore(queue, op, scope) or math.huge)
+  end
+  return call('EXISTS', queue.meta) == 1 and next_due or math.huge
+end
+
+-- tend: do a slice of whatever time has made due on a queue, and note when to come back.
+-- It also repairs the queue's entries in the indexes. Safe to run at any time, on any node.
+-- op: queue; burial, the dead-letter rule for expired messages; unlisted, if the index lacks it.
+ops.tend = {}
+
+function ops.tend.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  local next_due = lifecycle.check(queue) or lifecycle.check_op(op.burial, scope)
+    or batch.attempt(do_chores, queue, op, scope)
+  if type(next_due) == 'string' then next_due = now + 1000 end -- Someone has to mend a key by hand first.
+  if next_due ~= (tonumber(call('ZSCORE', KEYS[KEY.DUE], queue:tag())) or math.huge) then
+    batch.write('ZREM', KEYS[KEY.DUE], queue:tag())
+    queue.tended_by = nil
+    if next_due < math.huge then queue:tend_by(next_due) end
+  end
+end
+
+-- due: which queues want tending.
+-- op: count, the most to name.
+-- Returns their tags. The wait for the next one is reported as news.
+ops.due = {}
+
+function ops.due.run(op)
+  local tags = call('ZRANGE', KEYS[KEY.DUE], '-inf', now, 'BYSCORE', 'LIMIT', 0, op.count)
+  local following = call('ZRANGE', KEYS[KEY.DUE], #tags, #tags, 'WITHSCORES')[2]
+  if following then batch.report('due', following - now) end
+  return tags
+end
+
+return ops

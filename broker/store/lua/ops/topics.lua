@@ -1,0 +1,43 @@
+-- The ops on plain topics.
+
+local batch, common = require('batch'), require('common')
+
+local ops = {}
+local nodes
+
+-- relay: pass a topic's messages to the other nodes, as "<time in µs> <topic>\n<envelopes>".
+-- op: topic; first and last, unless the node will send them itself.
+-- Returns the time, or 0 if there is no other node.
+ops.relay = {}
+
+function ops.relay.run(op, scope)
+  nodes = nodes or redis.call('HKEYS', KEYS[KEY.NODES])
+  if #nodes == 1 then return 0 end
+  local payload = op.first
+    and common.integer(batch.microseconds) .. ' ' .. op.topic .. '\n' .. table.concat(scope.args, '', op.first, op.last)
+  for _, lease in ipairs(payload and nodes or {}) do
+    if lease ~= batch.request.lease then redis.call('PUBLISH', batch.settings().channels.topics .. lease, payload) end
+  end
+  return batch.microseconds
+end
+
+-- retain: keep a topic's message for later subscribers, or forget the one kept.
+-- op: retained, the hash's key; topic; item, the envelope's place, or false to forget.
+ops.retain = {}
+
+function ops.retain.check(op, scope)
+  return op.item and batch.request.full or common.wrong_type(scope.keys[op.retained], 'hash')
+end
+
+function ops.retain.run(op, scope)
+  if op.item then
+    batch.write('HSET', scope.keys[op.retained], op.topic, scope.args[op.item])
+  else
+    batch.write('HDEL', scope.keys[op.retained], op.topic)
+  end
+end
+
+-- clock: returns the time in µs, by which a new subscriber tells earlier relays from later.
+ops.clock = {run = function() return batch.microseconds end}
+
+return ops

@@ -1,0 +1,149 @@
+-- The ops of a two-phase commit across the slots of a cluster. two_phase.py has the protocol.
+--
+-- A *prepared part* is one slot's share, stored as the arguments of a batch of its own. Its JSON has keys,
+-- policies, units (each with its number in `lane`), and notes, which are fields for the record of the lease
+-- that prepared it. A *decision* is "<cutoff> <slots>" in the deciding lease's record: the units before the
+-- cutoff count.
+
+local batch, common, units = require('batch'), require('common'), require('units')
+
+local call, write = redis.call, batch.write
+local ops = {}
+
+local function open(arguments)
+  local part = cjson.decode(arguments[1])
+  return part, {keys = part.keys, args = arguments, policies = part.policies}
+end
+
+local function reserve(room, sign)
+  local reserved = KEYS[KEY.RESERVED]
+  for field, amount in pairs(room) do
+    if write('HINCRBY', reserved, field, common.integer(sign * amount)) <= 0 then write('HDEL', reserved, field) end
+  end
+end
+
+-- An empty note is a pin, and several parts may have one on the same pending list.
+local function note(part, sign)
+  local record = part.keys[KEY.LEASE]
+  for field, value in pairs(part.notes) do
+    local count = value == '' and (tonumber(call('HGET', record, field)) or 0) + sign or sign
+    if count > 0 then write('HSET', record, field, value == '' and count or value) else write('HDEL', record, field) end
+  end
+end
+
+-- prepare: check a part, and store it unless none of it can count. The room that it needs in queues
+-- with caps is reserved, and noted after its arguments.
+-- op: key; first and last, the places of the part's arguments.
+-- Returns {} if every unit passed, or else {the number of the first that did not, the reason}.
+ops.prepare = {}
+
+function ops.prepare.run(op, scope)
+  local arguments, plan, refusal, room = {}, {}, {}, {}
+  for i = op.first, op.last do
+    arguments[#arguments + 1] = scope.args[i]
+  end
+  local part, own_scope = open(arguments)
+  for i, unit in ipairs(part.units) do
+    local reason = batch.attempt(units.check, unit.ops, own_scope, plan)
+    if reason then
+      refusal = {unit.lane, reason}
+      if i == 1 then return refusal end
+      break
+    end
+  end
+  for queue, added in pairs(plan) do
+    if type(queue) == 'table' and added.count > 0 then
+      room['count ' .. queue:tag()] = added.count
+      room['bytes ' .. queue:tag()] = added.bytes > 0 and added.bytes or nil
+    end
+  end
+  reserve(room, 1)
+  arguments[#arguments + 1] = cjson.encode(room)
+  for from = 1, #arguments, 4000 do -- `unpack` fails at 8,000 values.
+    write('RPUSH', scope.keys[op.key], unpack(arguments, from, math.min(#arguments, from + 3999)))
+  end
+  note(part, 1)
+  return refusal
+end
+
+-- vet: make the checks of ops that will come through an outbox.
+-- op: ops.
+ops.vet = {run = function() end}
+
+function ops.vet.check(op, scope, plan)
+  return units.check(op.ops, scope, plan)
+end
+
+-- decide: run this slot's units up to the first that is refused, and record the decision.
+-- op: field, the decision's; lease, under which the parts expect it; slots; cutoff, as the other slots
+--     allow; units, each {number, ops}.
+-- Returns each unit's outcome, up to and including a refusal.
+ops.decide = {}
+
+function ops.decide.check(op)
+  if op.lease ~= batch.request.lease or call('HEXISTS', KEYS[KEY.LEASE], op.field) == 1 then
+    return 'the broker lost its place in Redis, so the frame was not applied'
+  end
+end
+
+function ops.decide.run(op, scope)
+  local outcomes, cutoff = {}, op.cutoff
+  batch.deciding = op.field .. ' ' .. op.lease
+  for i, unit in ipairs(op.units) do
+    outcomes[i] = units.attempt(unit.ops, scope)
+    if type(outcomes[i]) == 'string' then
+      cutoff = unit.number
+      break
+    end
+  end
+  write('HSET', KEYS[KEY.LEASE], op.field, cutoff .. ' ' .. op.slots)
+  return outcomes
+end
+
+-- decision: read one. If there is none yet, there never will be one but "0".
+-- op: field; lease and lease_key, the deciding lease's.
+-- Returns the cutoff.
+ops.decision = {}
+
+function ops.decision.run(op, scope)
+  local record = scope.keys[op.lease_key]
+  if call('HEXISTS', KEYS[KEY.NODES], op.lease) == 1 then write('HSETNX', record, op.field, '0 ') end
+  batch.changed = true -- The replicas must have it before anyone acts on it.
+  return tonumber(string.match(call('HGET', record, op.field) or '0', '^%d+'))
+end
+
+-- finish: run the units of a stored part that count, and remove it. Any node may.
+-- op: key; cutoff.
+-- Returns their outcomes, or 0 if there is no such part.
+ops.finish = {}
+
+function ops.finish.run(op, scope)
+  local arguments, outcomes = call('LRANGE', scope.keys[op.key], 0, -1), {}
+  write('UNLINK', scope.keys[op.key])
+  if #arguments == 0 then return 0 end
+  local part, own_scope = open(arguments)
+  reserve(cjson.decode(arguments[#arguments]), -1)
+  for i, unit in ipairs(part.units) do
+    if unit.lane >= op.cutoff then break end
+    outcomes[i] = batch.attempt(units.run, unit.ops, own_scope)
+  end
+  note(part, -1)
+  return outcomes
+end
+
+-- discard: drop a decision, once every part is finished.
+-- op: as for `decision`.
+ops.discard = {}
+
+function ops.discard.run(op, scope)
+  local outboxes = KEYS[KEY.OUTBOXES]
+  write('HDEL', scope.keys[op.lease_key], op.field)
+  for target, forwarder in pairs(common.as_table(call('HGETALL', outboxes))) do
+    if forwarder == op.field .. ' ' .. op.lease then
+      write('HSET', outboxes, target, '')
+      if call('EXISTS', require('outbox').key(target)) == 0 then write('HDEL', outboxes, target) end
+    end
+  end
+end
+
+return ops

@@ -1,0 +1,284 @@
+-- A queue's waiting messages, ready and delayed. Nothing else adds to them or removes from them, so the
+-- byte count and the bookmarks are kept here alone.
+--
+-- A queue has one ready list, or once it is `ranked`, one for each priority. Position 0 of a list is its
+-- front. A list's `shift` counts removals less additions at the front, so position + shift is a *bookmark*,
+-- which may fall back but never passes the message that it marked. `put_back` counts those additions.
+--
+-- What this batch brings for the back of a queue stays in ARGV, as its `arrivals`, until a step looks at
+-- the list or the batch ends. So a claim can put it straight into a pending list, and need not send back
+-- what the node has only just sent.
+
+local batch = require('batch')
+
+local call, write, min = redis.call, batch.write, math.min
+local waiting = {}
+
+local function push(key, items, first, last)
+  for from = first, last, 4000 do -- `unpack` fails at 8,000 values.
+    write('LPUSH', key, unpack(items, from, min(last, from + 3999)))
+  end
+end
+
+-- The ready lists in the order of delivery, each {key, priority, shift (its field), length}, without the
+-- arrivals. A length is an error's table if the key holds something else.
+local function stored_lists(queue)
+  if queue.lists then return queue.lists end
+  local usual = {key = queue.ready, priority = 4, shift = 'shift:4', length = redis.pcall('LLEN', queue.ready)}
+  queue.lists = {usual}
+  for priority = queue.numbers.ranked and 9 or -1, 0, -1 do
+    local key = queue.ready .. ':' .. priority
+    queue.lists[10 - priority] = priority == 4 and usual
+      or {key = key, priority = priority, shift = 'shift:' .. priority, length = redis.pcall('LLEN', key)}
+  end
+  return queue.lists
+end
+
+function waiting.lists(queue)
+  local lists = stored_lists(queue)
+  if queue.arriving > 0 then
+    for _, span in ipairs(queue.arrivals) do
+      push(queue.ready, ARGV, span[1], span[2])
+    end
+    lists[1].length, queue.arrivals, queue.arriving = lists[1].length + queue.arriving, nil, 0
+  end
+  return lists
+end
+
+function waiting.list_for(queue, priority)
+  local lists = waiting.lists(queue)
+  return lists[2] and lists[10 - priority] or lists[1]
+end
+
+-- How many are ready. Returns nil and a key if another program has misused it, since ready lists are public.
+function waiting.length(queue)
+  local lists, length = stored_lists(queue), queue.arriving
+  for i = 1, #lists do
+    if type(lists[i].length) ~= 'number' then return nil, lists[i].key end
+    length = length + lists[i].length
+  end
+  return length
+end
+
+-- Only a queue with max_bytes keeps track of sizes: `bytes` is the sum of `weighed` bodies. A delayed message
+-- takes up room in a queue that rejects. Any other queue makes room when the message is due.
+local function weigh(queue, item, sign, is_delayed)
+  if queue.policy.max_bytes and (not is_delayed or queue.policy.overflow == 'reject') then
+    queue:count('bytes', sign * require('envelope').body_size(item))
+    queue:count('weighed', sign)
+  end
+end
+
+local function note_removed(queue, list, count)
+  list.length = list.length - count
+  queue:count(list.shift, count)
+end
+
+-- Notes that a ready message expires at `time`; 0 is never.
+function waiting.note_expiry(queue, time)
+  if time > 0 and time < (queue:get('expires') or math.huge) then
+    queue:set('expires', time)
+    queue:tend_by(math.max(time, queue:get('sweep_after') or 0))
+  end
+end
+
+-- Adds one item at either end of the list for its priority.
+local function insert(queue, command, item)
+  local envelope = require('envelope')
+  if queue.policy.ranked and not queue.numbers.ranked then -- It stays so, and a change of policy strands nothing.
+    waiting.lists(queue)
+    queue:set('ranked', 1)
+    queue.lists = nil
+  end
+  item = queue.policy.raw and envelope.bare(item) or item
+  local list = waiting.list_for(queue, envelope.priority(item))
+  list.length = write(command, list.key, item)
+  weigh(queue, item, 1)
+  waiting.note_expiry(queue, envelope.expiry(item))
+  return list
+end
+
+-- Adds envelopes items[first..last] to the back. `expires` is the earliest expiry among them, or 0.
+-- `are_plain` says that each is whole and has no group.
+function waiting.append(queue, items, first, last, expires, are_plain)
+  local policy = queue.policy
+  queue:sample()
+  queue:count('enqueued', last - first + 1)
+  if items ~= ARGV or queue.numbers.ranked or policy.ranked or policy.raw or policy.max_bytes then
+    for i = first, last do
+      insert(queue, 'LPUSH', items[i])
+    end
+    return
+  end
+  queue.arrivals = queue.arrivals or {}
+  queue.arrivals[#queue.arrivals + 1] = {first, last, are_plain}
+  queue.arriving = queue.arriving + last - first + 1
+  if expires > 0 then waiting.note_expiry(queue, expires) end
+end
+
+-- Puts an item at the front, as the next of its priority to be delivered.
+function waiting.put_back(queue, item)
+  local list = insert(queue, 'RPUSH', item)
+  queue:count(list.shift, -1)
+  queue:count('put_back:' .. list.priority, 1)
+  queue:count('rewinds', 1)
+  queue:report_filled()
+end
+
+local function claim_stored(queue, list, pending, count, size, portion)
+  local envelope, moved, bytes = require('envelope'), 0, 0
+  while moved < count and bytes < size do
+    local item = write('LMOVE', list.key, pending, 'RIGHT', 'LEFT')
+    local whole, grouped = envelope.inspect(item)
+    if grouped then
+      call('LMOVE', pending, list.key, 'LEFT', 'RIGHT')
+      queue.met_group = true
+      break
+    end
+    if queue.has_policy then weigh(queue, item, -1) end
+    if not whole then
+      item = envelope.wrap(item)
+      call('LSET', pending, 0, item)
+    end
+    portion[#portion + 1], moved, bytes = item, moved + 1, bytes + #item
+  end
+  note_removed(queue, list, moved)
+  return moved, bytes
+end
+
+local function claim_arrivals(queue, pending, count, size, portion)
+  local moved, bytes = 0, 0
+  while queue.arriving > 0 and moved < count and bytes < size do
+    local span = queue.arrivals[1]
+    local first, last, following = span[1], min(span[2], span[1] + count - moved - 1), span[1]
+    local inspect = not span[3] and require('envelope').inspect
+    while following <= last and bytes < size do
+      if inspect then
+        local whole, grouped = inspect(ARGV[following])
+        if grouped or not whole then break end
+      end
+      following, bytes = following + 1, bytes + #ARGV[following]
+    end
+    if following == first then
+      waiting.lists(queue) -- A later claim looks into it there.
+      break
+    end
+    push(pending, ARGV, first, following - 1)
+    portion[#portion + 1], span[1] = {first, following - 1}, following
+    moved, queue.arriving = moved + following - first, queue.arriving - (following - first)
+    if following > span[2] then table.remove(queue.arrivals, 1) end
+  end
+  queue:count('shift:4', moved)
+  return moved, bytes
+end
+
+-- Moves up to `count` of the oldest to a pending list, and no more once they pass `size` bytes. It stops at
+-- one that has a group, and sets `queue.met_group`. Returns the portion, which is envelopes and then spans
+-- of ARGV, and the number and size of its messages.
+function waiting.claim(queue, pending, count, size)
+  local lists, portion, moved, bytes = queue.lists, {}, 0, 0
+  for i = 1, #lists do
+    local list = lists[i]
+    if list.length > 0 then
+      local more, more_bytes = claim_stored(queue, list, pending, min(count - moved, list.length), size - bytes, portion)
+      moved, bytes = moved + more, bytes + more_bytes
+      if list.length > 0 then return portion, moved, bytes end
+    end
+  end
+  if queue.arriving == 0 then return portion, moved, bytes end
+  local more, more_bytes = claim_arrivals(queue, pending, count - moved, size - bytes, portion)
+  return portion, moved + more, bytes + more_bytes
+end
+
+-- Offers `take(item, position)` each of `items`, which were read from a ready list from position `from` on.
+-- It returns true if it has dealt with the item, false to leave it, or nil to stop. Those that it has dealt
+-- with are removed even if it then fails, so that nothing is done twice. Returns how many.
+function waiting.extract(queue, list, from, items, take)
+  local positions = {}
+  local ran, failure = pcall(function()
+    for i, item in ipairs(items) do
+      local is_taken = take(item, from + i - 1)
+      if is_taken == nil then break end
+      if is_taken then
+        positions[#positions + 1] = from + i - 1
+        weigh(queue, item, -1)
+      end
+    end
+  end)
+  local count = #positions
+  if count > 0 and positions[count] == count - 1 then
+    write('LTRIM', list.key, 0, -1 - count)
+  elseif count > 0 then
+    local blank = '\137HOOF\0'
+    for _, position in ipairs(positions) do
+      write('LSET', list.key, -1 - position, blank)
+    end
+    write('LREM', list.key, list.length - positions[1] < positions[count] and count or -count, blank)
+  end
+  if count > 0 then note_removed(queue, list, count) end
+  if not ran then error(failure, 0) end
+  return count
+end
+
+-- Drops the `count` oldest of a ready list, or with no list those that are due first, without reading them.
+function waiting.drop(queue, list, count)
+  if list then
+    write('LTRIM', list.key, 0, -1 - count)
+    note_removed(queue, list, count)
+  else
+    count = write('ZREMRANGEBYRANK', queue.delayed, 0, count - 1)
+  end
+  queue:set('bytes', nil) -- What is left is weighed again when that matters.
+  queue:set('weighed', nil)
+  return count
+end
+
+function waiting.drop_all(queue)
+  for _, list in ipairs(waiting.lists(queue)) do
+    write('UNLINK', list.key)
+  end
+  write('UNLINK', queue.delayed)
+  queue.lists = nil
+end
+
+-- A member of the delayed set is a sequence number and the item, so that equal bodies stay distinct and
+-- equal times keep their order.
+function waiting.delay(queue, item, time)
+  write('ZADD', queue.delayed, time, string.format('%016x', queue:count('sequence', 1)) .. item)
+  weigh(queue, item, 1, true)
+  queue:tend_by(time)
+end
+
+-- Returns the member's item.
+function waiting.undelay(queue, member)
+  local item = string.sub(member, 17)
+  write('ZREM', queue.delayed, member)
+  weigh(queue, item, -1, true)
+  return item
+end
+
+-- The size of the `length` waiting bodies. The count is out of step if other programs have pushed or popped,
+-- or the cap is new. A short queue is then weighed again, and a long one goes by its average.
+function waiting.bytes(queue, length)
+  local weighed, bytes, is_short = queue:get('weighed') or 0, queue:get('bytes') or 0, length <= 128
+  if weighed == length and not (is_short and queue:get('estimated')) then return bytes end
+  if weighed <= 0 or is_short then
+    local body_size, delayed = require('envelope').body_size, min(128, length - waiting.length(queue))
+    weighed, bytes = 0, 0
+    for _, list in ipairs(waiting.lists(queue)) do
+      for _, item in ipairs((require('common').read_list(list.key, 0, 128, 4 * batch.SLICE_BYTES))) do
+        weighed, bytes = weighed + 1, bytes + body_size(item)
+      end
+    end
+    for _, member in ipairs(delayed > 0 and call('ZRANGE', queue.delayed, 0, delayed - 1) or {}) do
+      weighed, bytes = weighed + 1, bytes + body_size(string.sub(member, 17))
+    end
+  end
+  bytes = math.max(0, math.floor(bytes * length / math.max(1, weighed)))
+  queue:set('bytes', length > 0 and bytes or nil)
+  queue:set('weighed', length > 0 and length or nil)
+  queue:set('estimated', length ~= weighed and 1 or nil)
+  return bytes
+end
+
+return waiting

@@ -1,0 +1,1 @@
+"""What can be asked of the commit script, and the batch that carries it."""

@@ -1,0 +1,242 @@
+"""What the commit script is given: sections and units, turned into JSON, keys and payloads."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from broker.config import Policies
+from broker.config.policy import Policy
+from broker.model.destination import Destination, Kind, stream_and_group, virtual_topic_of
+from broker.model.envelope import Fresh
+from broker.model.fate import EXPIRED_REASON
+from broker.model.message import DEFAULT_PRIORITY
+from broker.store.keys import Keys, Place, tag_of
+from broker.store.ops.claims import Claim, Claimed, Portion, encode_choice, read_seen
+from broker.store.ops.pending import PendingList, Removal
+from broker.store.ops.routes import Route, spell_routes
+from frames import Version, escape_value
+
+Op = dict[str, object]  # The arguments of one Lua op, with its name under "op".
+
+OVERHEAD = 512  # Work is weighed in bytes. This is what a step or a message costs beyond its payload.
+
+
+class Step:
+    """Something to be done in Redis, all or nothing. It travels as one unit."""
+
+    frame = 0  # the number of the client's frame that asked for it
+    weight = OVERHEAD
+    repeatable = False  # If its reply is lost it simply runs again, since no client was promised its outcome.
+    cleanup = (
+        False  # It runs even after an earlier step of its lane has failed, and may take several batches.
+    )
+    insistent = False  # If it is refused it is tried again now and then, since nothing else would.
+    portable = False  # In a cluster it may be stored, and then run by another node. See two_phase.py.
+    pins = ""  # a pending list that must not be requeued while the step is stored
+    place: Place = None
+
+    def parts(self, policies: Policies) -> list["Step"]:
+        """Steps that each run in one slot, and together do all that this one does."""
+        return [self]
+
+    def follow_ups(self, policies: Policies) -> list["Step"]:
+        """What a part may or may not go on to do. In another slot, that goes through an outbox."""
+        return []
+
+    def seal(self, lease: str) -> None:
+        """Called when it joins a batch, by which time every earlier batch has finished."""
+
+    def encode(self, batch: "Batch") -> list[Op]:
+        """May be called again for the same attempt, so it changes nothing but the batch."""
+        return []
+
+    def finish(self, results: Sequence[Any]) -> bool | None:
+        """Takes a result for each op. Returns True to be run again."""
+        return None
+
+
+class Batch:
+    def __init__(self, keys: Keys, policies: Policies, slot: int, lease: str, full: str = "") -> None:
+        self.names = keys
+        self.slot = slot
+        self.policies = policies
+        self.lease = lease
+        self.full = full  # why there is no room for more messages, whose payloads then need not travel
+        self.grows = False  # It must not run in a Redis that has no room.
+        self.request: dict[str, Any] = {"lease": lease}  # See lua/commit.lua.
+        self.keys = [*keys.declared(slot, lease)]
+        self.payloads: list[bytes] = []
+        # The plain work of all its lanes, by queue.
+        self.sends: dict[Destination, list[bytes]] = {}
+        self.expiries: dict[Destination, int] = {}  # the earliest among a queue's sends, if any expires
+        self.acks: dict[PendingList, list[int]] = {}
+        self.removals: list[tuple[PendingList, Removal]] = []  # what the ACKs come to
+        self.sections: dict[Destination, dict[str, Any]] = {}
+        self._sections_at = 0  # where their payloads begin in ARGV
+        # Everything else.
+        self.units: list[Op] = []
+        self.fed: set[Destination] = set()  # the queues and streams that units add to
+        self._spans: dict[tuple[int, bool], tuple[list[bytes], Op]] = {}  # by the identity of a list
+        self._places: dict[str | Destination, int] = {}
+
+    # Sections
+
+    def make_sections(self) -> None:
+        """Call it once the lanes have added their plain work."""
+        sections, payloads, keys = self.sections, self.payloads, self.keys
+        self._sections_at = len(payloads) + 2
+        for queue, items in self.sends.items():
+            first = len(payloads) + 2
+            payloads += items
+            section = sections[queue] = {
+                "queue": self.queue(queue),
+                "first": first,
+                "last": len(payloads) + 1,
+            }
+            if queue in self.expiries:
+                section["expires"] = self.expiries[queue]
+            self.grows = True
+        for pending, numbers in self.acks.items():
+            keys.append(pending.key)
+            removal = pending.plan(numbers)
+            removal["pending"], removal["holder"] = len(keys), pending.holder
+            self.removals.append((pending, removal))
+            if (queue := pending.queue) not in sections:
+                sections[queue] = {"queue": self.queue(queue)}
+            sections[queue].setdefault("settle", []).append(removal)
+
+    def add_claim(self, queue: Destination, claim: Claim) -> None:
+        """Claims are answered in the order of `sections`."""
+        keys, holders, takers = self.keys, [], []
+        for pending, most, size in claim.takers:
+            keys.append(pending.key)
+            holders.append(pending.holder)
+            takers.append((len(keys), most, size))
+        op = {
+            "want": claim.want,
+            "holders": holders,
+            "takers": takers,
+            "count": claim.most,
+            "size": claim.size,
+        }
+        op["post"], op["direct"] = claim.must_post, claim.direct
+        if claim.take or claim.look:
+            op.update(encode_choice(claim.take, claim.look))
+        if queue not in self.sections:
+            self.sections[queue] = {"queue": self.queue(queue)}
+        self.sections[queue]["claim"] = op
+
+    def read_claim(self, claim: Claim, answer: list[Any]) -> Claimed:
+        """Also adds what was claimed to the pictures of the pending lists."""
+        depth, share, contested, dispatched, met_group, moved, *choice = answer
+        order, *seen = choice[0] if choice else ((),)
+        # Takers may share a pending list, and their messages have to be numbered as Redis has them.
+        runs = _in_order(order, moved) if order else enumerate(moved)
+        portions: list[Portion] = []
+        for taker, portion in runs:
+            if items := portion:
+                if type(span := items[0]) is list and len(items) == 1 and span[0] >= self._sections_at:
+                    items = Fresh(self.payloads[span[0] - 2 : span[1] - 1])
+                elif type(items[-1]) is list:
+                    items = [item for each in items for item in self._spelt_out(each)]
+                pending = claim.takers[taker][0]
+                portions.append((taker, pending.added, items))
+                pending.numbers += range(pending.added, pending.added + len(items))
+                pending.added += len(items)
+        lost = [taker for taker, items in enumerate(moved) if items == 0] if 0 in moved else []
+        looked = read_seen(*seen[0]) if seen else None
+        return tuple.__new__(
+            Claimed, (depth, share, contested, dispatched, met_group, portions, lost, looked)
+        )
+
+    def _spelt_out(self, entry: bytes | list[int]) -> list[bytes]:
+        """Redis does not send back the batch's own payloads, but the places of the first and last."""
+        return [entry] if isinstance(entry, bytes) else self.payloads[entry[0] - 2 : entry[1] - 1]
+
+    # Units
+
+    def add(self, lane: int, step: Step) -> None:
+        self.units.append({"lane": lane, "ops": step.encode(self), "cleanup": step.cleanup})
+        self.request.update(units=self.units, full=self.full or False)
+
+    def key(self, name: str) -> int:
+        """Declare a key, and return its place in KEYS."""
+        if not (place := self._places.get(name)):
+            self.keys.append(name.encode())
+            place = self._places[name] = len(self.keys)
+        return place
+
+    def queue(self, queue: Destination) -> int | str:
+        """Declare a queue's keys, and return the place of the first. See lua/outbox.lua for a far queue."""
+        if not (place := self._places.get(queue)):
+            if (slot := self.names.slot_of(queue)) != self.slot:
+                return f"{slot} {tag_of(queue)}"
+            place = self._places[queue] = len(self.keys) + 1
+            self.keys += self.names.queue(queue)
+            if (policy := self.policies.of(queue)).concerns_redis:
+                rules = {name: rule for name, rule in self._rules_of(queue, policy).items() if rule}
+                self.request.setdefault("policies", {})[str(place)] = rules
+        return place
+
+    def _rules_of(self, queue: Destination, policy: Policy) -> Op:
+        """What Lua knows as a queue's `policy`."""
+        if queue.kind in (Kind.STREAM, Kind.GROUP):
+            stream, group = stream_and_group(queue)
+            retention = {} if group else {"keep_length": policy.max_length, "keep_ms": policy.ttl_ms}
+            return {"stream": self.key(self.names.stream(stream)), "group": group, **retention}
+        if policy.priority:
+            ready = self.names.queue(queue).ready
+            self.keys += [
+                b"%b:%d" % (ready, each) if each != DEFAULT_PRIORITY else ready for each in range(10)
+            ]
+        topic, dead_letters = (
+            virtual_topic_of(queue),
+            policy.overflow == "dead-letter" and policy.retry.dead_letters,
+        )
+        return {
+            "name": str(queue),
+            "system": queue.kind is Kind.SYSTEM,
+            "routes": topic and spell_routes([Route(topic)]),
+            "ranked": policy.priority,
+            "raw": policy.raw,
+            "max_length": policy.max_length,
+            "max_bytes": policy.max_bytes,
+            "overflow": policy.overflow,
+            "overflow_burial": dead_letters
+            and self.dead_letter_rule(queue, dead_letters, "overflow: the queue was over its cap"),
+            "caps_dead_letters": policy.caps_dead_letters,
+            "ttl": policy.ttl_ms,
+            "expire_after": policy.expire_after_ms,
+        }
+
+    def dead_letter_rule(self, origin: Destination, target: Destination | None, reason: str) -> Op:
+        """Where and how a queue's dead letters go. See `give_up` in lua/admission.lua."""
+        return {
+            "queue": self.queue(target) if target else False,
+            "origin": escape_value(str(origin), Version.V1_2),
+            "path": origin.kind is not Kind.QUEUE and escape_value(origin.path, Version.V1_2),
+            "reason": escape_value(reason, Version.V1_2),
+            "persistent_only": reason == EXPIRED_REASON and self.policies.of(origin).drops_volatile_expired,
+        }
+
+    def feed(self, queue: Destination) -> int | str:
+        """As `queue`, for an op that adds to it."""
+        if isinstance(place := self.queue(queue), int):
+            self.fed.add(queue)
+        return place
+
+    def span(self, items: list[bytes], *, stored: bool = True) -> Op:
+        """Add payloads, and return the places in ARGV of the first and last. The same list travels once."""
+        travels = not (stored and self.full)
+        self.grows |= stored and travels
+        if not (known := self._spans.get(identity := (id(items), travels))):
+            first = len(self.payloads) + 2
+            known = self._spans[identity] = items, {"first": first, "last": first + len(items) - 1}
+            self.payloads += items if travels else ()
+        return known[1]
+
+
+def _in_order(order: list[int], moved: list[Any]) -> list[tuple[int, list[bytes]]]:
+    """`order` has each message's taker, counting from 1."""
+    rest = [iter(items or ()) for items in moved]
+    return [(taker - 1, [next(rest[taker - 1]) for _ in run]) for taker, run in itertools.groupby(order)]

@@ -1,0 +1,136 @@
+"""Steps that are one op each, with typed arguments and results. Each op's contract is under lua/ops/."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
+
+from broker.model import envelope
+from broker.model.destination import Destination
+from broker.model.envelope import Envelope
+from broker.model.fate import EXPIRED_REASON
+from broker.store.ops.batch import Batch, Op, Step
+from broker.store.ops.routes import Route, spell_routes
+
+T = TypeVar("T")
+
+
+class Key(str):
+    """An argument of a Call that names a Redis key."""
+
+
+class Call(Step, Generic[T]):
+    """An op that is safe to run twice. It runs in the slot of its `queue`, or of `place`.
+
+    Queues and keys among its arguments are declared, and one that is a function is given the batch.
+    """
+
+    repeatable = True
+    result: T
+
+    def __init__(
+        self, op: str, read: Callable[[Any], T], place: Destination | None = None, **arguments: Any
+    ) -> None:
+        self.place = arguments.get("queue", place)
+        self._op = {"op": op, **arguments}
+        self._read = read
+        self._on_result: Callable[[T], object] | None = None
+
+    def then(self, on_result: Callable[[T], object]) -> Self:
+        self._on_result = on_result
+        return self
+
+    def encode(self, batch: Batch) -> list[Op]:
+        def declared(value: object) -> object:
+            if isinstance(value, Destination):
+                return batch.queue(value)
+            return batch.key(value) if isinstance(value, Key) else value(batch) if callable(value) else value
+
+        return [{name: declared(value) for name, value in self._op.items()}]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        self.result = self._read(results[0])
+        if self._on_result:
+            self._on_result(self.result)
+
+
+def clock() -> Call[int]:
+    """Redis's time in µs. Any call also brings the node's bindings up to date."""
+    return Call("clock", int)
+
+
+def lock(name: str, connection: str, place: Destination | None = None) -> Call[bool]:
+    """Take a name for a connection, unless another has it."""
+    return Call("lock", bool, place, name=name, connection=connection)
+
+
+def unlock(name: str, connection: str, place: Destination | None = None) -> Step:
+    step = Call("unlock", bool, place, name=name, owner=lambda batch: f"{batch.lease} {connection}")
+    step.cleanup = True
+    return step
+
+
+def bind(
+    queue: Destination, routes: Iterable[Route], *, sole: bool = False, user: str = "", admin: bool = False
+) -> Call[bool]:
+    """Have a queue take copies of topics. The result says whether it starts afresh."""
+    return Call(
+        "bind", bool, queue=queue, routes=spell_routes(routes), sole=sole, user=user or False, admin=admin
+    )
+
+
+def unbind(queue: Destination, *, user: str, admin: bool) -> Call[bool]:
+    return Call("unbind", bool, queue=queue, user=user or False, admin=admin)
+
+
+def listen(advisories: Iterable[Destination]) -> Call[bool]:
+    """Say which advisories this node's subscribers want."""
+    return Call("listen", bool, lease=lambda batch: batch.lease, routes=spell_routes(map(Route, advisories)))
+
+
+def declare(queue: Destination, limits: Mapping[str, int], *, with_message: bool = False) -> Step:
+    """Set the limits that a client has asked for: max_length and ttl."""
+    step = Call("declare", bool, queue=queue, limits=limits, more=int(with_message))
+    step.portable = True
+    return step
+
+
+def mark(queue: Destination, field: Literal["kept", "paused"], on: bool) -> Call[bool]:
+    return Call("mark", bool, queue=queue, field=field, on=on)
+
+
+def delete(queue: Destination) -> Call[bool]:
+    """The result is False if the queue has consumers, and so stays."""
+    return Call("delete", bool, queue=queue)
+
+
+def locate(stream: Destination, after: str, group: str = "") -> Call[str]:
+    """Turn an offset into the entry id after which to read, and start a group there unless it exists."""
+    return Call("locate", bytes.decode, queue=stream, after=after, group=group or False)
+
+
+class Entries(NamedTuple):
+    envelopes: list[Envelope]
+    last: str  # the entry id to go on after
+    more: bool
+
+
+def read_stream(stream: Destination, after: str, most: int, size: int) -> Call[Entries]:
+    def read(result: Any) -> Entries:
+        return Entries(list(map(envelope.unpack, result[0])), result[1].decode(), bool(result[2]))
+
+    return Call("read", read, queue=stream, after=after, count=most, size=size)
+
+
+def tend(queue: Destination, *, unlisted: bool = False) -> Step:
+    """Do a slice of whatever time has made due on a queue."""
+
+    def rule(batch: Batch) -> Op:
+        return batch.dead_letter_rule(queue, batch.policies.of(queue).expired_go_to, EXPIRED_REASON)
+
+    return Call("tend", bool, queue=queue, burial=rule, unlisted=unlisted)
+
+
+def barrier(queue: Destination) -> Step:
+    """Finishes once the batch that is in flight for a queue has, with its claims."""
+    step = Step()
+    step.place, step.repeatable = queue, True
+    return step

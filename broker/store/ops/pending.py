@@ -1,0 +1,64 @@
+"""The node's picture of a pending list.
+
+A pending list has one writer, so the node knows where each message is. Settling in order trims the
+list. Settling out of order leaves blanks, which are squeezed out once they outnumber the messages.
+"""
+
+import itertools
+from bisect import bisect_left
+from typing import Any
+
+from broker.model.destination import Destination
+
+Removal = dict[str, Any]  # lua/pending.lua explains its fields.
+
+_BLANKS_TOLERATED = 64
+_holder_numbers = itertools.count(1)
+
+
+class PendingList:
+    """What one connection holds from one queue, under one lease. Its messages are numbered as they come."""
+
+    def __init__(self, queue: Destination, lease: str, key_prefix: str) -> None:
+        self.queue = queue
+        self.lease = lease
+        self.holder = f"{lease}.{next(_holder_numbers)}"
+        self.key = (key_prefix + self.holder).encode()
+        self.added = 0  # This is also the next message's number.
+        self.numbers: list[int] = []  # One for each entry in Redis, oldest first.
+        self._blanks: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self.numbers) - len(self._blanks)
+
+    def positions(self, settled: list[int]) -> list[int]:
+        return sorted(map(bisect_left, itertools.repeat(self.numbers), settled))
+
+    def plan(self, settled: list[int]) -> Removal:
+        """How Redis is to remove the messages with these numbers. The picture changes only with `apply`."""
+        numbers, blanks, count = self.numbers, self._blanks, len(settled)
+        removal: Removal = {"length": len(numbers), "count": count, "trim": count}
+        if blanks or settled != numbers[:count]:
+            gone, trim = set(settled), 0
+            while trim < len(numbers) and (numbers[trim] in gone or numbers[trim] in blanks):
+                trim += 1
+            holes = [position - trim for position in self.positions(settled) if position > trim]
+            compact = len(numbers) - trim > 2 * (len(self) - count) + _BLANKS_TOLERATED
+            removal.update(trim=trim, holes=holes, compact=compact)
+        return removal
+
+    def apply(self, removal: Removal) -> None:
+        numbers, blanks = self.numbers, self._blanks
+        if "holes" not in removal:
+            del numbers[: removal["trim"]]
+            return
+        blanks.difference_update(numbers[: removal["trim"]])
+        del numbers[: removal["trim"]]
+        blanks.update(map(numbers.__getitem__, removal["holes"]))
+        if removal["compact"]:
+            numbers[:] = itertools.filterfalse(blanks.__contains__, numbers)
+            blanks.clear()
+
+
+def lease_of(holder: str) -> str:
+    return holder.partition(".")[0]

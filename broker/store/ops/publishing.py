@@ -1,0 +1,238 @@
+"""The steps that add messages. See lua/ops/publish.lua, topics.lua and archive.lua."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from broker.config import Policies
+from broker.config.archive import ArchiveTable
+from broker.model.destination import ARCHIVE_FEED, Destination, Kind
+from broker.store.ops.batch import OVERHEAD, Batch, Op, Step
+from frames import Version, escape_value
+
+
+class Atomic(Step):
+    """Several steps that happen together or not at all."""
+
+    portable = True
+
+    def __init__(self, steps: list[Step]) -> None:
+        self._steps = steps
+        self._op_counts: list[int] = []
+        self.weight = sum(step.weight for step in steps)
+
+    def parts(self, policies: Policies) -> list[Step]:
+        return [part for step in self._steps for part in step.parts(policies)]
+
+    def seal(self, lease: str) -> None:
+        for step in self._steps:
+            step.seal(lease)
+
+    def encode(self, batch: Batch) -> list[Op]:
+        parts = [step.encode(batch) for step in self._steps]
+        self._op_counts = [len(ops) for ops in parts]
+        return [op for ops in parts for op in ops]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        start = 0
+        for step, count in zip(self._steps, self._op_counts, strict=True):
+            step.finish(results[start : start + count])
+            start += count
+
+
+class Dedupe(NamedTuple):
+    id: str
+    window_ms: int
+
+
+class Once(Atomic):
+    """Steps that are skipped if their destination has had the same id within the window."""
+
+    def __init__(
+        self, destination: Destination, dedupe: Dedupe, on_repeat: Callable[[], None], steps: list[Step]
+    ) -> None:
+        super().__init__(steps)
+        self.place: Destination = destination
+        self._dedupe = dedupe
+        self._on_repeat = on_repeat
+
+    def parts(self, policies: Policies) -> list[Step]:
+        return [self]
+
+    def follow_ups(self, policies: Policies) -> list[Step]:
+        guarded = super().parts(policies)
+        return [*guarded, *(follow_up for part in guarded for follow_up in part.follow_ups(policies))]
+
+    def encode(self, batch: Batch) -> list[Op]:
+        # A digest, so that each id costs Redis the same.
+        digest = hashlib.blake2b(self._dedupe.id.encode(), digest_size=16).hexdigest()
+        seen, ops = batch.key(batch.names.seen(self.place)), super().encode(batch)
+        return [{"op": "once", "seen": seen, "id": digest, "window": self._dedupe.window_ms, "ops": ops}]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        if results[0] == 0:
+            self._on_repeat()
+        else:
+            super().finish(results[0])
+
+
+class Append(Step):
+    """Add envelopes to one stream or queue. `terms` are further arguments of the op."""
+
+    def __init__(
+        self, queue: Destination, items: list[bytes], expires: int, terms: Mapping[str, object]
+    ) -> None:
+        self.place: Destination = queue
+        self._items = items
+        self._terms = {
+            "op": "record" if queue.kind is Kind.STREAM else "publish",
+            "expires": expires,
+            **terms,
+        }
+
+    def encode(self, batch: Batch) -> list[Op]:
+        return [{"queue": batch.feed(self.place), **batch.span(self._items), **self._terms}]
+
+
+class Copy(Append):
+    """A bound queue's copies of a topic's messages."""
+
+    def __init__(self, queue: Destination, items: list[bytes], expires: int) -> None:
+        super().__init__(queue, items, expires, {"bound": True})
+
+
+class _Archive(Step):
+    place = ARCHIVE_FEED
+
+    def __init__(self, destination: Destination, items: list[bytes], policy: ArchiveTable) -> None:
+        self._items = items
+        self._terms = {
+            "destination": escape_value(str(destination), Version.V1_2),
+            "most": policy.max_backlog,
+            "drops": policy.overflow == "drop",
+        }
+
+    def encode(self, batch: Batch) -> list[Op]:
+        batch.grows |= not batch.full
+        payloads = batch.span(self._items, stored=False)  # a far feed decides for itself if it is full
+        return [{"op": "archive", "queue": batch.queue(ARCHIVE_FEED), **payloads, **self._terms}]
+
+
+def _archiving(destination: Destination, items: list[bytes], policies: Policies) -> list[Step]:
+    policy = policies.of(destination).archive
+    return [_Archive(destination, items, policy)] if policy else []
+
+
+class Run(Step):
+    """A step that later messages of the same kind may join, until it is sealed."""
+
+    portable = True
+    kind: object  # equal for messages that may share a step
+    copies = 1  # how many times Redis stores each
+
+    def __init__(self) -> None:
+        self.items: list[bytes] = []
+        self.expires = 0  # the earliest among the items, or 0
+
+    def encode(self, batch: Batch) -> list[Op]:
+        return [op for part in self.parts(batch.policies) for op in part.encode(batch)]
+
+
+class Publish(Run):
+    """Add envelopes to a stream or the back of a queue: now, after `delay` ms, or `at` a time."""
+
+    def __init__(self, queue: Destination, *, delay: int | None = None, at: int | None = None) -> None:
+        super().__init__()
+        self.kind = queue, delay, at
+        self._queue = queue
+        self._when = {name: time for name, time in (("delay", delay), ("at", at)) if time is not None}
+
+    def parts(self, policies: Policies) -> list[Step]:
+        append = Append(self._queue, self.items, self.expires, self._when)
+        return [append, *_archiving(self._queue, self.items, policies)]
+
+
+class Offer(Step):
+    """One queue's copy of a broadcast, if the queue exists and has room."""
+
+    portable = True
+
+    def __init__(self, queue: Destination, items: list[bytes], expires: int) -> None:
+        self.place: Destination = queue
+        self.weight = len(items[0]) + OVERHEAD
+        self.was_stored = self.was_full = False
+        self._items = items
+        self._expires = expires
+
+    def follow_ups(self, policies: Policies) -> list[Step]:
+        return _archiving(self.place, self._items, policies)
+
+    def encode(self, batch: Batch) -> list[Op]:
+        also = [op for follow_up in self.follow_ups(batch.policies) for op in follow_up.encode(batch)]
+        terms = {"op": "offer", "also": also}
+        return Append(self.place, self._items, self._expires, terms).encode(batch)
+
+    def finish(self, results: Sequence[Any]) -> None:
+        self.was_stored, self.was_full = results[0] == 1, results[0] == 2
+
+
+# It takes the items, and the time in µs or 0 if the node is alone.
+OnRelayed = Callable[[list[bytes], int], None]
+
+
+class Relay(Step):
+    """Pass a topic's messages to the other nodes, unless they are `bulky`, and then to `on_done`."""
+
+    def __init__(self, topic: Destination, items: list[bytes], on_done: OnRelayed, bulky: bool) -> None:
+        self._topic = topic
+        self._items = items
+        self._on_done = on_done
+        self._bulky = bulky
+
+    def encode(self, batch: Batch) -> list[Op]:
+        batch.request["routed"] = True
+        payloads = {} if self._bulky else batch.span(self._items, stored=False)
+        return [{"op": "relay", "topic": self._topic.path, **payloads}]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        self._on_done(self._items, results[-1])
+
+
+class FanOut(Run):
+    """Copy a topic's messages to the bound queues, and relay them."""
+
+    def __init__(
+        self,
+        topic: Destination,
+        route: Callable[[list[bytes]], dict[Destination, list[bytes]]],
+        on_done: OnRelayed,
+        copies: int,
+        bulky: bool,
+    ) -> None:
+        super().__init__()
+        self.kind = topic
+        self.copies = 1 + copies
+        self._topic = topic
+        self._route = route
+        self._relay = Relay(topic, self.items, on_done, bulky)
+
+    def parts(self, policies: Policies) -> list[Step]:
+        copies = [Copy(queue, items, self.expires) for queue, items in self._route(self.items).items()]
+        return [*copies, *_archiving(self._topic, self.items, policies), self._relay]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        self._relay.finish(results)
+
+
+class Retain(Step):
+    """Keep a topic's message for later subscribers, or with None forget the one that is kept."""
+
+    def __init__(self, topic: Destination, item: bytes | None) -> None:
+        self._topic = topic
+        self._item = item
+        self.weight = OVERHEAD + len(item or b"")
+
+    def encode(self, batch: Batch) -> list[Op]:
+        item = batch.span([self._item])["first"] if self._item else False
+        retained = batch.key(batch.names.retained)
+        return [{"op": "retain", "retained": retained, "topic": self._topic.name, "item": item}]

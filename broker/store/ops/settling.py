@@ -1,0 +1,141 @@
+"""The steps on pending lists. See lua/ops/settle.lua and holders.lua."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from broker.model.destination import Destination
+from broker.model.fate import CONSUME, DeadLetter, Fate, Requeue, Retry
+from broker.store.ops.batch import OVERHEAD, Batch, Op, Step
+from broker.store.ops.pending import PendingList, Removal, lease_of
+
+# Opening or closing a pending list takes far longer than a small send, so fewer go in a batch.
+_HOLDER_WEIGHT = 32 * OVERHEAD
+
+
+def _naming(batch: Batch, op: str, queue: Destination, holder: str) -> Op:
+    pending = batch.key(batch.names.pending(queue, holder))
+    return {"op": op, "queue": batch.queue(queue), "holder": holder, "pending": pending}
+
+
+class Settle(Step):
+    """Take messages out of a pending list and send them to their fate."""
+
+    portable = True
+
+    def __init__(self, pending: PendingList, fate: Fate, promised: bool) -> None:
+        self.place: Destination = pending.queue
+        self.pending = pending
+        self.pins = pending.holder
+        self.fate = fate
+        self.repeatable = not promised
+        self.numbers: list[int] = []
+        self._removal: Removal = {}
+        self._added = 0  # to the list when it was sealed, since claims may run before it does
+
+    def seal(self, lease: str) -> None:
+        if not self._removal:
+            self._removal, self._added = self.pending.plan(self.numbers), self.pending.added
+            if self.fate is not CONSUME:
+                self._removal["positions"] = self.pending.positions(self.numbers)
+            self.pending.apply(self._removal)
+
+    def encode(self, batch: Batch) -> list[Op]:
+        if self.pending.lease != batch.lease and self.repeatable:
+            return []  # The list has been requeued whole.
+        op = _naming(batch, "settle", self.place, self.pins) | self._removal
+        op["length"] = self._removal["length"] + self.pending.added - self._added
+        match self.fate:
+            case Requeue():
+                op.update(fate="requeue")
+            case Retry(delay_ms):
+                op.update(fate="retry", delay=delay_ms)
+            case DeadLetter(cause, target, reason, as_body):
+                rule = batch.dead_letter_rule(self.place, target, reason)
+                op.update(fate="give_up", cause=cause, burial=rule, as_body=as_body)
+        return [op]
+
+
+class Dispose(Step):
+    """Take a message out of a pending list by its value, and perhaps have another wait in its stead."""
+
+    portable = True
+
+    def __init__(self, pending: PendingList, item: bytes, instead: bytes = b"", delay_ms: int = 0) -> None:
+        self.place: Destination = pending.queue
+        self.pins = pending.holder
+        self.weight = OVERHEAD + len(item) + len(instead)
+        self._items = [item, instead]
+        self._delay_ms = delay_ms
+
+    def encode(self, batch: Batch) -> list[Op]:
+        places = batch.span(self._items, stored=False)  # One takes the other's room.
+        terms = {
+            "item": places["first"],
+            "instead": bool(self._items[1]) and places["last"],
+            "delay": self._delay_ms,
+        }
+        return [_naming(batch, "dispose", self.place, self.pins) | terms]
+
+
+class Attach(Step):
+    """Register a pending list and its number of consumers. A claim in the same batch may already use it."""
+
+    repeatable = True
+    weight = _HOLDER_WEIGHT
+
+    def __init__(self, pending: PendingList, count_consumers: Callable[[], int]) -> None:
+        self.place = pending.queue
+        self._pending = pending
+        self._count_consumers = count_consumers  # called when it is sealed
+        self._consumers = 0
+
+    def seal(self, lease: str) -> None:
+        self._consumers = self._count_consumers() if self._pending.lease == lease else 0
+
+    def encode(self, batch: Batch) -> list[Op]:
+        pending = self._pending
+        if not self._consumers:
+            return []
+        queue = batch.queue(pending.queue)
+        return [{"op": "attach", "queue": queue, "holder": pending.holder, "consumers": self._consumers}]
+
+
+class Bar(Step):
+    """Stop claims on a queue until this pending list, which stays empty, is released."""
+
+    repeatable = True
+
+    def __init__(self, pending: PendingList) -> None:
+        self.place = pending.queue
+        self._pending = pending
+
+    def encode(self, batch: Batch) -> list[Op]:
+        if self._pending.lease != batch.lease:
+            return []
+        return [{"op": "bar", "queue": batch.queue(self._pending.queue), "holder": self._pending.holder}]
+
+
+class Release(Step):
+    """Requeue a whole pending list, in slices, and forget it. It relies on no positions."""
+
+    repeatable = cleanup = True
+
+    def __init__(
+        self, queue: Destination, holder: str, held: int, on_done: Callable[[], None] | None = None
+    ) -> None:
+        self.place: Destination = queue
+        self._holder = holder
+        self._on_done = on_done
+        self.insistent = on_done is not None  # the janitor comes back to its own
+        self.weight = _HOLDER_WEIGHT + OVERHEAD * held
+
+    def encode(self, batch: Batch) -> list[Op]:
+        lease = lease_of(self._holder)
+        record = batch.key(batch.names.lease(batch.slot, lease))
+        return [_naming(batch, "release", self.place, self._holder) | {"lease": lease, "lease_key": record}]
+
+    def finish(self, results: Sequence[Any]) -> bool:
+        unfinished = bool(results[0])
+        if self._on_done and not unfinished:
+            self._on_done()
+        return unfinished

@@ -1,0 +1,1 @@
+"""Reading and editing stored messages, a slice at a time."""

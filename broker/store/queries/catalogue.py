@@ -1,0 +1,193 @@
+"""Reads what Redis holds, in slices, and changes nothing."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
+from typing import Any, NamedTuple
+
+from broker.model import envelope
+from broker.model.destination import Destination, Kind
+from broker.model.envelope import Envelope
+from broker.model.message import HIGHEST_PRIORITY, now_ms
+from broker.model.pattern import Pattern
+from broker.store.client.link import Argument, masking_trouble
+from broker.store.client.server import as_dict
+from broker.store.cluster.slots import Slots
+from broker.store.keys import Place, queue_of, tag_of
+from broker.store.ops.calls import Call, Key
+from broker.store.queries import lag
+
+_PAGE = 125  # queues; a page is one batch, which other clients have to wait for
+# These count the messages that have left for good.
+WAYS_OUT = ("acked", "dead_lettered", "expired", "dropped", "moved")
+_EXITS = (*WAYS_OUT, "returned", "retried")
+_STALE_SAMPLE_MS = 10_000
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    READY = "ready"
+    DELAYED = "delayed"
+
+
+Mark = tuple[int, int, int]  # a message's place among those in its state; marks rise in the order of reading
+FRONT: Mark = (-1, 0, 0)
+
+
+class Found(NamedTuple):
+    envelope: Envelope
+    place: dict[str, int]  # by which the `relocate` step finds it again
+    mark: Mark  # from which `find` can go on later
+
+
+@dataclass(frozen=True, slots=True)
+class Figures:
+    queue: Destination
+    ready: int
+    delayed: int
+    consumers: int
+    oldest: int  # when the oldest ready message was sent, or 0
+    meta: dict[str, int]  # docs/redis-layout.rst lists its fields
+
+    def total(self, counter: str) -> int:
+        return self.meta.get(counter, 0)
+
+    def rate(self, counter: str) -> float:
+        """A second, lately. See Queue:sample in queue.lua."""
+        now = now_ms()
+        if now - self.total("sampled") > _STALE_SAMPLE_MS:
+            return 0
+        recent = self.total(counter) - self.total(f"earlier:{counter}")
+        return round(1000 * recent / max(1000, now - self.total("earlier")), 2)
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.meta or self.ready)
+
+    @property
+    def pending(self) -> int:
+        return self.total("dispatched") + self.total("unclaimed") - sum(map(self.total, _EXITS))
+
+
+def _figures(
+    queue: Destination, ready: int, delayed: int, consumers: int, oldest: int, meta: list[bytes]
+) -> Figures:
+    fields = {name: int(value) for name, value in as_dict(meta).items() if name != "owner"}
+    return Figures(queue, ready, delayed, consumers, oldest, fields)
+
+
+class Catalogue:
+    def __init__(self, slots: Slots) -> None:
+        self._server = slots.state.server
+        self._keys = slots.state.keys
+        self._slots = slots
+
+    async def _read(self, place: Place, *command: Argument) -> Any:
+        with masking_trouble():
+            return await self._server.read(self._keys.slot_of(place), *command)
+
+    async def queues(
+        self, prefix: str = "", after: str = "", kind: Kind = Kind.QUEUE
+    ) -> AsyncIterator[list[Destination]]:
+        """Pages of the users' queues, or streams, whose names begin with `prefix`, in order."""
+        index = self._keys.shared.streams if kind is Kind.STREAM else self._keys.shared.queues
+        # An escape may straddle the end of the prefix, so the range is cut before any.
+        start = tag_of(Destination(Kind.QUEUE, prefix)).partition("%")[0].encode()
+        resume = tag_of(Destination(kind, after)).encode() if after else b""
+        low = b"(" + resume if resume >= start and after else b"[" + start
+        while tags := await self._read(
+            None, "ZRANGEBYLEX", index, low, b"(" + start + b"\xff", "LIMIT", 0, _PAGE
+        ):
+            found = filter(None, map(queue_of, tags))
+            yield [each for each in found if each.kind is kind and each.name.startswith(prefix)]
+            low = b"(" + tags[-1]
+
+    async def matching(self, pattern: Pattern) -> AsyncIterator[list[Destination]]:
+        """A name with no wildcard matches itself, whether or not it is in the index."""
+        if pattern.is_literal:
+            yield [pattern.destination]
+            return
+        async for page in self.queues(pattern.prefix):
+            yield [queue for queue in page if pattern.matches(queue)]
+
+    async def figures(self, queues: list[Destination]) -> list[Figures]:
+        calls = [Call("describe", list, queue=queue) for queue in queues]
+        await self._slots.perform(*calls)
+        return [_figures(queue, *call.result) for queue, call in zip(queues, calls, strict=True)]
+
+    async def find(self, queue: Destination, state: State, first: Mark = FRONT) -> AsyncIterator[list[Found]]:
+        """Slices of a queue's messages, from `first` on. A list is read up to where it ended at the start."""
+        holders, lists = await self._slots.call("outline", queue=queue)
+        if state is State.PENDING:
+            for order, holder in sorted((int.from_bytes(holder), holder) for holder in holders):
+                if order >= first[0]:
+                    key = Key(self._keys.pending(queue, holder.decode()))
+                    start, end = first[1] if order == first[0] else 0, await self._read(queue, "LLEN", key)
+                    async for found in self._slices(start, end, 0, order, queue=queue, pending=key):
+                        yield [each for each in found if each.mark >= first]
+        elif state is State.READY:
+            for rank, front, end in lists:
+                if (order := HIGHEST_PRIORITY - rank) >= first[0]:
+                    start = first[1] if order == first[0] else front
+                    async for found in self._slices(start, end, rank, order, queue=queue):
+                        yield found
+        else:
+            place = {"due": first[0], "sequence": first[1] - 1}
+            while members := await self._slots.call("browse_delayed", queue=queue, **place):
+                found = [
+                    Found(envelope.unpack(item), {"due": due, "sequence": n}, (due, n, 0))
+                    for due, n, item in members
+                ]
+                yield found
+                place = found[-1].place
+
+    async def _slices(
+        self, start: int, end: int, rank: int, order: int, **where: object
+    ) -> AsyncIterator[list[Found]]:
+        has_gaps = "pending" in where  # its blanks are left out, so only a slice's start is known exactly
+        while start < end:
+            bounds = {"from": start, "to": end, "priority": rank}
+            start, shift, first, items = await self._slots.call("browse", **where, **bounds)
+            yield [
+                Found(
+                    envelope.unpack(item),
+                    {"rank": rank, "shift": shift, "position": position},
+                    (order, first, position) if has_gaps else (order, shift + position, 0),
+                )
+                for position, item in enumerate(items, first)
+            ]
+
+    async def stream(self, stream: Destination) -> tuple[int, dict[str, int | None]]:
+        """Its length, and each group's lag. See lag.py."""
+        with masking_trouble():
+            return await lag.of_groups(
+                partial(self._server.read, self._keys.slot_of(stream)), self._keys.stream(stream)
+            )
+
+    async def past_totals(self) -> dict[str, int]:
+        """The counters of the queues that no longer exist."""
+        totals = as_dict(await self._read(None, "HGETALL", self._keys.shared.totals))
+        return {name: int(total) for name, total in totals.items()}
+
+    async def retained(self, pattern: Pattern) -> list[Envelope]:
+        """The messages that the matching topics have kept, oldest first."""
+        key = self._keys.retained
+        if pattern.is_literal:
+            items = {"": await self._read(None, "HGET", key, pattern.destination.name) or b""}
+        else:
+            with masking_trouble():
+                kept = self._server.scan_hash(self._keys.home, key, 16)
+                items = {
+                    name: item async for name, item in kept if pattern.matches(Destination(Kind.TOPIC, name))
+                }
+        return sorted(envelope.split(b"".join(items.values())), key=lambda kept: (kept.enqueued, kept.id))
+
+    async def memory(self) -> tuple[int, int]:
+        """The bytes that Redis uses, and its limit or 0. In a cluster, those of the fullest shard."""
+        with masking_trouble():
+            infos = await asyncio.gather(*(shard.info("memory") for shard in self._server.shards))
+        figures = [(info["used_memory"], info.get("maxmemory", 0)) for info in infos]
+        return max(figures, key=lambda each: (each[0] / (each[1] or math.inf), each[0]))

@@ -1,0 +1,127 @@
+"""Removes and moves stored messages, a slice at a time. Each slice is atomic, so stopping loses nothing."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, NamedTuple
+
+from broker.config import Policies
+from broker.model.destination import Destination
+from broker.model.envelope import Envelope
+from broker.model.errors import Conflict, Refused
+from broker.store.cluster.slots import Slots
+from broker.store.ops import calls, claims
+from broker.store.ops.batch import Batch, Op, Step
+from broker.store.ops.publishing import Append
+from broker.store.queries.catalogue import Catalogue, Found, State
+
+_TIME_SLICE = 0.005  # seconds
+
+
+class Move(NamedTuple):
+    to: Destination | None  # None drops the message
+    item: bytes | None = None  # if it is to change on the way
+
+
+Decide = Callable[[Envelope], Move | None]  # None leaves the message where it is
+
+
+class _Relocate(Step):
+    portable = True
+
+    def __init__(self, queue: Destination, moves: list[tuple[Found, Move]]) -> None:
+        self.count, self.refusal = 0, b""
+        self.place: Destination = queue
+        self._moves = moves
+
+    def follow_ups(self, policies: Policies) -> list[Step]:
+        moves = ((move.to, move.item or found.envelope.item) for found, move in self._moves)
+        return [Append(queue, [item], 0, {}) for queue, item in moves if queue]
+
+    def encode(self, batch: Batch) -> list[Op]:
+        picks = []
+        for found, move in self._moves:
+            pick: Op = {**claims.pick(found.envelope.item, 0), **found.place}
+            if move.to:
+                pick["to"] = batch.queue(move.to)
+            if move.item:  # it takes the original's room, so a full Redis need not refuse it
+                pick["item"] = batch.span([move.item], stored=False)["first"]
+            picks.append(pick)
+        op: Op = {"op": "relocate", "queue": batch.queue(self.place)}
+        if "due" in picks[0]:
+            return [op | {"delayed": picks}]
+        first, last = picks[0], picks[-1]
+        bounds = {
+            "rank": first["rank"],
+            "shift": first["shift"],
+            "first": first["position"],
+            "last": last["position"],
+        }
+        return [op | {"window": {**bounds, "picks": picks}}]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        self.count, self.refusal = results[0]
+
+
+async def _decide_on(page: list[Found], decide: Decide) -> list[tuple[Found, Move]]:
+    """A selector can be slow, and others are waiting."""
+    moves, deadline = [], time.monotonic() + _TIME_SLICE
+    for found in page:
+        if move := decide(found.envelope):
+            moves.append((found, move))
+        if time.monotonic() > deadline:
+            await asyncio.sleep(0)
+            deadline = time.monotonic() + _TIME_SLICE
+    return moves
+
+
+class Editor:
+    """Each generator yields how many messages a slice dealt with. Pending messages are left alone."""
+
+    def __init__(self, slots: Slots, catalogue: Catalogue) -> None:
+        self._slots = slots
+        self._catalogue = catalogue
+
+    async def purge(self, queue: Destination) -> AsyncIterator[int]:
+        """What is sent meanwhile stays."""
+        (figures,) = await self._catalogue.figures([queue])
+        _, lists = await self._slots.call("outline", queue=queue)
+        for rank, _, end in lists:
+            while dropped := await self._slots.call("purge", queue=queue, priority=rank, to=end):
+                yield dropped
+        left = figures.delayed
+        while left > 0 and (dropped := await self._slots.call("purge", queue=queue, most=left)):
+            left -= dropped
+            yield dropped
+
+    async def relocate(
+        self, queue: Destination, states: Sequence[State], decide: Decide
+    ) -> AsyncIterator[int]:
+        for state in states:
+            async for page in self._catalogue.find(queue, state):
+                moves = await _decide_on(page, decide)
+                at_once = len(moves)
+                while moves:
+                    step = _Relocate(queue, moves[:at_once])
+                    try:
+                        await self._slots.perform(step)
+                    except Refused as error:  # a queue in another slot takes all of a slice or none
+                        if at_once == 1:
+                            raise Conflict(str(error)) from None
+                        at_once //= 2
+                        continue
+                    yield step.count
+                    if step.refusal:
+                        raise Conflict(step.refusal.decode(errors="replace"))
+                    # A slice of a ready list ends at a message that has gone meanwhile.
+                    moves = moves[min(step.count + 1, at_once) if state is State.READY else at_once :]
+
+    async def shorten_waits(self, queue: Destination, longest_wait: Callable[[Envelope], int]) -> None:
+        """Have each delayed message come due within its longest wait, in ms from now."""
+        now = await self._slots.run(calls.clock()) // 1000
+        async for page in self._catalogue.find(queue, State.DELAYED):
+            waits = ((found.place, longest_wait(found.envelope)) for found in page)
+            if late := [
+                {**place, "delay": wait} for place, wait in waits if place["due"] > now + wait + 1000
+            ]:
+                await self._slots.call("relocate", queue=queue, delayed=late)

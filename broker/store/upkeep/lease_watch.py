@@ -1,0 +1,69 @@
+"""Renews this node's lease at home, and revokes the leases that stand still."""
+
+import asyncio
+
+import structlog
+
+from broker.store.client.server import as_dict
+from broker.store.cluster.slots import Slots
+from broker.store.ops.calls import Key
+from broker.store.upkeep.janitor import Janitor
+from broker.store.upkeep.timing import Alarm
+
+log = structlog.get_logger()
+
+_RENEWALS_PER_PERIOD = 5
+
+
+class LeaseWatch:
+    def __init__(self, slots: Slots, janitor: Janitor) -> None:
+        self._state = slots.state
+        self._home = slots.home
+        self._janitor = janitor
+        self._period = slots.state.settings.lease
+        self.alarm = Alarm(self._period / _RENEWALS_PER_PERIOD)
+        self._still_since: dict[tuple[str, int], float] = {}  # by lease and beat
+        self._last_look = 0.0
+        self._last_time = 0  # by Redis's clock
+
+    async def run(self) -> None:
+        while True:
+            await self._look()
+            await self.alarm.wait()
+
+    async def revoke_others(self) -> set[str]:
+        """For a node that knows itself to be the only one. Returns the leases to be cleared."""
+        beats, lapsed = await self._renew()
+        for lease in beats:
+            await self._home.call("revoke", lease=lease, beat=False)
+        return lapsed.union(beats)
+
+    async def _renew(self) -> tuple[dict[str, int], set[str]]:
+        nodes, lapsed, self._state.listed, time = await self._home.call("renew")
+        if time < self._last_time:
+            self._state.clock_stepped_back.set()
+        self._last_time = time
+        beats = {lease: int(beat) for lease, beat in as_dict(nodes).items()}
+        beats.pop(self._home.lease.id, None)
+        return beats, {lease.decode() for lease in lapsed}
+
+    async def _look(self) -> None:
+        beats, lapsed = await self._renew()
+        now = asyncio.get_running_loop().time()
+        # After a gap the others may have been as unable to reach Redis as this node was.
+        if now - self._last_look > self._period / 2:
+            self._still_since.clear()
+        self._last_look = now
+        self._still_since = {seen: self._still_since.get(seen, now) for seen in beats.items()}
+        for (lease, beat), since in self._still_since.items():
+            if now - since >= self._period and await self._revoke(lease, beat, now - since):
+                log.warning("lease lapsed", lease=lease, effect="its messages are requeued")
+                lapsed.add(lease)
+        for lease in lapsed:
+            self._janitor.note_lapsed(self._home.slot, lease)
+
+    async def _revoke(self, lease: str, beat: int, waited: float) -> bool:
+        record = Key(self._state.keys.lease(self._home.slot, lease))
+        return bool(
+            await self._home.call("revoke", lease=lease, beat=beat, lease_key=record, waited=waited * 1000)
+        )

@@ -1,0 +1,101 @@
+"""Work does not grow with the messages that a consumer has passed over, as bytes read from Redis show."""
+
+import contextlib
+import time
+
+import pytest
+
+from tests.dialect.talk import EACH, ONE_AT_A_TIME
+from tests.support.wire import texts
+
+SKIPPED = 5000
+LITTLE = SKIPPED * 10  # One reading of the skipped messages' heads takes ten times as much.
+
+
+@pytest.fixture
+def redis(rig):
+    return rig.redis(appendonly="no")
+
+
+@pytest.fixture(params=[1, 2], ids=["one-node", "two-nodes"])
+def nodes(rig, redis, request):
+    return [rig.broker(redis=redis.url, idle_queue_time="200ms") for _ in range(request.param)]
+
+
+@contextlib.contextmanager
+def reading_little(redis):
+    def bytes_read():
+        return redis.client.info("stats")["total_net_output_bytes"]
+
+    before = bytes_read()
+    yield
+    assert bytes_read() - before < LITTLE
+
+
+def test_a_nack_by_a_selective_consumer_reads_only_what_came_back(redis, producer, subscriber, queue):
+    producer.send_all(queue, ["hay"] * SKIPPED)
+    picky = subscriber(queue, EACH, {"selector": "kind = 'needle'", "activemq.redeliveryDelay": 0})
+    producer.send(queue, "needle", {"kind": "needle"})
+    message = picky.message()
+
+    with reading_little(redis):
+        for _ in range(3):
+            picky.nack(message)
+            message = picky.message()
+        producer.send(queue, "next", {"kind": "needle"})
+        assert picky.message().text == "next"
+
+
+@pytest.mark.parametrize("closer_is", ["behind", "ahead"])
+def test_closing_a_group_does_not_read_another_groups_backlog(redis, producer, subscriber, queue, closer_is):
+    stuck = subscriber(queue, EACH, ONE_AT_A_TIME)
+    producer.send(queue, "held", {"JMSXGroupID": "stuck"})
+    stuck.message()
+    worker = subscriber(queue, EACH, ONE_AT_A_TIME)
+    producer.send(queue, "first", {"JMSXGroupID": "g"})
+    first, closing = worker.message(), {"JMSXGroupID": "g", "JMSXGroupSeq": -1}
+    if closer_is == "ahead":
+        producer.send(queue, "last", closing)
+    producer.send_all(queue, ["waiting"] * SKIPPED, {"JMSXGroupID": "stuck"})
+    if closer_is == "behind":
+        worker.ack(first)
+        producer.send(queue, "second", {"JMSXGroupID": "g"})
+        first = worker.message()
+        producer.send(queue, "last", closing)
+    other = subscriber(queue)
+    producer.send(queue, "no group")
+    other.message()
+
+    with reading_little(redis):
+        worker.ack(first)
+        assert worker.message().text == "last"
+        producer.send(queue, "anew", {"JMSXGroupID": "g"})
+        assert other.message().text == "anew"
+
+
+def test_an_idle_wildcard_consumer_keeps_its_place(redis, producer, subscriber, queue):
+    producer.send_all(f"{queue}.a", ["hay"] * SKIPPED)
+    picky = subscriber(f"{queue}.*", headers={"selector": "kind = 'needle'"})
+    producer.send(f"{queue}.a", "needle", {"kind": "needle"})
+    picky.message()
+
+    with reading_little(redis):
+        time.sleep(1)
+        producer.send(f"{queue}.a", "next", {"kind": "needle"})
+        assert picky.message().text == "next"
+
+
+def test_a_queue_goes_back_to_plain_claims_once_its_groups_have_passed(rig, redis, nodes, queue):
+    client = rig.subscriber(nodes[0], queue)
+    client.send(queue, "grouped", {"JMSXGroupID": "g"})
+    client.send(queue, "plain")
+    assert texts(client.messages(2)) == ["grouped", "plain"]
+    client.send(queue, "plain")
+    client.message()
+    redis.client.config_resetstat()
+
+    for _ in range(20):
+        client.send(queue, "plain")
+        client.message()
+
+    assert "cmdstat_lrange" not in redis.client.info("commandstats")
