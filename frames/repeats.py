@@ -14,6 +14,7 @@ from frames.frame import Limits
 _NAMES = re.compile(rb"\n([^:\n]*):")
 _PLAIN = rb"[ -9;-\[\]-~]*+"  # A frame with a value that needs escaping, or is not ASCII, is parsed in full.
 _TRIMMED = rb"[!-9;-\[\]-~]++"
+_LONGEST_NAME = 64
 MOST_NAMES, _MOST_PATTERNS, _MOST_FRAMES = 24, 16, 500
 
 # The frames' keys, if they have any; their header lines; and their bodies.
@@ -56,7 +57,10 @@ class Shape:
             and self._patterns < _MOST_PATTERNS
         ):
             self._patterns += 1
-            self._names = _merged(self._names, tuple(_NAMES.findall(head)))
+            names = tuple(_NAMES.findall(head))
+            if len(names) > MOST_NAMES or any(len(name) > _LONGEST_NAME for name in names):
+                return False
+            self._names = _merged(self._names, names)
             self._pattern = _compile(self._names, self.rule)
             found = self._pattern and self._pattern.head.match(head)
         if found and self._pattern:

@@ -104,10 +104,13 @@ class Broker:
         self.wildcards.touched(queue)
         self.readers.wake(queue)
 
-    def filled(self, queue: Destination) -> None:
+    def feeding(self, queue: Destination) -> None:
         self.dispatchers.wake(queue)
-        self.wildcards.touched(queue)
         self.readers.wake(queue)
+
+    def filled(self, queue: Destination) -> None:
+        self.feeding(queue)
+        self.wildcards.touched(queue)
 
     def queue_changed(self, queue: Destination, *, exists: bool) -> None:
         self.advisories.queue_changed(queue, exists=exists)

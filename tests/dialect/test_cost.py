@@ -99,3 +99,31 @@ def test_a_queue_goes_back_to_plain_claims_once_its_groups_have_passed(rig, redi
         client.message()
 
     assert "cmdstat_lrange" not in redis.client.info("commandstats")
+
+
+@pytest.mark.parametrize("headers", [{}, {"dedupe-id": "1"}, {"JMSXGroupID": "g"}])
+def test_a_refused_send_makes_no_work_for_a_wildcard_subscriber(rig, redis, headers):
+    broker = rig.broker(redis=redis.url, max_queues=1)
+    producer, watcher = rig.connect(broker), rig.subscriber(broker, "/queue/a.>")
+    producer.send("/queue/a.one", "x")
+    assert watcher.message().text == "x"
+
+    assert "max_queues" in producer.refused("SEND", {"destination": "/queue/a.two", **headers})["message"]
+
+    watcher.expect_silence()
+
+
+def test_a_selective_consumer_needs_no_notice_of_what_came_while_it_was_busy(rig, redis, queue):
+    """The poll comes once a second, so it cannot be what serves all of these."""
+    redis.client.execute_command("ACL", "SETUSER", "default", "-client|tracking")
+    broker = rig.broker(redis=redis.url)
+    producer = rig.connect(broker)
+    picky = rig.subscriber(broker, queue, EACH, {**ONE_AT_A_TIME, "selector": "kind = 'needle'"})
+    producer.send(queue, "first", {"kind": "needle"})
+    message, deadline = picky.message(), time.monotonic() + 15
+
+    for number in range(30):
+        producer.send(queue, str(number), {"kind": "needle"})
+        picky.ack(message)
+        message = picky.message(max(0.001, deadline - time.monotonic()))
+        assert message.text == str(number)

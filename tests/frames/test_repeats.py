@@ -119,3 +119,11 @@ def test_a_client_whose_header_names_never_repeat_has_few_patterns_compiled(monk
     monkeypatch.setattr(re, "compile", lambda pattern: compiled.append(pattern) or compile_(pattern))
     count_repeats(*(b"SEND\nonly-once-%d:1\n\nx\0" % n for n in range(3000)))
     assert 0 < len(compiled) <= 16
+
+
+def test_no_pattern_is_compiled_for_long_header_names(monkeypatch):
+    """Compiling those would hold up every other client."""
+    monkeypatch.delattr(re, "compile")
+    repeated = count_repeats(*(b"SEND\n%b:1\n\nx\0" % (b"%d" % n * 5000) * 2 for n in range(5)))
+    monkeypatch.undo()
+    assert repeated == 0

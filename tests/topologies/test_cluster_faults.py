@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 
 import pytest
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
@@ -353,3 +354,20 @@ def test_stalled_node_tells_a_consumer_that_has_no_credit(rig, cluster, others, 
         assert rig.subscriber(other, queue).message().text == "held"
 
     assert holder.read(3).command == "ERROR"
+
+
+def test_an_idle_slot_follows_a_silent_primarys_replacement(rig):
+    cluster = rig.cluster(replicas=1)
+    home = cluster.primary_of(cluster.shared("nodes"))
+    deposed = next(primary for primary in cluster.primaries if primary is not home)
+    queue, (heir,) = cluster.queue_on(deposed), cluster.replicas_of(deposed)
+    producer = rig.connect(rig.broker(redis=cluster.url, lease="60s"))
+    producer.send(queue, "before")
+    time.sleep(2)
+
+    with deposed.paused():
+        eventually(lambda: heir.is_primary, 30)
+        time.sleep(4)  # for the node to read the map of slots again
+        producer.send(queue, "after")
+
+    assert heir.client.llen(queue_key(queue)) == 2

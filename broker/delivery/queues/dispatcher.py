@@ -175,8 +175,10 @@ class QueueDispatcher:
         for consumer, count in counts.items():
             consumer.subscription.reserved += count
             takers.append((consumer.pending, count, 0))
-        self.takers, has_changed, self._expected = [*counts], bool(self._expected), 0
-        return take, matcher.next_look(self._tiers_with_credit(), queue_changed=has_changed)
+        self.takers, has_changed = [*counts], bool(self._expected)
+        if tiers := self._tiers_with_credit():  # Otherwise the news keeps until somebody can look.
+            self._expected = 0
+        return take, matcher.next_look(tiers, queue_changed=has_changed)
 
     def _tiers_with_credit(self) -> list[list[Consumer]]:
         for consumer in [each for each in self._hungry if not each.credit]:

@@ -222,7 +222,7 @@ class Matcher:
             return False
         self._note_changes(look, seen)
         looking = [Tier.fromkeys(tier) for tier in tiers]
-        choice = _Choice(looking, share, sum(window.put_back for window in seen.windows))
+        choice = _Choice(looking, share, seen.rewinds - seen.freed)
         deadline, self._ended_at = monotonic() + _TIME_SLICE, (-1, 0)
         for window in seen.windows:
             for tier in looking:  # One that has not got this far would take messages out of order.

@@ -140,6 +140,10 @@ class CommitLoop(Host):
         self._has_work = bool(self._waiting or self._scheduled)
         if not (batch.sections or any(unit["ops"] for unit in batch.units)):
             return False
+        server = self._state.server
+        if server.is_cluster and link not in server.shard_of(self.slot).links:  # The slot has a new primary.
+            self.spawn(self._see_through(self._insist(None)))
+            return True
         script, keys, arguments = self._call()
         link.start([b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *arguments], self._go_on)
         return True
@@ -166,7 +170,7 @@ class CommitLoop(Host):
 
     def _plan_claims(self, batch: Batch) -> None:
         for queue in batch.fed:
-            self._state.observer.filled(queue)
+            self._state.observer.feeding(queue)
         claimants, self._scheduled = self._scheduled, {}
         if len(claimants) > _MOST_CLAIMS:
             self._scheduled = dict.fromkeys(itertools.islice(claimants, _MOST_CLAIMS, None))

@@ -30,6 +30,9 @@ class Observer(Protocol):
     def touched(self, queue: Destination) -> None:
         """Someone, perhaps this node, has changed the queue's or stream's public key."""
 
+    def feeding(self, queue: Destination) -> None:
+        """The batch being made adds to the queue or stream, unless Redis refuses that."""
+
     def filled(self, queue: Destination) -> None:
         """This node has given the queue's or stream's consumers something new to take."""
 

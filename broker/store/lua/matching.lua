@@ -2,7 +2,7 @@
 -- what it chose in the next. See waiting.lua for bookmarks.
 --
 -- claim.take: windows (see picks.lua), each pick with the number of its taker; owners, each taker's name as
---             the owner of a group; put_back, the sum of those counters at the look.
+--             the owner of a group; put_back, `rewinds` less `freed` at the look.
 -- claim.look: bookmarks, one for each priority from 0, or false for the front; count; freed, the number of
 --             the last event that the node has heard of (see groups.lua), if it wants the rest.
 -- Returns how many it took, and {each taken message's taker, what it saw}. That is {the `rewinds` counter,
@@ -18,10 +18,7 @@ local function put_back(queue, list)
 end
 
 local function take(queue, claim, portions, order)
-  local put_back_now = 0
-  for _, list in ipairs(waiting.lists(queue)) do
-    put_back_now = put_back_now + put_back(queue, list)
-  end
+  local put_back_now = (queue:get('rewinds') or 0) - (queue:get('freed') or 0)
   for i, portion in ipairs(portions) do
     if portion == 0 then return end
     portions[i] = {}

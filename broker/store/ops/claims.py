@@ -55,7 +55,7 @@ class Pick(NamedTuple):
 class Take(NamedTuple):
     picks: list[Pick]
     owners: list[str]  # each taker's name as the owner of a group
-    put_back: int  # the sum over all the windows
+    put_back: int  # how many had been added at any front, at the look
 
 
 class Claim(NamedTuple):
