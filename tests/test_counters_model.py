@@ -47,6 +47,7 @@ COUNTERS = (
     "dead_lettered",
     "expired",
     "dropped",
+    "replaced",
     "moved",
 )
 SIZES = st.sampled_from([0, 0, 1, 300, 950])

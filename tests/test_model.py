@@ -23,6 +23,7 @@ from tests.support.stored import Stored, key
 from tests.support.wire import DLQ, Client, Frame
 
 REDELIVERIES = 1
+NO_SUSPECTS = '[[queues]]\nmatch = ">"\nmax_deliveries = 0'  # The model withholds nothing after a drop.
 BODIES = st.lists(st.sampled_from(["hay", "hay", ""]), min_size=1, max_size=5)
 MODES = st.sampled_from(["client-individual", "client"])
 PREFETCHES = st.sampled_from([4, 1, 2, 8])
@@ -282,7 +283,7 @@ class QueueModel(RuleBasedStateMachine):
 def test_a_queue_behaves_like_its_model(tmp_path, pytestconfig):
     with Rig(tmp_path) as rig:
         redis = (rig.cluster if pytestconfig.getoption("cluster") else rig.redis)(appendonly="no")
-        broker = rig.broker(redis=redis.url, idle_queue_time="1s")
+        broker = rig.broker(redis=redis.url, idle_queue_time="1s", config=NO_SUSPECTS)
         run_state_machine_as_test(
             lambda: QueueModel(broker, redis),
             settings=settings(

@@ -65,7 +65,7 @@ def redis(rig):
 
 @pytest.fixture(scope="module")
 def nodes(rig, redis):
-    return [rig.broker(redis=redis.url, config=CONFIG)]
+    return [rig.broker(redis=redis.url, config=CONFIG + PROGRAMS["rate.toml"] + PROGRAMS["order.toml"])]
 
 
 @pytest.fixture
@@ -102,6 +102,31 @@ def test_a_worker_with_retries(terminal, producer, subscriber, settled):
     assert worker(9)[2:] == [f"attempt {n} failed: KeyError('id')" for n in range(1, 8)]
     assert subscriber(DLQ).message().text == "{}"
     settled("/queue/orders")
+
+
+def test_a_rate_limited_worker(terminal, producer, settled):
+    began = now_ms()
+    producer.send_all("/queue/emails", ["busy", *"abc"])
+    assert sorted(terminal.start("mailer.py")(4)) == ["sent a", "sent b", "sent busy", "sent c"]
+    assert now_ms() >= began + 500
+    settled("/queue/emails")
+
+
+def test_order_for_each_customer(terminal, subscriber):
+    terminal.run("steps.py", "ada", "create", "pay")
+    terminal.run("steps.py", "bob", "create")
+    worker = subscriber("/queue/steps", "client-individual")
+    ada, bob = worker.gather()
+    worker.nack(ada, {"x-delay": 100})
+    worker.ack(again := worker.message())
+    seen = [(each["JMSXGroupID"], each.text) for each in (bob, again, worker.message())]
+    assert seen == [("bob", "create"), ("ada", "create"), ("ada", "pay")]
+
+
+def test_a_debounce(terminal, subscriber):
+    for text in ("Dear", "Dear Sir"):
+        terminal.run("save.py", "42", text)
+    assert [each.text for each in subscriber("/queue/index").gather(2.5)] == ["Dear Sir"]
 
 
 def test_request_and_reply(terminal, settled):

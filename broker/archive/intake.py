@@ -10,6 +10,7 @@ from broker.delivery.consumer.connection import InternalConsumer
 from broker.delivery.consumer.options import AckMode, SubscriptionOptions
 from broker.model.destination import ARCHIVE_FEED, Destination
 from broker.model.envelope import Envelope
+from broker.model.retry import Nack
 
 _BATCH = 500
 _PREFETCH = 4 * _BATCH  # so that the next batches are at hand when one is committed
@@ -50,7 +51,7 @@ class Intake(InternalConsumer):
             client.unacked.ack(written)
         for place, held in enumerate(batch):
             if place in refused:
-                client.answer(held.token, None, None, requeue=False)
+                client.answer(held.token, None, None, Nack(requeue=False))
 
     # As the sink and connection of its own client
 

@@ -27,7 +27,7 @@ def queues(api: Api, glob: str, as_json: bool) -> None:
         "IN/S": lambda queue: float(queue["enqueue_rate"]),
         "ACK/S": lambda queue: float(queue["ack_rate"]),
         "OLDEST": lambda queue: duration(queue["oldest_age"]),
-        "": lambda queue: "paused" if queue["paused"] else "",
+        "": lambda queue: "paused" if queue["paused"] else "rate limited" if queue["rate_limited"] else "",
     }
     show(api.items("queues", glob=glob), columns, as_json=as_json)
 

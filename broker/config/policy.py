@@ -12,12 +12,12 @@ from broker.config.table import AnyCase, Table
 from broker.model.destination import Destination, Kind, stream_and_group, virtual_topic_of
 from broker.model.pattern import THE_REST, GlobPattern
 from broker.model.retry import RetryRule
-from broker.model.units import Count, Duration, Size, Whole
+from broker.model.units import Count, Duration, Rate, Size, Whole
 
 SHARED_DEAD_LETTERS = "ActiveMQ.DLQ"
 _OWN_NAME = "<name>"
 _QUEUE_NAME = re.compile(r"(?!/|\w+://)[^,*>{}\x00-\x1f]+")
-_NOT_FOR_RAW = frozenset({"message_ttl", "priority", "max_deliveries"})
+_NOT_FOR_RAW = frozenset({"message_ttl", "priority", "max_deliveries", "group_prefetch"})
 _NOT_FOR_STREAMS = frozenset({"max_bytes", "overflow", "expire_after", "format", "priority"})
 
 
@@ -30,11 +30,13 @@ class PolicyTable(Table):
     backoff: float = Field(2, ge=1, le=100)
     max_redelivery_delay: Duration = 60
     max_redeliveries: Annotated[Whole, Field(ge=-1)] = 6
-    max_deliveries: Count = 0
+    max_deliveries: Count = 10
     dead_letter_queue: str = SHARED_DEAD_LETTERS
     expired: Annotated[Literal["dead-letter", "drop"], AnyCase] | None = None
     priority: bool = False
     ack_timeout: Duration = 0
+    group_prefetch: Count = 0
+    max_rate: Rate = 0
     format: Annotated[Literal["envelope", "raw"], AnyCase] = "envelope"
 
     max_length: Count = 0
@@ -89,8 +91,11 @@ class Policy:
     """Durations are in ms, and 0 means no limit."""
 
     retry: RetryRule
-    max_deliveries: int
+    max_deliveries: int  # 0 also where crashes cannot be recorded, or there is nowhere to set a message aside
+    nacks_are_deliveries: bool  # They count towards a max_deliveries that the config file has set.
     ack_timeout_ms: int
+    group_prefetch: int
+    max_rate: float  # a second
     expired_go_to: Destination | None
     drops_volatile_expired: bool  # only those sent with persistent:true go there
     priority: bool
@@ -156,7 +161,10 @@ class Policies:
         # A cap on every queue is there to hold producers back, and is no reason to lose a dead letter.
         is_singled_out = any(self._tables[n].caps_by_name for n in numbers)
         shapes_storage = table.priority or table.format == "raw" or table.message_ttl or table.expire_after
+        is_raw = table.format == "raw" and destination.kind is Kind.QUEUE
         is_special = destination.kind not in (Kind.QUEUE, Kind.DURABLE) or virtual_topic_of(destination)
+        shapes_claims = table.group_prefetch or table.max_rate
+        keeps_records = destination.kind is not Kind.SYSTEM and not is_raw
         return Policy(
             retry=RetryRule(
                 first_delay_ms=round(table.redelivery_delay * 1000),
@@ -165,12 +173,15 @@ class Policies:
                 max_redeliveries=table.max_redeliveries,
                 dead_letters=dead_letters,
             ),
-            max_deliveries=table.max_deliveries,
+            max_deliveries=table.max_deliveries if dead_letters and keeps_records else 0,
+            nacks_are_deliveries="max_deliveries" in table.model_fields_set,
+            group_prefetch=table.group_prefetch,
+            max_rate=table.max_rate,
             expired_go_to=dead_letters if keeps_expired else None,
             drops_volatile_expired=table.expired is None,
             ack_timeout_ms=round(table.ack_timeout * 1000),
             priority=table.priority,
-            raw=table.format == "raw" and destination.kind is Kind.QUEUE,
+            raw=is_raw,
             max_length=table.max_length,
             max_bytes=table.max_bytes or 0,
             overflow=table.overflow if decides_overflow else "",
@@ -180,7 +191,7 @@ class Policies:
             expire_after_ms=round(table.expire_after * 1000),
             archive=self._archive if any(each.matches(destination) for each in self._archived) else None,
             takes_anything=not (table.max_message_size or decides_overflow or table.format == "raw"),
-            concerns_redis=bool(shapes_storage or decides_overflow or is_special),
+            concerns_redis=bool(shapes_storage or shapes_claims or decides_overflow or is_special),
             max_lag=table.max_lag,
             drops_when_lagging=table.on_lag == "drop-oldest",
         )

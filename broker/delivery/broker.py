@@ -65,6 +65,8 @@ class Broker:
         self.policies.replace(settings.queues)
         self.accounts.replace(settings.users)
         self.publisher.epoch += 1
+        for dispatcher in self.dispatchers.of.values():
+            dispatcher.review()
         for client in self.connections():
             client.review(self.accounts.current(client.permissions))
 

@@ -25,7 +25,7 @@ from broker.model import envelope
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Refused
-from broker.model.message import LATEST_TIME, Message, now_ms
+from broker.model.message import LATEST_TIME, REPLACE_HEADER, Flag, Message, now_ms
 from broker.model.schedule import FOREVER, Schedule, next_cron_time
 from broker.store import Dispose, PendingList, Publish, Store
 
@@ -47,6 +47,7 @@ class _Job:
     lifetime: int  # ms that each copy has before it expires, or 0
     retain: bool
     flags: int
+    replace_id: str = ""  # The job's own has the destinations in it too.
 
 
 class Host(Protocol):
@@ -87,9 +88,12 @@ class Scheduler(InternalConsumer):
             message = _copy_for(max(now, due), message, lifetime)
         else:
             paths = [destination.path for destination in destinations]
-            job = _Job(paths, asdict(schedule), due, lifetime, message.retain, message.flags)
+            replace_id = message.headers.get(REPLACE_HEADER, "") if schedule.is_once else ""
+            job = _Job(paths, asdict(schedule), due, lifetime, message.retain, message.flags, replace_id)
             message.headers[_JOB_HEADER] = json.dumps(asdict(job))
-            message.expires, message.flags, destinations = 0, 0, [JOBS]
+            message.expires, message.flags, destinations = 0, Flag.REPLACEABLE if replace_id else 0, [JOBS]
+            if replace_id:
+                message.headers[REPLACE_HEADER] = json.dumps([replace_id, *sorted(paths)])
         item = envelope.pack(message, message_id)
         for queue in destinations:
             sender.lane.publish(Publish(queue, **when), [item])
@@ -182,6 +186,8 @@ def _turns(job: _Job, stored: Message) -> list[Message]:
     headers = {
         name: text for name, text in stored.headers.items() if name not in (_JOB_HEADER, _REFUSAL_HEADER)
     }
+    if job.replace_id:
+        headers[REPLACE_HEADER] = job.replace_id
     message = replace(
         stored, headers=headers, retain=job.retain, flags=job.flags, job_id=headers[JOB_ID_HEADER]
     )

@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from broker.model.message import DEFAULT_PRIORITY, Message, now_ms
+from broker.model.message import DEFAULT_PRIORITY, Flag, Message, now_ms
+from broker.model.suspicion import Suspicion
 from frames import FrameError, Version, encode_headers, parse_headers, unescape
 
 SIGNATURE = b"\x89HOOF\x01"  # Its last byte is the format's version.
@@ -31,7 +32,8 @@ FIELDS = {
 }
 OFFSETS = dict(zip(FIELDS, itertools.accumulate(FIELDS.values(), initial=0), strict=False))
 FIXED_SIZE = sum(FIELDS.values())
-ID = slice(OFFSETS["id"], OFFSETS["flags"])
+FLAGS_AT = OFFSETS["flags"]
+ID = slice(OFFSETS["id"], FLAGS_AT)
 
 _FORMAT = "".join({1: "B", 4: "I", 8: "Q"}.get(size, f"{size}s") for size in FIELDS.values())
 _pack_fixed = struct.Struct(f">{_FORMAT}").pack
@@ -90,6 +92,8 @@ class Envelope(NamedTuple):
 
     def headers(self) -> dict[str, str]:
         """Those that are stored as lines, or none if the lines have been tampered with."""
+        if self.flags & Flag.SUSPECT:
+            return self.cleared().headers()
         try:
             return parse_headers(self.item[FIXED_SIZE : FIXED_SIZE + self.header_size - 1].decode())
         except (FrameError, UnicodeDecodeError):
@@ -107,7 +111,20 @@ class Envelope(NamedTuple):
         return headers
 
     def message(self) -> Message:
-        return Message(self.headers(), self.body(), self.priority, self.expires, self.flags)
+        return Message(self.headers(), self.body(), self.priority, self.expires, self.flags & ~Flag.SUSPECT)
+
+    def suspicion(self) -> Suspicion | None:
+        return Suspicion.read(self.item, FIXED_SIZE) if self.flags & Flag.SUSPECT else None
+
+    def cleared(self) -> "Envelope":
+        """Without its record of crashes."""
+        if not self.flags & Flag.SUSPECT:
+            return self
+        rest = self.item.find(b"\n", FIXED_SIZE, FIXED_SIZE + self.header_size) + 1 or FIXED_SIZE
+        new = self._replace(
+            flags=self.flags & ~Flag.SUSPECT, header_size=self.header_size + FIXED_SIZE - rest
+        )
+        return new._replace(item=_pack_fixed(SIGNATURE, *new[:-1]) + self.item[rest:])
 
     def is_sound(self) -> bool:
         """Lua checks only sizes. This is whether the id and header lines can go into a frame."""

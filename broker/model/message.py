@@ -11,6 +11,7 @@ HIGHEST_PRIORITY = 9
 LATEST_TIME = 2**53 - 1  # what Lua can hold exactly
 USER_HEADER = "JMSXUserID"
 GROUP_HEADER = "JMSXGroupID"
+REPLACE_HEADER = "replace-id"
 
 
 class Flag:
@@ -21,6 +22,8 @@ class Flag:
     CLOSES_GROUP = 4
     MAP = 8  # the body is a JMS map in XML, which a subscriber may ask to have as JSON
     DEAD = 16  # the broker dead-lettered it, so its origin can be believed
+    SUSPECT = 32  # its first header line is a record of crashes
+    REPLACEABLE = 64  # It is the highest, so that a comparison finds it.
 
 
 @dataclass(slots=True)
@@ -40,11 +43,12 @@ class Message:
     reply_to: tuple[Destination, ...] = ()  # if the broker itself is to reply
 
 
-def group_flags(headers: dict[str, str]) -> int:
+def flags_for(headers: dict[str, str]) -> int:
     """For headers whose JMSXGroupSeq, if they have one, is a number without padding."""
-    if not headers.get(GROUP_HEADER):
-        return 0
-    return Flag.GROUPED | (Flag.CLOSES_GROUP if headers.get("JMSXGroupSeq", "").startswith("-") else 0)
+    flags = Flag.REPLACEABLE if headers.get(REPLACE_HEADER) else 0
+    if headers.get(GROUP_HEADER):
+        flags |= Flag.GROUPED | (Flag.CLOSES_GROUP if headers.get("JMSXGroupSeq", "").startswith("-") else 0)
+    return flags
 
 
 def now_ms() -> int:

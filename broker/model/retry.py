@@ -6,6 +6,13 @@ from broker.model.destination import Destination
 from broker.model.fate import Cause, DeadLetter, Fate, Retry
 
 _MOST_DOUBLINGS = 64
+_LONGEST_DELAY_MS = 100 * 365 * 86_400_000
+
+
+@dataclass(frozen=True, slots=True)
+class Nack:
+    requeue: bool = True
+    delay_ms: int | None = None  # if the consumer names the wait
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,13 +23,15 @@ class RetryRule:
     max_redeliveries: int  # negative for no limit
     dead_letters: Destination | None  # None on a dead-letter queue, which has nowhere further to send
 
-    def after_nack(self, earlier_nacks: int, *, requeue: bool) -> Fate:
-        if self.dead_letters and not requeue:
+    def after_nack(self, nack: Nack, earlier_nacks: int) -> Fate:
+        if self.dead_letters and not nack.requeue:
             return DeadLetter(Cause.DEAD, self.dead_letters, "rejected by a NACK with requeue:false")
         if self.dead_letters and 0 <= self.max_redeliveries <= earlier_nacks:
             reason = (
                 f"NACKed {earlier_nacks + 1} times, past the limit of {self.max_redeliveries} redeliveries"
             )
             return DeadLetter(Cause.DEAD, self.dead_letters, reason)
+        if nack.delay_ms is not None:
+            return Retry(min(nack.delay_ms, _LONGEST_DELAY_MS))
         delay = self.first_delay_ms * self.backoff ** min(earlier_nacks, _MOST_DOUBLINGS)
         return Retry(round(min(delay, max(self.longest_delay_ms, self.first_delay_ms))))

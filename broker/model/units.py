@@ -1,5 +1,6 @@
-"""Sizes and durations, written as people write them."""
+"""Sizes, durations and rates, written as people write them."""
 
+import contextlib
 import re
 from fractions import Fraction
 from typing import Annotated
@@ -24,6 +25,7 @@ _BYTES_IN = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in {"b": 1000, "ib": 1024, "i": 1024}.items()
 }
+_RATE = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,12})?)\s*(?:/|per\s)\s*([0-9a-z.\s]+)")
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)")
 
 
@@ -46,6 +48,21 @@ def _bytes(value: object) -> int:
     return int(Fraction(size[1]) * _BYTES_IN[size[2]])
 
 
+def _per_second(value: object) -> float:
+    text = str(value).strip().lower()
+    if text == "0":
+        return 0
+    count, period = 0.0, 0.0
+    if rate := _RATE.fullmatch(text):
+        with contextlib.suppress(ValueError):
+            count, period = float(rate[1]), _seconds(rate[2] if rate[2][0].isdigit() else f"1{rate[2]}")
+    if not (count and period):
+        raise ValueError('write a rate above nothing, such as "400/s", "600/m" or "5/10s", or 0 for no limit')
+    if period / count > 365 * 86400:
+        raise ValueError("the rate must be at least one a year")
+    return count / period
+
+
 def _not_a_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("a number is needed")
@@ -53,6 +70,7 @@ def _not_a_boolean(value: object) -> object:
 
 
 Duration = Annotated[float, BeforeValidator(_seconds), Field(le=100 * 365 * 86400)]  # in seconds
+Rate = Annotated[float, BeforeValidator(_per_second)]  # a second
 Whole = Annotated[int, BeforeValidator(_not_a_boolean)]
 Count = Annotated[Whole, Field(ge=0)]
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0, lt=2**63)]  # in bytes

@@ -168,7 +168,7 @@ class Commands:
 
     def nack(self, frame: Frame) -> None:
         self._client.answer(
-            *self._named(frame), optional(frame.headers, "transaction"), dialects.wants_requeue(frame)
+            *self._named(frame), optional(frame.headers, "transaction"), dialects.read_nack(frame)
         )
 
     def _named(self, frame: Frame) -> tuple[str, list[Subscription] | None]:

@@ -93,6 +93,7 @@ class Session:
         self._has_yielded = False  # It has had its time slice, so frames stay in the parser until `_resume`.
         self._input_ended = False
         self._is_counted = False  # by the budget
+        self._has_crashed = False  # The client is the cause of the end, and did not say DISCONNECT.
         self._error: Frame | None = None
         self._timer = asyncio.get_running_loop().call_later(
             settings.connect_timeout, self.fail, f"no CONNECT came within {settings.connect_timeout:g} s"
@@ -133,10 +134,12 @@ class Session:
         except FrameError as error:
             if error.receipt is not None:
                 self._buffer.add_receipt(lane.frame, error.receipt)
+            self._has_crashed = True
             self.fail(str(error), lane.frame)
         except NoSharedVersion as error:
             self.fail(str(error), lane.frame, version=",".join(Version))
         except ClientError as error:
+            self._has_crashed = True
             self.fail(str(error), lane.frame)
         except Exception:
             log.exception("a frame's handler crashed", connection=self.client.id)
@@ -185,17 +188,19 @@ class Session:
         """The client has sent all it will, and may still be reading."""
         self._departures.add(self._on_input_ended)
 
-    def lost(self, reason: str) -> None:
-        self._departures.add(partial(self._on_lost, reason))
+    def lost(self, reason: str, *, has_crashed: bool = True) -> None:
+        self._departures.add(partial(self._on_lost, reason, has_crashed))
 
     def _on_input_ended(self) -> None:
         self._input_ended = True
         if not self._has_unread_frames:
+            self._has_crashed = True
             self._close("the client closed the socket")
 
-    def _on_lost(self, reason: str) -> None:
+    def _on_lost(self, reason: str, has_crashed: bool) -> None:
         self._input_ended = True
         if not self._has_unread_frames:  # Those are to be finished first.
+            self._has_crashed = has_crashed
             self._close(reason)
             self._release()
 
@@ -247,6 +252,7 @@ class Session:
 
     def _on_silence(self) -> None:
         if self._reading:
+            self._has_crashed = True
             self.fail("missed heart-beats: the client sent nothing for longer than it promised")
 
     # For the client
@@ -331,7 +337,7 @@ class Session:
         )
         self._silence.stop()
         self._timer.cancel()
-        self.client.stop()
+        self.client.stop(has_crashed=self._has_crashed)
         self._regulate()
         if self.client.unacked.unwritten:
             self._timer = asyncio.get_running_loop().call_later(_WRITE_PATIENCE, self._release)

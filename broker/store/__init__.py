@@ -9,11 +9,25 @@ from broker.store.commit.lane import Lane
 from broker.store.commit.loop import CommitLoop
 from broker.store.ops import calls
 from broker.store.ops.batch import Step
-from broker.store.ops.claims import Claim, Claimed, Look, Pick, Seen, Take, Taker, Want, Window
+from broker.store.ops.claims import (
+    Claim,
+    Claimed,
+    Event,
+    GroupFreed,
+    HolderGone,
+    Look,
+    Pick,
+    Seen,
+    Stretch,
+    Take,
+    Taker,
+    Want,
+    Window,
+)
 from broker.store.ops.pending import PendingList
 from broker.store.ops.publishing import Atomic, Dedupe, FanOut, Offer, Once, Publish, Retain
 from broker.store.ops.routes import Route
-from broker.store.ops.settling import Attach, Bar, Dispose, Release
+from broker.store.ops.settling import Attach, Bar, Dispose, Release, Suspect
 from broker.store.private.disk import DiskWatch
 from broker.store.private.process import check_version, find_program
 from broker.store.private.server import PrivateRedis
@@ -35,9 +49,12 @@ __all__ = [
     "Dedupe",
     "DiskWatch",
     "Dispose",
+    "Event",
     "FanOut",
     "Figures",
     "Found",
+    "GroupFreed",
+    "HolderGone",
     "Lane",
     "Look",
     "Mark",
@@ -56,6 +73,8 @@ __all__ = [
     "State",
     "Step",
     "Store",
+    "Stretch",
+    "Suspect",
     "Take",
     "Taker",
     "Unavailable",

@@ -59,7 +59,7 @@ def test_max_deliveries_ends_a_crash_loop(producer, subscriber, own):
     for _ in range(2):
         worker = subscriber(queue, EACH)
         assert worker.message().text == "fatal"
-        worker.disconnect()
+        worker.drop()
     producer.send(queue, "next")
     assert subscriber(queue, EACH).message().text == "next"
     assert "max_deliveries" in subscriber(graveyard_of(queue)).message()["dlqDeliveryFailureCause"]

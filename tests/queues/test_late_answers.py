@@ -33,7 +33,8 @@ def test_so_does_an_answer_to_a_message_that_has_gone_back(queue, producer, subs
     worker = subscriber(queue, EACH, terms)
     job, transaction = worker.message(), worker.begin()
     if how == "timed-out":
-        worker.message()
+        (other := subscriber(queue, EACH)).message()
+        other.disconnect()
     elif how == "unsubscribed":
         worker.unsubscribe("s")
     elif how == "nacked-before":

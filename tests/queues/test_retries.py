@@ -160,6 +160,9 @@ def test_an_abort_does_not_spare_a_message_from_a_later_cumulative_refusal(
     elif refusal == "a NACK in another transaction":
         consumer.nack(refused, other := consumer.begin("other"))
         consumer.commit(other)
+    else:
+        consumer.expect_silence(1.5)
+        consumer.ack(refused)  # It is too late, and only shows that the worker lives.
     again = consumer.message()
 
     consumer.write(encode("ABORT", transaction) + encode("ACK", consumer.naming(again)))

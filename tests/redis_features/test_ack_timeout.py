@@ -16,10 +16,11 @@ def test_a_message_held_too_long_is_retried_and_then_dead_lettered(
     name, connect, subscriber, prefix, headers
 ):
     destination = prefix + name
-    hung = subscriber(destination, "client", headers)
+    first = subscriber(destination, "client", headers)
     connect().send(destination, "job")
+    held = [first.message(), *(subscriber(destination, "client", headers).message() for _ in range(2))]
 
-    assert [message.get("delivery-count") for message in hung.messages(3)] == [None, "2", "3"]
+    assert [message.get("delivery-count") for message in held] == [None, "2", "3"]
 
     dead = subscriber(f"/queue/DLQ.{destination.split('/')[2]}").message()
     assert dead.text == "job"
@@ -50,7 +51,7 @@ def test_only_the_unanswered_message_times_out(queue, producer, subscriber, coun
     producer.send_all(queue, "ab")
     consumer = subscriber(queue, "client-individual", {"ack-timeout": 1000})
     consumer.ack(consumer.messages(2)[0])
-    assert consumer.message().text == "b"
+    assert subscriber(queue, "client").message().text == "b"
     assert counter(queue, "acked") == 1
 
 
@@ -70,7 +71,7 @@ def test_the_clock_runs_again_after_an_abort(queue, producer, subscriber):
     consumer.ack(consumer.message(), transaction)
     consumer.expect_silence(1.1)
     consumer.abort(transaction)
-    assert consumer.message()["redelivered"] == "true"
+    assert subscriber(queue).message()["redelivered"] == "true"
 
 
 def test_a_timed_out_message_outlives_its_node(rig, doomed, nodes, queue, producer, counter):

@@ -78,6 +78,7 @@ def _queues(kind: str, queues: dict[str, QueueView]) -> Iterator[Metric]:
         ("consumers", "consumers", "Its consumers, on all nodes."),
         ("oldest_age_seconds", "oldest_age", "The age of its next ready message, or 0."),
         ("paused", "paused", "Whether it is paused."),
+        ("rate_limited", "rate_limited", "Whether messages are waiting for its max_rate."),
         ("dead_letters", "dead_letters", "Whether it is for dead letters."),
     ):
         values = (([name], getattr(each, field) or 0) for name, each in named)

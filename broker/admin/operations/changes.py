@@ -21,7 +21,7 @@ from broker.model import envelope
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Conflict, NotFound, quoted
-from broker.model.message import Flag, group_flags
+from broker.model.message import Flag, flags_for
 from broker.model.text import unmarked
 from broker.store import Decide, Move, Publish, State, calls
 from frames import FrameError, encode_headers
@@ -144,7 +144,7 @@ class Changes:
         if origin.kind is Kind.DURABLE:
             headers["destination"] = message.headers.get("original-destination", "")
         return Move(
-            origin, envelope.pack(replace(message, headers=headers, flags=group_flags(headers)), stored.id)
+            origin, envelope.pack(replace(message, headers=headers, flags=flags_for(headers)), stored.id)
         )
 
     async def _relocate(

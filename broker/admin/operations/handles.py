@@ -13,6 +13,7 @@ def handle_of(stored: Envelope) -> str:
 
     Messages that share a handle are alike in every way, so any of them can stand for another.
     """
+    stored = stored.cleared()
     headers, enqueued = stored.headers(), stored.enqueued
     if b"-" not in stored.id:  # a bare body from another program is dated afresh each time it is read
         headers["timestamp"], enqueued = "", 0

@@ -53,4 +53,4 @@ class Holds:
         return True
 
     def _lapse(self, token: str) -> None:
-        self._holds.pop(token).connection.close()
+        self._holds.pop(token).connection.close(has_crashed=True)

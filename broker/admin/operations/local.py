@@ -61,8 +61,8 @@ class LocalConnection:
     def last_message_id(self) -> str:
         return self._session.client.sender.last_message_id.decode()
 
-    def close(self) -> None:
-        self._session.lost("the HTTP exchange ended")
+    def close(self, *, has_crashed: bool = False) -> None:
+        self._session.lost("the HTTP exchange ended", has_crashed=has_crashed)
 
     async def publish(self, destination: str, body: bytes, headers: Mapping[str, str]) -> Frame:
         """Returns the RECEIPT, so the message is stored."""

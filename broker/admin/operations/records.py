@@ -12,7 +12,7 @@ from broker.model.message import (
     HIGHEST_PRIORITY,
     LATEST_TIME,
     Message,
-    group_flags,
+    flags_for,
 )
 
 _NOT_STORED_AS_LINES = ("message-id", "expires", "priority", "redelivered", "delivery-count")
@@ -65,7 +65,7 @@ class ExportedMessage(BaseModel):
         if "content-length" in headers or b"\0" in body:
             headers["content-length"] = str(len(body))
         priority = self._number("priority", DEFAULT_PRIORITY, HIGHEST_PRIORITY)
-        return Message(headers, body, priority, self._number("expires", 0, LATEST_TIME), group_flags(headers))
+        return Message(headers, body, priority, self._number("expires", 0, LATEST_TIME), flags_for(headers))
 
     def _number(self, header: str, default: int, most: int) -> int:
         try:

@@ -13,7 +13,7 @@ T = TypeVar("T")
 BAD_CURSOR = "after must be the `next` of an earlier page"
 TOTALS = (
     *("enqueued", "dispatched", "acked", "returned", "retried"),
-    *("dead_lettered", "expired", "dropped", "moved"),
+    *("dead_lettered", "expired", "dropped", "moved", "replaced"),
 )
 
 
@@ -40,6 +40,7 @@ class QueueView:
     delayed: int
     consumers: int
     paused: bool
+    rate_limited: bool  # messages are waiting for its max_rate
     dead_letters: bool  # some policy sends its dead here
     oldest_age: float | None  # seconds since the next ready message was sent
     enqueue_rate: float  # a second, over the last 5 to 10 seconds
@@ -55,6 +56,7 @@ class QueueView:
             delayed=figures.delayed,
             consumers=figures.consumers,
             paused=bool(figures.total("paused")),
+            rate_limited=figures.is_rate_limited,
             dead_letters=dead_letters,
             oldest_age=max(0, now_ms() - figures.oldest) / 1000 if figures.oldest else None,
             enqueue_rate=figures.rate("enqueued"),

@@ -26,6 +26,7 @@ from broker.delivery.topics.subscribers import Lag
 from broker.model.destination import Destination
 from broker.model.errors import ClientError, Forbidden, quoted
 from broker.model.message import Message, now_ms
+from broker.model.retry import Nack
 
 
 class Services(Origins, Protocol):
@@ -62,7 +63,9 @@ class Client:
         self._services = services
         self._durables: set[Durable] = set()  # in use, and not shared
         self.transactions = Transactions(services.settings)
-        self.unacked = Unacked(connection_id, self.transactions, self.lane, services.policies, self._wind_up)
+        self.unacked = Unacked(
+            connection_id, self.transactions, self.lane, services.policies, self._wind_up, self._revive
+        )
         self._consumers = Consumers(
             self.lane, store, services.dispatchers, self.unacked.claimed, connection.fail
         )
@@ -149,8 +152,7 @@ class Client:
     def unsubscribe(self, subscription: Subscription, *, drain: bool = False) -> None:
         """With `drain`, it keeps what it holds until that is acknowledged or it is unsubscribed again."""
         subscription.stop()
-        if not drain:
-            self.unacked.disown(subscription)
+        (self.unacked.give_back_withheld if drain else self.unacked.disown)(subscription)
         self._wind_up(subscription)
 
     def remove_durable(self, durable: Durable) -> None:
@@ -164,8 +166,10 @@ class Client:
         if subscription.is_spent and subscription in self.subscriptions:
             self.subscriptions.remove(subscription)
             self.subscriptions_size -= subscription.options.size
-            subscription.stop_clock()
             subscription.sink.close()
+
+    def _revive(self, subscription: Subscription) -> None:
+        self._consumers.revive(subscription)
 
     def drained(self) -> None:
         """Everything delivered so far has been written to the socket."""
@@ -177,9 +181,9 @@ class Client:
     # Answering
 
     def answer(
-        self, name: str, among: list[Subscription] | None, transaction: str | None, requeue: bool | None
+        self, name: str, among: list[Subscription] | None, transaction: str | None, nack: Nack | None
     ) -> None:
-        """An ACK if `requeue` is None, and otherwise a NACK."""
+        """It is an ACK unless there is a `nack`."""
         within = None if transaction is None else self.transactions[transaction]
         delivery = self.unacked.find(name, among)
         if within and not delivery:
@@ -191,7 +195,7 @@ class Client:
             )
             if not (was_auto or name == BROWSED):
                 within.stray = name
-        self.unacked.answer(delivery, within, requeue)
+        self.unacked.answer(delivery, within, nack)
 
     def disposed_of(self, delivery: Delivery) -> None:
         """Its consumer has settled it by value."""
@@ -231,15 +235,14 @@ class Client:
     def expel(self, reason: str) -> None:
         self._connection.fail(reason)
 
-    def stop(self) -> None:
-        """Deliver nothing more."""
+    def stop(self, *, has_crashed: bool = False) -> None:
+        """Deliver nothing more. If the client has crashed, a message that it holds may be to blame."""
+        self.unacked.stop(has_crashed=has_crashed)
         for subscription in self.subscriptions:
             subscription.stop()
 
     def close(self) -> None:
         self.stop()
-        for subscription in self.subscriptions:
-            subscription.stop_clock()
         self.unacked.unwritten.clear()
         self.transactions.clear()
         self._consumers.close()
@@ -250,7 +253,7 @@ class Client:
     def change_leases(self) -> None:
         """An old lease's pending lists are being requeued, so a client with messages there must be told."""
         outdated = self._consumers.outdated()
-        if not set(outdated).isdisjoint(delivery.pending for delivery in self.unacked.by_token.values()):
+        if not self.unacked.pending_lists().isdisjoint(outdated):
             self.expel("the broker lost its place in Redis; unacknowledged messages were requeued")
         else:
             self.names.take_again()

@@ -35,9 +35,14 @@ class Consumers:
     _of: defaultdict[Subscription, dict[Destination, Consumer]] = field(
         default_factory=lambda: defaultdict(dict)
     )
+    # The queues that stalled subscriptions are to go back to, each with whether it is from a wildcard.
+    _left: dict[Subscription, dict[Destination, bool]] = field(default_factory=dict)
 
     def open(self, subscription: Subscription, queue: Destination, *, from_wildcard: bool = False) -> None:
         if not subscription.active or queue in self._of[subscription]:
+            return
+        if subscription.is_stalled:
+            self._left.setdefault(subscription, {})[queue] = from_wildcard
             return
         if queue not in self._by_queue:
             self._by_queue[queue] = _Sharers(self.store.new_pending_list(queue))
@@ -95,16 +100,31 @@ class Consumers:
         return [consumer.pending.queue for consumer in idle]
 
     def wind_up(self, subscription: Subscription) -> None:
-        """Requeue what a stopped subscription does not want, and close its consumers if it is spent."""
+        """Requeue what a stopped or stalled subscription does not want.
+
+        Its consumers are closed once it holds nothing, so that others can have their groups.
+        """
         for queue in self._of.get(subscription, ()):
             if self.dispatchers.is_claiming(queue):  # What that brings is unwanted too.
                 self.lane.add(calls.barrier(queue))
         # Whether it is spent is judged now, so that its ACKs are all ahead of this in the lane.
-        self.lane.later(partial(self._wind_up, subscription, subscription.is_spent))
+        has_let_go = subscription.is_stalled and not (subscription.unacked or subscription.in_transactions)
+        self.lane.later(partial(self._wind_up, subscription, subscription.is_spent or has_let_go))
+
+    def revive(self, subscription: Subscription) -> None:
+        def reopen() -> None:
+            subscription.set_stalled(False)
+            for queue, from_wildcard in self._left.pop(subscription, {}).items():
+                self.open(subscription, queue, from_wildcard=from_wildcard)
+
+        self.lane.later(reopen)
 
     def _wind_up(self, subscription: Subscription, spent: bool) -> None:
         self.dispatchers.unload()
         leaving = list(self._of.pop(subscription, {}).values()) if spent else []
+        left = self._left.pop(subscription, {}) | {each.pending.queue: each.from_wildcard for each in leaving}
+        if subscription.active:
+            self._left[subscription] = left
         abandoned = {
             each.pending for each in leaving if len(self._by_queue[each.pending.queue].consumers) == 1
         }
@@ -138,6 +158,7 @@ class Consumers:
         """Requeue everything, after the work that is already in the lane."""
         everything, self._by_queue = self._by_queue, {}
         self._of.clear()
+        self._left.clear()
         for sharers in everything.values():
             self._release(sharers)
 

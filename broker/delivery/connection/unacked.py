@@ -1,25 +1,30 @@
 """A connection's messages, from their arrival for a subscription to their ACK or NACK."""
 
-import asyncio
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from time import monotonic
 
 from broker.config import Policies
+from broker.delivery.connection.ack_clock import AckClock
+from broker.delivery.connection.quarantine import Quarantine, Withheld, record_crash
 from broker.delivery.connection.transactions import Transaction, Transactions
 from broker.delivery.consumer.subscription import Delivery, Subscription
 from broker.model import envelope
 from broker.model.destination import Destination
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, quoted
-from broker.model.fate import CONSUME, EXPIRED_REASON, Cause, DeadLetter, Fate
+from broker.model.fate import CONSUME, EXPIRED_REASON, Cause, DeadLetter, Fate, Retry
 from broker.model.message import Flag
+from broker.model.retry import Nack
+from broker.model.suspicion import Company
 from broker.store import Lane, PendingList
 
-_TIMEOUT_STEP = 0.05  # seconds, since each check looks at all that a subscription holds
 _MALFORMED = "malformed: the item began like an envelope and was not one"
+_item_of = attrgetter("item")
 
 
 class Unacked:
@@ -30,6 +35,7 @@ class Unacked:
         lane: Lane,
         policies: Policies,
         wind_up: Callable[[Subscription], None],
+        revive: Callable[[Subscription], None],
     ) -> None:
         self.by_token: dict[str, Delivery] = {}
         self.unwritten: set[Subscription] = set()  # `auto` ones, with messages on their way to the socket
@@ -41,7 +47,25 @@ class Unacked:
         self._transactions = transactions
         self._lane = lane
         self._policies = policies
-        self._wind_up = wind_up  # for a stopped subscription that has let go of something
+        self._wind_up = wind_up  # for a stopped or stalled subscription that has let go of something
+        self._revive = revive
+        # Most connections never need these.
+        self._quarantine: Quarantine | None = None
+        self._clock: AckClock | None = None
+        self._stalled: list[Subscription] = []
+
+    def pending_lists(self) -> set[PendingList | None]:
+        withheld = self._quarantine.line if self._quarantine else ()
+        return {each.pending for each in self.by_token.values()} | {each.pending for each in withheld}
+
+    def stop(self, *, has_crashed: bool) -> None:
+        if has_crashed:
+            record_crash(self._lane, self._policies, self.by_token, self._quarantine)
+        if self._quarantine:
+            self._quarantine.line.clear()
+            self._quarantine.stop()
+        if self._clock:
+            self._clock.stop()
 
     # Arriving
 
@@ -50,33 +74,58 @@ class Unacked:
     ) -> None:
         """The dispatcher has already charged them to the subscription's credit."""
         numbers: Sequence[int] = range(first, first + len(items))
-        if not subscription.active:
+        if subscription.is_stalled or not subscription.active:
             subscription.unwanted.setdefault(pending, []).extend(numbers)
+            subscription.free(len(items), sum(map(len, items)))
             return
         envelopes, are_ordinary = envelope.unpack_all(items)
         if not are_ordinary:
             envelopes, numbers = self._sift(subscription, pending, envelopes, numbers)
-            items = [each.item for each in envelopes]
-        if not envelopes:
-            return
-        if subscription.auto:
-            subscription.unwritten.append((pending, [*numbers], sum(map(len, items))))
+        if self._quarantine and self._quarantine.is_empty:
+            self._quarantine = None
+        if subscription.auto and envelopes:
+            subscription.unwritten.append((pending, [*numbers], sum(map(len, map(_item_of, envelopes)))))
             self.unwritten.add(subscription)
-            subscription.sink.deliver(pending.queue, envelopes, ())
-            return
-        deadline, timeout = math.inf, subscription.options.ack_timeout_ms
-        if timeout := self._policies.of(pending.queue).ack_timeout_ms if timeout is None else timeout:
-            self._check_by(subscription, deadline := asyncio.get_running_loop().time() + timeout / 1000)
+            subscription.sink.deliver(pending.queue, envelopes if are_ordinary else _cleared(envelopes), ())
+        elif self._quarantine or (not are_ordinary and any(each.flags & Flag.SUSPECT for each in envelopes)):
+            self._withhold(subscription, pending, envelopes, numbers)
+        elif envelopes:
+            subscription.sink.deliver(
+                pending.queue, envelopes, self._hold(subscription, pending, envelopes, numbers)
+            )
+
+    def _withhold(
+        self,
+        subscription: Subscription,
+        pending: PendingList,
+        envelopes: list[Envelope],
+        numbers: Iterable[int],
+    ) -> None:
+        limit, arrivals = self._policies.of(pending.queue).max_deliveries, []
+        for stored, number in zip(envelopes, numbers):
+            suspicion, message = stored.suspicion(), stored.cleared()
+            subscription.free(0, len(stored.item) - len(message.item))
+            needs_trial = bool(suspicion and suspicion.calls_for_trial(limit))
+            arrivals.append(Withheld(subscription, pending, number, message, suspicion, needs_trial))
+        self._quarantine = self._quarantine or Quarantine(self.by_token, self._deliver_withheld)
+        self._quarantine.admit(arrivals)
+
+    def _deliver_withheld(self, withheld: Withheld) -> str | None:
+        subscription, pending = withheld.subscription, withheld.pending
+        envelopes, numbers = self._sift(subscription, pending, [withheld.envelope], [withheld.number])
+        if not envelopes:
+            return None
         subscription.sink.deliver(
-            pending.queue, envelopes, self._hold(subscription, pending, envelopes, numbers, deadline)
+            pending.queue, envelopes, tokens := self._hold(subscription, pending, envelopes, numbers)
         )
+        return tokens[0]
 
     def published(self, subscription: Subscription, topic: Destination, envelopes: list[Envelope]) -> None:
         """Messages that Redis does not hold, whose ACKs only return credit."""
         tokens: Sequence[str] = ()
         if not subscription.auto:
             subscription.free(-len(envelopes), -sum(len(each.item) for each in envelopes))
-            tokens = self._hold(subscription, None, envelopes, itertools.repeat(0), math.inf)
+            tokens = self._hold(subscription, None, envelopes, itertools.repeat(0))
         subscription.sink.deliver(topic, envelopes, tokens)
 
     def _hold(
@@ -85,10 +134,10 @@ class Unacked:
         pending: PendingList | None,
         envelopes: list[Envelope],
         numbers: Iterable[int],
-        deadline: float,
     ) -> list[str]:
         """Returns their tokens."""
         tokens, by_token, unacked, new = [], self.by_token, subscription.unacked, tuple.__new__
+        now = monotonic()
         for message, number, token in zip(envelopes, numbers, self._tokens):
             fields = (
                 token,
@@ -98,12 +147,17 @@ class Unacked:
                 message.id,
                 len(message.item),
                 message.nacks,
-                deadline,
+                now,
             )
             by_token[token] = unacked[token] = new(Delivery, fields)
             tokens.append(token)
         for token in tokens if self._by_message_id is not None else ():
             self._index(by_token[token])
+        if pending is not None and (
+            subscription.options.ack_timeout_ms or self._policies.of(pending.queue).ack_timeout_ms
+        ):
+            for token in tokens:
+                self._start_clock(by_token[token])
         return tokens
 
     def _sift(
@@ -135,8 +189,11 @@ class Unacked:
             return None
         if message.flags & Flag.DAMAGED:
             return DeadLetter(Cause.DEAD, dead_letters, _MALFORMED)
-        if 0 < policy.max_deliveries <= message.deliveries:
-            reason = f"delivered {message.deliveries} times with no ACK, which is the limit (max_deliveries)"
+        suspicion = message.suspicion()
+        crashes = suspicion.crashes if suspicion and suspicion.company is Company.NOBODY else 0
+        if 0 < policy.max_deliveries <= (charges := crashes + message.nacks * policy.nacks_are_deliveries):
+            cause = ", and its consumer's connection dropped while it held nothing else" if crashes else ""
+            reason = f"delivered {charges} times with no ACK, which is the limit (max_deliveries){cause}"
             return DeadLetter(Cause.DEAD, dead_letters, reason)
         return None
 
@@ -153,29 +210,30 @@ class Unacked:
 
     # Timing out
 
-    def _check_by(self, subscription: Subscription, deadline: float) -> None:
-        if deadline < subscription.next_check:
-            subscription.stop_clock()
-            subscription.next_check = deadline
-            subscription.ack_timer = asyncio.get_running_loop().call_at(
-                deadline, self._time_out, subscription
-            )
+    def _start_clock(self, delivery: Delivery) -> None:
+        timeout = delivery.subscription.options.ack_timeout_ms
+        if delivery.pending is not None and timeout is None:
+            timeout = self._policies.of(delivery.pending.queue).ack_timeout_ms
+        if delivery.pending is not None and timeout:
+            self._clock = self._clock or AckClock(self._time_out)
+            self._clock.start(delivery, timeout / 1000)
 
-    def _time_out(self, subscription: Subscription) -> None:
-        """Treat as NACKed what has been held too long."""
-        now, subscription.next_check = asyncio.get_running_loop().time(), math.inf
-        overdue = [delivery for delivery in subscription.unacked.values() if delivery.deadline <= now]
-        for delivery in overdue:
-            fate = self._fate_after_nack(delivery, requeue=True)
-            if isinstance(fate, DeadLetter):
-                fate = replace(fate, reason=f"held past the ack timeout, and so {fate.reason}")
-            self.let_go(delivery)
-            self.settle(delivery, fate, promised=False)
-        subscription.timeouts += len(overdue)
-        following = min((delivery.deadline for delivery in subscription.unacked.values()), default=math.inf)
-        self._check_by(subscription, max(following, now + _TIMEOUT_STEP))
-        if overdue and subscription.is_spent:
+    def _time_out(self, overdue: Delivery, has_hung: bool) -> None:
+        """It counts as NACKed. If its worker has hung, all else that was timed goes back as it is."""
+        assert self._clock is not None
+        hung = {delivery.subscription for delivery, _, _ in self._clock.timed.values()} if has_hung else set()
+        for subscription in hung:
+            subscription.set_stalled(True)
+        fate = self._fate_after_nack(overdue, Nack())
+        if isinstance(fate, DeadLetter):
+            fate = replace(fate, reason=f"held past the ack timeout, and so {fate.reason}")
+        self._settle_now(overdue, fate, promised=False)
+        for subscription in hung:
+            self._give_back(subscription)
+            self._stalled.append(subscription)
             self._wind_up(subscription)
+        if overdue.subscription.is_spent:
+            self._wind_up(overdue.subscription)
 
     # Answering
 
@@ -203,7 +261,9 @@ class Unacked:
         """ACK each, outside any transaction. Neighbours of one consumer are settled together."""
         by_token, last, size = self.by_token, None, 0
         numbers: list[int] = []
-        is_plain = self._by_message_id is None and not self._transactions.deciding
+        is_plain = self._by_message_id is None and not (
+            self._transactions.deciding or self._clock or self._quarantine
+        )
         for name in names:
             delivery = by_token.get(name) if is_plain else None
             if last and not (
@@ -223,23 +283,24 @@ class Unacked:
 
     def _consume(self, like: Delivery, numbers: list[int], size: int) -> None:
         subscription = like.subscription
-        subscription.timeouts = 0
         if like.pending is not None:
             self._lane.settle(like.pending, numbers, CONSUME, True)
         subscription.free(len(numbers), size)
         if not subscription.active and subscription.is_spent:
             self._wind_up(subscription)
 
-    def answer(self, named: Delivery | None, transaction: Transaction | None, requeue: bool | None) -> None:
-        """An ACK if `requeue` is None, and otherwise a NACK."""
+    def answer(self, named: Delivery | None, transaction: Transaction | None, nack: Nack | None) -> None:
+        while self._stalled:
+            self._revive(self._stalled.pop())
         if named is None:
             return  # Real clients ACK twice, or too late, and should not lose the connection for it.
         subscription = named.subscription
-        subscription.timeouts = 0
+        if self._clock:
+            self._clock.note_answer(named)
         if earlier := self._transactions.deciding.get(named):  # The new answer replaces that one.
             if transaction not in (None, earlier):
                 raise ClientError(f"the message is already answered in transaction {quoted(earlier.name)}")
-            if requeue is not None and not transaction:
+            if nack and not transaction:
                 earlier.stray = named.token
             self._transactions.withdraw_answer(named)
             subscription.hold_again([named])
@@ -249,23 +310,37 @@ class Unacked:
             else ()
         )
         for delivery in [*earlier_ones, named]:
-            fate = CONSUME if requeue is None else self._fate_after_nack(delivery, requeue)
-            self.let_go(delivery)
+            fate = self._fate_after_nack(delivery, nack) if nack else CONSUME
             if transaction:
+                self.let_go(delivery)
                 self._transactions.add_answer(transaction, delivery, fate)
             else:
-                self.settle(delivery, fate)
+                self._settle_now(delivery, fate)
         if not subscription.active and subscription.is_spent:
             self._wind_up(subscription)
+
+    def _settle_now(self, delivery: Delivery, fate: Fate, *, promised: bool = True) -> None:
+        """The next of a group must not be claimed before Redis knows that this one is to be retried."""
+        subscription, pending = delivery.subscription, delivery.pending
+        keeps_credit = isinstance(fate, Retry) and pending is not None and delivery.number in pending.grouped
+        subscription.held += keeps_credit
+        self.let_go(delivery)
+        self.settle(delivery, fate, promised=promised)
+        if keeps_credit:
+            self._lane.later(partial(subscription.free, 1, 0))
 
     def let_go(self, delivery: Delivery) -> None:
         """It no longer uses credit, though a transaction may yet give it back."""
         del delivery.subscription.unacked[delivery.token]
         delivery.subscription.free(1, delivery.size)
+        if self._clock:
+            self._clock.drop(delivery)
 
     def forget(self, delivery: Delivery) -> None:
         """It can no longer be named."""
         del self.by_token[delivery.token]
+        if self._quarantine:
+            self._quarantine.note_answer(delivery.token)
         if self._by_message_id is not None:
             self._by_message_id[delivery.message_id].remove(delivery)
             if not self._by_message_id[delivery.message_id]:
@@ -278,11 +353,11 @@ class Unacked:
         if fate is not CONSUME and (subscription := delivery.subscription).cumulative:
             subscription.last_refused = max(subscription.last_refused, delivery.order)
 
-    def _fate_after_nack(self, delivery: Delivery, requeue: bool) -> Fate:
+    def _fate_after_nack(self, delivery: Delivery, nack: Nack) -> Fate:
         if delivery.pending is None:
             return CONSUME
         rule = delivery.subscription.options.adjust(self._policies.of(delivery.pending.queue).retry)
-        return rule.after_nack(delivery.nacks, requeue=requeue)
+        return rule.after_nack(nack, delivery.nacks)
 
     def take_back(self, deliveries: Iterable[Delivery]) -> None:
         """What an aborted transaction answered stays with its consumer, to be answered again.
@@ -293,10 +368,10 @@ class Unacked:
         for delivery in sorted(deliveries, key=lambda delivery: delivery.order):
             held = kept.setdefault(subscription := delivery.subscription, [])
             if delivery.order < subscription.last_refused and subscription.keeps_held:
-                self.settle(delivery, self._fate_after_nack(delivery, requeue=True))
+                self.settle(delivery, self._fate_after_nack(delivery, Nack()))
             else:
                 held.append(delivery)
-                self._check_by(subscription, delivery.deadline)
+                self._start_clock(delivery)
         for subscription, held in kept.items():
             subscription.hold_again(held)
             if not subscription.keeps_held:
@@ -307,8 +382,21 @@ class Unacked:
     def disown(self, subscription: Subscription) -> None:
         """What it holds can no longer be answered, and is to be requeued."""
         subscription.keeps_held = False
+        self._give_back(subscription)
+
+    def give_back_withheld(self, subscription: Subscription) -> None:
+        for each in self._quarantine.take_out(subscription) if self._quarantine else ():
+            subscription.unwanted.setdefault(each.pending, []).append(each.number)
+            subscription.free(1, len(each.envelope.item))
+
+    def _give_back(self, subscription: Subscription) -> None:
+        self.give_back_withheld(subscription)
         for delivery in list(subscription.unacked.values()):
             self.let_go(delivery)
             self.forget(delivery)
             if delivery.pending is not None:
                 subscription.unwanted.setdefault(delivery.pending, []).append(delivery.number)
+
+
+def _cleared(envelopes: list[Envelope]) -> list[Envelope]:
+    return [each.cleared() for each in envelopes]

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,7 +25,7 @@ class Delivery(NamedTuple):
     message_id: bytes
     size: int
     nacks: int
-    deadline: float  # for its ACK, by the event loop's clock
+    sent: float  # by the monotonic clock
 
     @property
     def order(self) -> int:
@@ -46,6 +45,7 @@ class Subscription:
         self.cumulative = options.ack is AckMode.CUMULATIVE
         self.active = True  # It wants more messages.
         self.keeps_held = True  # What it holds may still be acknowledged.
+        self.is_stalled = False  # Its worker has hung, and gets nothing until it answers.
         self.on_stop: list[Callable[[], None]] = []
 
         self.held = 0  # messages that count against its prefetch, from their claim on
@@ -61,9 +61,6 @@ class Subscription:
         self.unwanted: dict[PendingList, list[int]] = {}  # These go back, now that it has stopped.
         self.in_transactions = 0  # deliveries whose answer awaits a COMMIT, which use no credit
         self.last_refused = 0  # the order of the newest delivery that a cumulative NACK has covered
-        self.timeouts = 0  # since it last answered; others are served first meanwhile
-        self.next_check = math.inf  # for deliveries that are past their deadline
-        self.ack_timer: asyncio.TimerHandle | None = None
 
     @property
     def credit(self) -> int:
@@ -81,9 +78,9 @@ class Subscription:
         for action in actions:
             action()
 
-    def stop_clock(self) -> None:
-        if self.ack_timer:
-            self.ack_timer.cancel()
+    def set_stalled(self, is_stalled: bool) -> None:
+        self.is_stalled, self._window = is_stalled, 0 if is_stalled else self.options.prefetch
+        self.free(0, 0)
 
     def free(self, count: int, size: int) -> None:
         """Give back the credit for some messages, and resume whatever was waiting for some."""

@@ -24,8 +24,8 @@ def objection(policy: Policy, message: Message) -> str | None:
         return f"its body is over {policy.max_message_size} bytes (max_message_size)"
     if 0 < policy.max_bytes < len(message.body):
         return f"its body alone is over {policy.max_bytes} bytes (max_bytes)"
-    if policy.raw and (message.expires or message.flags & Flag.GROUPED):
-        return 'format = "raw" keeps only bodies, so no expiry or group'
+    if policy.raw and (message.expires or message.flags & (Flag.GROUPED | Flag.REPLACEABLE)):
+        return 'format = "raw" keeps only bodies, so no expiry, group or replace-id'
     return None
 
 

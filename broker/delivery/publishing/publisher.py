@@ -16,7 +16,7 @@ from broker.model import envelope
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, quoted
 from broker.model.glob import Glob
-from broker.model.message import USER_HEADER, Message
+from broker.model.message import USER_HEADER, Flag, Message
 from broker.store import Dedupe, FanOut, Lane, Once, Publish, Retain, Store, calls
 from frames import encode_headers
 
@@ -160,6 +160,8 @@ class Publisher:
                 misfit := objection(policy, message)
             ):
                 raise ClientError(f"{quoted(str(destination))} cannot take the message: {misfit}")
+            if message.flags & Flag.REPLACEABLE and destination.kind is Kind.STREAM:
+                raise ClientError(f"{quoted(str(destination))} keeps every entry, so it takes no replace-id")
             if message.max_length is not None and destination.kind.is_stored:
                 sender.lane.add(
                     calls.declare(destination, {"max_length": message.max_length}, with_message=True)

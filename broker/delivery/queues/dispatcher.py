@@ -17,11 +17,12 @@ from broker.store import Claim, Claimed, CommitLoop, Look, PendingList, Take, Ta
 # A claim names only as many consumers as it is likely to have messages for, chosen among a few more.
 _GUESSED_DEPTH, _FEWEST_COMPARED, _MOST_TAKERS = 8, 16, 256
 _ECHO_TIME = 0.002  # seconds
+_SHORTEST_TURN_MS = 4  # A high max_rate is kept a few messages at a time.
 # Messages that bypass the ready list cause no notice, and wildcard subscribers find queues by notices.
 _LONGEST_UNSEEN = 1  # seconds
 _LOST = "Redis no longer knows this subscription; what it held may be delivered again"
 
-_load = attrgetter("subscription.timeouts", "subscription.held")
+_load = attrgetter("subscription.held")
 _priority = attrgetter("subscription.options.priority")
 
 Arrival = tuple[Consumer, PendingList, int, list[bytes]]  # It ends with the first number, and the envelopes.
@@ -47,6 +48,7 @@ class QueueDispatcher:
         self._is_simple = False  # Its consumers are all alike, and Redis need not be told of them.
         self._claimed_at = self._unseen_until = -math.inf
         self._echo: asyncio.TimerHandle | None = None
+        self._next_turn: asyncio.TimerHandle | None = None  # Until then, max_rate lets nothing be claimed.
 
     # Consumers
 
@@ -128,9 +130,25 @@ class QueueDispatcher:
         elif not self._echo:
             self._echo = asyncio.get_running_loop().call_later(_ECHO_TIME, self.wake)
 
+    def _take_turn(self) -> None:
+        self._next_turn = None
+        self.wake()
+
+    def review(self) -> None:
+        """The queue's policy may have changed."""
+        if self._next_turn:
+            self._next_turn.cancel()
+        if self._matcher:
+            self._matcher.start_afresh()
+        self._take_turn()
+
     def _schedule_if_useful(self) -> None:
         may_serve = next(iter(self._exclusive)) in self._hungry if self._exclusive else self._hungry
-        has_work = may_serve and (self._expected or (self._matcher and self._matcher.has_work))
+        has_work = (
+            may_serve
+            and not self._next_turn
+            and (self._expected or (self._matcher and self._matcher.has_work))
+        )
         if has_work or (not self._is_simple and self.consumers and self._fair_share.is_news(self._want())):
             self.loop.schedule(self)
 
@@ -140,9 +158,9 @@ class QueueDispatcher:
         self._expected += arriving
         takers: list[Taker] = []
         take = look = None
-        if self._selective or self._has_groups:
+        if not self._next_turn and (self._selective or self._has_groups):
             take, look = self._match(takers)
-        elif self._expected:
+        elif self._expected and not self._next_turn:
             self._name_takers(takers)
         if self._is_simple:
             want, must_post = (len(self._hungry), 0, 0, -1), False
@@ -186,7 +204,11 @@ class QueueDispatcher:
         return self._tiers()
 
     def claimed(self, claim: Claim, answer: Claimed) -> None:
-        self.depth, share, contested, dispatched, met_group, portions, lost, seen = answer
+        depth, share, contested, dispatched, met_group, wait_ms, portions, lost, seen = answer
+        self.depth = depth or int(wait_ms > 0)
+        if wait_ms > 0 and not self._next_turn:
+            wait = max(wait_ms, _SHORTEST_TURN_MS) / 1000
+            self._next_turn = asyncio.get_running_loop().call_later(wait, self._take_turn)
         takers, hungry = self.takers, self._hungry
         for index, first, items in portions:
             consumer = takers[index]
@@ -211,7 +233,7 @@ class QueueDispatcher:
         elif takers:
             self._expected += share
             self._has_groups = self._has_groups or met_group
-            if share < self.depth:
+            if share < depth:
                 self._fair_share.leave_their_share(dispatched)
         if contested or met_group or not self._is_simple:
             self._note_posted(claim, contested)
@@ -235,7 +257,8 @@ class QueueDispatcher:
             self._matcher.note_taken(sum(len(items) for *_, items in answer.portions))
         if claim.look:
             share = answer.share if answer.share < answer.depth else math.inf
-            if self._matcher.choose(claim.look, answer.seen, self._tiers_with_credit(), share):
+            most = answer.depth + 1 if answer.wait_ms >= 0 else math.inf
+            if self._matcher.choose(claim.look, answer.seen, self._tiers_with_credit(), share, most):
                 self._fair_share.leave_their_share(answer.dispatched)
         if self._has_groups and self._matcher.is_past_groups and not self._selective:
             self._matcher.stand_down()

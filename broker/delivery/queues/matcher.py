@@ -4,6 +4,7 @@ Each consumer has a cursor that marks what it has yet to see, so a backlog that 
 again. When something behind the cursors may be wanted after all, only that stretch is added to them.
 """
 
+import itertools
 import math
 import re
 from collections import Counter, OrderedDict, defaultdict
@@ -11,61 +12,61 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import lru_cache
 from time import monotonic
-from typing import NamedTuple
 
 from broker.delivery.queues.consumer import Consumer
 from broker.delivery.selector import headers_in
 from broker.model import envelope
-from broker.model.message import GROUP_HEADER, Flag
-from broker.store import Look, Pick, Seen, Take, Window
+from broker.model.envelope import FIXED_SIZE, FLAGS_AT
+from broker.model.message import GROUP_HEADER, HIGHEST_PRIORITY, Flag
+from broker.store import Event, GroupFreed, HolderGone, Look, Pick, Seen, Stretch, Take, Window
 
 _NARROWEST, _WIDEST = 16, 1024  # messages in a window
 _TIME_SLICE = 0.01  # seconds, since a selector can be slow and other clients are waiting
-_MOST_STRETCHES, _MOST_PASSED = 64, 65_536
-_FLAGS_AT = envelope.OFFSETS["flags"]
+_MOST_STRETCHES, _MOST_PASSED = 4096, 65_536
 _find_groups = re.compile(rb"\n%b:(.*)" % GROUP_HEADER.encode()).findall
 
 Tier = OrderedDict[Consumer, None]  # consumers of one priority, in turn order
 
 
-class _Stretch(NamedTuple):
-    """A part of a ready list. Neither bound can move inwards, whatever is added or removed."""
+Tag = tuple[bytes | int, int]  # the group that a stretch is revisited for, or else a number; and its priority
 
-    priority: int
-    start: int  # a bookmark
-    end: int  # a position, less the list's `put_back`
+
+def _joined(first: Stretch | None, second: Stretch) -> Stretch:
+    return (
+        Stretch(first.priority, min(first.start, second.start), max(first.end, second.end))
+        if first
+        else second
+    )
 
 
 class _Cursor:
     """What one consumer has yet to see: some stretches, and each list from a bookmark on."""
 
     def __init__(self) -> None:
+        self.stretches: dict[Tag, Stretch] = {}
         self._tails: dict[int, int] = {}  # by priority; a list that is absent is all unseen
-        self._stretches: list[_Stretch] = []
 
     def bookmarks(self) -> dict[int, int]:
         """Where the unseen begins."""
         bookmarks = dict(self._tails)
-        for priority, start, _ in self._stretches:
-            bookmarks[priority] = min(bookmarks[priority], start)
+        for priority, start, _ in self.stretches.values():
+            if start < bookmarks.get(priority, start):
+                bookmarks[priority] = start
         return bookmarks
 
-    def revisit(self, stretch: _Stretch) -> None:
-        if stretch.priority in self._tails:
-            self._stretches.append(stretch)
-        if len(self._stretches) > _MOST_STRETCHES:
-            self._tails, self._stretches = self.bookmarks(), []
+    def revisit(self, tag: Tag, stretch: Stretch) -> None:
+        self.stretches[tag] = _joined(self.stretches.get(tag), stretch)
 
     def advance(self, window: Window, position: int) -> None:
         """It has seen the window up to this position."""
         priority, bookmark, end = window.priority, window.shift + position, position - window.put_back
         is_at_end = window.at_end and position == window.start + len(window.heads)
         self._tails[priority] = bookmark if is_at_end else max(self._tails.get(priority, bookmark), bookmark)
-        self._stretches = [
-            each._replace(start=max(each.start, bookmark)) if each.priority == priority else each
-            for each in self._stretches
-            if each.priority != priority or (each.end > end and not is_at_end)
-        ]
+        for tag, each in [*self.stretches.items()]:
+            if each.priority == priority and (is_at_end or each.end <= end):
+                del self.stretches[tag]
+            elif each.priority == priority and each.start < bookmark:
+                self.stretches[tag] = Stretch(priority, bookmark, each.end)
 
 
 @dataclass(slots=True)
@@ -74,12 +75,16 @@ class _Choice:
 
     looking: list[Tier]
     share: float  # how many more this node may take before it is another node's turn
+    most: float  # picks
     put_back: int
+    group_prefetch: int
     picks: list[Pick] = field(default_factory=list)
     takers: dict[Consumer, int] = field(default_factory=dict)  # with its index in the picks
     counts: Counter[Consumer] = field(default_factory=Counter)
     sizes: Counter[Consumer] = field(default_factory=Counter)
-    owners: dict[bytes, Consumer] = field(default_factory=dict)  # of the groups among the picks
+    groups: dict[bytes, tuple[Consumer, int]] = field(
+        default_factory=dict
+    )  # owners, and the room that is left
     withheld: bool = False
 
 
@@ -95,8 +100,10 @@ class Matcher:
         self._taking: _Choice | None = None
         self._last: Seen | None = None
         self._width, self._ended_at = _NARROWEST, (0, 0)  # The second is a priority and a bookmark.
-        # Where messages were passed over because of their group's owner. None means that track was lost.
-        self._passed: dict[bytes, tuple[str, _Stretch]] | None = {}
+        # The groups that were passed over, each with any owner, and a stretch for each priority.
+        self._passed: dict[bytes, tuple[str, dict[int, Stretch]]] = {}
+        self._has_lost_track = False  # There were too many of those.
+        self._numbers = itertools.count()
 
     @property
     def has_work(self) -> bool:
@@ -105,8 +112,10 @@ class Matcher:
     def forget(self, consumer: Consumer) -> None:
         self.missed_last.discard(consumer)
         self._behind.pop(consumer, None)
-        self._cursors.pop(consumer, None)
+        cursor = self._cursors.pop(consumer, None)
         if consumer.owns_groups:
+            for tag, stretch in cursor.stretches.items() if cursor else ():
+                self._revisit(stretch, tag[0])
             self._reconsider(lambda owner: owner == consumer.name)
 
     def stand_down(self) -> None:
@@ -118,7 +127,7 @@ class Matcher:
 
     def start_afresh(self) -> None:
         self._cursors.clear()
-        self._choice, self._passed = None, {}
+        self._choice, self._passed, self._has_lost_track = None, {}, False
         self._behind.update(dict.fromkeys(self._consumers))
 
     # What to ask
@@ -144,7 +153,7 @@ class Matcher:
         bookmarks = self._cursors[leader].bookmarks()
         if self._ended_at in bookmarks.items():
             self._width = min(4 * self._width, _WIDEST)
-        return Look(bookmarks, self._width, self._last.freed if self._last and self._passed != {} else None)
+        return Look(bookmarks, self._width, self._last.freed if self._last else None)
 
     # What has to be seen again
 
@@ -154,75 +163,98 @@ class Matcher:
 
     def _give_back(self, choice: _Choice | None) -> None:
         """Everyone has passed the picks, and perhaps later messages of their groups."""
-        for window, position, _ in (
-            {pick.window.priority: pick for pick in choice.picks[::-1]}.values() if choice else ()
-        ):
-            end = window.start + len(window.heads) - window.put_back
-            self._revisit(_Stretch(window.priority, window.shift + position, end))
+        if choice:
+            for window, position, _ in {pick.window.priority: pick for pick in choice.picks[::-1]}.values():
+                end = window.start + len(window.heads) - window.put_back
+                self._revisit(Stretch(window.priority, window.shift + position, end))
+            for group in choice.groups:
+                self._reopen(group, None)
 
-    def _revisit(self, stretch: _Stretch) -> None:
-        for consumer, cursor in self._cursors.items():
-            cursor.revisit(stretch)
+    def _revisit(
+        self, stretch: Stretch, group: bytes | int | None = None, only: Consumer | None = None
+    ) -> None:
+        tag = next(self._numbers) if group is None else group, stretch.priority
+        for consumer in [only] if only else [*self._cursors]:
+            (cursor := self._cursors[consumer]).revisit(tag, stretch)
             self._behind[consumer] = None
+            if len(cursor.stretches) > _MOST_STRETCHES:
+                self._cursors[consumer], self._has_lost_track = _Cursor(), True
+
+    def _reopen(self, group: bytes, owner: Consumer | None, bookmark: int | None = None) -> None:
+        """Revisit what was passed over of a group, for its owner, or with none for everyone."""
+        _, stretches = self._passed.pop(group, ("", {}))
+        for cursor in self._cursors.values() if not owner else ():  # It may have had an owner until now.
+            for priority in range(HIGHEST_PRIORITY + 1) if cursor.stretches else ():
+                if stretch := cursor.stretches.get((group, priority)):
+                    stretches[priority] = _joined(stretches.get(priority), stretch)
+        for stretch in stretches.values():
+            start = stretch.start if bookmark is None else max(stretch.start, bookmark)
+            self._revisit(stretch._replace(start=start), group, owner)
 
     def _reconsider(self, has_gone: Callable[[str], bool]) -> None:
         """Revisit the groups of the owners that have gone."""
-        if self._passed is None:
+        if self._has_lost_track:
             self.start_afresh()
-        for group, (owner, stretch) in list((self._passed or {}).items()):
-            if has_gone(owner):
-                self._revisit(stretch)
-                del (self._passed or {})[group]
+        for group in [group for group, (owner, _) in self._passed.items() if has_gone(owner)]:
+            self._reopen(group, None)
 
     def _note_changes(self, look: Look, seen: Seen) -> None:
         last, self._last = self._last, seen
         if not last:
             return
-        before, explained = (
-            {window.priority: window.put_back for window in last.windows},
-            seen.freed - last.freed,
-        )
+        before = {window.priority: window.put_back for window in last.windows}
+        explained = seen.freed - last.freed
         for priority, shift, put_back, start, *_ in seen.windows:
             if added := put_back - before.get(priority, 0):
-                self._revisit(_Stretch(priority, shift, added - put_back))
+                self._revisit(Stretch(priority, shift, added - put_back))
                 explained += added
             if start == 0 and look.bookmarks.get(priority, shift) > shift:
                 self.start_afresh()  # Another program has been popping.
-        if seen.rewinds - last.rewinds != explained or (seen.freed != last.freed and self._passed is None):
+        if (
+            seen.rewinds - last.rewinds != explained
+            or seen.events is None
+            or (seen.events and self._has_lost_track)
+        ):
             self.start_afresh()
-        elif seen.events is None:
-            self._reconsider(lambda owner: True)
-        for group, bookmark, holder in seen.events or ():
-            if holder:
-                self._reconsider(lambda owner: owner.partition("/")[0] == holder)  # noqa: B023
-            elif self._passed and (passed := self._passed.pop(group, None)):
-                self._revisit(
-                    passed[1]
-                    if bookmark is None
-                    else passed[1]._replace(start=max(passed[1].start, bookmark))
-                )
+        elif seen.events:
+            seats = {consumer.name: consumer for consumer in self._consumers}
+            for event in seen.events:
+                self._note_event(event, seats)
 
-    def _note_passed(self, group: bytes, owner: str, window: Window, position: int) -> None:
-        if self._passed is not None:
-            new = _Stretch(window.priority, window.shift + position, position + 1 - window.put_back)
-            _, old = self._passed.get(group, (owner, new))
-            self._passed[group] = (
-                owner,
-                _Stretch(new.priority, min(old.start, new.start), max(old.end, new.end)),
-            )
-            if old.priority != new.priority or len(self._passed) > _MOST_PASSED:
-                self._passed = None
+    def _note_event(self, event: Event, seats: dict[str, Consumer]) -> None:
+        match event:
+            case HolderGone(holder):
+                self._reconsider(lambda owner: owner.partition("/")[0] == holder)
+            case GroupFreed(group, bookmark, owner) if not self._is_foreign(owner):
+                self._reopen(group, seats.get(owner), bookmark)
+            case Stretch():
+                self._revisit(event)
+
+    def _is_foreign(self, owner: str) -> bool:
+        """A name that is this node's and no consumer's has left a pending list that others still use."""
+        return bool(owner) and not any(
+            owner.startswith(f"{each.pending.lease}.") for each in itertools.islice(self._consumers, 1)
+        )
+
+    def _note_passed(self, group: bytes, owner: str, stretch: Stretch) -> None:
+        _, stretches = self._passed.get(group) or ("", {})
+        stretches[stretch.priority] = _joined(stretches.get(stretch.priority), stretch)
+        self._passed[group] = owner, stretches
+        if len(self._passed) > _MOST_PASSED:
+            self._passed, self._has_lost_track = {}, True
 
     # Choosing
 
-    def choose(self, look: Look, seen: Seen | None, tiers: list[list[Consumer]], share: float) -> bool:
+    def choose(
+        self, look: Look, seen: Seen | None, tiers: list[list[Consumer]], share: float, most: float
+    ) -> bool:
         """Returns whether it left messages for other nodes."""
         if not seen:  # There is nothing for this node, and it is woken when there is.
             self._behind.clear()
             return False
         self._note_changes(look, seen)
         looking = [Tier.fromkeys(tier) for tier in tiers]
-        choice = _Choice(looking, share, seen.rewinds - seen.freed)
+        choice = _Choice(looking, share, most, seen.rewinds - seen.freed, seen.group_prefetch)
         deadline, self._ended_at = monotonic() + _TIME_SLICE, (-1, 0)
         for window in seen.windows:
             for tier in looking:  # One that has not got this far would take messages out of order.
@@ -240,7 +272,7 @@ class Matcher:
             self._width = min(max(_NARROWEST, 2 * len(choice.picks)), _WIDEST)
         heads = [head for window in seen.windows for head in window.heads]
         is_at_front = bool(heads) and not any(window.start for window in seen.windows)
-        self.is_past_groups = is_at_front and not any(head[_FLAGS_AT] & Flag.GROUPED for head in heads)
+        self.is_past_groups = is_at_front and not any(head[FLAGS_AT] & Flag.GROUPED for head in heads)
         self._choice = choice if choice.picks else None
         return choice.withheld
 
@@ -257,35 +289,71 @@ class Matcher:
         looking, position = choice.looking, window.start
         selectors = {each.subscription.options.selector_text for tier in looking for each in tier}
         read_headers = _reader_for(frozenset(selectors - {""}))
-        seats = {consumer.name: consumer for consumer in self._consumers} if window.owners else {}
+        seats = {consumer.name: consumer for consumer in self._consumers} if window.groups else {}
+        seekers = defaultdict[object, list[Consumer]](list)  # by the group that they are revisiting for
+        for consumer in itertools.chain(*looking):
+            for tag, _ in self._cursors[consumer].stretches:
+                seekers[tag].append(consumer)
         for head in window.heads:
-            if not any(looking) or (position > window.start and monotonic() > deadline):
+            if (
+                not any(looking)
+                or len(choice.picks) >= choice.most
+                or (position > window.start and monotonic() > deadline)
+            ):
                 break
-            headers, group, candidates = read_headers(head), b"", looking
-            if head[_FLAGS_AT] & Flag.GROUPED and (
-                groups := _find_groups(b"\n" + head[envelope.FIXED_SIZE :])
-            ):
-                group, name = groups[0], window.owners.get(position, "")
-                owner = choice.owners.get(group) or seats.get(name)
-                # A name that is this node's and no consumer's has left a pending list that others still use.
-                if owner or (name and not name.startswith(f"{next(iter(self._consumers)).pending.lease}.")):
-                    candidates = (
-                        [Tier.fromkeys([owner])] if owner and any(owner in tier for tier in looking) else []
-                    )
-                    name = owner.name if owner else name
-            while (taker := self._first_to_want(candidates, headers)) and not self._give(
-                taker, window, position, choice, takes_turns=candidates is looking
-            ):
-                pass
-            if group and taker:
-                choice.owners[group], taker.owns_groups = taker, True
-            elif candidates is not looking:
-                self._note_passed(group, name, window, position)
+            headers = read_headers(head)
+            if head[FLAGS_AT] & Flag.GROUPED and (groups := _find_groups(b"\n" + head[FIXED_SIZE:])):
+                self._offer_grouped(
+                    groups[0], headers, window, position, choice, seats, seekers.get(groups[0], [])
+                )
+            else:
+                self._offer(looking, headers, window, position, choice)
             position += 1
         for tier in looking:
             for consumer in tier:
                 self._cursors[consumer].advance(window, position)
         return position
+
+    def _offer(
+        self, candidates: list[Tier], headers: dict[str, str], window: Window, position: int, choice: _Choice
+    ) -> Consumer | None:
+        takes_turns = candidates is choice.looking
+        while taker := self._first_to_want(candidates, headers):
+            if self._give(taker, window, position, choice, takes_turns=takes_turns):
+                break
+        return taker
+
+    def _offer_grouped(
+        self,
+        group: bytes,
+        headers: dict[str, str],
+        window: Window,
+        position: int,
+        choice: _Choice,
+        seats: dict[str, Consumer],
+        seekers: list[Consumer],
+    ) -> None:
+        name, room = window.groups.get(position) or ("", choice.group_prefetch)
+        owner, room = choice.groups.get(group) or (seats.get(name), room)
+        looking = candidates = choice.looking
+        if owner or not room or self._is_foreign(name):
+            candidates = (
+                [Tier.fromkeys([owner])] if owner and room and any(owner in tier for tier in looking) else []
+            )
+        if taker := self._offer(candidates, headers, window, position, choice):
+            owner, room, position, taker.owns_groups = taker, room - 1, position + 1, True
+            choice.groups[group] = owner, room
+        elif candidates is looking:
+            return
+        name, bookmark = owner.name if owner else name, window.shift + position
+        if not taker:
+            self._note_passed(group, name, Stretch(window.priority, bookmark, position + 1 - window.put_back))
+        # Those that came back for this group and can have no more of it need not read the rest of it.
+        for seeker in seekers:
+            has_got_here = seeker is taker or any(seeker in tier for tier in looking)
+            stretches, tag = self._cursors[seeker].stretches, (group, window.priority)
+            if has_got_here and not (room and seeker is owner) and (rest := stretches.pop(tag, None)):
+                self._note_passed(group, name, rest._replace(start=max(rest.start, bookmark)))
 
     def _first_to_want(self, tiers: list[Tier], headers: dict[str, str]) -> Consumer | None:
         for tier in tiers:

@@ -6,18 +6,18 @@ docs/headers.rst lists them all.
 from broker.stomp.dialects.sending import is_plain, read_message
 from broker.stomp.dialects.subscribing import (
     read_durable,
+    read_nack,
     read_subscription,
     wants_drain,
     wants_json_maps,
-    wants_requeue,
 )
 
 __all__ = [
     "is_plain",
     "read_durable",
     "read_message",
+    "read_nack",
     "read_subscription",
     "wants_drain",
     "wants_json_maps",
-    "wants_requeue",
 ]

@@ -7,9 +7,11 @@ from broker.model.message import (
     GROUP_HEADER,
     HIGHEST_PRIORITY,
     LATEST_TIME,
+    REPLACE_HEADER,
     USER_HEADER,
+    Flag,
     Message,
-    group_flags,
+    flags_for,
     now_ms,
 )
 from broker.model.schedule import FOREVER, Schedule, next_cron_time
@@ -38,14 +40,17 @@ def _read_expiry(headers: Headers, message: Message) -> None:
     message.expires = min(filter(None, times), default=0)
 
 
+def read_delay(headers: Headers) -> int | None:
+    """In ms. RabbitMQ marks a delay that has been served with a minus sign."""
+    delays = number(headers, "AMQ_SCHEDULED_DELAY"), number(headers, "x-delay", least=-LATEST_TIME)
+    given = [delay for delay in delays if delay is not None and delay >= 0]
+    return given[0] or given[-1] if given else None
+
+
 def _read_schedule(headers: Headers, message: Message) -> None:
-    # RabbitMQ marks a delay that has been served with a minus sign.
-    delay = number(headers, "AMQ_SCHEDULED_DELAY") or max(
-        0, number(headers, "x-delay", least=-LATEST_TIME) or 0
-    )
     schedule = Schedule(
         at=number(headers, "AMQ_SCHEDULED_TIME") or 0,
-        delay=delay,
+        delay=read_delay(headers) or 0,
         period=number(headers, "AMQ_SCHEDULED_PERIOD") or 0,
         repeat=number(headers, "AMQ_SCHEDULED_REPEAT", least=FOREVER) or 0,
         cron=optional(headers, "AMQ_SCHEDULED_CRON") or "",
@@ -63,7 +68,14 @@ def _read_group(headers: Headers, message: Message) -> None:
         message.headers["JMSXGroupSeq"] = str(sequence)
     if group := optional(headers, GROUP_HEADER):
         message.headers[GROUP_HEADER] = group
-        message.flags |= group_flags(message.headers)
+        message.flags |= flags_for(message.headers)
+
+
+def _read_replace_id(headers: Headers, message: Message) -> None:
+    message.headers.update({name: headers[name] for name in _REPLACE_IDS if name in headers})
+    if replace_id := first_of(headers, *_REPLACE_IDS):
+        message.headers[REPLACE_HEADER] = replace_id
+        message.flags |= Flag.REPLACEABLE
 
 
 def _read_retain(headers: Headers, message: Message) -> None:
@@ -100,6 +112,7 @@ def _refuse(headers: Headers, message: Message) -> None:
     refuse_unsupported(headers)
 
 
+_REPLACE_IDS = (REPLACE_HEADER, "_AMQ_LVQ_NAME")
 _DEDUPE_IDS = ("dedupe-id", "_AMQ_DUPL_ID")
 # These headers are taken out of a message and given to their reader, which may put them back.
 _READERS: dict[str, Callable[[Headers, Message], None]] = {
@@ -116,6 +129,7 @@ _READERS: dict[str, Callable[[Headers, Message], None]] = {
     **dict.fromkeys(("message-id", "subscription", "ack", "redelivered", "delivery-count"), _drop),
     **dict.fromkeys(("browser", "ActiveMQ.Retained", "JMSXUserID"), _drop),
     **dict.fromkeys(_DEDUPE_IDS, _read_dedupe_id),
+    **dict.fromkeys(_REPLACE_IDS, _read_replace_id),
     "broadcast": _read_broadcast,
     "x-max-length": _read_max_length,
     **dict.fromkeys(UNSUPPORTED, _refuse),

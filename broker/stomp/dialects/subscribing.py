@@ -10,7 +10,9 @@ from broker.model import jms_map
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, quoted
 from broker.model.pattern import Pattern
+from broker.model.retry import Nack
 from broker.stomp.addresses import OPTIONS
+from broker.stomp.dialects.sending import read_delay
 from broker.stomp.dialects.unsupported import refuse_unsupported
 from broker.stomp.headers import Headers, first_of, flag, moment, number, optional
 from frames import Frame
@@ -76,8 +78,8 @@ def wants_json_maps(subscribe: Frame) -> bool:
     return (optional(subscribe.headers, "transformation") or "").lower() in (jms_map.JSON, "jms-json")
 
 
-def wants_requeue(nack: Frame) -> bool:
-    return flag(nack.headers, "requeue", default=True)
+def read_nack(nack: Frame) -> Nack:
+    return Nack(flag(nack.headers, "requeue", default=True), read_delay(nack.headers))
 
 
 def wants_drain(unsubscribe: Frame) -> bool:

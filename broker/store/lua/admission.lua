@@ -20,13 +20,18 @@ local function cap_passed(queue, length, stored, more_bytes)
   return queue.policy.max_bytes and waiting.bytes(queue, stored) + more_bytes > queue.policy.max_bytes and 'max_bytes'
 end
 
--- Returns a reason to refuse if items[first..last] do not fit, after those already in the plan.
-function admission.check_room(queue, items, first, last, plan)
+-- Returns a reason to refuse if items[first..last] do not fit, after those already in the plan. If one of them
+-- `replaces` another message, it may have that one's room.
+function admission.check_room(queue, items, first, last, plan, replaces)
   if queue.policy.overflow ~= 'reject' then return end
   local added = plan[queue] or {count = 0, bytes = 0}
   plan[queue], added.count = added, added.count + last - first + 1
   for i = first, last do
+    local old = replaces and require('replace_ids').find(queue, items[i])
     added.bytes = added.bytes + envelope.body_size(items[i])
+    if old and not added[old.id] then
+      added[old.id], added.count, added.bytes = true, added.count - 1, added.bytes - old.size
+    end
   end
   local stored, tag = waiting.length(queue) + call('ZCARD', queue.delayed), queue:tag()
   local reserved = call('HMGET', KEYS[KEY.RESERVED], 'count ' .. tag, 'bytes ' .. tag) -- See the `prepare` op.
@@ -35,8 +40,8 @@ function admission.check_room(queue, items, first, last, plan)
 end
 
 -- Returns a reason to refuse to store items[first..last].
-function admission.check(queue, items, first, last, plan)
-  return lifecycle.check_to_use(queue, plan) or admission.check_room(queue, items, first, last, plan)
+function admission.check(queue, items, first, last, plan, replaces)
+  return lifecycle.check_to_use(queue, plan) or admission.check_room(queue, items, first, last, plan, replaces)
 end
 
 -- Returns a reason to refuse a client's `max_length` that `more` further messages would already overflow.
@@ -44,7 +49,7 @@ function admission.check_new_cap(queue, max_length, more)
   if queue.policy.overflow == 'reject' or max_length >= (limit(queue, 'max_length') or math.huge) then return end
   local stored = waiting.length(queue) + call('ZCARD', queue.delayed) + (queue:get('dispatched') or 0)
     + (queue:get('unclaimed') or 0)
-  for _, exit in ipairs({'acked', 'dead_lettered', 'expired', 'dropped', 'moved', 'returned', 'retried'}) do
+  for _, exit in ipairs({'acked', 'dead_lettered', 'expired', 'dropped', 'moved', 'replaced', 'returned', 'retried'}) do
     stored = stored - (queue:get(exit) or 0)
   end
   return stored + more > max_length and 'the queue already holds ' .. integer(stored)
@@ -71,6 +76,12 @@ function admission.shed(queue, most)
   if shed == most then queue:tend_by(now) end
 end
 
+local function make_room(queue, added)
+  if queue.policy.overflow ~= 'reject' and (queue.policy.max_bytes or limit(queue, 'max_length')) then
+    admission.shed(queue, added + batch.SLICE_ITEMS)
+  end
+end
+
 -- Adds envelopes items[first..last] to the back, as waiting.append does.
 function admission.append(queue, items, first, last, expires)
   local ttl, count = limit(queue, 'ttl'), last - first + 1
@@ -83,8 +94,22 @@ function admission.append(queue, items, first, last, expires)
     items, first, last = mortal, 1, count
   end
   waiting.append(queue, items, first, last, expires)
-  if queue.policy.overflow ~= 'reject' and (queue.policy.max_bytes or limit(queue, 'max_length')) then
-    admission.shed(queue, count + batch.SLICE_ITEMS)
+  make_room(queue, count)
+end
+
+-- Adds the items that an op names, now or later. Each may replace another if the op says `replaces`.
+function admission.store(queue, items, op)
+  local time, ttl = op.at or op.delay and common.after(op.delay), limit(queue, 'ttl')
+  if not (time or op.replaces) then return admission.append(queue, items, op.first, op.last, op.expires or 0) end
+  for i = op.first, op.last do
+    local item = ttl and not time and envelope.expiring_by(items[i], now + ttl) or items[i]
+    if op.replaces and require('replacing')(queue, item, time) then
+      make_room(queue, 1)
+    elseif time then
+      waiting.delay(queue, item, time)
+    else
+      admission.append(queue, {item}, 1, 1, 0)
+    end
   end
 end
 
@@ -96,10 +121,7 @@ function admission.publish(queue, items, op)
   lifecycle.enrol(queue)
   if temporary then queue:tend_by(now + batch.settings().idle_ms) end
   if queue.policy.expire_after and not op.bound then queue:set('used', now) end
-  if not (op.delay or op.at) then return admission.append(queue, items, op.first, op.last, op.expires or 0) end
-  for i = op.first, op.last do
-    waiting.delay(queue, items[i], op.at or common.after(op.delay))
-  end
+  admission.store(queue, items, op)
 end
 
 -- Adds what another queue, or the delayed set, has let go of. Nobody is there to be refused a dead letter, so

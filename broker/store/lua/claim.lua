@@ -5,8 +5,8 @@
 --        batch's arrivals may bypass the ready list. A size may be passed by one message.
 --        With `take` or `look`, the node chooses the messages: see matching.lua.
 -- The takers share what there is in the order given. They may be only a few of the want's consumers.
--- Returns {how many are still ready, how many of those this node may take, 1 if other nodes consume too,
---          the `dispatched` counter, 1 if it stopped at a message with a group,
+-- Returns {how many more could be claimed now, how many of those this node may take, 1 if other nodes consume too,
+--          the `dispatched` counter, 1 if it stopped at a message with a group, what pace.spend gives or else -1,
 --          each taker's portion (see waiting.claim) or 0 if its holder is gone, what matching.lua adds}.
 
 local batch, waiting = require('batch'), require('waiting')
@@ -44,7 +44,8 @@ return function(queue, claim)
 
   -- Nothing is handed out while a pending list is half requeued, or newer messages would overtake older.
   local is_open = not numbers.paused and (tonumber(numbers.closing) or 0) == 0
-  local available = is_open and waiting.length(queue) or 0
+  local ready, pace = is_open and waiting.length(queue) or 0, queue.policy.interval and require('pace')
+  local available = pace and min(ready, pace.allowance(queue)) or ready
   local turn = (nodes ~= 1 or claim.post) and require('fair_share').begin(queue, claim.want, available)
   local share = turn and turn.share or available
   available = turn and turn.available or available
@@ -57,5 +58,5 @@ return function(queue, claim)
   if turn then require('fair_share').finish(queue, turn, taken) end
   local dispatched = taken > 0 and queue:count('dispatched', taken) or tonumber(numbers.dispatched) or 0
   return {available - taken, math.max(0, share - taken), turn and turn.contested and 1 or 0, dispatched,
-    queue.met_group and 1 or 0, portions, chosen}
+    queue.met_group and 1 or 0, pace and pace.spend(queue, taken, ready - taken) or -1, portions, chosen}
 end

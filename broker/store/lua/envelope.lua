@@ -9,8 +9,8 @@ local function has_signature(item)
   return sub(item, 1, 5) == sub(ENVELOPE.SIGNATURE, 1, 5) -- The last byte is the version.
 end
 
--- Returns whether the item is a whole envelope, and if so whether it has a group, and the size of its head:
--- the fixed fields and the header lines.
+-- Returns whether the item is a whole envelope, and if so whether it has a group; the size of its head, which is
+-- the fixed fields and the header lines; and its flags.
 local function inspect(item)
   if #item <= ENVELOPE.FIXED_SIZE then return false end
   local signature, flags, header_size, body_size = unpack_struct(ENVELOPE.OUTLINE, item)
@@ -19,7 +19,7 @@ local function inspect(item)
     or byte(item, head_size + 1) ~= 10 then
     return false
   end
-  return true, flags % (2 * ENVELOPE.GROUPED) >= ENVELOPE.GROUPED, head_size
+  return true, flags % (2 * ENVELOPE.GROUPED) >= ENVELOPE.GROUPED, head_size, flags
 end
 envelope.inspect = inspect
 
@@ -64,6 +64,18 @@ end
 function envelope.group(item)
   local group = select(2, inspect(item)) and envelope.header(item, 'JMSXGroupID')
   return group, group and bit.band(byte(item, ENVELOPE.FLAGS_AT), ENVELOPE.CLOSES_GROUP) > 0
+end
+
+-- The id by which a later message may replace the item, if it has one.
+function envelope.replace_id(item)
+  local whole, _, _, flags = inspect(item)
+  return whole and bit.band(flags, ENVELOPE.REPLACEABLE) > 0 and envelope.header(item, 'replace%-id')
+end
+
+-- Returns the item's group, if it has one and has been delivered before.
+function envelope.retried_group(item)
+  local group = envelope.group(item)
+  return group and envelope.fields(item).deliveries > 0 and group
 end
 
 function envelope.body_size(item)
@@ -113,13 +125,23 @@ end
 
 -- `item` after a delivery that was not acknowledged.
 function envelope.returned(item, nacks)
+  item = nacks > 0 and envelope.suspected(item) or item -- Its worker has lived to refuse it.
   local m = envelope.fields(item)
   m.deliveries, m.nacks = m.deliveries + 1, m.nacks + nacks
   return envelope.rewrite(item, m)
 end
 
+-- `item` with this as its record of crashes, or with none. model/suspicion.py describes the record.
+function envelope.suspected(item, record)
+  local m, headers = envelope.fields(item), envelope.headers(item)
+  if bit.band(m.flags, ENVELOPE.SUSPECT) > 0 then headers = string.match(headers, '^[^\n]*\n(.*)') or '' end
+  m.flags = bit.band(m.flags, bit.bnot(ENVELOPE.SUSPECT)) + (record and ENVELOPE.SUSPECT or 0)
+  return envelope.rewrite(item, m, record and record .. '\n' .. headers or headers)
+end
+
 -- `item` as it goes to a dead-letter queue. The rule's texts are escaped header values.
 function envelope.dead(item, rule)
+  item = envelope.suspected(item)
   local m = envelope.fields(item)
   local added = {
     ['original-destination'] = rule.origin,

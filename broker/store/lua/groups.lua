@@ -1,27 +1,41 @@
--- Who owns each message group. Only Redis keeps this.
+-- Who owns each message group, and which groups must wait. Only Redis keeps this.
 --
--- The groups hash maps a group to its owner: a holder, with "/<n>" after it for any but the first consumer
--- to share that pending list. A group is owned for as long as the holder exists.
+-- The groups hash maps a group to a holder, and counts for as long as that exists. Under "\n:<group>" it has
+-- "<owner> <how many of the group's messages it holds>", with "!" after it if an exclusive consumer is waiting. An
+-- owner is the holder, with "/<n>" after it for any but the first consumer to share that pending list.
 --
--- Messages that were passed over may be wanted once their group is free, so the hash also has a log of the
--- latest such events, under "\n<number>". Each is "<bookmark> <group>" if a group is free from there on, or
--- "\n<holder>" if all of a holder's are. The counter `freed` numbers them. No group has a line end in its name.
+-- The `retrying` hash maps a group to "<how many of its messages wait to be retried> <when the last is due>".
+--
+-- Messages that were passed over may be wanted later, so the groups hash also has a log of the latest reasons,
+-- under "\n<number>". The counter `freed` numbers them. No group has a line end in its name. They are:
+--   "group <bookmark or nothing> <owner or nothing> <group>"  the owner, or anyone, may have more of it from there on
+--   "holder <holder>"                                         its groups are free
+--   "change <priority> <bookmark> <end>"                      a message there has been replaced
 
-local batch = require('batch')
+local batch, envelope = require('batch'), require('envelope')
 
-local call, write = redis.call, batch.write
+local call, write, match, format = redis.call, batch.write, string.match, string.format
 local groups = {}
 
-local MOST_GROUPS, LOG_LENGTH = 65536, 1024
+local MOST_GROUPS, LOG_LENGTH, NO_LIMIT = 65536, 4096, 2 ^ 30
 
 local function log(queue, event)
+  if call('EXISTS', queue.holders) == 0 then return end
   write('HSET', queue.groups, '\n' .. queue:count('freed', 1) % LOG_LENGTH, event)
   queue:count('rewinds', 1)
   queue:report_filled()
 end
 
+local function announce(queue, group, owner, bookmark)
+  log(queue, 'group ' .. (bookmark and format('%d ', bookmark) or ' ') .. (owner or '') .. ' ' .. group)
+  if not queue.has_woken_others and call('HLEN', queue.demand) > 1 then
+    queue.has_woken_others = true
+    require('fair_share').wake_others(queue)
+  end
+end
+
 -- The events after this number, or false if they are no longer all known.
-function groups.freed_since(queue, number)
+function groups.events_since(queue, number)
   local events, latest = {}, queue:get('freed') or 0
   if latest < number or latest - number > LOG_LENGTH then return false end
   for each = number + 1, latest do
@@ -31,27 +45,104 @@ function groups.freed_since(queue, number)
   return events
 end
 
--- Returns the group's owner, or false.
-function groups.owner(queue, group)
-  local owner = call('HGET', queue.groups, group)
-  return owner and call('HEXISTS', queue.holders, string.match(owner, '^[^/]*')) == 1 and owner
-end
-
-function groups.assign(queue, group, owner)
-  if write('HSET', queue.groups, group, owner) == 1 and call('HLEN', queue.groups) > MOST_GROUPS + LOG_LENGTH then
-    local forgotten = call('HRANDFIELD', queue.groups)
-    if string.byte(forgotten) ~= 10 then groups.close(queue, forgotten) end
-  end
-end
-
--- With no bookmark, any of its messages may have been passed over.
-function groups.close(queue, group, bookmark)
-  write('HDEL', queue.groups, group)
-  log(queue, (bookmark and string.format('%d ', bookmark) or ' ') .. group)
+function groups.note_change(queue, priority, bookmark, finish)
+  log(queue, format('change %d %d %d', priority, bookmark, finish))
 end
 
 function groups.disown(queue, holder)
-  if call('EXISTS', queue.groups) == 1 then log(queue, '\n' .. holder) end
+  if call('EXISTS', queue.groups) == 1 then log(queue, 'holder ' .. holder) end
+end
+
+local function holder_of(owner)
+  return match(owner, '^[^/]*')
+end
+
+-- Returns the group's owner or false, how many it holds, and "!" or "".
+local function read(queue, group)
+  local holder, details = unpack(call('HMGET', queue.groups, group, '\n:' .. group))
+  if not holder or call('HEXISTS', queue.holders, holder) == 0 then return false, 0, '' end
+  local owner, held, awaited = match(details or '', '^(%S+) (%d+)(!?)$')
+  if not owner or holder_of(owner) ~= holder then return holder, 0, '' end
+  return owner, tonumber(held), awaited
+end
+
+-- Returns whether the group is new.
+local function save(queue, group, owner, held, awaited)
+  return write('HSET', queue.groups, group, holder_of(owner), '\n:' .. group, format('%s %d%s', owner, held, awaited)) > 0
+end
+
+local function close(queue, group, bookmark)
+  write('HDEL', queue.groups, group, '\n:' .. group)
+  announce(queue, group, nil, bookmark)
+end
+
+-- Forgetting a group cannot disturb its order, unless some of it is with a consumer.
+local function forget_one(queue)
+  for _, group in ipairs(call('HRANDFIELD', queue.groups, 16)) do
+    if string.byte(group) ~= 10 and select(2, read(queue, group)) == 0 then return close(queue, group) end
+  end
+end
+
+-- How many messages of one group may be in flight.
+function groups.prefetch(queue)
+  return queue.policy.group_prefetch or NO_LIMIT
+end
+
+-- Returns how many of the group's messages wait to be retried, and when the last is due.
+function groups.retries(queue, group)
+  queue.retrying = queue.retrying or queue:key('retrying')
+  local count, due = match(call('HGET', queue.retrying, group) or '0 0', '(%d+) (%d+)')
+  return tonumber(count), tonumber(due)
+end
+
+-- A retry has begun to wait until `due`, or with none, has stopped waiting.
+function groups.note_retry(queue, group, due)
+  local count, last_due = groups.retries(queue, group)
+  count = count + (due and 1 or -1)
+  if count > 0 then return write('HSET', queue.retrying, group, format('%d %d', count, math.max(last_due, due or 0))) end
+  write('HDEL', queue.retrying, group)
+  local owner, _, awaited = read(queue, group)
+  announce(queue, group, awaited == '' and owner)
+end
+
+-- The count is believed only while the delayed set bears it out, so that no slip can hold a group for good.
+local function must_wait(queue, group)
+  local count, last_due = groups.retries(queue, group)
+  if count == 0 or call('ZCOUNT', queue.delayed, '-inf', format('%d', last_due)) > 0 or last_due > batch.now then
+    return count > 0
+  end
+  write('HDEL', queue.retrying, group)
+end
+
+-- Returns the group's owner or false, and how many more of its messages may be handed out now.
+-- An exclusive consumer may take a group over once the owner holds none of it.
+function groups.state(queue, group, is_exclusive)
+  local owner, held, awaited = read(queue, group)
+  local room = must_wait(queue, group) and 0 or math.max(0, groups.prefetch(queue) - held)
+  if is_exclusive and owner and awaited == '' and (held > 0 or room == 0) then save(queue, group, owner, held, '!') end
+  return not (is_exclusive and held == 0) and owner, room
+end
+
+-- One of the group's messages has gone to this consumer. The bookmark, if any, is where it was.
+function groups.note_taken(queue, group, taker, closes, bookmark)
+  if closes and not queue.policy.group_prefetch then return close(queue, group, bookmark) end
+  local owner, held, awaited = read(queue, group)
+  if owner and owner ~= taker then announce(queue, group) end
+  held = owner and holder_of(owner) == holder_of(taker) and held or 0
+  if save(queue, group, taker, held + 1, awaited) and call('HLEN', queue.groups) > 2 * MOST_GROUPS + LOG_LENGTH then
+    forget_one(queue)
+  end
+end
+
+-- An item with a group has left this holder's pending list.
+function groups.note_settled(queue, item, holder)
+  local group, closes = envelope.group(item)
+  local owner, held, awaited = read(queue, group or '')
+  if held == 0 or holder_of(owner) ~= holder then return end
+  if closes and held == 1 and queue.policy.group_prefetch then return close(queue, group) end
+  save(queue, group, owner, held - 1, awaited)
+  local was_in_the_way = queue.policy.group_prefetch or held == 1 and awaited ~= ''
+  if was_in_the_way and groups.retries(queue, group) == 0 then announce(queue, group, awaited == '' and owner) end
 end
 
 return groups

@@ -7,7 +7,7 @@ local call, write, wrong_type = redis.call, batch.write, common.wrong_type
 local lifecycle = {}
 
 local TOTALS = {'enqueued', 'dispatched', 'acked', 'returned', 'retried', 'dead_lettered', 'expired', 'dropped',
-  'moved', 'trimmed', 'missed'}
+  'moved', 'replaced', 'trimmed', 'missed'}
 
 -- Returns a reason to refuse if another program has misused one of the queue's keys.
 function lifecycle.check(queue)

@@ -4,11 +4,12 @@
 -- claim.take: windows (see picks.lua), each pick with the number of its taker; owners, each taker's name as
 --             the owner of a group; put_back, `rewinds` less `freed` at the look.
 -- claim.look: bookmarks, one for each priority from 0, or false for the front; count; freed, the number of
---             the last event that the node has heard of (see groups.lua), if it wants the rest.
+--             the last event that the node has heard of, if any (see groups.lua).
 -- Returns how many it took, and {each taken message's taker, what it saw}. That is {the `rewinds` counter,
--- the `freed` counter, the events or 0 if they are lost, windows}, and a window is
+-- the `freed` counter, the events or 0 if they are lost, the group prefetch, windows}, and a window is
 -- {priority, shift, put_back, its first position, 1 if it reaches the end, heads, owners}. A head is an
--- envelope without its body. `owners` has an index into the heads and a name for each that has an owner.
+-- envelope without its body. For each whose group has an owner or must wait, `owners` has an index into the
+-- heads, the owner's name or "", and how many more of the group may be handed out.
 
 local batch, common, envelope = require('batch'), require('common'), require('envelope')
 local groups, waiting = require('groups'), require('waiting')
@@ -17,7 +18,11 @@ local function put_back(queue, list)
   return queue:get('put_back:' .. list.priority) or 0
 end
 
-local function take(queue, claim, portions, order)
+local function group_state(queue, claim, group)
+  return groups.state(queue, group, claim.want[3] > 0)
+end
+
+local function take(queue, claim, portions, order, most)
   local put_back_now = (queue:get('rewinds') or 0) - (queue:get('freed') or 0)
   for i, portion in ipairs(portions) do
     if portion == 0 then return end
@@ -25,21 +30,20 @@ local function take(queue, claim, portions, order)
   end
 
   local function hand_out(item, pick, bookmark)
+    if #order >= most then return nil end
     local group, closes = envelope.group(item)
-    local owner = group and groups.owner(queue, group)
-    -- An earlier message of the group may have come back. Among its own consumers, the node decides.
-    if group and put_back_now ~= claim.take.put_back or owner and common.lease_of(owner) ~= batch.request.lease then
-      return nil
+    if group then
+      local owner, room = group_state(queue, claim, group)
+      -- An earlier message of the group may have come back. Among its own consumers, the node decides.
+      if room == 0 or put_back_now ~= claim.take.put_back or owner and common.lease_of(owner) ~= batch.request.lease then
+        return nil
+      end
+      groups.note_taken(queue, group, claim.take.owners[pick.taker], closes, not queue.numbers.ranked and bookmark)
     end
     item = envelope.inspect(item) and item or envelope.wrap(item)
     batch.write('LPUSH', KEYS[claim.takers[pick.taker][1]], item)
     table.insert(portions[pick.taker], item)
     table.insert(order, pick.taker)
-    if closes then
-      groups.close(queue, group, not queue.numbers.ranked and bookmark)
-    elseif group and owner ~= claim.take.owners[pick.taker] then
-      groups.assign(queue, group, claim.take.owners[pick.taker])
-    end
     return true
   end
 
@@ -49,7 +53,7 @@ local function take(queue, claim, portions, order)
 end
 
 -- Replaces the items with their heads, and returns their owners.
-local function outline(queue, items)
+local function outline(queue, claim, items)
   local owners, known, inspect, sub = {}, {}, envelope.inspect, string.sub
   for i = 1, #items do
     local item = items[i]
@@ -59,31 +63,33 @@ local function outline(queue, items)
       item = envelope.view(item)
       head_size = select(3, inspect(item))
     elseif group then
-      if known[group] == nil then known[group] = groups.owner(queue, group) end
-      if known[group] then owners[#owners + 1], owners[#owners + 2] = i - 1, known[group] end
+      known[group] = known[group] or {group_state(queue, claim, group)}
+      local owner, room, length = known[group][1], known[group][2], #owners
+      if owner or room == 0 then owners[length + 1], owners[length + 2], owners[length + 3] = i - 1, owner or '', room end
     end
     items[i] = sub(item, 1, head_size)
   end
   return owners
 end
 
-local function look(queue, request)
-  local windows, count, size = {}, request.count, batch.SLICE_BYTES
+local function look(queue, claim)
+  local request, windows, count, size = claim.look, {}, claim.look.count, batch.SLICE_BYTES
   for _, list in ipairs(waiting.lists(queue)) do
     local shift, bookmark = queue:get(list.shift) or 0, request.bookmarks[list.priority + 1]
     local position = bookmark and math.max(0, bookmark - shift) or 0
     if position > list.length then position = 0 end -- Another program has been popping.
     local heads, bytes = common.read_list(list.key, position, math.min(count, list.length - position), size)
     local at_end = position + #heads >= list.length and 1 or 0
-    windows[#windows + 1] = {list.priority, shift, put_back(queue, list), position, at_end, heads, outline(queue, heads)}
+    local owners = outline(queue, claim, heads)
+    windows[#windows + 1] = {list.priority, shift, put_back(queue, list), position, at_end, heads, owners}
     count, size = count - #heads, size - bytes
   end
-  local events = not request.freed and {} or groups.freed_since(queue, request.freed)
-  return {queue:get('rewinds') or 0, queue:get('freed') or 0, events or 0, windows}
+  local events = not request.freed and {} or groups.events_since(queue, request.freed)
+  return {queue:get('rewinds') or 0, queue:get('freed') or 0, events or 0, groups.prefetch(queue), windows}
 end
 
 return function(queue, claim, portions, available)
   local order = {}
-  if available > 0 and claim.take then take(queue, claim, portions, order) end
-  return #order, {order, available > 0 and claim.look and look(queue, claim.look) or nil}
+  if available > 0 and claim.take then take(queue, claim, portions, order, available) end
+  return #order, {order, available > 0 and claim.look and look(queue, claim) or nil}
 end

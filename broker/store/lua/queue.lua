@@ -38,6 +38,11 @@ function Queue:tag()
   return string.match(self.ready, '{(.*)}$')
 end
 
+-- One of the keys that few queues have, and that are therefore not declared. It is in the same slot.
+function Queue:key(kind)
+  return (string.gsub(self.meta, ':meta:{', ':' .. kind .. ':{', 1))
+end
+
 -- A number from the meta hash, or nil.
 function Queue:get(field)
   local value = self.numbers[field]

@@ -57,7 +57,10 @@ function streams.top_up(queue, claim, bytes_left)
   for _, taker in ipairs(claim.takers) do
     wanted = wanted + taker[2]
   end
-  local count = math.min(wanted, claim.count) - require('waiting').length(queue)
+  -- What a look has passed over stays in the queue, and must not keep later entries out.
+  local bookmark = claim.look and claim.look.bookmarks[ENVELOPE.DEFAULT_PRIORITY + 1]
+  local passed = bookmark and math.max(0, bookmark - (queue:get('shift:4') or 0)) or 0
+  local count = math.min(wanted, claim.count) - math.max(0, require('waiting').length(queue) - passed)
   local items, _, more = streams.read(stream, count, size, function(at_once)
     local found = redis.pcall('XREADGROUP', 'GROUP', group, 'hoofbeat', 'COUNT', at_once, 'NOACK', 'STREAMS', stream, '>')
     if not (found and found.err) then return found and found[1][2] or {} end

@@ -1,5 +1,5 @@
 -- A queue's waiting messages, ready and delayed. Nothing else adds to them or removes from them, so the
--- byte count and the bookmarks are kept here alone.
+-- byte count, the bookmarks, the index of replace ids and the count of each group's retries follow from here alone.
 --
 -- A queue has one ready list, or once it is `ranked`, one for each priority. Position 0 of a list is its
 -- front. A list's `shift` counts removals less additions at the front, so position + shift is a *bookmark*,
@@ -60,13 +60,20 @@ function waiting.length(queue)
   return length
 end
 
+-- Follows each item that is added or removed. `place` is where an added one is, as replace_ids.lua has it.
+--
 -- Only a queue with max_bytes keeps track of sizes: `bytes` is the sum of `weighed` bodies. A delayed message
 -- takes up room in a queue that rejects. Any other queue makes room when the message is due.
-local function weigh(queue, item, sign, is_delayed)
+local function account(queue, item, is_delayed, place)
+  local envelope, sign = require('envelope'), place and 1 or -1
   if queue.policy.max_bytes and (not is_delayed or queue.policy.overflow == 'reject') then
-    queue:count('bytes', sign * require('envelope').body_size(item))
+    queue:count('bytes', sign * envelope.body_size(item))
     queue:count('weighed', sign)
   end
+  local _, grouped, _, flags = envelope.inspect(item)
+  if flags and flags >= ENVELOPE.REPLACEABLE then require('replace_ids').note(queue, item, place) end
+  local group = grouped and is_delayed and envelope.retried_group(item)
+  if group then require('groups').note_retry(queue, group, place and place.due) end
 end
 
 local function note_removed(queue, list, count)
@@ -93,7 +100,8 @@ local function insert(queue, command, item)
   item = queue.policy.raw and envelope.bare(item) or item
   local list = waiting.list_for(queue, envelope.priority(item))
   list.length = write(command, list.key, item)
-  weigh(queue, item, 1)
+  local bookmark = command == 'RPUSH' and queue:count(list.shift, -1) or (queue:get(list.shift) or 0) + list.length - 1
+  account(queue, item, false, {priority = list.priority, bookmark = bookmark})
   waiting.note_expiry(queue, envelope.expiry(item))
   return list
 end
@@ -119,7 +127,6 @@ end
 -- Puts an item at the front, as the next of its priority to be delivered.
 function waiting.put_back(queue, item)
   local list = insert(queue, 'RPUSH', item)
-  queue:count(list.shift, -1)
   queue:count('put_back:' .. list.priority, 1)
   queue:count('rewinds', 1)
   queue:report_filled()
@@ -129,13 +136,13 @@ local function claim_stored(queue, list, pending, count, size, portion)
   local envelope, moved, bytes = require('envelope'), 0, 0
   while moved < count and bytes < size do
     local item = write('LMOVE', list.key, pending, 'RIGHT', 'LEFT')
-    local whole, grouped = envelope.inspect(item)
+    local whole, grouped, _, flags = envelope.inspect(item)
     if grouped then
       call('LMOVE', pending, list.key, 'LEFT', 'RIGHT')
       queue.met_group = true
       break
     end
-    if queue.has_policy then weigh(queue, item, -1) end
+    if queue.has_policy or flags ~= 0 then account(queue, item) end
     if not whole then
       item = envelope.wrap(item)
       call('LSET', pending, 0, item)
@@ -201,7 +208,7 @@ function waiting.extract(queue, list, from, items, take)
       if is_taken == nil then break end
       if is_taken then
         positions[#positions + 1] = from + i - 1
-        weigh(queue, item, -1)
+        account(queue, item)
       end
     end
   end)
@@ -220,9 +227,33 @@ function waiting.extract(queue, list, from, items, take)
   return count
 end
 
--- Drops the `count` oldest of a ready list, or with no list those that are due first, without reading them.
+-- Puts a new item in the place of the one at this position.
+function waiting.overwrite(queue, list, position, old, item)
+  write('LSET', list.key, -1 - position, item)
+  local bookmark = (queue:get(list.shift) or 0) + position
+  account(queue, old)
+  account(queue, item, false, {priority = list.priority, bookmark = bookmark})
+  waiting.note_expiry(queue, require('envelope').expiry(item))
+  queue:sample()
+  queue:count('enqueued', 1)
+  local put_back = queue:get('put_back:' .. list.priority) or 0
+  require('groups').note_change(queue, list.priority, bookmark, position + 1 - put_back)
+end
+
+-- Drops up to `count` of the oldest of a ready list, or with no list those that are due first. It reads them only
+-- if some may be indexed. Returns how many.
 function waiting.drop(queue, list, count)
-  if list then
+  local must_read = call('EXISTS', queue:key('replaceable'), queue:key('retrying')) > 0
+  if must_read and list then
+    local items = require('common').read_list(list.key, 0, min(count, batch.SLICE_ITEMS), batch.SLICE_BYTES)
+    return waiting.extract(queue, list, 0, items, function() return true end)
+  elseif must_read then
+    local members = call('ZRANGE', queue.delayed, 0, min(count, 32) - 1)
+    for _, member in ipairs(members) do
+      waiting.undelay(queue, member)
+    end
+    return #members
+  elseif list then
     write('LTRIM', list.key, 0, -1 - count)
     note_removed(queue, list, count)
   else
@@ -237,15 +268,16 @@ function waiting.drop_all(queue)
   for _, list in ipairs(waiting.lists(queue)) do
     write('UNLINK', list.key)
   end
-  write('UNLINK', queue.delayed)
+  write('UNLINK', queue.delayed, queue:key('replaceable'), queue:key('retrying'))
   queue.lists = nil
 end
 
 -- A member of the delayed set is a sequence number and the item, so that equal bodies stay distinct and
 -- equal times keep their order.
 function waiting.delay(queue, item, time)
-  write('ZADD', queue.delayed, time, string.format('%016x', queue:count('sequence', 1)) .. item)
-  weigh(queue, item, 1, true)
+  local sequence = queue:count('sequence', 1)
+  write('ZADD', queue.delayed, time, string.format('%016x', sequence) .. item)
+  account(queue, item, true, {due = time, sequence = sequence})
   queue:tend_by(time)
 end
 
@@ -253,7 +285,7 @@ end
 function waiting.undelay(queue, member)
   local item = string.sub(member, 17)
   write('ZREM', queue.delayed, member)
-  weigh(queue, item, -1, true)
+  account(queue, item, true)
   return item
 end
 

@@ -128,7 +128,7 @@ class Batch:
 
     def read_claim(self, claim: Claim, answer: list[Any]) -> Claimed:
         """Also adds what was claimed to the pictures of the pending lists."""
-        depth, share, contested, dispatched, met_group, moved, *choice = answer
+        depth, share, contested, dispatched, met_group, wait_ms, moved, *choice = answer
         order, *seen = choice[0] if choice else ((),)
         # Takers may share a pending list, and their messages have to be numbered as Redis has them.
         runs = _in_order(order, moved) if order else enumerate(moved)
@@ -141,12 +141,14 @@ class Batch:
                     items = [item for each in items for item in self._spelt_out(each)]
                 pending = claim.takers[taker][0]
                 portions.append((taker, pending.added, items))
+                if order:
+                    pending.note_groups(items)
                 pending.numbers += range(pending.added, pending.added + len(items))
                 pending.added += len(items)
         lost = [taker for taker, items in enumerate(moved) if items == 0] if 0 in moved else []
         looked = read_seen(*seen[0]) if seen else None
         return tuple.__new__(
-            Claimed, (depth, share, contested, dispatched, met_group, portions, lost, looked)
+            Claimed, (depth, share, contested, dispatched, met_group, wait_ms, portions, lost, looked)
         )
 
     def _spelt_out(self, entry: bytes | list[int]) -> list[bytes]:
@@ -180,10 +182,14 @@ class Batch:
 
     def _rules_of(self, queue: Destination, policy: Policy) -> Op:
         """What Lua knows as a queue's `policy`."""
+        claims = {
+            "group_prefetch": policy.group_prefetch,
+            "interval": policy.max_rate and 1e6 / policy.max_rate,
+        }
         if queue.kind in (Kind.STREAM, Kind.GROUP):
             stream, group = stream_and_group(queue)
             retention = {} if group else {"keep_length": policy.max_length, "keep_ms": policy.ttl_ms}
-            return {"stream": self.key(self.names.stream(stream)), "group": group, **retention}
+            return {"stream": self.key(self.names.stream(stream)), "group": group, **retention, **claims}
         if policy.priority:
             ready = self.names.queue(queue).ready
             self.keys += [
@@ -207,6 +213,7 @@ class Batch:
             "caps_dead_letters": policy.caps_dead_letters,
             "ttl": policy.ttl_ms,
             "expire_after": policy.expire_after_ms,
+            **claims,
         }
 
     def dead_letter_rule(self, origin: Destination, target: Destination | None, reason: str) -> Op:

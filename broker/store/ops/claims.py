@@ -22,28 +22,42 @@ class Window(NamedTuple):
     start: int
     at_end: bool
     heads: list[bytes]  # envelopes without their bodies
-    owners: dict[int, str]  # who owns each one's group, by position
+    groups: dict[int, tuple[str, int]]  # by position: any owner, and how many more may be handed out
 
 
-class Freed(NamedTuple):
-    """A group that no longer has an owner, or an owner that no longer has groups."""
-
+class GroupFreed(NamedTuple):
     group: bytes
     bookmark: int | None  # None of the group's messages is left before it.
+    owner: str  # It may have more of the group. If there is none, anyone may.
+
+
+class HolderGone(NamedTuple):
     holder: str
 
 
+class Stretch(NamedTuple):
+    """A part of a ready list. Neither bound can move inwards, whatever is added or removed."""
+
+    priority: int
+    start: int  # a bookmark
+    end: int  # a position, less the list's `put_back`
+
+
+Event = GroupFreed | HolderGone | Stretch  # A stretch is an event if a message in it has been replaced.
+
+
 class Seen(NamedTuple):
-    rewinds: int  # It counts the additions at the front and the freeings, and anything else of the kind.
-    freed: int  # the number of the latest freeing
-    events: list[Freed] | None  # None if some have been forgotten.
+    rewinds: int  # It counts the additions at the front and the events, and anything else of the kind.
+    freed: int  # the number of the latest event
+    events: list[Event] | None  # None if some have been forgotten.
+    group_prefetch: int
     windows: list[Window]
 
 
 class Look(NamedTuple):
     bookmarks: dict[int, int]  # by priority
     most: int
-    freed: int | None  # the number of the last freeing that is known, if later ones matter
+    freed: int | None  # the number of the last event that is known, if any
 
 
 class Pick(NamedTuple):
@@ -70,11 +84,12 @@ class Claim(NamedTuple):
 
 
 class Claimed(NamedTuple):
-    depth: int  # how many are still ready
+    depth: int  # how many more could be claimed now
     share: int  # how many of those this node may take
     contested: bool  # Other nodes consume the queue too.
     dispatched: int  # how many the queue has ever handed out
     met_group: bool  # The next message has a group, so the node has to choose who gets it.
+    wait_ms: int  # until max_rate lets another message go, if one is waiting; -1 if there is no limit
     portions: list[Portion]
     lost: list[int]  # the takers whose pending lists Redis no longer knows
     seen: Seen | None
@@ -121,16 +136,21 @@ def encode_choice(take: Take | None, look: Look | None) -> dict[str, object]:
     return op
 
 
-def read_seen(rewinds: int, freed: int, events: list[bytes] | int, lists: list[Any]) -> Seen:
+def read_seen(rewinds: int, freed: int, log: list[bytes] | int, prefetch: int, lists: list[Any]) -> Seen:
     windows = []
     for priority, shift, put_back, start, at_end, heads, owned in lists:
-        owners = {start + index: name.decode() for index, name in zip(owned[::2], owned[1::2], strict=True)}
-        windows.append(Window(priority, shift, put_back, start, bool(at_end), heads, owners))
-    return Seen(rewinds, freed, list(map(_read_freed, events)) if isinstance(events, list) else None, windows)
+        states = zip(owned[::3], map(bytes.decode, owned[1::3]), owned[2::3])
+        groups = {start + index: (owner, room) for index, owner, room in states}
+        windows.append(Window(priority, shift, put_back, start, bool(at_end), heads, groups))
+    return Seen(
+        rewinds, freed, [*map(_read_event, log)] if isinstance(log, list) else None, prefetch, windows
+    )
 
 
-def _read_freed(event: bytes) -> Freed:
-    if event.startswith(b"\n"):
-        return Freed(b"", None, event[1:].decode())
-    bookmark, _, group = event.partition(b" ")
-    return Freed(group, int(bookmark) if bookmark else None, "")
+def _read_event(event: bytes) -> Event:
+    match event.split(b" ", 3):
+        case b"group", bookmark, owner, group:
+            return GroupFreed(group, int(bookmark) if bookmark else None, owner.decode())
+        case b"holder", holder:
+            return HolderGone(holder.decode())
+    return Stretch(*map(int, event.split()[1:]))

@@ -6,9 +6,12 @@ list. Settling out of order leaves blanks, which are squeezed out once they outn
 
 import itertools
 from bisect import bisect_left
+from collections.abc import Iterable
 from typing import Any
 
 from broker.model.destination import Destination
+from broker.model.envelope import FLAGS_AT
+from broker.model.message import Flag
 
 Removal = dict[str, Any]  # lua/pending.lua explains its fields.
 
@@ -27,17 +30,25 @@ class PendingList:
         self.added = 0  # This is also the next message's number.
         self.numbers: list[int] = []  # One for each entry in Redis, oldest first.
         self._blanks: set[int] = set()
+        self.grouped: set[int] = set()  # the numbers of those that have a group
 
     def __len__(self) -> int:
         return len(self.numbers) - len(self._blanks)
 
-    def positions(self, settled: list[int]) -> list[int]:
+    def note_groups(self, items: list[bytes]) -> None:
+        """These are about to be added. Redis has to hear when one that has a group is settled."""
+        numbered = enumerate(items, self.added)
+        self.grouped.update(number for number, item in numbered if item[FLAGS_AT] & Flag.GROUPED)
+
+    def positions(self, settled: Iterable[int]) -> list[int]:
         return sorted(map(bisect_left, itertools.repeat(self.numbers), settled))
 
     def plan(self, settled: list[int]) -> Removal:
         """How Redis is to remove the messages with these numbers. The picture changes only with `apply`."""
         numbers, blanks, count = self.numbers, self._blanks, len(settled)
         removal: Removal = {"length": len(numbers), "count": count, "trim": count}
+        if self.grouped and (grouped := self.grouped.intersection(settled)):
+            removal["grouped"] = self.positions(grouped)
         if blanks or settled != numbers[:count]:
             gone, trim = set(settled), 0
             while trim < len(numbers) and (numbers[trim] in gone or numbers[trim] in blanks):
@@ -49,6 +60,8 @@ class PendingList:
 
     def apply(self, removal: Removal) -> None:
         numbers, blanks = self.numbers, self._blanks
+        if "grouped" in removal:
+            self.grouped.difference_update(map(numbers.__getitem__, removal["grouped"]))
         if "holes" not in removal:
             del numbers[: removal["trim"]]
             return

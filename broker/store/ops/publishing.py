@@ -2,13 +2,18 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from broker.config import Policies
 from broker.config.archive import ArchiveTable
 from broker.model.destination import ARCHIVE_FEED, Destination, Kind
+from broker.model.envelope import FLAGS_AT
+from broker.model.message import Flag
 from broker.store.ops.batch import OVERHEAD, Batch, Op, Step
 from frames import Version, escape_value
+
+_flags_of = itemgetter(FLAGS_AT)
 
 
 class Atomic(Step):
@@ -91,7 +96,10 @@ class Append(Step):
         }
 
     def encode(self, batch: Batch) -> list[Op]:
-        return [{"queue": batch.feed(self.place), **batch.span(self._items), **self._terms}]
+        op = {"queue": batch.feed(self.place), **batch.span(self._items), **self._terms}
+        if max(map(_flags_of, self._items), default=0) >= Flag.REPLACEABLE:
+            op["replaces"] = True
+        return [op]
 
 
 class Copy(Append):

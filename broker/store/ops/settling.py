@@ -77,6 +77,32 @@ class Dispose(Step):
         return [_naming(batch, "dispose", self.place, self.pins) | terms]
 
 
+class Suspect(Step):
+    """Record on some messages of a pending list that its connection has crashed, before it is released."""
+
+    repeatable = cleanup = True
+
+    def __init__(self, pending: PendingList, suspects: list[tuple[int, bytes, str]]) -> None:
+        """Each has its number, in rising order; its id; and its new record, or "" to clear it."""
+        self.place: Destination = pending.queue
+        self.weight = 4 * OVERHEAD * len(suspects)
+        self._pending = pending
+        self._suspects = suspects
+        self._positions: list[int] = []
+
+    def seal(self, lease: str) -> None:
+        self._positions = self._pending.positions(number for number, _, _ in self._suspects)
+
+    def encode(self, batch: Batch) -> list[Op]:
+        if self._pending.lease != batch.lease:
+            return []
+        suspects = [
+            (position, message_id.decode(), record or False)
+            for position, (_, message_id, record) in zip(self._positions, self._suspects, strict=True)
+        ]
+        return [_naming(batch, "suspect", self.place, self._pending.holder) | {"suspects": suspects}]
+
+
 class Attach(Step):
     """Register a pending list and its number of consumers. A claim in the same batch may already use it."""
 

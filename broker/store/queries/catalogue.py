@@ -22,9 +22,9 @@ from broker.store.queries import lag
 
 _PAGE = 125  # queues; a page is one batch, which other clients have to wait for
 # These count the messages that have left for good.
-WAYS_OUT = ("acked", "dead_lettered", "expired", "dropped", "moved")
+WAYS_OUT = ("acked", "dead_lettered", "expired", "dropped", "moved", "replaced")
 _EXITS = (*WAYS_OUT, "returned", "retried")
-_STALE_SAMPLE_MS = 10_000
+_STALE_SAMPLE_MS, _HELD_LATELY_MS = 10_000, 500
 
 
 class State(StrEnum):
@@ -66,6 +66,11 @@ class Figures:
     @property
     def exists(self) -> bool:
         return bool(self.meta or self.ready)
+
+    @property
+    def is_rate_limited(self) -> bool:
+        """Whether messages are waiting for max_rate. See lua/pace.lua."""
+        return bool(self.ready and self.consumers) and now_ms() < self.total("held_until") + _HELD_LATELY_MS
 
     @property
     def pending(self) -> int:

@@ -8,11 +8,12 @@ local ops = {}
 
 -- publish: add messages to the back of a queue, now or later.
 -- op: queue; first and last, the envelopes' places; expires, the earliest expiry among them, or 0;
---     delay (ms) or at (ms since 1970), if later; bound, if a binding asked for these copies.
+--     delay (ms) or at (ms since 1970), if later; bound, if a binding asked for these copies;
+--     replaces, if any has a replace id.
 ops.publish = {}
 
 function ops.publish.check(op, scope, plan)
-  return full or admission.check(Queue.open(scope, op.queue), scope.args, op.first, op.last, plan)
+  return full or admission.check(Queue.open(scope, op.queue), scope.args, op.first, op.last, plan, op.replaces)
 end
 
 function ops.publish.run(op, scope)
@@ -32,11 +33,11 @@ end
 function ops.offer.run(op, scope)
   local queue = Queue.open(scope, op.queue)
   if lifecycle.check(queue) or not lifecycle.exists(queue) then return 0 end
-  if admission.check_room(queue, scope.args, op.first, op.last, {}) then
+  if admission.check_room(queue, scope.args, op.first, op.last, {}, op.replaces) then
     queue:count('missed', 1)
     return 2
   end
-  admission.append(queue, scope.args, op.first, op.last, op.expires)
+  admission.store(queue, scope.args, op)
   units.run(op.also, scope)
   return 1
 end

@@ -59,7 +59,21 @@ function ops.settle.run(op, scope)
     queue:sample()
     queue:count('acked', op.count)
   end
-  require('pending').remove(pending, op)
+  require('pending').remove(queue, pending, op)
+end
+
+-- suspect: give some messages of a pending list a new record of crashes, or none. Safe to run twice.
+-- op: queue; pending; suspects, each {its position, its id, the record or false}.
+ops.suspect = {}
+
+function ops.suspect.run(op, scope)
+  for _, suspect in ipairs(op.suspects) do
+    local position, id, record = unpack(suspect)
+    local item = call('LINDEX', scope.keys[op.pending], -1 - position)
+    if item and envelope.inspect(item) and envelope.identity(item) == id then
+      batch.write('LSET', scope.keys[op.pending], -1 - position, envelope.suspected(item, record))
+    end
+  end
 end
 
 -- dispose: take a message out of a pending list by its value, so that a refusal disturbs no positions.

@@ -1,0 +1,147 @@
+"""Finds the message that crashes a worker, by trying the suspects apart from all else.
+
+A suspect is withheld until its connection has answered everything, and then nothing follows it until it is
+answered too. A worker that answers only in bulk would wait for ever. So when patience runs out, it is given
+one suspect, then half, then the rest, and a crash narrows the search to those that it was given last.
+"""
+
+import asyncio
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable
+from time import monotonic
+from typing import NamedTuple
+
+from broker.config import Policies
+from broker.delivery.consumer.subscription import Delivery, Subscription
+from broker.model.envelope import Envelope
+from broker.model.message import GROUP_HEADER
+from broker.model.suspicion import Company, Suspicion, after_crash
+from broker.store import Lane, PendingList, Suspect
+
+_RECORDED_AT_ONCE = 256
+
+
+class Withheld(NamedTuple):
+    subscription: Subscription
+    pending: PendingList
+    number: int
+    envelope: Envelope
+    suspicion: Suspicion | None
+    needs_trial: bool
+
+
+class Quarantine:
+    def __init__(self, unanswered: dict[str, Delivery], deliver: Callable[[Withheld], str | None]) -> None:
+        """`deliver` returns the delivery's token, unless the message has expired meanwhile."""
+        self.line: deque[Withheld] = deque()
+        self.records: dict[str, Suspicion] = {}  # of unanswered deliveries, by token
+        self.on_trial: set[str] = set()  # the tokens of the suspects that were delivered last
+        self._unanswered = unanswered
+        self._deliver = deliver
+        self._patience_ms = 0  # for those on trial
+        self._tolerated = 0  # the order of the newest delivery that patience has run out on
+        self._rounds = 0  # how many trials in a row it has run out on
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.line or self.records)
+
+    def admit(self, arrivals: list[Withheld]) -> None:
+        for each in arrivals:
+            (self.line.appendleft if self._may_go_first(each) else self.line.append)(each)
+        self.advance()
+
+    def _may_go_first(self, suspect: Withheld) -> bool:
+        """One that has been singled out needs its worker to itself, but must not overtake its own group."""
+        if not (suspect.needs_trial and suspect.suspicion and suspect.suspicion.company is not Company.MANY):
+            return False
+        group = suspect.envelope.headers().get(GROUP_HEADER)
+        return not group or all(each.envelope.headers().get(GROUP_HEADER) != group for each in self.line)
+
+    def take_out(self, subscription: Subscription) -> list[Withheld]:
+        taken = [each for each in self.line if each.subscription is subscription]
+        self.line = deque(each for each in self.line if each.subscription is not subscription)
+        asyncio.get_running_loop().call_soon(self.advance)
+        return taken
+
+    def note_answer(self, token: str) -> None:
+        self.records.pop(token, None)
+        if token in self.on_trial:
+            self.on_trial.remove(token)
+            self._rounds = 0
+        if self.line:
+            asyncio.get_running_loop().call_soon(self.advance)
+
+    def advance(self) -> None:
+        while self.line:
+            first = self.line[0]
+            if (first.needs_trial or self.on_trial) and self._awaits_an_answer():
+                patience = (
+                    self._patience_ms if self.on_trial or not first.suspicion else first.suspicion.patience_ms
+                )
+                self._timer = self._timer or asyncio.get_running_loop().call_later(
+                    patience / 1000, self._give_up
+                )
+                return
+            self.stop()
+            self.on_trial = set()
+            for _ in range(self._size_of_trial() if first.needs_trial else 1):
+                self._let_through(self.line.popleft())
+
+    def _awaits_an_answer(self) -> bool:
+        queued = (each for each in reversed(self._unanswered.values()) if each.pending is not None)
+        return any(newest.order > self._tolerated for newest in itertools.islice(queued, 1))
+
+    def _give_up(self) -> None:
+        self._timer, self._rounds = None, self._rounds + bool(self.on_trial)
+        self._tolerated = max((each.order for each in self._unanswered.values()), default=0)
+        self.advance()
+
+    def _size_of_trial(self) -> int:
+        if not self._rounds:
+            return 1
+        suspects = sum(1 for _ in itertools.takewhile(lambda each: each.needs_trial, self.line))
+        return suspects if self._rounds > 1 else (suspects + 1) // 2
+
+    def _let_through(self, withheld: Withheld) -> None:
+        if (token := self._deliver(withheld)) and withheld.suspicion:
+            self.records[token] = withheld.suspicion
+            if withheld.needs_trial:
+                self.on_trial.add(token)
+                self._patience_ms = withheld.suspicion.patience_ms
+
+    def stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+
+def record_crash(
+    lane: Lane, policies: Policies, unanswered: dict[str, Delivery], quarantine: Quarantine | None
+) -> None:
+    """Charge the messages that can be to blame. If some were on trial, the other suspects are cleared."""
+    held = [each for each in unanswered.values() if each.pending is not None]
+    records, on_trial = (quarantine.records, quarantine.on_trial) if quarantine else ({}, set())
+    blamed = [each for each in held if each.token in on_trial] or held
+    if not blamed:
+        return
+    company = Company.NOBODY if len(held) == 1 else Company.SURVIVORS if len(blamed) == 1 else Company.MANY
+    lasted = monotonic() - min(each.sent for each in blamed)
+    changes = defaultdict[PendingList, list[tuple[int, bytes, str]]](list)
+    for each in held:
+        assert each.pending is not None
+        earlier, limit = records.get(each.token), policies.of(each.pending.queue).max_deliveries
+        if limit and (each.token in on_trial or not on_trial):
+            suspicion = after_crash(earlier, limit, company, lasted, on_trial=bool(on_trial))
+            changes[each.pending].append((each.number, each.message_id, suspicion.line))
+        elif earlier:
+            changes[each.pending].append((each.number, each.message_id, ""))
+    for withheld in quarantine.line if quarantine and on_trial else ():
+        if withheld.suspicion and withheld.suspicion.company is Company.MANY:
+            changes[withheld.pending].append((withheld.number, withheld.envelope.id, ""))
+    for pending, suspects in changes.items():
+        suspects.sort()
+        for start in range(0, len(suspects), _RECORDED_AT_ONCE):
+            lane.add(Suspect(pending, suspects[start : start + _RECORDED_AT_ONCE]))

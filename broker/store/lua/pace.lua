@@ -1,0 +1,31 @@
+-- Holds a queue to its max_rate, whose policy is the `interval` between deliveries, in µs.
+--
+-- `paced` is when the last delivery was due, and each delivery moves it on by the interval. Turns that nobody took
+-- are lost, apart from a little slack that makes up for late timers. `held_until` is for the listings.
+
+local batch = require('batch')
+
+local pace, now = {}, batch.microseconds
+
+local SLACK = 50000
+
+local function last_turn(queue)
+  return math.max(math.min(queue:get('paced') or 0, now), now - queue.policy.interval - SLACK)
+end
+
+-- How many may be delivered now.
+function pace.allowance(queue)
+  return math.floor((now - last_turn(queue)) / queue.policy.interval)
+end
+
+-- Returns the ms until the next may be delivered if any of those `left` has to wait, and otherwise 0.
+function pace.spend(queue, count, left)
+  local interval = queue.policy.interval
+  local turn = last_turn(queue) + count * interval
+  if count > 0 or (queue:get('paced') or 0) > now then queue:set('paced', math.floor(turn)) end
+  if left == 0 or turn + interval <= now then return 0 end
+  queue:set('held_until', math.ceil((turn + interval) / 1000))
+  return math.ceil((turn + interval - now) / 1000)
+end
+
+return pace

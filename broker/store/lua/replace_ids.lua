@@ -1,0 +1,39 @@
+-- Where each waiting message with a replace id is. waiting.lua keeps this up to date.
+--
+-- The `replaceable` hash maps a digest of the id to the message's own id, the size of its body, and its place. That
+-- is {priority, bookmark} or {due, sequence}. A message that comes back from a consumer and finds a newer one with
+-- its replace id is not indexed.
+
+local batch, envelope = require('batch'), require('envelope')
+
+local replace_ids = {}
+
+local function field_of(item)
+  local id = envelope.replace_id(item)
+  return id and redis.sha1hex(id)
+end
+
+-- The entry of the waiting message that this item would replace, if there is one.
+function replace_ids.find(queue, item)
+  local field = field_of(item)
+  local entry = field and redis.call('HGET', queue:key('replaceable'), field)
+  return entry and cjson.decode(entry)
+end
+
+function replace_ids.forget(queue, item)
+  batch.write('HDEL', queue:key('replaceable'), field_of(item))
+end
+
+-- The item has been added at this place, or with none, removed.
+function replace_ids.note(queue, item, place)
+  local field, id = field_of(item), envelope.identity(item)
+  if field and place then
+    place.id, place.size = id, envelope.body_size(item)
+    place.due = place.due and string.format('%d', place.due) -- JSON would round a far one.
+    batch.write('HSETNX', queue:key('replaceable'), field, cjson.encode(place))
+  elseif field and (replace_ids.find(queue, item) or {}).id == id then
+    replace_ids.forget(queue, item)
+  end
+end
+
+return replace_ids

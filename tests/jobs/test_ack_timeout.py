@@ -1,0 +1,95 @@
+"""The clock runs only on the message that a worker has got to."""
+
+import time
+
+from tests.dialect.talk import numbers
+from tests.jobs.conftest import on_queues
+from tests.support.wire import texts
+
+HASTY = {"ack-timeout": 300}
+
+
+def test_a_worker_that_keeps_up_does_each_job_once(jobs, producer):
+    jobs = jobs()
+    producer.send_all(jobs.destination, numbers(60))
+    worker = jobs.worker({"ack-timeout": 1000})
+
+    for number in numbers(60):
+        message = worker.message()
+        assert (message.text, message.get("redelivered")) == (number, None)
+        time.sleep(0.05)
+        worker.ack(message)
+
+    worker.expect_silence()
+    jobs.dead_letters().expect_silence()
+
+
+def test_a_hung_worker_loses_all_is_charged_for_one_and_waits_until_it_answers(jobs, producer):
+    jobs = jobs()
+    producer.send_all(jobs.destination, "abcd")
+    hung = jobs.worker({**HASTY, "activemq.maximumRedeliveries": 0})
+    held = hung.messages(4)
+
+    other = jobs.worker()
+    assert texts(other.messages(3)) == ["b", "c", "d"]
+    assert texts(jobs.dead_letters().gather(0.5)) == ["a"]
+    other.disconnect()
+    hung.expect_silence(0.7)
+
+    hung.ack(held[0])
+    assert texts(hung.messages(3)) == ["b", "c", "d"]
+
+
+@on_queues
+def test_a_hung_worker_gives_up_its_groups_and_its_exclusive_place(jobs, producer):
+    jobs = jobs()
+    hung = jobs.worker({**HASTY, "activemq.exclusive": "true", "prefetch-count": 2})
+    producer.send_all(jobs.destination, "abc", {"JMSXGroupID": "g"})
+    hung.messages(2)
+
+    assert texts(jobs.worker().messages(3)) == ["a", "b", "c"]
+
+
+@on_queues
+def test_one_stuck_thread_of_a_pool_loses_only_its_own_job(jobs, producer):
+    jobs = jobs()
+    worker = jobs.worker({"ack-timeout": 1000})
+    producer.send(jobs.destination, "stuck")
+    worker.message()
+
+    while True:
+        producer.send(jobs.destination, "quick")
+        if (message := worker.message()).text == "stuck":
+            break
+        assert "redelivered" not in message
+        worker.ack(message)
+
+    assert message["delivery-count"] == "2"
+
+
+@on_queues
+def test_a_wildcard_worker_goes_back_to_its_queues_when_it_answers(jobs, producer, subscriber):
+    stem = jobs().destination
+    producer.send(f"{stem}.a", "first")
+    hung = subscriber(f"{stem}.*", "client-individual", HASTY)
+    first = hung.message()
+    hung.expect_silence(0.6)
+    producer.send(f"{stem}.b", "second")
+    hung.expect_silence()
+
+    hung.ack(first)
+
+    assert sorted(texts(hung.messages(2))) == ["first", "second"]
+
+
+@on_queues
+def test_what_a_hung_worker_lost_outlives_its_node(jobs, producer, rig, doomed):
+    jobs = jobs()
+    producer.send_all(jobs.destination, "abc")
+    hung = jobs.worker(HASTY, client=rig.connect(doomed))
+    hung.messages(3)
+    hung.expect_silence(0.6)
+
+    doomed.kill()
+
+    assert sorted(texts(jobs.worker().gather(1))) == ["a", "b", "c"]
