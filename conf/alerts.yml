@@ -16,10 +16,10 @@ groups:
         annotations: {summary: "{{ $labels.instance }} cannot use Redis"}
 
       - alert: HoofbeatRedisNearlyFull
-        expr: max by (job) (hoofbeat_redis_memory_bytes / (hoofbeat_redis_max_memory_bytes > 0)) > 0.8
-        for: 5m
+        expr: max by (job) (hoofbeat_redis_memory_bytes / (hoofbeat_redis_max_memory_bytes > 0)) > 0.6
+        for: 1m
         labels: {severity: critical}
-        annotations: {summary: "Redis is {{ $value | humanizePercentage }} full, and refuses sends when full"}
+        annotations: {summary: "Redis is {{ $value | humanizePercentage }} full, and refuses its largest queue from 72%"}
 
       - alert: HoofbeatWarning
         expr: max by (job, name) (hoofbeat_warning) > 0

@@ -155,7 +155,9 @@ class Scheduler(InternalConsumer):
                 try:
                     with lane.atomic():
                         lane.add(dispose)
-                        for turn in _turns(job, message):
+                        for turn in (turns := _turns(job, message)):
+                            if turn is turns[-1]:  # It takes the job's room.
+                                lane.allowance = dispose.weight
                             self._host.publisher.send(Sender(lane), destinations, turn)
                 except ClientError as misfit:
                     return str(misfit)

@@ -11,7 +11,7 @@ from broker.model.errors import StartupError
 from broker.model.fate import Cause
 from broker.store.client.link import REDIS_TROUBLE
 from broker.store.client.replicas import Replicas
-from broker.store.client.review import survey, watch_eviction, when_ready
+from broker.store.client.review import survey, watch_memory, when_ready
 from broker.store.client.urls import server_at
 from broker.store.cluster.slots import Slots
 from broker.store.commit.lane import Spawn
@@ -103,7 +103,7 @@ class Store:
                 await self._janitor.try_to_clear(self._keys.home, lease)
         spawn(self._watch.run())
         spawn(self._server.follow_changes())
-        spawn(watch_eviction(self._server, self.health))
+        spawn(watch_memory(self._server, self.health))
         spawn(self._scanner.scan_forever())
         spawn(self._scanner.adopt_native_keys())
         self._due_timer.ring_within(self._keys.home, 0)
@@ -143,6 +143,8 @@ class Store:
             return details[0], self._slots.forwarder.send_for(slot, details[1], bool(details[2]))
         if event == "due":
             self._due_timer.ring_within(slot, details[0] / 1000)
+        elif event == "memory":
+            state.health.note_memory(*details)
         elif event == "bindings":
             state.bindings_version, afresh, changes = details
             state.advise = state.observer.bindings_changed(_read_bindings(changes), afresh=afresh)

@@ -1,4 +1,4 @@
-"""A Redis at its memory limit refuses SENDs and nothing else."""
+"""A Redis at its memory limit refuses SENDs, apart from those that drain it, and nothing else."""
 
 from tests.support.servers import eventually
 from tests.support.stored import key
@@ -30,6 +30,12 @@ def test_sends_are_refused_until_consumers_make_room(rig, redis, broker, queue):
 
     rig.connect(broker).send(queue, "room again")
     assert consumer.message().text == "room again"
+
+
+def test_a_full_redis_is_logged_once(rig, redis, broker, queue):
+    leave_no_room(redis)
+    for _ in range(3):
+        assert "Redis is full" in rig.connect(broker).refused("SEND", {"destination": queue})["message"]
     assert len(broker.events("Redis is full")) == 1
 
 
@@ -65,7 +71,7 @@ def test_no_frame_after_a_refused_send_takes_effect(rig, redis, stored, broker, 
 
     client.write(
         encode("ACK", {"id": before["ack"], "receipt": "1"})
-        + encode("SEND", {"destination": queue, "receipt": "2"}, "refused")
+        + encode("SEND", {"destination": queue, "receipt": "2"}, PADDING)
         + encode("ACK", {"id": after["ack"], "receipt": "3"})
     )
 
@@ -95,7 +101,7 @@ def test_a_commit_that_does_not_fit_keeps_its_acks_undone(rig, redis, stored, br
     worker, (job,) = rig.holder(broker, queue, ["job"])
     transaction = worker.begin()
     worker.ack(job, transaction)
-    worker.send(f"{queue}.out", "outcome", transaction)
+    worker.send(f"{queue}.out", PADDING, transaction)
     leave_no_room(redis)
 
     assert "Redis is full" in worker.refused("COMMIT", transaction)["message"]

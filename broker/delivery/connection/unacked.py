@@ -24,6 +24,7 @@ from broker.model.suspicion import Company
 from broker.store import Lane, PendingList
 
 _MALFORMED = "malformed: the item began like an envelope and was not one"
+_ALLOWANCE_KEPT, _GREATEST_ALLOWANCE = 2**20, 64 * 2**20
 _item_of = attrgetter("item")
 
 
@@ -78,6 +79,9 @@ class Unacked:
             subscription.unwanted.setdefault(pending, []).extend(numbers)
             subscription.free(len(items), sum(map(len, items)))
             return
+        # What it earned from earlier messages lapses, beyond a little, once it holds none of them.
+        earlier = self._lane.allowance if self.by_token else min(self._lane.allowance, _ALLOWANCE_KEPT)
+        self._lane.allowance = min(earlier + sum(map(len, items)), _GREATEST_ALLOWANCE)
         envelopes, are_ordinary = envelope.unpack_all(items)
         if not are_ordinary:
             envelopes, numbers = self._sift(subscription, pending, envelopes, numbers)
@@ -350,6 +354,8 @@ class Unacked:
         self.forget(delivery)
         if delivery.pending is not None:
             self._lane.settle(delivery.pending, [delivery.number], fate, promised)
+        if fate is not CONSUME:
+            self._lane.allowance -= delivery.size
         if fate is not CONSUME and (subscription := delivery.subscription).cumulative:
             subscription.last_refused = max(subscription.last_refused, delivery.order)
 
@@ -395,6 +401,7 @@ class Unacked:
             self.let_go(delivery)
             self.forget(delivery)
             if delivery.pending is not None:
+                self._lane.allowance -= delivery.size
                 subscription.unwanted.setdefault(delivery.pending, []).append(delivery.number)
 
 

@@ -19,8 +19,9 @@ T = TypeVar("T")
 
 OLDEST_VERSION = (7, 0)
 _SHARD_PATIENCE = 1  # seconds; only the home shard is needed to start
-_NEARLY_FULL = 0.8
-_EVICTION_CHECK_PERIOD = 5  # seconds
+_MEMORY_CHECK_PERIOD = 1  # seconds
+_FILLING_FROM = 0.6  # See lua/memory.lua for when SENDs are refused.
+_FILLING = "Redis is over 60% full (maxmemory), and will refuse SENDs to its largest destinations first"
 _EVICTS = "Redis will delete whole queues when it is full; set maxmemory-policy noeviction"
 
 
@@ -61,15 +62,26 @@ async def survey(server: Server, keys: Keys) -> Survey:
     return Survey(infos, list(dict.fromkeys(warning for info in infos for warning in _review(info))))
 
 
-async def watch_eviction(server: Server, health: Health) -> None:
-    """A policy can be changed later, or come with a promoted replica or a shard that started late."""
+async def watch_memory(server: Server, health: Health) -> None:
+    """The settings can be changed later, or come with a promoted replica or a shard that started late."""
     while True:
-        await asyncio.sleep(_EVICTION_CHECK_PERIOD)
+        await asyncio.sleep(_MEMORY_CHECK_PERIOD)
         infos = await _infos_of(shards := server.shards, "memory")
-        if any(map(_evicts_queues, infos)):
-            health.warn("eviction", _EVICTS)
-        elif len(infos) == len(shards):
-            health.clear("eviction")
+        for name, sentence, applies in (
+            ("eviction", _EVICTS, _evicts_queues),
+            ("memory", _FILLING, _is_filling),
+        ):
+            if any(map(applies, infos)):
+                health.warn(name, sentence)
+            elif len(infos) == len(shards):
+                health.clear(name)
+        if "memory" in health.warnings:
+            health.bytes_unweighed = 0
+
+
+def _is_filling(info: dict[str, Any]) -> bool:
+    used = info.get("used_memory", 0) - info.get("mem_not_counted_for_evict", 0)
+    return bool(0 < info.get("maxmemory", 0) * _FILLING_FROM < used)
 
 
 async def _info_if_loaded(shard: Shard) -> dict[str, Any]:
@@ -121,10 +133,10 @@ async def examine(url: str, settings: Settings) -> tuple[str, list[str]]:
     if stored_format not in (None, b"%d" % FORMAT_VERSION):
         raise StartupError(f"{keys.format} is not {FORMAT_VERSION}; the data needs a newer Hoofbeat")
     for info in infos:
-        if not (limit := info.get("maxmemory")):
+        if not info.get("maxmemory"):
             warnings.append("maxmemory is not set, so a backlog can exhaust the machine's memory")
-        elif (share := info["used_memory"] / limit) > _NEARLY_FULL:
-            warnings.append(f"Redis is {share:.0%} full, and a full one refuses SENDs")
+        elif _is_filling(info):
+            warnings.append(_FILLING)
     if silent := len(server.shards) - len(infos):
         warnings.append(f"{silent} of the cluster's {len(server.shards)} primaries did not answer")
     return f"Redis {infos[0]['redis_version']} answers at {server.address}", list(dict.fromkeys(warnings))

@@ -29,9 +29,9 @@ _HEAVIEST_RUN = 2**18  # A run of sends or ACKs is cut here, so that batches can
 _ACK_WEIGHT = 64
 
 Spawn = Callable[[Coroutine[Any, Any, None]], None]
-# A frame's number and a weight. Then a queue, envelopes and their earliest expiry; or else a pending list,
-# numbers in it, and whether a client was promised the outcome.
-_Entry = tuple[int, int, Destination | PendingList, list[Any], int]
+# A frame's number and a weight. Then a queue, envelopes, their earliest expiry and whether they are paid for;
+# or else a pending list, numbers in it, 0, and whether a client was promised the outcome.
+_Entry = tuple[int, int, Destination | PendingList, list[Any], int, bool]
 
 
 class LaneOwner(Protocol):
@@ -75,6 +75,8 @@ class Lane:
         self.frame = 0  # The owner advances this number, which is given to the work now being recorded.
         self.weight = 0  # of the work that waits
         self.weight_lent = 0  # of what a cluster's router has under way
+        # Bytes that it may store even in a full Redis, because its owner is taking as many out.
+        self.allowance = 0
         self.failed = False
         self._failed_at = math.inf  # the frame that the owner was told of
         self._owner = owner
@@ -110,9 +112,11 @@ class Lane:
         if self._waiting or not self._takes_entries:
             self.publish(Publish(queue), items, expires)
             return
-        weight = sum(map(len, items)) + OVERHEAD * len(items)
+        weight = (size := sum(map(len, items))) + OVERHEAD * len(items)
+        if paid := size <= self.allowance:
+            self.allowance -= size
         self.weight += weight
-        self._entries.append((self.frame, weight, queue, items, expires))
+        self._entries.append((self.frame, weight, queue, items, expires, paid))
         self._host.lane_has_work(self)
 
     def settle(self, pending: PendingList, numbers: list[int], fate: Fate, promised: bool) -> None:
@@ -120,7 +124,7 @@ class Lane:
         weight = len(numbers) * (_ACK_WEIGHT if fate is CONSUME else OVERHEAD)
         if fate is CONSUME and self._takes_entries and not self._waiting:
             self.weight += weight
-            self._entries.append((self.frame, weight, pending, numbers, promised))
+            self._entries.append((self.frame, weight, pending, numbers, 0, promised))
             self._host.lane_has_work(self, True)
             return
         run = self._run
@@ -135,13 +139,19 @@ class Lane:
 
     def publish(self, new: Run, items: list[bytes], expires: int = 0) -> None:
         """Add envelopes to the last step if that is a run of the same kind, and otherwise to the new one."""
-        run = self._run
-        if not (isinstance(run, Run) and run.kind == new.kind and run.weight < _HEAVIEST_RUN):
+        run, size = self._run, sum(map(len, items))
+        new.paid = size * new.copies <= self.allowance
+        self.allowance -= size * new.copies * new.paid
+        if not (
+            isinstance(run, Run)
+            and (run.kind, run.paid) == (new.kind, new.paid)
+            and run.weight < _HEAVIEST_RUN
+        ):
             self.add(run := new)
         run.items += items
         if expires:
             run.expires = min(run.expires or expires, expires)
-        self._extend(run, (sum(map(len, items)) + OVERHEAD * len(items)) * run.copies)
+        self._extend(run, (size + OVERHEAD * len(items)) * run.copies)
 
     def _extend(self, run: Step, weight: int) -> None:
         if not self.failed:
@@ -230,7 +240,7 @@ class Lane:
 
     def encode(self, batch: Batch, number: int) -> None:
         """Add what it has set aside."""
-        for _, _, target, contents, expires in self._entries_in_flight:
+        for _, _, target, contents, expires, _ in self._entries_in_flight:
             if isinstance(target, PendingList):
                 batch.acks.setdefault(target, []).extend(contents)
             else:
@@ -339,13 +349,13 @@ class Lane:
 
 
 def _as_step(entry: _Entry) -> Step:
-    frame, weight, target, contents, detail = entry
+    frame, weight, target, contents, expires, flag = entry
     step: Settle | Publish
     if isinstance(target, PendingList):
-        step = Settle(target, CONSUME, promised=bool(detail))
+        step = Settle(target, CONSUME, promised=flag)
         step.numbers = contents
     else:
         step = Publish(target)
-        step.items, step.expires = contents, detail
+        step.items, step.expires, step.paid = contents, expires, flag
     step.frame, step.weight = frame, weight
     return step

@@ -20,7 +20,7 @@ from broker.store.commit.host import Host
 from broker.store.commit.lane import Lane
 from broker.store.commit.lease import Fenced, FormatError, Lease
 from broker.store.commit.state import NodeState
-from broker.store.ops.batch import OVERHEAD, Batch
+from broker.store.ops.batch import MEMORY_IS_FULL, OVERHEAD, Batch
 from broker.store.ops.claims import Claim, Claimant
 from broker.store.script import COMMIT, COMMIT_IF_ROOM, Script
 
@@ -32,7 +32,6 @@ _MOST_CLAIMED, _MOST_CLAIMED_BYTES, _MOST_CLAIMS = 4000, 4 * 2**20, 400  # in on
 _COMPANY_WAIT = 0.002  # seconds
 _FIRST_RETRY, _LAST_RETRY = 0.02, 0.5  # seconds between attempts to reach Redis
 _NOT_RUN = (NoScriptError, AskError, TryAgainError, ClusterDownError)
-_MEMORY_IS_FULL = "Redis is full (maxmemory), so the message was not stored; consumers can still drain it"
 _TOO_LARGE_FOR_DISK = "the broker's disk has too little room, so the message was not stored"
 
 
@@ -159,11 +158,12 @@ class CommitLoop(Host):
             if pending.lease != lease:
                 return self._encode(full, as_units=True)
         batch.make_sections()
-        if (
-            batch.grows
-            and state.health.bytes_sent + sum(map(len, batch.payloads)) > state.health.bytes_allowed
-        ):
-            return self._encode(_TOO_LARGE_FOR_DISK)
+        if batch.grows:
+            total = state.health.bytes_sent + sum(map(len, batch.payloads))
+            if total > state.health.bytes_allowed:
+                return self._encode(_TOO_LARGE_FOR_DISK)
+            if batch.units or total > state.health.bytes_unweighed:  # A unit may store many copies.
+                batch.request["weigh"] = True
         for queue, (_, claim) in self._claims.items():
             batch.add_claim(queue, claim)
         return batch
@@ -244,7 +244,7 @@ class CommitLoop(Host):
         while not (isinstance(reply, list) and reply[0] == b"ok"):
             if isinstance(reply, OutOfMemoryError) and not self._batch.full:
                 self._state.note_fullness(self.slot, full=True)
-                self._encode(_MEMORY_IS_FULL)
+                self._encode(MEMORY_IS_FULL)
             elif isinstance(reply, list) and reply[0] != b"fenced":
                 self._hear(reply[1])
                 self._encode(self._batch.full, as_units=reply[0] == b"refused")

@@ -7,7 +7,8 @@ local call, request, clock = redis.call, cjson.decode(ARGV[1]), redis.call('TIME
 local microseconds = clock[1] * 1000000 + clock[2]
 
 local batch = {
-  -- `full` is why there is no room for more messages, if there is none. commit.lua has the other fields.
+  -- `full` is why there is no room for more messages, if there is none, and `lacks_memory` says that it is not for
+  -- want of disk. commit.lua has the other fields.
   request = request,
   -- What places in an op refer to. A prepared part of a two-phase commit has a scope of its own.
   scope = {keys = KEYS, args = ARGV, policies = request.policies},
@@ -27,6 +28,13 @@ end
 
 function batch.report(...)
   batch.news[#batch.news + 1] = {...}
+end
+
+-- Returns a reason to refuse an op that would add items[op.first..op.last] to a queue, or to a stream's key.
+-- An op is `paid` if its connection is taking at least as much out of Redis, so it needs no memory.
+function batch.check_memory(queue, items, op, plan, stream)
+  if op.paid then return not request.lacks_memory and request.full end
+  return request.full or request.weigh and require('memory').check(queue, items, op.first, op.last, plan, stream)
 end
 
 -- Most batches need none of these. `home` is the home slot of a cluster, and is given only in the others.

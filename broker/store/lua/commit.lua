@@ -1,6 +1,7 @@
 -- The commit script: runs one batch.
 --
--- request: lease and serial; sections; units; routed, if it was routed by the node's copy of the bindings.
+-- request: lease and serial; sections; units; routed, if it was routed by the node's copy of the bindings;
+--          weigh, if Redis may be filling (see memory.lua).
 --
 -- A *section* is one queue's plain work: queue, the place of its keys; first, last and expires, its new
 -- envelopes in ARGV; settle, removals from pending lists (see pending.lua); claim (see claim.lua).
@@ -40,7 +41,8 @@ for i = 1, #sections do
   section.queue, section.is_ordinary = queue, section.first and is_ordinary(queue, section)
   if section.settle and not require('pending').are_as_expected(queue, section.settle)
     or section.first and not section.is_ordinary
-    and require('admission').check(queue, ARGV, section.first, section.last, plan) then
+    and require('admission').check(queue, ARGV, section.first, section.last, plan)
+    or section.first and request.weigh and batch.check_memory(queue, ARGV, section, plan) then
     return {'refused', batch.news}
   end
 end

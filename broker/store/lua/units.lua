@@ -18,7 +18,8 @@ function units.check(ops, scope, plan)
     local is_far = type(op.queue) == 'string'
     local check = not is_far and definition(op).check
     -- A full Redis is not sent the messages, so there are none to forward.
-    local refusal = check and check(op, scope, plan) or is_far and not op.drops and batch.request.full
+    local has_travelled = op.drops or op.paid and batch.request.lacks_memory
+    local refusal = check and check(op, scope, plan) or is_far and not has_travelled and batch.request.full
     if refusal then return refusal end
   end
 end

@@ -18,6 +18,7 @@ from frames import Version, escape_value
 
 Op = dict[str, object]  # The arguments of one Lua op, with its name under "op".
 
+MEMORY_IS_FULL = "Redis is full (maxmemory), so the message was not stored; consumers can still drain it"
 OVERHEAD = 512  # Work is weighed in bytes. This is what a step or a message costs beyond its payload.
 
 
@@ -159,7 +160,9 @@ class Batch:
 
     def add(self, lane: int, step: Step) -> None:
         self.units.append({"lane": lane, "ops": step.encode(self), "cleanup": step.cleanup})
-        self.request.update(units=self.units, full=self.full or False)
+        self.request.update(
+            units=self.units, full=self.full or False, lacks_memory=self.full == MEMORY_IS_FULL
+        )
 
     def key(self, name: str) -> int:
         """Declare a key, and return its place in KEYS."""
@@ -189,7 +192,13 @@ class Batch:
         if queue.kind in (Kind.STREAM, Kind.GROUP):
             stream, group = stream_and_group(queue)
             retention = {} if group else {"keep_length": policy.max_length, "keep_ms": policy.ttl_ms}
-            return {"stream": self.key(self.names.stream(stream)), "group": group, **retention, **claims}
+            return {
+                "stream": self.key(self.names.stream(stream)),
+                "group": group,
+                "name": str(stream),
+                **retention,
+                **claims,
+            }
         if policy.priority:
             ready = self.names.queue(queue).ready
             self.keys += [
@@ -232,10 +241,10 @@ class Batch:
             self.fed.add(queue)
         return place
 
-    def span(self, items: list[bytes], *, stored: bool = True) -> Op:
+    def span(self, items: list[bytes], *, stored: bool = True, paid: bool = False) -> Op:
         """Add payloads, and return the places in ARGV of the first and last. The same list travels once."""
-        travels = not (stored and self.full)
-        self.grows |= stored and travels
+        travels = not (stored and self.full) or (paid and self.full == MEMORY_IS_FULL)
+        self.grows |= stored and not self.full
         if not (known := self._spans.get(identity := (id(items), travels))):
             first = len(self.payloads) + 2
             known = self._spans[identity] = items, {"first": first, "last": first + len(items) - 1}

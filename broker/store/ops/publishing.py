@@ -96,7 +96,8 @@ class Append(Step):
         }
 
     def encode(self, batch: Batch) -> list[Op]:
-        op = {"queue": batch.feed(self.place), **batch.span(self._items), **self._terms}
+        span = batch.span(self._items, paid=bool(self._terms.get("paid")))
+        op = {"queue": batch.feed(self.place), **span, **self._terms}
         if max(map(_flags_of, self._items), default=0) >= Flag.REPLACEABLE:
             op["replaces"] = True
         return [op]
@@ -105,8 +106,8 @@ class Append(Step):
 class Copy(Append):
     """A bound queue's copies of a topic's messages."""
 
-    def __init__(self, queue: Destination, items: list[bytes], expires: int) -> None:
-        super().__init__(queue, items, expires, {"bound": True})
+    def __init__(self, queue: Destination, items: list[bytes], expires: int, paid: bool) -> None:
+        super().__init__(queue, items, expires, {"bound": True, "paid": paid})
 
 
 class _Archive(Step):
@@ -137,6 +138,7 @@ class Run(Step):
     portable = True
     kind: object  # equal for messages that may share a step
     copies = 1  # how many times Redis stores each
+    paid = False  # Its lane's allowance covers it, so a full Redis takes it.
 
     def __init__(self) -> None:
         self.items: list[bytes] = []
@@ -156,7 +158,7 @@ class Publish(Run):
         self._when = {name: time for name, time in (("delay", delay), ("at", at)) if time is not None}
 
     def parts(self, policies: Policies) -> list[Step]:
-        append = Append(self._queue, self.items, self.expires, self._when)
+        append = Append(self._queue, self.items, self.expires, {**self._when, "paid": self.paid})
         return [append, *_archiving(self._queue, self.items, policies)]
 
 
@@ -219,13 +221,15 @@ class FanOut(Run):
     ) -> None:
         super().__init__()
         self.kind = topic
-        self.copies = 1 + copies
+        self.copies = max(1, copies)
         self._topic = topic
         self._route = route
         self._relay = Relay(topic, self.items, on_done, bulky)
 
     def parts(self, policies: Policies) -> list[Step]:
-        copies = [Copy(queue, items, self.expires) for queue, items in self._route(self.items).items()]
+        copies = [
+            Copy(queue, items, self.expires, self.paid) for queue, items in self._route(self.items).items()
+        ]
         return [*copies, *_archiving(self._topic, self.items, policies), self._relay]
 
     def finish(self, results: Sequence[Any]) -> None:

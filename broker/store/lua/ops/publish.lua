@@ -9,11 +9,13 @@ local ops = {}
 -- publish: add messages to the back of a queue, now or later.
 -- op: queue; first and last, the envelopes' places; expires, the earliest expiry among them, or 0;
 --     delay (ms) or at (ms since 1970), if later; bound, if a binding asked for these copies;
---     replaces, if any has a replace id.
+--     replaces, if any has a replace id; paid (see batch.lua).
 ops.publish = {}
 
 function ops.publish.check(op, scope, plan)
-  return full or admission.check(Queue.open(scope, op.queue), scope.args, op.first, op.last, plan, op.replaces)
+  local queue = Queue.open(scope, op.queue)
+  return lifecycle.check(queue) or batch.check_memory(queue, scope.args, op, plan)
+    or admission.check(queue, scope.args, op.first, op.last, plan, op.replaces)
 end
 
 function ops.publish.run(op, scope)
@@ -33,7 +35,8 @@ end
 function ops.offer.run(op, scope)
   local queue = Queue.open(scope, op.queue)
   if lifecycle.check(queue) or not lifecycle.exists(queue) then return 0 end
-  if admission.check_room(queue, scope.args, op.first, op.last, {}, op.replaces) then
+  if admission.check_room(queue, scope.args, op.first, op.last, {}, op.replaces)
+    or batch.check_memory(queue, scope.args, op, {}) then
     queue:count('missed', 1)
     return 2
   end

@@ -16,7 +16,8 @@ end
 ops.record = {}
 
 function ops.record.check(op, scope, plan)
-  return batch.request.full or check(op, scope, plan)
+  local queue = Queue.open(scope, op.queue)
+  return check(op, scope, plan) or batch.check_memory(queue, scope.args, op, plan, streams.key(queue))
 end
 
 function ops.record.run(op, scope)

@@ -27,7 +27,9 @@ const COLUMNS = [
 
 function summary(overview) {
   const { redis_memory: used, redis_max_memory: most } = overview;
+  const filling = "Redis is over 60% full, and will refuse sends to its largest destinations first.";
   return [
+    most > 0 && used > 0.6 * most && h("p", { class: "problem mild" }, filling),
     chartCards(record(WHOLE_BROKER, overview)),
     facts([
       ["Queues", count(overview.queues)],
