@@ -408,7 +408,7 @@ def test_a_send_that_a_full_redis_refuses_is_not_handed_over(redis, warm, produc
 
     server.client.config_set("maxmemory", 1)
     try:
-        answer = together(consumer, ("ACK", consumer.naming(last_held)), *sends(queue, ["refused"]))
+        answer = together(consumer, ("ACK", consumer.naming(last_held)), *sends(queue, ["refused" * 5000]))
     finally:
         server.client.config_set("maxmemory", 0)
 

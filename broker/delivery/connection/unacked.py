@@ -1,10 +1,10 @@
 """A connection's messages, from their arrival for a subscription to their ACK or NACK."""
 
+import asyncio
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from operator import attrgetter
 from time import monotonic
 
@@ -54,6 +54,7 @@ class Unacked:
         self._quarantine: Quarantine | None = None
         self._clock: AckClock | None = None
         self._stalled: list[Subscription] = []
+        self._credit_kept: list[Subscription] = []  # once for each message
 
     def pending_lists(self) -> set[PendingList | None]:
         withheld = self._quarantine.line if self._quarantine else ()
@@ -325,13 +326,26 @@ class Unacked:
 
     def _settle_now(self, delivery: Delivery, fate: Fate, *, promised: bool = True) -> None:
         """The next of a group must not be claimed before Redis knows that this one is to be retried."""
-        subscription, pending = delivery.subscription, delivery.pending
-        keeps_credit = isinstance(fate, Retry) and pending is not None and delivery.number in pending.grouped
-        subscription.held += keeps_credit
+        if (
+            isinstance(fate, Retry)
+            and delivery.pending is not None
+            and delivery.number in delivery.pending.grouped
+        ):
+            if not self._credit_kept:  # A run of NACKs stays one step.
+                asyncio.get_running_loop().call_soon(self._return_credit_later)
+            self._credit_kept.append(delivery.subscription)
+            delivery.subscription.held += 1
         self.let_go(delivery)
         self.settle(delivery, fate, promised=promised)
-        if keeps_credit:
-            self._lane.later(partial(subscription.free, 1, 0))
+
+    def _return_credit_later(self) -> None:
+        kept, self._credit_kept = self._credit_kept, []
+
+        def return_credit() -> None:
+            for subscription in kept:
+                subscription.free(1, 0)
+
+        self._lane.later(return_credit)
 
     def let_go(self, delivery: Delivery) -> None:
         """It no longer uses credit, though a transaction may yet give it back."""
