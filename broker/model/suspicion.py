@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 _LINE = re.compile(rb"hoofbeat-crashes:(\d{1,10}) ([012]) (\d{1,16})\n")
 _MOST_SHARED_CRASHES = 2  # One drop may be the network's doing, and slows nothing down.
-_LEAST_PATIENCE_MS = 1000
+_LEAST_PATIENCE_MS, _MOST_GROWN_PATIENCE_MS = 1000, 3_600_000
 
 
 class Company(IntEnum):
@@ -48,4 +48,6 @@ def after_crash(
         crashes += 1
     if earlier:
         patience = (max if on_trial else min)(patience, earlier.patience_ms)
+        if company is Company.SURVIVORS:  # The worker's other jobs need longer, or it would never be alone.
+            patience = max(patience, min(4 * earlier.patience_ms, _MOST_GROWN_PATIENCE_MS))
     return Suspicion(crashes, company, patience)

@@ -1,10 +1,13 @@
 """The clock runs only on the message that a worker has got to."""
 
+import contextlib
 import time
+
+import pytest
 
 from tests.dialect.talk import numbers
 from tests.jobs.conftest import on_queues
-from tests.support.wire import texts
+from tests.support.wire import Silence, texts
 
 HASTY = {"ack-timeout": 300}
 
@@ -93,3 +96,65 @@ def test_what_a_hung_worker_lost_outlives_its_node(jobs, producer, rig, doomed):
     doomed.kill()
 
     assert sorted(texts(jobs.worker().gather(1))) == ["a", "b", "c"]
+
+
+@on_queues
+def test_one_slow_job_does_not_leave_the_worker_timing_out_for_good(jobs, producer):
+    jobs = jobs()
+    producer.send_all(jobs.destination, numbers(40))
+    worker, runs = jobs.worker({"ack-timeout": 1000}), 0
+
+    with contextlib.suppress(Silence):
+        while runs <= 80:
+            message, runs = worker.message(2), runs + 1
+            time.sleep(1.3 if runs == 1 else 0.04)
+            worker.post("ACK", worker.naming(message))
+
+    assert runs == 80  # It works off the copies that it had lost, and then the ones that count.
+    jobs.dead_letters().expect_silence()
+
+
+@on_queues
+def test_a_subscription_that_hangs_while_another_answers_is_charged_for_one(jobs, producer):
+    jobs = jobs()
+    producer.send_all(jobs.destination, numbers(20))
+    worker = jobs.worker({**HASTY, "activemq.maximumRedeliveries": 0})
+    worker.messages(20)
+    worker.subscribe(other := f"{jobs.destination}.other", "client-individual")
+
+    for _ in range(20):
+        producer.send(other, "quick")
+        worker.ack(worker.message())
+        time.sleep(0.05)
+
+    assert texts(jobs.dead_letters().gather(0.5)) == ["0"]
+
+
+@on_queues
+def test_the_clock_waits_for_an_earlier_job_that_has_no_timeout(jobs, producer):
+    jobs = jobs()
+    worker = jobs.worker({"ack-timeout": 1000, "activemq.maximumRedeliveries": 0})
+    worker.subscribe(other := f"{jobs.destination}.other", "client-individual")
+    producer.send(other, "long")
+    long = worker.message()
+    producer.send(jobs.destination, "waits")
+    waits = worker.message()
+    time.sleep(1.3)
+
+    worker.ack(long)
+    worker.ack(waits)
+
+    jobs.dead_letters().expect_silence()
+
+
+@on_queues
+@pytest.mark.parametrize("ack", ["client", "client-individual"])
+def test_a_hung_worker_loses_what_its_open_transaction_has_answered(jobs, producer, ack):
+    jobs = jobs()
+    worker = jobs.worker({"ack-timeout": 1000}, ack)
+    producer.send(jobs.destination, "answered")
+    producer.send_all(jobs.destination, "ab", {"JMSXGroupID": "g"})
+    worker.ack(worker.messages(3)[0], transaction := worker.begin())
+
+    assert texts(jobs.worker().messages(3)) == ["answered", "a", "b"]
+    assert "does not hold" in worker.refused("COMMIT", transaction)["message"]

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.dialect.talk import numbers
+from tests.dialect.talk import numbers, work
 from tests.jobs.conftest import on_queues
 from tests.support.servers import eventually
 from tests.support.wire import Silence, texts
@@ -182,3 +182,42 @@ def test_a_handle_outlasts_a_crash(jobs, producer, api):
     (after,) = eventually(lambda: api.items(f"queues/{name}/messages"))
 
     assert after["handle"] == before["handle"]
+
+
+@on_queues
+def test_it_is_found_in_a_pool_that_is_always_busy_with_long_jobs(jobs, producer):
+    jobs = jobs("fragile")
+    dead, long_jobs = jobs.dead_letters(), f"{jobs.destination}.long"
+    producer.send_all(long_jobs, ["long"] * 30)
+    producer.send(jobs.destination, "poison")
+
+    for _ in range(8):
+        pool = jobs.connect()
+        pool.subscribe(long_jobs, "client-individual", {"prefetch-count": 1})
+        message = pool.message()
+        jobs.worker(client=pool)
+        while message and message.text != "poison":
+            if came := pool.gather(1.5):
+                message = came[0]
+            elif letters := dead.gather():
+                assert texts(letters) == ["poison"]
+                return
+            else:
+                pool.ack(message)
+                message = pool.message()
+        pool.drop()
+    pytest.fail("it was never set aside")
+
+
+@on_queues
+def test_a_withheld_message_does_not_overtake_its_groups_retry(jobs, producer):
+    jobs = jobs()
+    producer.send_all(jobs.destination, "abc", {"JMSXGroupID": "g"})
+    for _ in range(2):
+        (worker := jobs.worker()).messages(3)
+        worker.drop()
+    worker = jobs.worker()
+
+    worker.nack(worker.message(), {"x-delay": 500})
+
+    assert texts(work([worker], 3)[0]) == ["a", "b", "c"]

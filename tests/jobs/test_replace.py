@@ -88,7 +88,7 @@ def test_it_is_found_after_others_have_left_from_before_and_behind_it(jobs, prod
 def test_a_replacement_has_its_own_priority_and_does_not_overtake_its_group(jobs, producer):
     jobs = jobs("ranked")
     group = {"JMSXGroupID": "g"}
-    first = [("old", DRAFT), ("one", {"replace-id": "g", **group}), ("two", group)]
+    first = [("old", DRAFT), ("one", {"replace-id": "g"}), ("two", group)]
     send_each(producer, jobs.destination, first)
     producer.send(jobs.destination, "low", {**DRAFT, "priority": 1})
     producer.send(jobs.destination, "three", {"replace-id": "g", **group})

@@ -145,24 +145,20 @@ def test_rejecting_a_dead_letter_does_not_lose_it(producer, subscriber, dead_let
 
 
 @pytest.mark.parametrize("answer", ["ack", "nack"])
-@pytest.mark.parametrize("refusal", ["a NACK", "a NACK in another transaction", "the ack timeout"])
+@pytest.mark.parametrize("refusal", ["a NACK", "a NACK in another transaction"])
 def test_an_abort_does_not_spare_a_message_from_a_later_cumulative_refusal(
     producer, subscriber, queue, answer, refusal
 ):
-    timeout = {"ack-timeout": 1000} if refusal == "the ack timeout" else {}
-    consumer = subscriber(queue, "client", AT_ONCE | timeout)
+    consumer = subscriber(queue, "client", AT_ONCE)
     producer.send_all(queue, ["answered", "refused"])
     answered, refused = consumer.messages(2)
     transaction = consumer.begin()
     getattr(consumer, answer)(answered, transaction)
     if refusal == "a NACK":
         consumer.nack(refused)
-    elif refusal == "a NACK in another transaction":
+    else:
         consumer.nack(refused, other := consumer.begin("other"))
         consumer.commit(other)
-    else:
-        consumer.expect_silence(1.5)
-        consumer.ack(refused)  # It is too late, and only shows that the worker lives.
     again = consumer.message()
 
     consumer.write(encode("ABORT", transaction) + encode("ACK", consumer.naming(again)))

@@ -6,19 +6,28 @@ when it was sent or when the last earlier one was answered.
 
 import asyncio
 import heapq
+import itertools
 import math
+from bisect import bisect
 from collections import OrderedDict
 from collections.abc import Callable
+from operator import itemgetter
 from time import monotonic
 
-from broker.delivery.consumer.subscription import Delivery
+from broker.delivery.consumer.subscription import Delivery, Subscription
+
+_SPARE_ANSWERS = 64
 
 
 class AckClock:
-    def __init__(self, on_overdue: Callable[[Delivery, bool], None]) -> None:
-        """`on_overdue` is also told whether the worker has answered nothing at all meanwhile."""
+    def __init__(
+        self, held: dict[str, Delivery], on_overdue: Callable[[Delivery, set[Subscription]], None]
+    ) -> None:
+        """`on_overdue` is also told which subscriptions have hung."""
         # By token, oldest first. Each has when it was sent, and its timeout.
         self.timed: OrderedDict[str, tuple[Delivery, float, float]] = OrderedDict()
+        self.lost = 0  # how many were taken from the worker, which it may yet answer
+        self._held = held  # by token, oldest first, whether timed or not
         self._on_overdue = on_overdue
         self._later_answers: list[tuple[int, float]] = []  # a heap, with each one's order and time
         self._free_since = self._last_answer = 0.0
@@ -31,10 +40,21 @@ class AckClock:
             self._set_timer()
 
     def note_answer(self, delivery: Delivery) -> None:
-        self._last_answer = monotonic()
+        self._last_answer = delivery.subscription.last_answer = monotonic()
         if self.timed:
             heapq.heappush(self._later_answers, (delivery.order, self._last_answer))
             self._oldest()
+        if len(self._later_answers) > 2 * len(self.timed) + _SPARE_ANSWERS:
+            # Between one timed delivery and the next, only the last answer matters.
+            orders, answers = sorted(each.order for each, _, _ in self.timed.values()), self._later_answers
+            last = {bisect(orders, each[0]): each for each in sorted(answers, key=itemgetter(1))}
+            self._later_answers = sorted(last.values())
+
+    def note_late_answer(self) -> None:
+        """What the worker lost is still first in its own buffer, so working that off is progress."""
+        if self.lost:
+            self.lost -= 1
+            self._free_since = self._last_answer = monotonic()
 
     def drop(self, delivery: Delivery) -> None:
         if self.timed.pop(delivery.token, None) and self.timed:
@@ -56,10 +76,26 @@ class AckClock:
 
     def _check(self) -> None:
         while self.timed and (oldest := self._oldest())[2] <= monotonic():
-            self._on_overdue(oldest[0], self._last_answer <= oldest[1])
+            if self._last_answer <= oldest[1] and self._is_behind_untimed_work(oldest[0]):
+                self._free_since = monotonic()
+            else:
+                self._on_overdue(oldest[0], self._hung(*oldest[:2]))
         self.stop()
         if self.timed:
             self._set_timer()
+
+    def _is_behind_untimed_work(self, timed: Delivery) -> bool:
+        earlier = itertools.takewhile(lambda each: each is not timed, self._held.values())
+        return any(each.pending is not None and each.token in each.subscription.unacked for each in earlier)
+
+    def _hung(self, overdue: Delivery, since: float) -> set[Subscription]:
+        """A subscription may have a thread of its own, and hang with a backlog while the others answer."""
+        if self._last_answer <= since:
+            return {delivery.subscription for delivery, _, _ in self.timed.values()}
+        subscription = overdue.subscription
+        return (
+            {subscription} if subscription.last_answer <= since and len(subscription.unacked) > 1 else set()
+        )
 
     def stop(self) -> None:
         self._next_check = math.inf

@@ -108,8 +108,9 @@ class Consumers:
             if self.dispatchers.is_claiming(queue):  # What that brings is unwanted too.
                 self.lane.add(calls.barrier(queue))
         # Whether it is spent is judged now, so that its ACKs are all ahead of this in the lane.
-        has_let_go = subscription.is_stalled and not (subscription.unacked or subscription.in_transactions)
-        self.lane.later(partial(self._wind_up, subscription, subscription.is_spent or has_let_go))
+        self.lane.later(
+            partial(self._wind_up, subscription, subscription.is_spent or subscription.is_stalled)
+        )
 
     def revive(self, subscription: Subscription) -> None:
         def reopen() -> None:
@@ -123,7 +124,7 @@ class Consumers:
         self.dispatchers.unload()
         leaving = list(self._of.pop(subscription, {}).values()) if spent else []
         left = self._left.pop(subscription, {}) | {each.pending.queue: each.from_wildcard for each in leaving}
-        if subscription.active:
+        if left and subscription.active:
             self._left[subscription] = left
         abandoned = {
             each.pending for each in leaving if len(self._by_queue[each.pending.queue].consumers) == 1

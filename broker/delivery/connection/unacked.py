@@ -220,19 +220,24 @@ class Unacked:
         if delivery.pending is not None and timeout is None:
             timeout = self._policies.of(delivery.pending.queue).ack_timeout_ms
         if delivery.pending is not None and timeout:
-            self._clock = self._clock or AckClock(self._time_out)
+            self._clock = self._clock or AckClock(self.by_token, self._time_out)
             self._clock.start(delivery, timeout / 1000)
 
-    def _time_out(self, overdue: Delivery, has_hung: bool) -> None:
+    def _time_out(self, overdue: Delivery, hung: set[Subscription]) -> None:
         """It counts as NACKed. If its worker has hung, all else that was timed goes back as it is."""
         assert self._clock is not None
-        hung = {delivery.subscription for delivery, _, _ in self._clock.timed.values()} if has_hung else set()
+        self._clock.lost += sum(len(subscription.unacked) for subscription in hung) or 1
         for subscription in hung:
             subscription.set_stalled(True)
         fate = self._fate_after_nack(overdue, Nack())
         if isinstance(fate, DeadLetter):
             fate = replace(fate, reason=f"held past the ack timeout, and so {fate.reason}")
         self._settle_now(overdue, fate, promised=False)
+        for delivery, transaction in [*self._transactions.deciding.items()] if hung else ():
+            if delivery.subscription in hung:
+                transaction.stray = delivery.token  # So its COMMIT fails.
+                self._transactions.withdraw_answer(delivery)
+                delivery.subscription.hold_again([delivery])
         for subscription in hung:
             self._give_back(subscription)
             self._stalled.append(subscription)
@@ -295,9 +300,12 @@ class Unacked:
             self._wind_up(subscription)
 
     def answer(self, named: Delivery | None, transaction: Transaction | None, nack: Nack | None) -> None:
-        while self._stalled:
-            self._revive(self._stalled.pop())
+        for stalled in [each for each in self._stalled if named is None or named.subscription is each]:
+            self._stalled.remove(stalled)
+            self._revive(stalled)
         if named is None:
+            if self._clock:
+                self._clock.note_late_answer()
             return  # Real clients ACK twice, or too late, and should not lose the connection for it.
         subscription = named.subscription
         if self._clock:
@@ -335,6 +343,9 @@ class Unacked:
                 asyncio.get_running_loop().call_soon(self._return_credit_later)
             self._credit_kept.append(delivery.subscription)
             delivery.subscription.held += 1
+            if self._quarantine and self._quarantine.line:  # More of the group may be there.
+                self.give_back_withheld(delivery.subscription)
+                self._wind_up(delivery.subscription)
         self.let_go(delivery)
         self.settle(delivery, fate, promised=promised)
 

@@ -46,6 +46,7 @@ class Subscription:
         self.active = True  # It wants more messages.
         self.keeps_held = True  # What it holds may still be acknowledged.
         self.is_stalled = False  # Its worker has hung, and gets nothing until it answers.
+        self.last_answer = 0.0  # by the monotonic clock, if its connection is timed
         self.on_stop: list[Callable[[], None]] = []
 
         self.held = 0  # messages that count against its prefetch, from their claim on

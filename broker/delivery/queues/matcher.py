@@ -270,7 +270,7 @@ class Matcher:
                     self._behind.pop(consumer, None)
         if self._ended_at not in self._leading_bookmarks(looking):
             self._width = min(max(_NARROWEST, 2 * len(choice.picks)), _WIDEST)
-        heads = [head for window in seen.windows for head in window.heads]
+        heads = [head for window in seen.windows for head in window.heads if head]
         is_at_front = bool(heads) and not any(window.start for window in seen.windows)
         self.is_past_groups = is_at_front and not any(head[FLAGS_AT] & Flag.GROUPED for head in heads)
         self._choice = choice if choice.picks else None
@@ -301,13 +301,11 @@ class Matcher:
                 or (position > window.start and monotonic() > deadline)
             ):
                 break
-            headers = read_headers(head)
-            if head[FLAGS_AT] & Flag.GROUPED and (groups := _find_groups(b"\n" + head[FIXED_SIZE:])):
-                self._offer_grouped(
-                    groups[0], headers, window, position, choice, seats, seekers.get(groups[0], [])
-                )
-            else:
-                self._offer(looking, headers, window, position, choice)
+            if head and head[FLAGS_AT] & Flag.GROUPED and (groups := _find_groups(b"\n" + head[FIXED_SIZE:])):
+                wanting = seekers.get(groups[0], [])
+                self._offer_grouped(groups[0], read_headers(head), window, position, choice, seats, wanting)
+            elif head:
+                self._offer(looking, read_headers(head), window, position, choice)
             position += 1
         for tier in looking:
             for consumer in tier:

@@ -65,11 +65,12 @@ function admission.shed(queue, most)
     return true
   end
   while shed < most and cap_passed(queue, waiting.length(queue), waiting.length(queue), 0) do
-    local lists, lowest = waiting.lists(queue), nil
-    for _, list in ipairs(lists) do
-      lowest = list.length > 0 and list or lowest
+    local lists, lowest, oldest = waiting.lists(queue), nil, nil
+    for i = #lists, 1, -1 do
+      lowest, oldest = lists[i], lists[i].length > 0 and waiting.front(queue, lists[i])
+      if oldest then break end
     end
-    shed = shed + waiting.extract(queue, lowest, 0, {call('LINDEX', lowest.key, -1)}, give_up)
+    shed = shed + waiting.extract(queue, lowest, 0, {oldest}, give_up)
     queue:count('unclaimed', 1)
   end
   queue:set('shedding', shed == most and 1 or nil)

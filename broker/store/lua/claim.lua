@@ -33,6 +33,7 @@ return function(queue, claim)
   if queue.is_damaged or type(nodes) ~= 'number' or not waiting.length(queue) then
     return require('lifecycle').check(queue)
   end
+  if numbers.blanks then waiting.compact(queue, true) end
   if queue.policy.group then require('streams').top_up(queue, claim, bytes_left) end
   if not claim.direct then waiting.lists(queue) end
 

@@ -8,8 +8,8 @@
 -- Returns how many it took, and {each taken message's taker, what it saw}. That is {the `rewinds` counter,
 -- the `freed` counter, the events or 0 if they are lost, the group prefetch, windows}, and a window is
 -- {priority, shift, put_back, its first position, 1 if it reaches the end, heads, owners}. A head is an
--- envelope without its body. For each whose group has an owner or must wait, `owners` has an index into the
--- heads, the owner's name or "", and how many more of the group may be handed out.
+-- envelope without its body, or empty for a blank. For each whose group has an owner or must wait, `owners` has
+-- an index into the heads, the owner's name or "", and how many more of the group may be handed out.
 
 local batch, common, envelope = require('batch'), require('common'), require('envelope')
 local groups, waiting = require('groups'), require('waiting')
@@ -59,7 +59,9 @@ local function outline(queue, claim, items)
     local item = items[i]
     local whole, grouped, head_size = inspect(item)
     local group = grouped and envelope.group(item)
-    if not whole then
+    if item == waiting.BLANK then
+      head_size = 0
+    elseif not whole then
       item = envelope.view(item)
       head_size = select(3, inspect(item))
     elseif group then

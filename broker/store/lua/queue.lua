@@ -18,7 +18,8 @@ function Queue.open(scope, at)
   if opened[ready] then return opened[ready] end
   local meta = keys[at + QUEUE_KEY.META]
   local found = redis.pcall('HMGET', meta,
-    'created', 'sampled', 'enqueued', 'dispatched', 'acked', 'shift:4', 'closing', 'paused', 'ranked', 'max_length', 'ttl')
+    'created', 'sampled', 'enqueued', 'dispatched', 'acked', 'shift:4', 'closing', 'paused', 'ranked', 'max_length', 'ttl',
+    'blanks')
   local policy = scope.policies and scope.policies[tostring(at)]
   opened[ready] = setmetatable({
     scope = scope, ready = ready, meta = meta, policy = policy or NO_POLICY, has_policy = policy,
@@ -28,7 +29,7 @@ function Queue.open(scope, at)
     -- A field is false if the hash lacks it, and nil if it has not been read.
     numbers = {created = found[1], sampled = found[2], enqueued = found[3], dispatched = found[4], acked = found[5],
       ['shift:4'] = found[6], closing = found[7], paused = found[8], ranked = found[9], max_length = found[10],
-      ttl = found[11]},
+      ttl = found[11], blanks = found[12]},
   }, Queue)
   return opened[ready]
 end

@@ -1,8 +1,8 @@
 -- Where each waiting message with a replace id is. waiting.lua keeps this up to date.
 --
--- The `replaceable` hash maps a digest of the id to the message's own id, the size of its body, and its place. That
--- is {priority, bookmark} or {due, sequence}. A message that comes back from a consumer and finds a newer one with
--- its replace id is not indexed.
+-- The `replaceable` hash maps a digest of the id to the message's own id, the size of its body, when it was sent, and its
+-- place, which is {priority, bookmark} or {due, sequence}. A message that comes back from a consumer and finds a
+-- newer one with its replace id is not indexed.
 
 local batch, envelope = require('batch'), require('envelope')
 
@@ -28,7 +28,7 @@ end
 function replace_ids.note(queue, item, place)
   local field, id = field_of(item), envelope.identity(item)
   if field and place then
-    place.id, place.size = id, envelope.body_size(item)
+    place.id, place.size, place.sent = id, envelope.body_size(item), envelope.fields(item).enqueued
     place.due = place.due and string.format('%d', place.due) -- JSON would round a far one.
     batch.write('HSETNX', queue:key('replaceable'), field, cjson.encode(place))
   elseif field and (replace_ids.find(queue, item) or {}).id == id then

@@ -5,6 +5,9 @@
 -- front. A list's `shift` counts removals less additions at the front, so position + shift is a *bookmark*,
 -- which may fall back but never passes the message that it marked. `put_back` counts those additions.
 --
+-- Closing a gap takes time for each item between it and the nearer end. So a removal from deep in a list leaves a
+-- *blank*, which `blanks` counts. A list's `length` includes them. Readers that do not expect any compact it first.
+--
 -- What this batch brings for the back of a queue stays in ARGV, as its `arrivals`, until a step looks at
 -- the list or the batch ends. So a claim can put it straight into a pending list, and need not send back
 -- what the node has only just sent.
@@ -12,7 +15,9 @@
 local batch = require('batch')
 
 local call, write, min = redis.call, batch.write, math.min
-local waiting = {}
+local waiting = {BLANK = '\137HOOF\0'}
+
+local DEEP, ITEMS_FOR_EACH_BLANK = 2048, 64
 
 local function push(key, items, first, last)
   for from = first, last, 4000 do -- `unpack` fails at 8,000 values.
@@ -57,7 +62,7 @@ function waiting.length(queue)
     if type(lists[i].length) ~= 'number' then return nil, lists[i].key end
     length = length + lists[i].length
   end
-  return length
+  return queue.numbers.blanks and math.max(0, length - queue.numbers.blanks) or length
 end
 
 -- Follows each item that is added or removed. `place` is where an added one is, as replace_ids.lua has it.
@@ -79,6 +84,23 @@ end
 local function note_removed(queue, list, count)
   list.length = list.length - count
   queue:count(list.shift, count)
+end
+
+-- Removes the blanks, if there are any; or `if_many`, only once that costs little for each.
+function waiting.compact(queue, if_many)
+  if not queue.numbers.blanks or if_many and waiting.length(queue) > ITEMS_FOR_EACH_BLANK * queue.numbers.blanks then
+    return
+  end
+  for _, list in ipairs(stored_lists(queue)) do
+    if list.length > 0 then note_removed(queue, list, write('LREM', list.key, 0, waiting.BLANK)) end
+  end
+  queue:set('blanks', nil)
+end
+
+-- The oldest item of a ready list, or false.
+function waiting.front(queue, list)
+  if queue.numbers.blanks and call('LINDEX', list.key, -1) == waiting.BLANK then waiting.compact(queue) end
+  return call('LINDEX', list.key, -1)
 end
 
 -- Notes that a ready message expires at `time`; 0 is never.
@@ -184,6 +206,7 @@ end
 -- of ARGV, and the number and size of its messages.
 function waiting.claim(queue, pending, count, size)
   local lists, portion, moved, bytes = queue.lists, {}, 0, 0
+  if queue.numbers.blanks then waiting.compact(queue) end
   for i = 1, #lists do
     local list = lists[i]
     if list.length > 0 then
@@ -197,6 +220,24 @@ function waiting.claim(queue, pending, count, size)
   return portion, moved + more, bytes + more_bytes
 end
 
+local function remove(queue, list, positions)
+  local count = #positions
+  if positions[count] == count - 1 then
+    write('LTRIM', list.key, 0, -1 - count)
+    return note_removed(queue, list, count)
+  end
+  for _, position in ipairs(positions) do
+    write('LSET', list.key, -1 - position, waiting.BLANK)
+  end
+  local from_back, from_front = list.length - positions[1], positions[count]
+  if min(from_back, from_front) > DEEP and not queue.policy.raw then
+    queue:set('blanks', (queue:get('blanks') or 0) + count)
+    return waiting.compact(queue, true)
+  end
+  write('LREM', list.key, from_back < from_front and count or -count, waiting.BLANK)
+  note_removed(queue, list, count)
+end
+
 -- Offers `take(item, position)` each of `items`, which were read from a ready list from position `from` on.
 -- It returns true if it has dealt with the item, false to leave it, or nil to stop. Those that it has dealt
 -- with are removed even if it then fails, so that nothing is done twice. Returns how many.
@@ -204,7 +245,7 @@ function waiting.extract(queue, list, from, items, take)
   local positions = {}
   local ran, failure = pcall(function()
     for i, item in ipairs(items) do
-      local is_taken = take(item, from + i - 1)
+      local is_taken = item ~= waiting.BLANK and take(item, from + i - 1)
       if is_taken == nil then break end
       if is_taken then
         positions[#positions + 1] = from + i - 1
@@ -213,16 +254,7 @@ function waiting.extract(queue, list, from, items, take)
     end
   end)
   local count = #positions
-  if count > 0 and positions[count] == count - 1 then
-    write('LTRIM', list.key, 0, -1 - count)
-  elseif count > 0 then
-    local blank = '\137HOOF\0'
-    for _, position in ipairs(positions) do
-      write('LSET', list.key, -1 - position, blank)
-    end
-    write('LREM', list.key, list.length - positions[1] < positions[count] and count or -count, blank)
-  end
-  if count > 0 then note_removed(queue, list, count) end
+  if count > 0 then remove(queue, list, positions) end
   if not ran then error(failure, 0) end
   return count
 end
@@ -269,7 +301,7 @@ function waiting.drop_all(queue)
     write('UNLINK', list.key)
   end
   write('UNLINK', queue.delayed, queue:key('replaceable'), queue:key('retrying'))
-  queue.lists = nil
+  queue.lists, queue.numbers.blanks = nil, false
 end
 
 -- A member of the delayed set is a sequence number and the item, so that equal bodies stay distinct and

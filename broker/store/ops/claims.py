@@ -21,7 +21,7 @@ class Window(NamedTuple):
     put_back: int  # how many have ever been added at the front
     start: int
     at_end: bool
-    heads: list[bytes]  # envelopes without their bodies
+    heads: list[bytes]  # envelopes without their bodies; an empty one is a blank
     groups: dict[int, tuple[str, int]]  # by position: any owner, and how many more may be handed out
 
 

@@ -1,4 +1,4 @@
--- The ops that only read.
+-- The ops that read, and change no message.
 
 local batch, common, envelope = require('batch'), require('common'), require('envelope')
 local lifecycle, Queue, waiting = require('lifecycle'), require('queue'), require('waiting')
@@ -18,7 +18,7 @@ function ops.describe.run(op, scope)
     consumers = consumers + entry.consumers
   end
   for _, list in ipairs(waiting.lists(queue)) do
-    local item = list.length > 0 and call('LINDEX', list.key, -1)
+    local item = list.length > 0 and waiting.front(queue, list)
     if item and envelope.inspect(item) then oldest = math.min(oldest, envelope.fields(item).enqueued) end
   end
   queue:save_counters()
@@ -33,6 +33,7 @@ ops.outline = {check = lifecycle.check_op}
 
 function ops.outline.run(op, scope)
   local queue, lists = Queue.open(scope, op.queue), {}
+  waiting.compact(queue)
   for i, list in ipairs(waiting.lists(queue)) do
     local shift = queue:get(list.shift) or 0
     lists[i] = {list.priority, shift, shift + list.length}
@@ -49,6 +50,7 @@ function ops.browse.run(op, scope)
   local key, shift = op.pending and scope.keys[op.pending], 0
   if not key then
     local queue = Queue.open(scope, op.queue)
+    waiting.compact(queue)
     local list = waiting.list_for(queue, op.priority)
     key, shift = list.key, queue:get(list.shift) or 0
   end

@@ -30,6 +30,7 @@ ops.purge = {check = lifecycle.check_op}
 
 function ops.purge.run(op, scope)
   local queue = Queue.open(scope, op.queue)
+  waiting.compact(queue)
   local list = op.priority and waiting.list_for(queue, op.priority)
   local count = list and math.min(op.to - (queue:get(list.shift) or 0), list.length, 16 * batch.SLICE_ITEMS)
     or math.min(op.most, 4 * batch.SLICE_ITEMS)
