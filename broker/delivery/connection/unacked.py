@@ -11,19 +11,18 @@ from time import monotonic
 from broker.config import Policies
 from broker.delivery.connection.ack_clock import AckClock
 from broker.delivery.connection.quarantine import Quarantine, Withheld, record_crash
+from broker.delivery.connection.screening import objection
 from broker.delivery.connection.transactions import Transaction, Transactions
 from broker.delivery.consumer.subscription import Delivery, Subscription
 from broker.model import envelope
 from broker.model.destination import Destination
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, quoted
-from broker.model.fate import CONSUME, EXPIRED_REASON, Cause, DeadLetter, Fate, Retry
+from broker.model.fate import CONSUME, DeadLetter, Fate, Retry
 from broker.model.message import Flag
 from broker.model.retry import Nack
-from broker.model.suspicion import Company
 from broker.store import Lane, PendingList
 
-_MALFORMED = "malformed: the item began like an envelope and was not one"
 _ALLOWANCE_KEPT, _GREATEST_ALLOWANCE = 2**20, 64 * 2**20
 _item_of = attrgetter("item")
 
@@ -175,32 +174,13 @@ class Unacked:
         """Settle those that are not to be delivered, and return the rest."""
         fit, kept = [], []
         for message, number in zip(envelopes, numbers, strict=True):
-            if fate := self._objection(pending.queue, message):
+            if fate := objection(self._policies.of(pending.queue), pending.queue, message):
                 self._lane.settle(pending, [number], fate, False)
                 subscription.free(1, len(message.item))
             else:
                 fit.append(message)
                 kept.append(number)
         return fit, kept
-
-    def _objection(self, queue: Destination, message: Envelope) -> Fate | None:
-        """What to do with a claimed message instead of delivering it."""
-        policy = self._policies.of(queue)
-        if not message.is_sound():
-            return DeadLetter(Cause.DEAD, policy.retry.dead_letters or queue, _MALFORMED, as_body=True)
-        if message.has_expired():
-            return DeadLetter(Cause.EXPIRED, policy.expired_go_to, EXPIRED_REASON)
-        if not (dead_letters := policy.retry.dead_letters):
-            return None
-        if message.flags & Flag.DAMAGED:
-            return DeadLetter(Cause.DEAD, dead_letters, _MALFORMED)
-        suspicion = message.suspicion()
-        crashes = suspicion.crashes if suspicion and suspicion.company is Company.NOBODY else 0
-        if 0 < policy.max_deliveries <= (charges := crashes + message.nacks * policy.nacks_are_deliveries):
-            cause = ", and its consumer's connection dropped while it held nothing else" if crashes else ""
-            reason = f"delivered {charges} times with no ACK, which is the limit (max_deliveries){cause}"
-            return DeadLetter(Cause.DEAD, dead_letters, reason)
-        return None
 
     def written(self, subscriptions: Iterable[Subscription]) -> None:
         """Their `auto` messages have gone to the socket, or are to count as if they had."""
