@@ -2,11 +2,13 @@
 
 import shlex
 import sys
+from pathlib import Path
 
 from tests.support.servers import HOOFBEAT, REDIS_SERVER, free_port
 
 _OF_NODES = "drop-consumer,kill-node,kill-leader,term-node,pause-node"
 _OF_NODES_AND_STORE = f"{_OF_NODES},kill-store"
+_FOR_JOBS = ["--config", str(Path(__file__).with_name("ledger") / "jobs.toml")]
 
 # name: (which Redis, how many nodes, their flags, the faults)
 SETUPS = {
@@ -19,13 +21,16 @@ SETUPS = {
     "cluster-nodes": ("cluster", 2, [], _OF_NODES),
     "cluster-reshard": ("cluster", 2, [], "reshard"),
     "cluster-failover": ("cluster", 2, [], "kill-shard"),
+    "jobs": ("store", 2, _FOR_JOBS, f"{_OF_NODES_AND_STORE},cut-link,swallow-replies"),
+    "cluster-jobs": ("cluster", 2, _FOR_JOBS, f"{_OF_NODES},reshard,kill-shard"),
 }
 
 
 def ledger_command(setup, folder, *options):
     """Later `options` override the setup's."""
     redis, nodes, flags, faults = SETUPS[setup]
-    command = [sys.executable, "-m", "tests.torture.ledger", "--transactions"]
+    mode = ["--jobs", "--rate", "300"] if flags is _FOR_JOBS else ["--transactions"]
+    command = [sys.executable, "-m", "tests.torture.ledger", *mode]
     command += ["--logs", str(folder), "--faults", faults]
     if redis in ("sentinel", "cluster"):
         command.append(f"--{redis}")

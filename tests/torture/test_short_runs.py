@@ -1,4 +1,4 @@
-"""One short run of the ledger on each topology. `make torture` has the long ones."""
+"""One short run of the ledger on each topology, and one of a job queue. `make torture` has the long ones."""
 
 import subprocess
 from pathlib import Path
@@ -10,7 +10,12 @@ from tests.torture.setups import ledger_command
 
 @pytest.mark.parametrize(
     ("setup", "fault", "within"),
-    [("workers", "kill-store", "7"), ("sentinel", "kill-primary", "7"), ("cluster-reshard", "reshard", "4")],
+    [
+        ("workers", "kill-store", "7"),
+        ("sentinel", "kill-primary", "7"),
+        ("cluster-reshard", "reshard", "4"),
+        ("jobs", "kill-node", "7"),
+    ],
 )
 def test_the_ledger_holds(setup, fault, within, tmp_path):
     # Whether messages come back late depends on the machine's load.

@@ -17,6 +17,10 @@ this says nothing about power loss.
 a forwarder that ACKs and SENDs in one transaction, NACKs into the dead-letter queue (which must start
 empty), and a topic with two durable subscriptions. A tenth of the transactions are aborted.
 
+--jobs runs a job queue instead, on nodes that have `--config tests/torture/ledger/jobs.toml`. Most jobs
+belong to a group. Workers with assorted prefetches take one job at a time, NACK some, drop their socket
+now and then, and always drop it on a poison job. The dead-letter queue must start empty.
+
 Faults: drop-consumer (RST while holding messages), kill-node (SIGKILL the group and its children),
 kill-leader (SIGKILL the top process only), term-node, pause-node, kill-store (the --store process,
 or else the node's own redis-server child, which the node must bring back). Under
@@ -40,6 +44,12 @@ The verdict (last line, exit 0) holds when each of these is zero or named in --a
   hung         a connection that is still open after the drain is owed a RECEIPT
   late         unacked messages took longer than --within to come back
   crashed      a process exited unasked, or ignored SIGTERM for 20 s
+and with --jobs:
+  disordered   first handled before an earlier job of its group was handled or dead-lettered
+  innocent     dead-lettered, and not poison
+  spared       poison that was delivered and never dead-lettered
+  unexplained  a dead letter that does not name its queue, or the crashes as its cause
+  left         the broker still counts messages in a queue after the drain
 With several nodes, what a paused node flushes in its first 2 s awake is counted apart, as `stale`.
 """
 
@@ -51,8 +61,8 @@ import shlex
 import sys
 import tempfile
 
-from tests.torture.ledger.book import CHECKS
 from tests.torture.ledger.faults import FAULTS
+from tests.torture.ledger.jobs import JobBook
 from tests.torture.ledger.processes import adopt_orphans, kill_descendants, listening
 from tests.torture.ledger.run import Ledger
 from tests.torture.ledger.waiting import Abort
@@ -92,9 +102,14 @@ def options():
     add("--cluster", action="store_true", help="start three shards, with a replica each for kill-shard")
     add("--faults", type=names(FAULTS), default="drop-consumer,kill-node,term-node")
     add(
-        "--allow", type=names(CHECKS), default="none", help="checks that are reported but do not fail the run"
+        "--allow",
+        type=names(JobBook.checks),
+        default="none",
+        help="checks that are reported but do not fail the run",
     )
-    add("--transactions", action="store_true", help="mix in work that spans queues")
+    add_mode = parser.add_mutually_exclusive_group().add_argument
+    add_mode("--transactions", action="store_true", help="mix in work that spans queues")
+    add_mode("--jobs", action="store_true", help="run a job queue with groups, retries and poison")
     add("--logs", help="folder for the processes' output (default: a new temporary one)")
     for name, default, text in (
         ("seed", 1, "random seed"),

@@ -6,7 +6,7 @@ import random
 import zlib
 from time import monotonic as now
 
-from tests.torture.ledger.places import DURABLES, Places
+from tests.torture.ledger.places import DURABLES
 
 CHECKS = [
     "lost",
@@ -46,8 +46,10 @@ class Entry:
 
 
 class Book:
-    def __init__(self, opt):
-        self.opt, self.places = opt, Places(opt)
+    checks = CHECKS
+
+    def __init__(self, opt, places):
+        self.opt, self.places = opt, places
         self.entries = {}  # by id and queue
         self.transactions, self.fan_outs = [], []  # lists of entries, of which all or none must arrive
         self.found, self.errors = collections.defaultdict(list), collections.Counter()
@@ -89,6 +91,10 @@ class Book:
     def flag(self, check, what):
         self.found[check].append(f"{what} ({self.fault})")
 
+    def is_stale(self, link, entry):
+        """Whether a node that was paused may be flushing what has gone to another meanwhile."""
+        return len(self.opt.node) > 1 and entry.deliveries and max(link.opened, now() - 2) < link.node.woke
+
     def delivered(self, link, queue, headers, body):
         id = headers.get("ledger-id")
         entry = self.entries.get((id, queue)) or Entry(id, None, (), self.fault, released=True)
@@ -96,7 +102,7 @@ class Book:
             self.flag("corrupt", id)
         if not entry.released:
             self.flag("leaked", id)
-        if len(self.opt.node) > 1 and entry.deliveries and max(link.opened, now() - 2) < link.node.woke:
+        if self.is_stale(link, entry):
             self.flag("stale", id)
         else:
             if entry.ack_confirmed:
@@ -128,6 +134,15 @@ class Book:
             ],
         }
 
+    def unproved(self):
+        """Yields the reasons why a run without findings would mean nothing."""
+        entries = self.entries.values()
+        if not (any(e.confirmed for e in entries) and any(e.ack_confirmed for e in entries)):
+            yield "no SEND or no ACK was receipted, so nothing was proved"
+        for queue in self.places.queues:
+            if not any(e.deliveries for e in entries if e.queue == queue):
+                yield f"nothing came from {queue}, so nothing was proved of it"
+
     def report(self, aborted):
         entries = self.entries.values()
         for check, gone in ({} if aborted else self.missing()).items():
@@ -147,12 +162,9 @@ class Book:
             if items:
                 causes = collections.Counter(item[item.rindex("(") + 1 : -1] for item in items)
                 print(f"  {check}: {dict(causes)}, first {items[0]}")
-        if not aborted and not (confirmed and any(e.ack_confirmed for e in entries)):
-            aborted = "no SEND or no ACK was receipted, so nothing was proved"
-        if not aborted and (idle := [queue for queue in self.places.queues if not arrived[queue]]):
-            aborted = f"nothing came from {idle[0]}, so nothing was proved of it"
-        holds = not aborted and not any(self.found[c] for c in CHECKS if c not in self.opt.allow)
-        counts = " ".join(f"{check}={len(self.found[check])}" for check in CHECKS)
+        aborted = aborted or next(self.unproved(), None)
+        holds = not aborted and not any(self.found[c] for c in self.checks if c not in self.opt.allow)
+        counts = " ".join(f"{check}={len(self.found[check])}" for check in self.checks)
         print(
             f"ledger {'HOLDS' if holds else 'FAILS'}: seed={self.opt.seed} confirmed={confirmed} {counts}"
             + (f"; aborted: {aborted}" if aborted else "")

@@ -23,6 +23,9 @@ class Clients:
     def unanswered(self):
         return [link for link in self.links if link.waiting]
 
+    async def inspect(self):
+        """Ask the broker, after the drain, whatever deliveries cannot show. Here they show everything."""
+
     async def client(self, name, first, writer, queue=None):
         """Run `writer` and a reader on one connection after another: home node first, then the others."""
         rng = random.Random(f"{self.opt.seed}/{name}")
@@ -36,7 +39,7 @@ class Clients:
                 self.links.add(link)
                 turn = first
                 if queue:
-                    link.send("SUBSCRIBE", self.book.places.subscription(queue), vouches=[])
+                    link.send("SUBSCRIBE", self.book.places.subscription(queue, rng), vouches=[])
                 writing = asyncio.create_task(writer(link, rng, queue or ids))
                 while True:
                     command, headers, body = await link.read()
@@ -63,27 +66,35 @@ class Clients:
             if len(link.waiting) >= self.opt.window:
                 due = now() + 0.002
                 continue
-            if self.opt.transactions and rng.random() < 0.2:
-                tx, batch = {"transaction": next(ids)}, []
-                link.send("BEGIN", tx)
-                for to in ("single", "batch") * rng.randint(1, 3) + ("news",) * (rng.random() < 0.2):
-                    entries, headers, body = self.book.message(next(ids), to)
-                    link.send("SEND", headers | tx, body)
-                    batch += entries
-                due += len(batch) * self.opt.producers / self.opt.rate
-                if rng.random() < 0.1:
-                    link.send("ABORT", tx)
-                    continue
-                await asyncio.sleep(0.001)  # lets a fault land on an open transaction
-                self.book.transactions.append(batch)
-                link.send("COMMIT", tx, vouches=batch)
-            else:
-                [to] = rng.choices(list(self._mix), self._mix.values())
-                batch, headers, body = self.book.message(next(ids), to)
-                link.send("SEND", headers, body, vouches=batch)
-                due += self.opt.producers / self.opt.rate
-            for entry in batch:
-                entry.released = True
+            count = await self._send_next(link, rng, ids)
+            due += count * self.opt.producers / self.opt.rate
+
+    async def _send_next(self, link, rng, ids):
+        """Send a message or a transaction, and return how many messages that counts as."""
+        if not (self.opt.transactions and rng.random() < 0.2):
+            [to] = rng.choices(list(self._mix), self._mix.values())
+            self._send(link, *self.book.message(next(ids), to))
+            return 1
+        tx, batch = {"transaction": next(ids)}, []
+        link.send("BEGIN", tx)
+        for to in ("single", "batch") * rng.randint(1, 3) + ("news",) * (rng.random() < 0.2):
+            entries, headers, body = self.book.message(next(ids), to)
+            link.send("SEND", headers | tx, body)
+            batch += entries
+        if rng.random() < 0.1:
+            link.send("ABORT", tx)
+            return len(batch)
+        await asyncio.sleep(0.001)  # lets a fault land on an open transaction
+        self.book.transactions.append(batch)
+        link.send("COMMIT", tx, vouches=batch)
+        for entry in batch:
+            entry.released = True
+        return len(batch)
+
+    def _send(self, link, entries, headers, body):
+        link.send("SEND", headers, body, vouches=entries)
+        for entry in entries:
+            entry.released = True
 
     async def consume(self, link, rng, queue):
         settle = {"inbox": self._forward, "rejects": self._reject}.get(queue, self._acknowledge)

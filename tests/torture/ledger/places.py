@@ -11,12 +11,14 @@ DURABLES = ("left", "right")  # of the topic "news"
 LINKED = ("inbox", "outbox", "rejects", "dead", *DURABLES)
 CUMULATIVE = ("batch", "right")
 
-_ON_DIFFERENT_SHARDS = (PLAIN, ("inbox", "outbox"), ("rejects", "dead"), DURABLES)
-
 
 class Places:
+    on_different_shards = (PLAIN, ("inbox", "outbox"), ("rejects", "dead"), DURABLES)
+
     def __init__(self, opt):
         self.queues = PLAIN + LINKED if opt.transactions else PLAIN
+        self.consumers = dict.fromkeys(self.queues, max(2, len(opt.node)))  # how many each has under load
+        self.consumers["backlog"] = 0
         self._rename()
 
     def _rename(self):
@@ -26,7 +28,7 @@ class Places:
         """Choose names under which all work that spans queues spans shards too."""
         while any(
             len({cluster.primary_of(self.key(queue)) for queue in group}) < len(group)
-            for group in _ON_DIFFERENT_SHARDS
+            for group in self.on_different_shards
         ):
             self._rename()
 
@@ -35,7 +37,7 @@ class Places:
             return f"/topic/{self._stem}news"
         return DLQ if name == "dead" else f"/queue/{self._stem}{name}"
 
-    def subscription(self, queue):
+    def subscription(self, queue, _rng):
         """The headers of a SUBSCRIBE."""
         durable = {"durable": "true", "auto-delete": "false", "x-queue-name": self._stem + queue}
         return {

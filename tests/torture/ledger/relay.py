@@ -17,6 +17,10 @@ class Relay:
         self._server = await asyncio.start_server(self._serve, self._host, 0)
         return f"redis://{self._host}:{self._server.sockets[0].getsockname()[1]}"
 
+    def stop(self):
+        """Accept no more, or a node would reconnect while the event loop is closing."""
+        self._server.close()
+
     async def cut(self, seconds):
         """Break every connection, with whatever is on its way, and turn new ones away for a time."""
         self._is_cut = True

@@ -9,6 +9,8 @@ from time import monotonic as now
 from tests.torture.ledger.book import Book
 from tests.torture.ledger.clients import Clients
 from tests.torture.ledger.faults import Faults
+from tests.torture.ledger.jobs import JobBook, JobClients, JobPlaces
+from tests.torture.ledger.places import Places
 from tests.torture.ledger.processes import reap
 from tests.torture.ledger.site import Site
 from tests.torture.ledger.waiting import Abort, until
@@ -16,15 +18,23 @@ from tests.torture.ledger.waiting import Abort, until
 
 class Ledger:
     def __init__(self, opt):
-        self.opt, self.book, self.site = opt, Book(opt), Site(opt)
+        places, book, clients = (JobPlaces, JobBook, JobClients) if opt.jobs else (Places, Book, Clients)
+        self.opt, self.book, self.site = opt, book(opt, places(opt)), Site(opt)
         self.nodes, self.tasks = self.site.nodes, []
-        self.clients = Clients(opt, self.book, self.nodes)
+        self.clients = clients(opt, self.book, self.nodes)
         self.faults = Faults(opt, self.book, self.clients, self.site)
 
     def spawn(self, *arguments):
         self.tasks.append(asyncio.create_task(self.clients.client(*arguments)))
 
     async def run(self):
+        try:
+            await self._run()
+        finally:
+            for relay in self.site.relays.values():
+                relay.stop()
+
+    async def _run(self):
         opt, rng = self.opt, random.Random(self.opt.seed)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
         self.tasks.append(asyncio.create_task(reap(self.site.processes)))
@@ -36,9 +46,10 @@ class Ledger:
             node.start()
             took = await self.faults.serving(node) - began
             print(f"start         {node.name}: CONNECTED at {took:.2f} s", flush=True)
-        read = [queue for queue in self.book.places.queues if queue != "backlog"]
-        for n, queue in itertools.product(range(max(2, len(self.nodes))), read):
-            self.spawn(f"{queue}{n}", n, self.clients.consume, queue)
+        read = {queue: count for queue, count in self.book.places.consumers.items() if count}
+        for queue, count in read.items():
+            for n in range(count):
+                self.spawn(f"{queue}{n}", n, self.clients.consume, queue)
         # A durable subscription is owed only what is sent after it is made.
         if not await until(lambda: self.clients.subscribed.issuperset(read), opt.patience):
             raise Abort("a SUBSCRIBE was never receipted")
@@ -57,7 +68,9 @@ class Ledger:
         """`last` is when the last fault began."""
         opt = self.opt
         self.clients.producing = False
-        self.spawn("backlog", 0, self.clients.consume, "backlog")
+        for queue, count in self.book.places.consumers.items():
+            if not count:
+                self.spawn(queue, 0, self.clients.consume, queue)
         self.book.news_at = began = now()
         while now() < began + opt.patience:  # outlast the last fault's reclaim, then wait for quiet
             await asyncio.sleep(0.5)
@@ -67,6 +80,7 @@ class Ledger:
                 break
         else:
             raise Abort(f"still delivering after {opt.patience} s of draining")
+        await self.clients.inspect()
         for link in self.clients.unanswered():
             self.book.flag("hung", f"{len(link.waiting)} frames at {link.node.name}")
         for process in self.site.processes:
