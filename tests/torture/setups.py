@@ -29,7 +29,8 @@ SETUPS = {
 def ledger_command(setup, folder, *options):
     """Later `options` override the setup's."""
     redis, nodes, flags, faults = SETUPS[setup]
-    mode = ["--jobs", "--rate", "300"] if flags is _FOR_JOBS else ["--transactions"]
+    # A group runs one job at a time, so more would only build a backlog that outlasts the drain.
+    mode = ["--jobs", "--rate", "100"] if flags is _FOR_JOBS else ["--transactions"]
     command = [sys.executable, "-m", "tests.torture.ledger", *mode]
     command += ["--logs", str(folder), "--faults", faults]
     if redis in ("sentinel", "cluster"):

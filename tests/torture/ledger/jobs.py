@@ -20,7 +20,7 @@ _MOST_NACKS = tomllib.loads(POLICY.read_text())["queues"][0]["max_redeliveries"]
 _WORKERS_PER_NODE, _GROUPS_PER_PRODUCER = 3, 20
 _PREFETCHES = (1, 2, 10, 100, None)  # The last is the broker's default.
 # Of each run of this many jobs, these two are poison. The first has a group, and the second has none.
-_POISON_PERIOD, _GROUPED_POISON, _UNGROUPED_POISON = 800, 50, 100
+_POISON_PERIOD, _GROUPED_POISON, _UNGROUPED_POISON = 400, 20, 40
 
 
 @dataclasses.dataclass(eq=False, slots=True)
