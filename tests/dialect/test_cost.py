@@ -127,3 +127,27 @@ def test_a_selective_consumer_needs_no_notice_of_what_came_while_it_was_busy(rig
         picky.ack(message)
         message = picky.message(max(0.001, deadline - time.monotonic()))
         assert message.text == str(number)
+
+
+def test_a_new_worker_does_not_read_a_stuck_group_again(rig, redis, nodes, queue):
+    stuck, first = (rig.subscriber(nodes[0], queue, EACH, ONE_AT_A_TIME) for _ in range(2))
+    producer = rig.connect(nodes[0])
+    producer.send_all(queue, ["waiting"] * SKIPPED, {"JMSXGroupID": "stuck"})
+    producer.send_all(queue, ["one", "two"])
+    assert {stuck.message().text, first.message().text} == {"waiting", "one"}
+
+    with reading_little(redis):
+        assert rig.subscriber(nodes[0], queue).message().text == "two"
+
+
+def test_consumers_at_different_places_both_read_in_wide_windows(rig, redis, nodes, queue):
+    producer = rig.connect(nodes[0])
+    producer.send_all(queue, ["hay"] * 4 * SKIPPED)
+    for kind in "ab":
+        producer.send(queue, kind, {"kind": kind})
+    redis.client.config_resetstat()
+
+    pickers = [rig.subscriber(nodes[0], queue, headers={"selector": f"kind = '{kind}'"}) for kind in "ab"]
+
+    assert [picker.message(15).text for picker in pickers] == ["a", "b"]
+    assert redis.client.info("commandstats")["cmdstat_evalsha"]["calls"] < 300

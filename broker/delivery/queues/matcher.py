@@ -45,6 +45,13 @@ class _Cursor:
     def __init__(self) -> None:
         self.stretches: dict[Tag, Stretch] = {}
         self._tails: dict[int, int] = {}  # by priority; a list that is absent is all unseen
+        # Its looks widen while each goes on from where the last ended, which is a priority and a bookmark.
+        self.width, self.ended_at = _NARROWEST, (0, 0)
+
+    def copy(self) -> "_Cursor":
+        twin = _Cursor()
+        twin.stretches, twin._tails = dict(self.stretches), dict(self._tails)
+        return twin
 
     def bookmarks(self) -> dict[int, int]:
         """Where the unseen begins."""
@@ -99,7 +106,7 @@ class Matcher:
         self._choice: _Choice | None = None  # It is made, and not yet asked for.
         self._taking: _Choice | None = None
         self._last: Seen | None = None
-        self._width, self._ended_at = _NARROWEST, (0, 0)  # The second is a priority and a bookmark.
+        self._leader = _Cursor()  # of the latest look
         # The groups that were passed over, each with any owner, and a stretch for each priority.
         self._passed: dict[bytes, tuple[str, dict[int, Stretch]]] = {}
         self._has_lost_track = False  # There were too many of those.
@@ -149,11 +156,20 @@ class Matcher:
             self._behind.update(able)
         if not self._behind:
             return None
+        for newcomer in [each for each in self._behind if each not in self._cursors]:
+            self._cursors[newcomer] = self._cursor_for(newcomer)
         self._behind.move_to_end(leader := next(iter(self._behind)))
-        bookmarks = self._cursors[leader].bookmarks()
-        if self._ended_at in bookmarks.items():
-            self._width = min(4 * self._width, _WIDEST)
-        return Look(bookmarks, self._width, self._last.freed if self._last else None)
+        cursor = self._leader = self._cursors[leader]
+        bookmarks = cursor.bookmarks()
+        if cursor.ended_at in bookmarks.items():
+            cursor.width = min(4 * cursor.width, _WIDEST)
+        return Look(bookmarks, cursor.width, self._last.freed if self._last else None)
+
+    def _cursor_for(self, newcomer: Consumer) -> _Cursor:
+        """What a consumer without a selector has passed over waits for its group, whoever else looks."""
+        peers = (cursor for consumer, cursor in self._cursors.items() if not consumer.subscription.selector)
+        peer = None if newcomer.subscription.options.exclusive else next(peers, None)
+        return peer.copy() if peer else _Cursor()
 
     # What has to be seen again
 
@@ -255,30 +271,29 @@ class Matcher:
         self._note_changes(look, seen)
         looking = [Tier.fromkeys(tier) for tier in tiers]
         choice = _Choice(looking, share, most, seen.rewinds - seen.freed, seen.group_prefetch)
-        deadline, self._ended_at = monotonic() + _TIME_SLICE, (-1, 0)
+        deadline, ended_at = monotonic() + _TIME_SLICE, (-1, 0)
         for window in seen.windows:
             for tier in looking:  # One that has not got this far would take messages out of order.
                 for consumer in [each for each in tier if not self._has_reached(each, window)]:
                     del tier[consumer]
             end = self._choose_in(window, choice, deadline)
             if not (window.at_end and end == window.start + len(window.heads)):
-                self._ended_at = (window.priority, window.shift + end) if any(looking) else (-1, 0)
+                ended_at = (window.priority, window.shift + end) if any(looking) else (-1, 0)
                 break
         else:
             for tier in looking:
                 for consumer in tier:
                     self._behind.pop(consumer, None)
-        if self._ended_at not in self._leading_bookmarks(looking):
-            self._width = min(max(_NARROWEST, 2 * len(choice.picks)), _WIDEST)
+        if ended_at not in self._leader.bookmarks().items():
+            self._leader.width = min(max(_NARROWEST, 2 * len(choice.picks)), _WIDEST)
+        for cursor in (self._cursors[each] for each in itertools.chain(*looking)):
+            if ended_at in cursor.bookmarks().items():
+                cursor.ended_at, cursor.width = ended_at, max(cursor.width, self._leader.width)
         heads = [head for window in seen.windows for head in window.heads if head]
         is_at_front = bool(heads) and not any(window.start for window in seen.windows)
         self.is_past_groups = is_at_front and not any(head[FLAGS_AT] & Flag.GROUPED for head in heads)
         self._choice = choice if choice.picks else None
         return choice.withheld
-
-    def _leading_bookmarks(self, looking: list[Tier]) -> Collection[tuple[int, int]]:
-        leader = next((consumer for tier in looking for consumer in tier), None)
-        return self._cursors[leader].bookmarks().items() if leader else ()
 
     def _has_reached(self, consumer: Consumer, window: Window) -> bool:
         bookmark = self._cursors[consumer].bookmarks().get(window.priority, -math.inf)
