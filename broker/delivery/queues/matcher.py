@@ -156,8 +156,10 @@ class Matcher:
             self._behind.update(able)
         if not self._behind:
             return None
-        for newcomer in [each for each in self._behind if each not in self._cursors]:
-            self._cursors[newcomer] = self._cursor_for(newcomer)
+        if newcomers := [each for each in self._behind if each not in self._cursors]:
+            start = self._furthest_cursor()
+            for each in newcomers:
+                self._cursors[each] = _Cursor() if each.subscription.options.exclusive else start.copy()
         self._behind.move_to_end(leader := next(iter(self._behind)))
         cursor = self._leader = self._cursors[leader]
         bookmarks = cursor.bookmarks()
@@ -165,11 +167,10 @@ class Matcher:
             cursor.width = min(4 * cursor.width, _WIDEST)
         return Look(bookmarks, cursor.width, self._last.freed if self._last else None)
 
-    def _cursor_for(self, newcomer: Consumer) -> _Cursor:
+    def _furthest_cursor(self) -> _Cursor:
         """What a consumer without a selector has passed over waits for its group, whoever else looks."""
         peers = (cursor for consumer, cursor in self._cursors.items() if not consumer.subscription.selector)
-        peer = None if newcomer.subscription.options.exclusive else next(peers, None)
-        return peer.copy() if peer else _Cursor()
+        return max(peers, key=lambda cursor: sum(cursor.bookmarks().values()), default=_Cursor())
 
     # What has to be seen again
 
