@@ -1,5 +1,7 @@
 """Taking messages from deep in a queue leaves blanks, which nothing that reads the queue may show."""
 
+import json
+
 import pytest
 
 from tests.dialect.talk import browse, numbers, send_each
@@ -46,9 +48,9 @@ def test_a_consumer_gets_none(holed, subscriber, redis, headers):
 def test_a_purge_does_not_count_them(holed, api, name):
     ready, _, delayed = api.depths(name)
 
-    api.output("purge", name, "--yes")
+    answer = json.loads(api.output("purge", name, "--yes", "--json"))
 
-    assert api.do("GET", f"queues/{name}")["totals"]["dropped"] == ready + delayed
+    assert answer["count"] == ready + delayed
 
 
 def test_a_message_is_still_replaced_after_the_gaps_behind_it_have_closed(holed, producer, connect):

@@ -6,7 +6,8 @@ goes well is all callbacks. Only trouble, and waiting for replicas, take a task.
 
 import asyncio
 import itertools
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import orjson
@@ -97,7 +98,7 @@ class CommitLoop(Host):
         """Finish a batch. The next leaves before clients are written to, so that Redis works meanwhile."""
         went_well = type(reply) is list and reply[0] == b"ok" and not self._replicas.may_be_wanted
         if not (went_well or is_final or reply is None):
-            self.spawn(self._see_through(self._insist(reply)))
+            self.spawn(self._see_through(partial(self._insist, reply)))
             return
         try:
             has_concluded = bool(reply)
@@ -119,7 +120,7 @@ class CommitLoop(Host):
         """Returns False if the batch asks nothing of Redis."""
         link = self._link
         if not link or link.cause or self._is_in_doubt:
-            self.spawn(self._see_through(self._reconnect()))
+            self.spawn(self._see_through(self._reconnect))
             return True
         self._batches += 1
         waiting, room = self._waiting, _BATCH_WEIGHT
@@ -141,7 +142,7 @@ class CommitLoop(Host):
             return False
         server = self._state.server
         if server.is_cluster and link not in server.shard_of(self.slot).links:  # The slot has a new primary.
-            self.spawn(self._see_through(self._insist(None)))
+            self.spawn(self._see_through(partial(self._insist, None)))
             return True
         script, keys, arguments = self._call()
         link.start([b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *arguments], self._go_on)
@@ -226,9 +227,9 @@ class CommitLoop(Host):
 
     # Trouble
 
-    async def _see_through(self, work: Awaitable[list[Any] | None]) -> None:
+    async def _see_through(self, work: Callable[[], Awaitable[list[Any] | None]]) -> None:
         try:
-            reply = await work
+            reply = await work()
         except (*REDIS_TROUBLE, Fenced, FormatError) as trouble:
             reply = None
             await self._recover(trouble)
