@@ -46,7 +46,7 @@ class SlotLoop(CommitLoop):
             self._leave_when_idle()
         elif self._link and not self._link.cause:
             self._is_busy = self._is_leaving = True
-            self.spawn(self._see_through(self._leave()))
+            self.spawn(self._see_through(self._leave))
         else:
             self.doubt_lease()
 
