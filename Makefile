@@ -19,8 +19,8 @@ test-redis8 test-valkey: test-%: .venv/installed-dev .servers/%/bin/redis-server
 		tests/acceptance tests/failure tests/redis_features tests/topologies $(ARGS)
 
 test-cluster: .venv/installed-dev redis mariadb
-	$(BIN)/pytest -n 3 --cluster tests/admin tests/archive tests/dialect tests/queues tests/redis_features \
-		tests/test_conversations.py tests/test_model.py $(ARGS)
+	$(BIN)/pytest -n 3 --cluster tests/admin tests/archive tests/dialect tests/jobs tests/queues \
+		tests/redis_features tests/test_conversations.py tests/test_model.py $(ARGS)
 
 test-lowest: build/lowest/installed programs browser
 	build/lowest/bin/pytest -n 4 --dist worksteal $(ARGS)
