@@ -52,6 +52,39 @@ def test_several_retries_of_a_group_return_in_order(jobs, producer, delays):
     assert texts(worker.messages(4)) == [*STEPS, "thank"]
 
 
+@pytest.mark.parametrize("ending", ["commit", "abort"])
+def test_nothing_overtakes_a_nack_that_awaits_its_commit(jobs, producer, ending):
+    jobs = jobs()
+    producer.send_all(jobs.destination, STEPS, ORDER)
+    worker = jobs.worker(ONE_AT_A_TIME)
+    first, transaction = worker.message(), worker.begin()
+
+    worker.nack(first, transaction)
+    worker.expect_silence()
+    getattr(worker, ending)(transaction)
+    if ending == "abort":
+        worker.nack(first)
+
+    assert texts(work([worker], 3)[0]) == STEPS
+
+
+@on_queues
+@pytest.mark.parametrize("count", [3, 2500])
+@pytest.mark.parametrize("shares_its_list", [False, True])
+def test_a_retry_that_was_held_goes_back_to_its_place_in_the_group(jobs, producer, count, shares_its_list):
+    jobs = jobs()
+    producer.send_all(jobs.destination, numbers(count), ORDER)
+    worker = jobs.worker({"activemq.prefetchSize": count + 1})
+    worker.nack(worker.messages(count)[1])
+    assert worker.message().text == "1"
+
+    if shares_its_list:
+        worker.subscribe(jobs.destination, headers={"selector": "absent = 1"})
+    worker.unsubscribe("jobs")
+
+    assert texts(work([jobs.worker()], count)[0]) == numbers(count)
+
+
 @on_queues
 def test_a_long_run_of_retries_returns_in_order(jobs, producer):
     jobs = jobs()

@@ -222,13 +222,16 @@ class Client:
                 self.unacked.settle(delivery, fate)
             for destinations, message in transaction.sends:
                 publisher.send(self.sender, destinations, message)
+        self.unacked.return_credit(transaction.credit_kept)
         for subscription in {delivery.subscription for delivery in transaction.answers}:
             if subscription.is_spent:
                 self._wind_up(subscription)
 
     def abort(self, name: str) -> None:
         if name in self.transactions:
-            self.unacked.take_back(self.transactions.end(name).answers)
+            transaction = self.transactions.end(name)
+            self.unacked.take_back(transaction.answers)
+            self.unacked.return_credit(transaction.credit_kept)
 
     # Ending
 

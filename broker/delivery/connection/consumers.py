@@ -13,6 +13,7 @@ from broker.model.fate import REQUEUE
 from broker.store import Attach, Bar, Lane, PendingList, Release, Store, calls
 
 _REQUEUED_AT_ONCE = 256
+_GROUPED_AT_ONCE = 32_768  # Redis puts a group in order only within one step.
 
 
 @dataclass(slots=True, eq=False)
@@ -62,7 +63,8 @@ class Consumers:
                 self.dispatchers.add(consumer)
             return len(sharers.consumers)
 
-        self.lane.add(Attach(sharers.pending, join))
+        has_left = consumer.owns_groups and consumer not in sharers.consumers
+        self.lane.add(Attach(sharers.pending, join, consumer.name if has_left else ""))
 
     def outdated(self) -> list[PendingList]:
         """The pending lists whose lease has ended."""
@@ -140,8 +142,9 @@ class Consumers:
         bar = self.store.new_pending_list(pending.queue) if len(numbers) > _REQUEUED_AT_ONCE else None
         if bar is not None:
             self.lane.add(Bar(bar))
-        for end in range(len(numbers), 0, -_REQUEUED_AT_ONCE):  # Each step's go in front of the last one's.
-            self.lane.settle(pending, numbers[max(0, end - _REQUEUED_AT_ONCE) : end], REQUEUE, False)
+        at_once = _GROUPED_AT_ONCE if pending.grouped else _REQUEUED_AT_ONCE
+        for end in range(len(numbers), 0, -at_once):  # Each step's go in front of the last one's.
+            self.lane.settle(pending, numbers[max(0, end - at_once) : end], REQUEUE, False)
         if bar is not None:
             self.lane.add(Release(pending.queue, bar.holder, 0, on_done=lambda: None))
 

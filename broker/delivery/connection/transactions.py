@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from broker.config import Settings
-from broker.delivery.consumer.subscription import Delivery
+from broker.delivery.consumer.subscription import Delivery, Subscription
 from broker.model.destination import Destination
 from broker.model.errors import ClientError, quoted
 from broker.model.fate import Fate
@@ -19,6 +19,7 @@ class Transaction:
     name: str
     sends: list[tuple[Sequence[Destination], Message]] = field(default_factory=list)
     answers: dict[Delivery, Fate] = field(default_factory=dict)
+    credit_kept: list[Subscription] = field(default_factory=list)  # once for each NACK in a group
     size: int = 0
     stray: str = ""  # names a message that it answers and the connection does not hold
 

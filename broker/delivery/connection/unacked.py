@@ -305,6 +305,8 @@ class Unacked:
         for delivery in [*earlier_ones, named]:
             fate = self._fate_after_nack(delivery, nack) if nack else CONSUME
             if transaction:
+                if self._keep_credit(delivery, fate):
+                    transaction.credit_kept.append(subscription)
                 self.let_go(delivery)
                 self._transactions.add_answer(transaction, delivery, fate)
             else:
@@ -313,21 +315,26 @@ class Unacked:
             self._wind_up(subscription)
 
     def _settle_now(self, delivery: Delivery, fate: Fate, *, promised: bool = True) -> None:
-        """The next of a group must not be claimed before Redis knows that this one is to be retried."""
-        if (
-            isinstance(fate, Retry)
-            and delivery.pending is not None
-            and delivery.number in delivery.pending.grouped
-        ):
-            if not self._credit_kept:  # A run of NACKs stays one step.
-                asyncio.get_running_loop().call_soon(self._return_credit_later)
-            self._credit_kept.append(delivery.subscription)
-            delivery.subscription.held += 1
-            if self._quarantine and self._quarantine.line:  # More of the group may be there.
-                self.give_back_withheld(delivery.subscription)
-                self._wind_up(delivery.subscription)
+        if self._keep_credit(delivery, fate):
+            self.return_credit([delivery.subscription])
         self.let_go(delivery)
         self.settle(delivery, fate, promised=promised)
+
+    def _keep_credit(self, delivery: Delivery, fate: Fate) -> bool:
+        """The next of a group must not be claimed before Redis knows that this one is to be retried."""
+        if not (isinstance(fate, Retry) and delivery.pending and delivery.number in delivery.pending.grouped):
+            return False
+        delivery.subscription.held += 1
+        if self._quarantine and self._quarantine.line:  # More of the group may be there.
+            self.give_back_withheld(delivery.subscription)
+            self._wind_up(delivery.subscription)
+        return True
+
+    def return_credit(self, kept: list[Subscription]) -> None:
+        """It is returned behind the work now being recorded, and so a run of NACKs stays one step."""
+        if kept and not self._credit_kept:
+            asyncio.get_running_loop().call_soon(self._return_credit_later)
+        self._credit_kept += kept
 
     def _return_credit_later(self) -> None:
         kept, self._credit_kept = self._credit_kept, []

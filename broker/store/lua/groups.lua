@@ -2,14 +2,15 @@
 --
 -- The groups hash maps a group to a holder, and counts for as long as that exists. Under "\n:<group>" it has
 -- "<owner> <how many of the group's messages it holds>", with "!" after it if an exclusive consumer is waiting. An
--- owner is the holder, with "/<n>" after it for any but the first consumer to share that pending list.
+-- owner is the holder, with "/<n>" after it for any but the first consumer to share that pending list. Under
+-- "\n-<holder>" are the owners that have left it to the others, each between spaces.
 --
 -- The `retrying` hash maps a group to "<how many of its messages wait to be retried> <when the last is due>".
 --
 -- Messages that were passed over may be wanted later, so the groups hash also has a log of the latest reasons,
 -- under "\n<number>". The counter `freed` numbers them. No group has a line end in its name. They are:
 --   "group <bookmark or nothing> <owner or nothing> <group>"  the owner, or anyone, may have more of it from there on
---   "holder <holder>"                                         its groups are free
+--   "holder <holder>"                                         its groups, or some of them, are free
 --   "change <priority> <bookmark> <end>"                      a message there has been replaced
 
 local batch, envelope = require('batch'), require('envelope')
@@ -49,8 +50,16 @@ function groups.note_change(queue, priority, bookmark, finish)
   log(queue, format('change %d %d %d', priority, bookmark, finish))
 end
 
-function groups.disown(queue, holder)
-  if call('EXISTS', queue.groups) == 1 then log(queue, 'holder ' .. holder) end
+-- Frees the groups of a holder, or only of one `owner` among those who share it.
+function groups.disown(queue, holder, owner)
+  if call('EXISTS', queue.groups) == 0 then return end
+  local field = '\n-' .. holder
+  if owner then
+    write('HSET', queue.groups, field, (call('HGET', queue.groups, field) or ' ') .. owner .. ' ')
+  else
+    write('HDEL', queue.groups, field)
+  end
+  if require('waiting').length(queue) > 0 then log(queue, 'holder ' .. holder) end
 end
 
 local function holder_of(owner)
@@ -63,6 +72,8 @@ local function read(queue, group)
   if not holder or call('HEXISTS', queue.holders, holder) == 0 then return false, 0, '' end
   local owner, held, awaited = match(details or '', '^(%S+) (%d+)(!?)$')
   if not owner or holder_of(owner) ~= holder then return holder, 0, '' end
+  local gone = held == '0' and call('HGET', queue.groups, '\n-' .. holder)
+  if gone and string.find(gone, ' ' .. owner .. ' ', 1, true) then return false, 0, '' end
   return owner, tonumber(held), awaited
 end
 
@@ -132,6 +143,50 @@ function groups.note_taken(queue, group, taker, closes, bookmark)
   if save(queue, group, taker, held + 1, awaited) and call('HLEN', queue.groups) > 2 * MOST_GROUPS + LOG_LENGTH then
     forget_one(queue)
   end
+end
+
+local function is_earlier(a, b)
+  return a.enqueued < b.enqueued or a.enqueued == b.enqueued and a.id < b.id
+end
+
+-- Returns the item's fixed fields and its `group`, if it has one.
+local function as_member(item)
+  local group = envelope.group(item)
+  local member = group and envelope.fields(item)
+  if member then member.group = group end
+  return member
+end
+
+-- Whether it may be behind later messages of its group, because it has come round again.
+function groups.was_nacked(item)
+  local member = as_member(item)
+  return member and member.nacks > 0
+end
+
+-- Returns the items' indexes, with each that was NACKed back in the place in its group at which it was sent.
+-- A group's messages only swap places among themselves.
+function groups.restore_order(items)
+  local order, by_group = {}, {}
+  for i, item in ipairs(items) do
+    local member = as_member(item)
+    order[i] = i
+    if member then
+      local group = by_group[member.group] or {places = {}, nacked = {}, others = {}}
+      by_group[member.group], member.index = group, i
+      table.insert(group.places, i)
+      table.insert(member.nacks > 0 and group.nacked or group.others, member)
+    end
+  end
+  for _, group in pairs(by_group) do
+    table.sort(group.nacked, is_earlier)
+    local placed = 0 -- of the NACKed
+    for i, place in ipairs(group.places) do
+      local nacked, other = group.nacked[placed + 1], group.others[i - placed]
+      local is_next = nacked and (not other or is_earlier(nacked, other))
+      order[place], placed = (is_next and nacked or other).index, placed + (is_next and 1 or 0)
+    end
+  end
+  return order
 end
 
 -- An item with a group has left this holder's pending list.

@@ -109,7 +109,9 @@ class Attach(Step):
     repeatable = True
     weight = _HOLDER_WEIGHT
 
-    def __init__(self, pending: PendingList, count_consumers: Callable[[], int]) -> None:
+    def __init__(self, pending: PendingList, count_consumers: Callable[[], int], left: str = "") -> None:
+        """`left` is the name of a consumer that has stopped sharing the list, and whose groups are free."""
+        self._left = left
         self.place = pending.queue
         self._pending = pending
         self._count_consumers = count_consumers  # called when it is sealed
@@ -122,8 +124,8 @@ class Attach(Step):
         pending = self._pending
         if not self._consumers:
             return []
-        queue = batch.queue(pending.queue)
-        return [{"op": "attach", "queue": queue, "holder": pending.holder, "consumers": self._consumers}]
+        terms = {"holder": pending.holder, "consumers": self._consumers, "left": self._left or False}
+        return [{"op": "attach", "queue": batch.queue(pending.queue), **terms}]
 
 
 class Bar(Step):

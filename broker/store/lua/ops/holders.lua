@@ -1,13 +1,13 @@
 -- The ops that open and close pending lists. A *holder* is the name of one.
 
 local batch, envelope, fair_share = require('batch'), require('envelope'), require('fair_share')
-local lifecycle, Queue, waiting = require('lifecycle'), require('queue'), require('waiting')
+local groups, lifecycle, Queue, waiting = require('groups'), require('lifecycle'), require('queue'), require('waiting')
 
 local call, write = redis.call, batch.write
 local ops = {}
 
 -- attach: register a pending list, so that it may claim. Safe to run twice.
--- op: queue; holder; consumers, how many subscriptions share it.
+-- op: queue; holder; consumers, how many subscriptions share it; left, one that no longer does and owned groups.
 ops.attach = {}
 
 function ops.attach.check(op, scope, plan)
@@ -21,6 +21,10 @@ function ops.attach.run(op, scope)
   local before = tonumber(call('HGET', queue.holders, op.holder))
   write('HSET', queue.holders, op.holder, op.consumers)
   fair_share.adjust(queue, batch.request.lease, before and 0 or 1, op.consumers - (before or 0))
+  if op.left then
+    groups.disown(queue, op.holder, op.left)
+    fair_share.wake_others(queue)
+  end
 end
 
 -- bar: stop claims on a queue until `release`, by means of a holder that has no list and is closing.
@@ -36,17 +40,36 @@ function ops.bar.run(op, scope)
   fair_share.adjust(queue, batch.request.lease, 1, 0)
 end
 
-local function requeue_slice(queue, pending)
-  local items, bytes = 0, 0
-  while items < 4 * batch.SLICE_ITEMS and bytes < batch.SLICE_BYTES do
-    local item = call('LINDEX', pending, 0)
+-- The newest of a pending list, oldest first. The slice is longer than usual if a group has to be put in order.
+local function newest_slice(pending)
+  local newest, bytes, slices = {}, 0, 1
+  while #newest < 4 * slices * batch.SLICE_ITEMS and bytes < slices * batch.SLICE_BYTES do
+    local item = call('LINDEX', pending, #newest)
     if not item then break end
+    newest[#newest + 1], bytes = item, bytes + #item
+    if slices == 1 and groups.was_nacked(item) then slices = 16 end
+  end
+  local items = {}
+  for i = 1, #newest do
+    items[i] = newest[#newest + 1 - i]
+  end
+  return items
+end
+
+-- Each leaves the list by itself, so that a failure further on cannot have it requeued again.
+local function requeue_slice(queue, pending)
+  local items = newest_slice(pending)
+  local order = groups.restore_order(items)
+  for i = 1, #items do
+    if order[i] ~= i then write('LSET', pending, #items - i, items[order[i]]) end
+  end
+  for i = #items, 1, -1 do
+    local item = items[order[i]]
     if item ~= '' then
       waiting.put_back(queue, envelope.inspect(item) and envelope.returned(item, 0) or item)
       queue:count('returned', 1)
     end
     write('LTRIM', pending, 1, -1)
-    items, bytes = items + 1, bytes + #item
   end
 end
 
@@ -77,10 +100,8 @@ function ops.release.run(op, scope)
   if not state then return 0 end
 
   if state == 'closing' then queue:count('closing', -1) end
-  if waiting.length(queue) > 0 then
-    require('groups').disown(queue, op.holder)
-    queue:report_filled() -- It may have been exclusive, or been holding up claims.
-  end
+  groups.disown(queue, op.holder)
+  if waiting.length(queue) > 0 then queue:report_filled() end -- It may have been exclusive, or been holding up claims.
   write('HDEL', queue.holders, op.holder)
   if fair_share.adjust(queue, op.lease, -1, -consumers) <= 0 then
     write('HDEL', scope.keys[op.lease_key], 'queue:' .. queue:tag())

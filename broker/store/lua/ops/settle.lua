@@ -13,8 +13,9 @@ local function is_own_and_open(queue, holder)
 end
 
 function fates.requeue(queue, items)
+  local order = require('groups').restore_order(items)
   for i = #items, 1, -1 do
-    waiting.put_back(queue, envelope.returned(items[i], 0))
+    waiting.put_back(queue, envelope.returned(items[order[i]], 0))
   end
   queue:count('returned', #items)
 end

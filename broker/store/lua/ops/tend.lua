@@ -13,24 +13,6 @@ local SWEEP_PAUSE_MS, LEAST_REST_MS, REST_MS_PER_MESSAGE = 10, 50, 0.05
 
 -- Each chore returns when it is next due, or nothing.
 
--- Puts each group's members in the order in which they were sent, and leaves the others where they are.
-local function sort_groups(retries)
-  local by_group = {}
-  for i, retry in ipairs(retries) do
-    if retry.group then
-      by_group[retry.group] = by_group[retry.group] or {places = {}}
-      table.insert(by_group[retry.group], retry)
-      table.insert(by_group[retry.group].places, i)
-    end
-  end
-  for _, members in pairs(by_group) do
-    table.sort(members, function(a, b) return a.enqueued < b.enqueued or a.enqueued == b.enqueued and a.id < b.id end)
-    for i, place in ipairs(members.places) do
-      retries[place] = members[i]
-    end
-  end
-end
-
 -- A group's retries return together, when the last is due, so a slice of them may be longer than usual.
 local function promote_delayed(queue)
   local delayed, due, bytes = require('delayed'), {}, 0
@@ -43,7 +25,7 @@ local function promote_delayed(queue)
   until #members < CHUNK or #due >= slices * batch.SLICE_ITEMS or bytes >= slices * batch.SLICE_BYTES
   -- A retry has already waited its turn, and a scheduled message has not. Each leaves the set by itself, so
   -- that a failure further on cannot have it promoted again.
-  local retries = {}
+  local retries, items = {}, {}
   for _, member in ipairs(due) do
     local _, item = delayed.split(member)
     local retry, group = envelope.inspect(item) and envelope.fields(item), envelope.retried_group(item)
@@ -51,14 +33,14 @@ local function promote_delayed(queue)
     if last_due > now then
       waiting.delay(queue, waiting.undelay(queue, member), last_due)
     elseif retry and retry.deliveries > 0 then
-      retries[#retries + 1], retry.member, retry.group = retry, member, group
+      retries[#retries + 1], items[#items + 1] = member, item
     else
       admission.take_in(queue, waiting.undelay(queue, member))
     end
   end
-  sort_groups(retries)
+  local order = items[1] and require('groups').restore_order(items)
   for i = #retries, 1, -1 do
-    waiting.put_back(queue, waiting.undelay(queue, retries[i].member))
+    waiting.put_back(queue, waiting.undelay(queue, retries[order[i]]))
   end
   return (select(2, delayed.at(queue, 0)))
 end
