@@ -20,7 +20,8 @@ _SECTIONS = {
     ],
     "Change": [
         *(changes.create, changes.pause, changes.resume, changes.purge, changes.delete),
-        *(messages.remove, messages.move, messages.retry, transfer.import_, changes.close),
+        *(messages.remove, messages.move, messages.retry, transfer.import_),
+        *(changes.discard_page, changes.close),
     ],
     "Archive": [history, replay],
 }

@@ -61,6 +61,20 @@ def delete(api: Api, name: str, durable: bool, yes: bool) -> None:
     api.call("DELETE", f"{'durables' if durable else 'queues'}/{segment(name)}")
 
 
+@click.command("discard-page")
+@click.argument("page")
+@yes_option
+@with_api
+def discard_page(api: Api, page: str, yes: bool) -> None:
+    """Give up the messages of a damaged or lost PAGE.
+
+    Its queue then goes on. The log and /healthz name the page.
+    """
+    name = page.strip().rpartition("/")[2]
+    confirm(f"Give up the messages in page {name} for good?", yes)
+    click.echo(f"dropped {count_of_messages(api.call('DELETE', f'pages/{segment(name)}')['count'])}")
+
+
 @click.command()
 @click.argument("connection")
 @yes_option

@@ -31,6 +31,11 @@ from broker.model.errors import StartupError
 @click.option(
     "--fsync", metavar="always|everysec|no", help="When the private Redis syncs.  [default: always]"
 )
+@click.option(
+    "--page-store",
+    metavar="DIR|URL|off",
+    help="Where deep queues are paged to.  [default: pages in the data folder; off with --redis]",
+)
 @click.option("--wait-replicas", metavar="N", help="Answer only once this many replicas have a write.")
 @click.option("--workers", metavar="N", help="Run this many nodes on the same ports.  [default: 1]")
 @click.option("--log-format", metavar="text|json", help="How logs are written.  [default: text]")

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal, Self
+from urllib.parse import parse_qsl, urlsplit
 from zoneinfo import ZoneInfo
 
 from pydantic import (
@@ -64,6 +65,11 @@ class Settings(Table):
     fsync: Annotated[Literal["always", "everysec", "no"], AnyCase] = "always"
     max_memory: Annotated[Size, Field(ge=2 * 2**20)] | None = None  # half of the machine's
 
+    # Paging
+    page_store: str | None = None  # a folder, an s3:// URL or "off"; see `page_store_address`
+    page_above: float = Field(0.4, ge=0, le=0.5)  # a share of Redis's memory limit
+    page_size: Annotated[Size, Field(ge=2**10, le=16 * 2**20)] = 2 * 2**20
+
     # Delivery
     prefetch: Annotated[Count, Field(gt=0, le=MOST_PREFETCH)] = 1000
     prefetch_size: Size = 16 * 2**20
@@ -99,6 +105,25 @@ class Settings(Table):
     @property
     def is_exposed(self) -> bool:
         return not ipaddress.ip_address(self.host).is_loopback
+
+    @property
+    def page_store_address(self) -> str:
+        """It is empty if there is none."""
+        if self.page_store is None:
+            return "" if self.redis else str(self.data_dir / "pages")
+        return "" if self.page_store.lower() == "off" else self.page_store
+
+    @field_validator("page_store")
+    @classmethod
+    def _check_page_store(cls, address: str | None) -> str | None:
+        if not address or "://" not in address:
+            return os.path.expanduser(address or "") or None
+        url = urlsplit(address)
+        if url.scheme != "s3" or not url.netloc:
+            raise ValueError('give a folder, a URL such as s3://bucket/prefix, or "off"')
+        if "@" in address or not {name for name, _ in parse_qsl(url.query)} <= {"endpoint", "region"}:
+            raise ValueError("the URL takes only endpoint and region; put credentials in AWS_* variables")
+        return url.geturl()
 
     @field_validator("host")
     @classmethod

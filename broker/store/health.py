@@ -15,6 +15,7 @@ class Health:
         self.no_room = ""  # if set, SENDs are refused with this reason, and all else goes on
         self.bytes_sent = 0  # of messages, in all the batches that have ended
         self.bytes_allowed = math.inf  # how high that may go before the disk is looked at again
+        self.room_for_pages = math.inf  # bytes, if they share a disk with the private Redis
         self.bytes_unweighed = 0.0  # how high it may go before a batch has to look at Redis's memory
 
     def note_memory(self, used: int, limit: int) -> None:

@@ -13,7 +13,8 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+UPGRADABLE_VERSION = 1  # Its data needs no change, but its nodes would misread a queue that has pages.
 
 # Where something is done: in a queue's slot, in the slot with this number, or for a topic or None at home.
 Place = Destination | int | None
@@ -128,7 +129,10 @@ class Keys:
         self.slot_of = lru_cache(maxsize=4096)(self._slot_of)
         self.parse = lru_cache(maxsize=4096)(self._parse)
         self.shared = self.common(self.home)
-        self.format, self.retained = self.in_slot(self.home, "format"), self.in_slot(self.home, "retained")
+        self.format, self.retained, self.page_store, self.backup = (
+            self.in_slot(self.home, role) for role in ("format", "retained", "page_store", "backup")
+        )
+        self.segments_of_any_queue = f"{namespace}:segments:*"
 
     def _slot_of(self, place: Place) -> int:
         if isinstance(place, int):
@@ -151,6 +155,10 @@ class Keys:
 
     def prepared_part(self, slot: int, commit: str) -> str:
         return f"{self.in_slot(slot, 'piece')}:{commit}"
+
+    def segments(self, slot: int, digest: str) -> str:
+        """Of the queue whose tag has this digest. lua/segments.lua makes the same name."""
+        return f"{self.in_slot(slot, 'segments')}:{digest}"
 
     def pending(self, queue: Destination, holder: str) -> str:
         return f"{self.namespace}:pending:{{{tag_of(queue)}}}:{holder}"

@@ -42,6 +42,7 @@ def _constants() -> dict[str, object]:
         **{f"ENVELOPE.{name.upper()}_AT": offset + 1 for name, offset in envelope.OFFSETS.items()},
         **{f"ENVELOPE.{name}": bit for name, bit in vars(Flag).items() if name.isupper()},
         "ENVELOPE.SIGNATURE": "'" + "".join(f"\\{byte:03}" for byte in envelope.SIGNATURE) + "'",
+        "ENVELOPE.BLANK": r"'\137HOOF\0'",  # It stands in a ready list for a message that has gone.
         "ENVELOPE.SIGNATURE_AS_NUMBER": int.from_bytes(envelope.SIGNATURE),
         "ENVELOPE.LAYOUT": f"'>{layout}'",
         "ENVELOPE.OUTLINE": f"'>{outline}'",
@@ -56,7 +57,7 @@ def _link(main: str) -> str:
     modules = (
         f"name == '{name}' then module = (function()\n{source}end)()"
         for name, source in _SOURCES.items()
-        if name not in (main, "lease")
+        if name not in (main, "lease", "upgrade")
     )
     branches = "\nelseif ".join(modules)
     linked = (
@@ -77,3 +78,4 @@ _COMMIT = _link("commit")
 COMMIT_IF_ROOM = _script(f"#!lua\n{_COMMIT}")
 COMMIT = _script(f"#!lua flags=allow-oom\n{_COMMIT}")
 TAKE_LEASE = _script(_SOURCES["lease"])
+UPGRADE = _script(_SOURCES["upgrade"])

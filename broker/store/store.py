@@ -7,7 +7,7 @@ import structlog
 
 from broker.config import Policies, Settings
 from broker.model.destination import Destination
-from broker.model.errors import StartupError
+from broker.model.errors import ClientError, StartupError
 from broker.model.fate import Cause
 from broker.store.client.link import REDIS_TROUBLE
 from broker.store.client.replicas import Replicas
@@ -22,8 +22,10 @@ from broker.store.events.peers import Peers
 from broker.store.keys import Keys, queue_of
 from broker.store.ops.pending import PendingList
 from broker.store.ops.routes import Route, read_routes
+from broker.store.paging.pager import Pager
 from broker.store.queries.catalogue import Catalogue
 from broker.store.queries.editor import Editor
+from broker.store.upkeep.copier import start_copying
 from broker.store.upkeep.due_timer import DueTimer
 from broker.store.upkeep.janitor import Janitor
 from broker.store.upkeep.key_scanner import KeyScanner
@@ -39,18 +41,20 @@ class Store:
         state = self._state = NodeState(server, self._keys, settings, policies, spawn)
         server.replicas = Replicas(server, settings, state.health)
         slots = self._slots = Slots(state)
+        pager = self._pager = Pager(slots)
         self._due_timer = DueTimer(slots)
         self._janitor = Janitor(slots, self._due_timer)
         self._scanner = KeyScanner(slots, self._janitor)
-        self._watch = LeaseWatch(slots, self._janitor)
+        self._watch = LeaseWatch(slots, self._janitor, pager.collector.sweep_soon)
         state.hear, state.reconnected = self._hear, self._reconnected
 
         self.node, self.address, self.health, self.spawn = state.node, server.address, state.health, spawn
         self.clock_stepped_back = state.clock_stepped_back
         self.lane, self.internal_lane, self.loop_for = slots.lane, slots.internal_lane, slots.loop_for
         self.run, self.perform, self.close = slots.run, slots.perform, server.close
-        self.catalogue = Catalogue(slots)
-        self.editor = Editor(slots, self.catalogue)
+        self.catalogue = Catalogue(slots, pager.loader)
+        self.editor = Editor(slots, self.catalogue, pager.loader)
+        self.discard_page = pager.loader.discard
         self.peers = Peers(slots)
         self.listener = Listener(state, slots.lease)
 
@@ -97,13 +101,17 @@ class Store:
         spawn, listener = self.spawn, self.listener
         listener.on_touched, listener.on_gap = on_touched, on_gap
         listener.on_topics, listener.on_peers = observer.relayed, self.peers.hear
+        try:
+            await self._pager.start()
+        except (*REDIS_TROUBLE, ClientError) as trouble:
+            raise StartupError(f"cannot use Redis at {self.address}: {trouble}") from None
         spawn(listener.run())
         if alone:
             for lease in await self._watch.revoke_others():
                 await self._janitor.try_to_clear(self._keys.home, lease)
         spawn(self._watch.run())
         spawn(self._server.follow_changes())
-        spawn(watch_memory(self._server, self.health))
+        spawn(watch_memory(self._server, self.health, self._pager.note_memory))
         spawn(self._scanner.scan_forever())
         spawn(self._scanner.adopt_native_keys())
         self._due_timer.ring_within(self._keys.home, 0)
@@ -137,14 +145,23 @@ class Store:
         if lease_is_new:
             self._state.observer.lease_changed()
 
-    def _hear(self, slot: int, news: list[Any]) -> tuple[int, Callable[[], Awaitable[None]]] | None:
+    def _hear(self, slot: int, news: list[Any]) -> tuple[int, Callable[[], Awaitable[object]]] | None:
         state, event, details = self._state, news[0].decode(), news[1:]
         if event == "posted":
             return details[0], self._slots.forwarder.send_for(slot, details[1], bool(details[2]))
+        if event == "copies":
+            return details[0], start_copying(self._slots, slot, details[1].decode(), details[2].decode())
+        if event == "crowded" and (queue := queue_of(details[1])):
+            return details[0], self._pager.note_crowded(queue)
         if event == "due":
             self._due_timer.ring_within(slot, details[0] / 1000)
         elif event == "memory":
             state.health.note_memory(*details)
+            self._pager.note_memory(self._server.shard_of(slot), *details)
+        elif event == "unnamed" and details:
+            self._pager.collector.note_unnamed(details[0].decode())
+        elif event == "unnamed":
+            self._pager.collector.sweep_soon()
         elif event == "bindings":
             state.bindings_version, afresh, changes = details
             state.advise = state.observer.bindings_changed(_read_bindings(changes), afresh=afresh)
@@ -152,6 +169,8 @@ class Store:
             pass
         elif event == "filled":
             state.observer.filled(queue)
+        elif event == "page":
+            self._pager.loader.want(queue, details[1].decode(), is_needed=bool(details[2]))
         elif event in ("created", "deleted"):
             state.listed += 1 if event == "created" else -1
             state.observer.queue_changed(queue, exists=event == "created")

@@ -1,5 +1,7 @@
 """A filling Redis refuses the destinations that hold its memory, and lets pipelines drain it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.dialect.talk import EACH
@@ -135,3 +137,48 @@ def test_a_ring_at_its_cap_goes_on(rig, redis):
         fill(rig.connect(broker), f"/queue/hog{number}")
 
     rig.connect(broker).send_all("/queue/ring", [JOB] * 10)
+
+
+def test_a_queue_answers_for_its_dead_letters(rig, redis):
+    broker = rig.broker(
+        redis=redis.url, config='[[queues]]\nmatch = "leaky"\nmax_length = 1\noverflow = "dead-letter"'
+    )
+
+    assert "with its dead letters" in fill(rig.connect(broker), "/queue/leaky")
+
+    assert used(redis) < 0.9 * LIMIT
+    redis.client.delete("hb:queue:{ActiveMQ.DLQ}")
+    fill(rig.connect(broker), "/queue/hog")
+    rig.connect(broker).send("/queue/leaky", JOB)
+
+
+def test_a_queue_answers_for_what_its_consumers_hold(rig, redis, broker):
+    rig.subscriber(broker, "/queue/held", EACH, {"prefetch-count": 30_000})
+    reader = rig.subscriber(broker, "/queue/held", EACH, {"prefetch-count": 30_000})
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(reader.gather, 2)
+        assert "/queue/held" in fill(rig.connect(broker), "/queue/held")
+
+    assert used(redis) < 0.9 * LIMIT
+
+
+def test_the_archive_s_feed_is_weighed_and_a_pipeline_drains_past_it(rig, redis):
+    away = f'[archive]\nurl = "mysql://nobody@127.0.0.1:{free_port()}/none"\nmatch = ["/topic/t", "results"]'
+    broker = rig.broker(redis=redis.url, config=away)
+    worker, (job,) = rig.holder(broker, "/queue/jobs", [JOB])
+
+    assert "archive" in fill(rig.connect(broker), "/topic/t")
+    assert used(redis) < 0.9 * LIMIT
+
+    redis.client.config_set("maxmemory", LIMIT // 2)
+    worker.ack(job)
+    worker.send("/queue/results", "ok")
+
+
+def test_a_cluster_refuses_only_the_largest_of_a_shard(rig):
+    broker = rig.broker(redis=rig.cluster(maxmemory=LIMIT).url)
+
+    assert "/queue/hog" in fill(rig.connect(broker), "/queue/hog")
+
+    for number in range(20):
+        rig.connect(broker).send_all(f"/queue/small{number}", [JOB] * 5)

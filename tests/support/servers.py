@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import redis
 
@@ -155,12 +156,13 @@ class Broker(Server):
     """
 
     command = HOOFBEAT
+    defaults: ClassVar[dict] = {}  # settings for all of a run's brokers
 
     def __init__(self, folder, config="", **settings):
         super().__init__(folder)
         self.config_file = folder / "hoofbeat.toml"
         self.config_file.write_text(config)
-        self.settings = {"port": self.port, "http_port": 0, "log_format": "json", **settings}
+        self.settings = {"port": self.port, "http_port": 0, "log_format": "json", **self.defaults, **settings}
 
     def start(self):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("HOOFBEAT_")}

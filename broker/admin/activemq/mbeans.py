@@ -134,7 +134,7 @@ class MBeans:
             if len(others) > 1:
                 raise Conflict(f"several queues are spelt {quoted(value)}")
             return self._queue(others[0])
-        nothing = QueueView(name, 0, 0, 0, 0, False, False, False, None, 0, 0, dict.fromkeys(TOTALS, 0))
+        nothing = QueueView(name, 0, 0, 0, 0, 0, False, False, False, None, 0, 0, dict.fromkeys(TOTALS, 0))
         return self._queue(nothing, exists=False)
 
     def _queue(self, queue: QueueView, *, exists: bool = True) -> MBean:

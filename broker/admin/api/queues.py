@@ -51,6 +51,11 @@ async def resume(request: Request) -> Response:
     return await describe(request)
 
 
+@endpoint("DELETE /pages/{name}", "Give up the messages of a page that cannot be read", Count)
+async def discard_page(request: Request) -> Response:
+    return json_response(Count(await request.changes.discard_page(request.parts["name"])))
+
+
 def _since(request: Request) -> int:
     """Any bare number is in ms, even one too short or too late for `past_time`."""
     if (text := request.query.get("since", "")).isdigit() or not text:

@@ -9,6 +9,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import structlog
+
 from broker.admin.operations.browsing import rows
 from broker.admin.operations.handles import handle_of, is_handle, is_named
 from broker.admin.operations.listings import Listings
@@ -25,6 +27,8 @@ from broker.model.message import Flag, flags_for
 from broker.model.text import unmarked
 from broker.store import Decide, Move, Publish, State, calls
 from frames import FrameError, encode_headers
+
+log = structlog.get_logger()
 
 Progress = AsyncGenerator[int, None]
 
@@ -92,6 +96,12 @@ class Changes:
     async def _delete(self, queue: Destination) -> None:
         if not await self._store.run(calls.delete(queue)):
             raise Conflict(f"{quoted(queue.name)} has consumers; close their connections first, or purge it")
+
+    async def discard_page(self, page: str) -> int:
+        """Give up the messages of a page that cannot be read, so that its queue goes on."""
+        queue, count = await self._store.discard_page(page)
+        log.warning("a page was given up", page=page, queue=str(queue), messages=count)
+        return count
 
     # Messages. An empty `message_id` and `selector` choose all. A `message_id`, which may be a handle,
     # chooses one at most.

@@ -38,6 +38,7 @@ class QueueView:
     ready: int
     pending: int
     delayed: int
+    paged: int  # of the ready ones, those that are in the page store and not in Redis
     consumers: int
     paused: bool
     rate_limited: bool  # messages are waiting for its max_rate
@@ -54,6 +55,7 @@ class QueueView:
             ready=figures.ready,
             pending=figures.pending,
             delayed=figures.delayed,
+            paged=figures.total("paged"),
             consumers=figures.consumers,
             paused=bool(figures.total("paused")),
             rate_limited=figures.is_rate_limited,

@@ -266,7 +266,7 @@ class Matcher:
         self, look: Look, seen: Seen | None, tiers: list[list[Consumer]], share: float, most: float
     ) -> bool:
         """Returns whether it left messages for other nodes."""
-        if not seen:  # There is nothing for this node, and it is woken when there is.
+        if not seen:  # There is nothing for this node yet, and it is woken when there is.
             self._behind.clear()
             return False
         self._note_changes(look, seen)
@@ -298,7 +298,7 @@ class Matcher:
 
     def _has_reached(self, consumer: Consumer, window: Window) -> bool:
         bookmark = self._cursors[consumer].bookmarks().get(window.priority, -math.inf)
-        return window.start == 0 or bookmark >= window.shift + window.start
+        return window.start == 0 or bookmark >= window.shift + window.start - window.gap
 
     def _choose_in(self, window: Window, choice: _Choice, deadline: float) -> int:
         """Returns the position that it got to."""

@@ -13,7 +13,7 @@ from broker.store.client.server import Server
 from broker.store.client.shard import Shard
 from broker.store.client.urls import server_at
 from broker.store.health import Health
-from broker.store.keys import FORMAT_VERSION, Keys
+from broker.store.keys import FORMAT_VERSION, UPGRADABLE_VERSION, Keys
 
 T = TypeVar("T")
 
@@ -58,30 +58,37 @@ async def survey(server: Server, keys: Keys) -> Survey:
     infos = [await when_ready(lambda: _info_if_loaded(home), server.timeout)]
     if infos[0].get("cluster_enabled") and not server.is_cluster:
         raise StartupError("Redis runs in cluster mode, so its URL must begin with redis+cluster://")
-    infos += await _infos_of([shard for shard in server.shards if shard is not home])
+    infos += (await _infos_of([shard for shard in server.shards if shard is not home])).values()
     return Survey(infos, list(dict.fromkeys(warning for info in infos for warning in _review(info))))
 
 
-async def watch_memory(server: Server, health: Health) -> None:
+async def watch_memory(server: Server, health: Health, on_use: Callable[[Shard, int, int], None]) -> None:
     """The settings can be changed later, or come with a promoted replica or a shard that started late."""
     while True:
-        await asyncio.sleep(_MEMORY_CHECK_PERIOD)
         infos = await _infos_of(shards := server.shards, "memory")
         for name, sentence, applies in (
             ("eviction", _EVICTS, _evicts_queues),
             ("memory", _FILLING, _is_filling),
         ):
-            if any(map(applies, infos)):
+            if any(map(applies, infos.values())):
                 health.warn(name, sentence)
             elif len(infos) == len(shards):
                 health.clear(name)
         if "memory" in health.warnings:
             health.bytes_unweighed = 0
+        for shard, info in infos.items():
+            on_use(shard, *_use(info))
+        await asyncio.sleep(_MEMORY_CHECK_PERIOD)
+
+
+def _use(info: dict[str, Any]) -> tuple[int, int]:
+    """The bytes that count towards the limit, and the limit or 0."""
+    return info.get("used_memory", 0) - info.get("mem_not_counted_for_evict", 0), info.get("maxmemory", 0)
 
 
 def _is_filling(info: dict[str, Any]) -> bool:
-    used = info.get("used_memory", 0) - info.get("mem_not_counted_for_evict", 0)
-    return bool(0 < info.get("maxmemory", 0) * _FILLING_FROM < used)
+    used, limit = _use(info)
+    return 0 < limit * _FILLING_FROM < used
 
 
 async def _info_if_loaded(shard: Shard) -> dict[str, Any]:
@@ -90,10 +97,11 @@ async def _info_if_loaded(shard: Shard) -> dict[str, Any]:
     return info
 
 
-async def _infos_of(shards: list[Shard], *sections: str) -> list[dict[str, Any]]:
+async def _infos_of(shards: list[Shard], *sections: str) -> dict[Shard, dict[str, Any]]:
     """Leaves out the shards that do not answer in time."""
     asking = (asyncio.wait_for(shard.info(*sections), _SHARD_PATIENCE) for shard in shards)
-    return [info for info in await asyncio.gather(*asking, return_exceptions=True) if isinstance(info, dict)]
+    infos = zip(shards, await asyncio.gather(*asking, return_exceptions=True), strict=True)
+    return {shard: info for shard, info in infos if isinstance(info, dict)}
 
 
 def _evicts_queues(info: dict[str, Any]) -> bool:
@@ -130,7 +138,7 @@ async def examine(url: str, settings: Settings) -> tuple[str, list[str]]:
         await server.close()
     if infos[0].get("role") == "slave":
         raise StartupError(f"Redis at {server.address} is a replica; name its primary")
-    if stored_format not in (None, b"%d" % FORMAT_VERSION):
+    if stored_format not in (None, b"%d" % FORMAT_VERSION, b"%d" % UPGRADABLE_VERSION):
         raise StartupError(f"{keys.format} is not {FORMAT_VERSION}; the data needs a newer Hoofbeat")
     for info in infos:
         if not info.get("maxmemory"):

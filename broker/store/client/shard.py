@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 from redis.asyncio import ConnectionPool
@@ -97,6 +97,12 @@ class Shard:
             )
         except REDIS_TROUBLE as trouble:
             return [trouble for _ in commands]
+
+    async def scan(self, pattern: str, *options: Argument, at_once: int = 1000) -> AsyncIterator[list[bytes]]:
+        cursor = None
+        while cursor != b"0":
+            cursor, names = await self.read("SCAN", cursor or 0, "MATCH", pattern, "COUNT", at_once, *options)
+            yield names
 
     async def info(self, *sections: str) -> dict[str, Any]:
         return await (await self.reads.link()).info(*sections)

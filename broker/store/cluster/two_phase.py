@@ -23,12 +23,13 @@ from broker.model.errors import ClientError, Unavailable
 from broker.store.cluster.slot_loop import LoopAt
 from broker.store.commit.state import NodeState
 from broker.store.keys import Keys, Place
-from broker.store.ops.batch import Batch, Op, Step
+from broker.store.ops.batch import OVERHEAD, Batch, Op, Step
 from broker.store.ops.calls import Call, Key
 from broker.store.ops.publishing import Atomic, Copy, Relay
 
 Part = dict[int, list[Step]]  # one slot's shares, by the number of their step
 
+_HEAVIEST_WAVE = 16 * 2**20
 _numbers = itertools.count(1)
 
 
@@ -93,6 +94,7 @@ class _PartStep(Step):
         self._part = part
         self._units = {number: Atomic(shares) for number, shares in part.items()}
         self._decision = decision
+        self.weight = sum(unit.weight for unit in self._units.values())
 
     def seal(self, lease: str) -> None:
         for unit in self._units.values():
@@ -157,6 +159,7 @@ class _Finish(Step):
         self._decision = decision
         self._cutoff = cutoff
         self._prepared = prepared
+        self.weight = prepared.weight if prepared else OVERHEAD
 
     def encode(self, batch: Batch) -> list[Op]:
         batch.fed.update(self._prepared.fed if self._prepared else ())
@@ -226,7 +229,14 @@ class TwoPhaseCommit:
             raise FinishedByAnother("the broker lost Redis, so frames with no RECEIPT may not have counted")
 
     async def _perform_each(self, steps: Iterable[tuple[int, Step]]) -> None:
-        await asyncio.gather(*(self._loop_at(slot).perform(step) for slot, step in steps))
+        """They go in waves, since each slot may be sent its own copy of a large message."""
+        wave: list[tuple[int, Step]] = []
+        weight, rest = 0, [*steps]
+        for number, (slot, step) in enumerate(rest, 1):
+            wave.append((slot, step))
+            if (weight := weight + step.weight) >= _HEAVIEST_WAVE or number == len(rest):
+                await asyncio.gather(*(self._loop_at(slot).perform(step) for slot, step in wave))
+                wave, weight = [], 0
 
     # Settling what was left unfinished. These sit out an outage.
 

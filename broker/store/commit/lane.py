@@ -192,6 +192,11 @@ class Lane:
         """
         self.add(_Job(work, size, promised))
 
+    def hold(self, until: Callable[[], Awaitable[object]]) -> None:
+        """For news from the batch in flight: its receipts and all that follows wait for this."""
+        self._put_back([job := _Job(until, 0, promised=False)])
+        job.frame = self._in_flight[0].frame
+
     @contextlib.contextmanager
     def atomic(self, group: Callable[[list[Step]], Step] = Atomic) -> Iterator[None]:
         """Make the steps recorded in the block all or nothing. Its jobs follow them."""

@@ -1,9 +1,16 @@
 """The node's lease in one slot: its right to hold messages there, and the number that fences it."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
 from broker.model.envelope import new_incarnation
 from broker.store.client.link import Link
-from broker.store.keys import FORMAT_VERSION, Keys
-from broker.store.script import TAKE_LEASE
+from broker.store.client.server import as_dict
+from broker.store.keys import FORMAT_VERSION, UPGRADABLE_VERSION, Keys
+from broker.store.script import TAKE_LEASE, UPGRADE
+
+_WATCH_PAUSE = 0.1  # seconds
 
 
 class Fenced(Exception):
@@ -17,6 +24,38 @@ class FormatError(Exception):
 
 def node_of(lease: str) -> str:
     return lease.partition("-")[0]
+
+
+async def still_leases(
+    read: Callable[..., Awaitable[Any]], keys: Keys, own: str = ""
+) -> dict[str, bytes] | None:
+    """Watch the other leases at home for a whole period. Returns their beats, or None if any node runs."""
+
+    async def beats() -> dict[str, bytes]:
+        found = as_dict(await read("HGETALL", keys.shared.nodes))
+        return {lease: beat for lease, beat in found.items() if lease != own}
+
+    first = await beats()
+    periods = [int(await read("HGET", keys.lease(keys.home, lease), "period") or 0) for lease in first]
+    for _ in range(round(max(periods, default=0) / 1000 / _WATCH_PAUSE)):
+        await asyncio.sleep(_WATCH_PAUSE)
+        if not (latest := await beats()).items() <= first.items():
+            return None
+        first = latest
+    return first
+
+
+async def _upgrade(link: Link, keys: Keys) -> None:
+    if (beats := await still_leases(link.call, keys)) is not None:
+        arguments = [b"%d" % UPGRADABLE_VERSION, b"%d" % FORMAT_VERSION]
+        arguments += (each for lease, beat in beats.items() for each in (lease.encode(), beat))
+        names = keys.format, keys.shared.nodes, keys.shared.lapsed
+        await link.run(UPGRADE, [*map(str.encode, names)], arguments)
+    elif await link.call("GET", keys.format) == b"%d" % UPGRADABLE_VERSION:
+        raise FormatError(
+            f"nodes of an earlier release are using this Redis, and cannot read format {FORMAT_VERSION}; "
+            "stop them all, and then start this one"
+        )
 
 
 class Lease:
@@ -47,6 +86,9 @@ class Lease:
             reply = await link.run(
                 TAKE_LEASE, [*map(str.encode, keys)], [str(term).encode() for term in terms]
             )
+            if reply == b"%d" % UPGRADABLE_VERSION:
+                await _upgrade(link, self._keys)
+                continue
             if isinstance(reply, bytes):
                 raise FormatError(
                     f"{format_key} is {reply.decode(errors='replace')!r} and this release reads format "

@@ -160,11 +160,13 @@ class CommitLoop(Host):
                 return self._encode(full, as_units=True)
         batch.make_sections()
         if batch.grows:
-            total = state.health.bytes_sent + sum(map(len, batch.payloads))
+            total = state.health.bytes_sent + batch.copied + sum(map(len, batch.payloads))
             if total > state.health.bytes_allowed:
                 return self._encode(_TOO_LARGE_FOR_DISK)
             if batch.units or total > state.health.bytes_unweighed:  # A unit may store many copies.
                 batch.request["weigh"] = True
+            if batch.copied:
+                batch.request["has_copies"] = True
         for queue, (_, claim) in self._claims.items():
             batch.add_claim(queue, claim)
         return batch
@@ -204,7 +206,7 @@ class CommitLoop(Host):
         if news:
             self._hear(news)
         if batch.grows:
-            self._state.health.bytes_sent += sum(map(len, batch.payloads))
+            self._state.health.bytes_sent += batch.copied + sum(map(len, batch.payloads))
             if self._state.full_shards:
                 self._state.note_fullness(self.slot, full=False)
         self._lanes, self._claims = [], {}
@@ -223,7 +225,7 @@ class CommitLoop(Host):
     def _hear(self, news: list[list[Any]]) -> None:
         for event in news:
             if (awaited := self._state.hear(self.slot, event)) and awaited[0] >= 0:
-                self._lanes[awaited[0]].wait_for(awaited[1], promised=False)
+                self._lanes[awaited[0]].hold(awaited[1])
 
     # Trouble
 

@@ -56,7 +56,7 @@ class Observer(Protocol):
 class NodeState:
     observer: Observer
     # Takes an event from the commit script. It may give a way for the lane with some number to wait for it.
-    hear: Callable[[int, list[Any]], tuple[int, Callable[[], Awaitable[None]]] | None]
+    hear: Callable[[int, list[Any]], tuple[int, Callable[[], Awaitable[object]]] | None]
     reconnected: Callable[[int, bool], None]  # It takes the slot, and whether the lease there is new.
 
     def __init__(
@@ -77,10 +77,11 @@ class NodeState:
         self._outage_began = 0.0
         self._lease_changed = False
         self.full_shards: set[Shard] = set()
-        self.script_settings = {
+        self.script_settings: dict[str, object] = {
             "idle_ms": round(settings.idle_queue_time * 1000),
             "channels": keys.channels,
             "max_queues": settings.max_queues,
+            "prefetch_size": settings.prefetch_size,
         }
 
     async def live_leases(self) -> set[str]:

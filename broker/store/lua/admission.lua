@@ -34,9 +34,18 @@ function admission.check_room(queue, items, first, last, plan, replaces)
     end
   end
   local stored, tag = waiting.length(queue) + call('ZCARD', queue.delayed), queue:tag()
-  local reserved = call('HMGET', KEYS[KEY.RESERVED], 'count ' .. tag, 'bytes ' .. tag) -- See the `prepare` op.
+  local reserved = call('HMGET', KEYS[KEY.RESERVED], 'count ' .. tag, 'bytes ' .. tag)
   local cap = cap_passed(queue, stored + added.count + (reserved[1] or 0), stored, added.bytes + (reserved[2] or 0))
   return cap and queue.policy.name .. ' is full: its ' .. cap .. ' is ' .. integer(limit(queue, cap))
+end
+
+-- Sets room aside for what is sure to be stored, or with a sign of -1 gives it back. `room` has amounts by
+-- "count <tag>", "bytes <tag>" and "memory".
+function admission.reserve(room, sign)
+  local reserved, write = KEYS[KEY.RESERVED], batch.write
+  for field, amount in pairs(room) do
+    if write('HINCRBY', reserved, field, integer(sign * amount)) <= 0 then write('HDEL', reserved, field) end
+  end
 end
 
 -- Returns a reason to refuse to store items[first..last].
@@ -47,19 +56,15 @@ end
 -- Returns a reason to refuse a client's `max_length` that `more` further messages would already overflow.
 function admission.check_new_cap(queue, max_length, more)
   if queue.policy.overflow == 'reject' or max_length >= (limit(queue, 'max_length') or math.huge) then return end
-  local stored = waiting.length(queue) + call('ZCARD', queue.delayed) + (queue:get('dispatched') or 0)
-    + (queue:get('unclaimed') or 0)
-  for _, exit in ipairs({'acked', 'dead_lettered', 'expired', 'dropped', 'moved', 'replaced', 'returned', 'retried'}) do
-    stored = stored - (queue:get(exit) or 0)
-  end
+  local stored = waiting.length(queue) + call('ZCARD', queue.delayed) + queue:pending()
   return stored + more > max_length and 'the queue already holds ' .. integer(stored)
     .. ' messages, and x-max-length:' .. integer(max_length) .. ' would drop some of them'
 end
 
 -- Gives up the oldest messages of the lowest priority, at most `most`, while the queue is over a cap.
--- If that is not enough, the `tend` op carries on.
+-- If that is not enough, the `tend` op carries on, and it returns when.
 function admission.shed(queue, most)
-  local rule, shed = queue.policy.overflow_burial, 0
+  local rule, shed, page = queue.policy.overflow_burial, 0, nil
   local function give_up(item)
     admission.give_up(queue, envelope.view(item), rule and 'dead_lettered' or 'dropped', rule or {}, queue.scope)
     return true
@@ -67,14 +72,18 @@ function admission.shed(queue, most)
   while shed < most and cap_passed(queue, waiting.length(queue), waiting.length(queue), 0) do
     local lists, lowest, oldest = waiting.lists(queue), nil, nil
     for i = #lists, 1, -1 do
-      lowest, oldest = lists[i], lists[i].length > 0 and waiting.front(queue, lists[i])
-      if oldest then break end
+      lowest = lists[i]
+      if lowest.length > 0 then oldest, page = waiting.front(queue, lowest) end
+      if oldest or page then break end
     end
+    if page then break end
     shed = shed + waiting.extract(queue, lowest, 0, {oldest}, give_up)
     queue:count('unclaimed', 1)
   end
-  queue:set('shedding', shed == most and 1 or nil)
-  if shed == most then queue:tend_by(now) end
+  queue:set('shedding', (page or shed == most) and 1 or nil)
+  local due = page and now + batch.PAGE_WAIT_MS or shed == most and now
+  if due then queue:tend_by(due) end
+  return due
 end
 
 local function make_room(queue, added)
@@ -148,6 +157,10 @@ end
 function admission.give_up(queue, item, cause, rule, scope)
   local is_kept = rule.queue and (not rule.persistent_only or envelope.header(item, 'persistent') == 'true')
   if is_kept then admission.pass_on(scope, rule.queue, envelope.dead(item, rule), true) end
+  if is_kept and type(rule.queue) == 'number' then -- See memory.lua.
+    queue:count('dead_bytes', #item)
+    batch.write('HSET', queue.meta, 'dead_letters', scope.keys[rule.queue + QUEUE_KEY.READY])
+  end
   queue:count(cause, 1)
   if batch.settings().advise then batch.report(cause, queue:tag(), envelope.identity(item), is_kept and 1 or 0) end
 end

@@ -19,6 +19,7 @@ local batch = {
   -- One step moves about this much, so that no client keeps Redis from the others.
   SLICE_ITEMS = 512,
   SLICE_BYTES = 4 * 2 ^ 20,
+  PAGE_WAIT_MS = 1000, -- A chore that needs a page asks again after this long, in case its node has died.
 }
 
 function batch.write(...)

@@ -18,7 +18,7 @@ local NOTHING = {}
 local function share_out(queue, claim, portions, share)
   local count, size, taken, takers = min(share, claim.count), min(claim.size, bytes_left), 0, claim.takers
   for i = 1, #takers do
-    if taken >= count or size <= 0 or queue.met_group then break end
+    if taken >= count or size <= 0 or queue.met_group or queue.awaits_page then break end
     if portions[i] ~= 0 then
       local taker, even_part = takers[i], math.ceil((count - taken) / math.max(1, claim.want[1] - i + 1))
       local portion, moved, bytes = waiting.claim(queue, KEYS[taker[1]], min(even_part, taker[2]), min(size, taker[3]))
@@ -56,6 +56,7 @@ return function(queue, claim)
   else
     taken = share_out(queue, claim, portions, share)
   end
+  if queue.awaits_page then available, share = taken, taken end -- The node is woken when the page is in.
   if turn then require('fair_share').finish(queue, turn, taken) end
   local dispatched = taken > 0 and queue:count('dispatched', taken) or tonumber(numbers.dispatched) or 0
   return {available - taken, math.max(0, share - taken), turn and turn.contested and 1 or 0, dispatched,

@@ -1,7 +1,7 @@
 -- The commit script: runs one batch.
 --
 -- request: lease and serial; sections; units; routed, if it was routed by the node's copy of the bindings;
---          weigh, if Redis may be filling (see memory.lua).
+--          weigh, if Redis may be filling (see memory.lua); has_copies, if a payload is stored twice (copies.lua).
 --
 -- A *section* is one queue's plain work: queue, the place of its keys; first, last and expires, its new
 -- envelopes in ARGV; settle, removals from pending lists (see pending.lua); claim (see claim.lua).

@@ -83,6 +83,13 @@ function envelope.body_size(item)
   return whole and #item - head_size - 1 or #item
 end
 
+-- Returns the size of its body and its expiry, for the price of one.
+function envelope.measure(item)
+  local whole, _, head_size = inspect(item)
+  if not whole then return #item, 0 end
+  return #item - head_size - 1, unpack_struct('>I8', item, ENVELOPE.EXPIRES_AT)
+end
+
 -- As a raw queue holds it: the body alone, unless that could pass for an envelope.
 function envelope.bare(item)
   local body = sub(item, #item - envelope.body_size(item) + 1)

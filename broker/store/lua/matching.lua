@@ -7,9 +7,10 @@
 --             the last event that the node has heard of, if any (see groups.lua).
 -- Returns how many it took, and {each taken message's taker, what it saw}. That is {the `rewinds` counter,
 -- the `freed` counter, the events or 0 if they are lost, the group prefetch, windows}, and a window is
--- {priority, shift, put_back, its first position, 1 if it reaches the end, heads, owners}. A head is an
--- envelope without its body, or empty for a blank. For each whose group has an owner or must wait, `owners` has
--- an index into the heads, the owner's name or "", and how many more of the group may be handed out.
+-- {priority, shift, put_back, its first position, the gap skipped to get there, 1 if it reaches the end, heads,
+-- owners}. A head is an envelope without its body, or empty for a blank. For each whose group has an owner or must
+-- wait, `owners` has an index into the heads, the owner's name or "", and how many more of the group may be handed
+-- out. It sees nothing at all if a page has to be fetched first.
 
 local batch, common, envelope = require('batch'), require('common'), require('envelope')
 local groups, waiting = require('groups'), require('waiting')
@@ -59,7 +60,7 @@ local function outline(queue, claim, items)
     local item = items[i]
     local whole, grouped, head_size = inspect(item)
     local group = grouped and envelope.group(item)
-    if item == waiting.BLANK then
+    if item == ENVELOPE.BLANK then
       head_size = 0
     elseif not whole then
       item = envelope.view(item)
@@ -80,11 +81,12 @@ local function look(queue, claim)
     local shift, bookmark = queue:get(list.shift) or 0, request.bookmarks[list.priority + 1]
     local position = bookmark and math.max(0, bookmark - shift) or 0
     if position > list.length then position = 0 end -- Another program has been popping.
-    local heads, bytes = common.read_list(list.key, position, math.min(count, list.length - position), size)
-    local at_end = position + #heads >= list.length and 1 or 0
-    local owners = outline(queue, claim, heads)
-    windows[#windows + 1] = {list.priority, shift, put_back(queue, list), position, at_end, heads, owners}
-    count, size = count - #heads, size - bytes
+    local slice = waiting.read(queue, list, position, count, size)
+    if slice.page and count == request.count then return nil end
+    local at_end, owners = slice.from + #slice.items >= list.length, outline(queue, claim, slice.items)
+    windows[#windows + 1] = {list.priority, shift, put_back(queue, list), slice.from, slice.from - position,
+      at_end and 1 or 0, slice.items, owners}
+    count, size = at_end and count - #slice.items or 0, size - slice.bytes
   end
   local events = not request.freed and {} or groups.events_since(queue, request.freed)
   return {queue:get('rewinds') or 0, queue:get('freed') or 0, events or 0, groups.prefetch(queue), windows}

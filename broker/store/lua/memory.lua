@@ -1,7 +1,8 @@
 -- Shares a filling Redis among destinations. It runs only in a batch whose request says `weigh`.
 --
 -- A destination may hold four times the memory that is still free, and a tenth of the limit does not count as free.
--- So the largest is refused first, at 72% if it is alone, and there is always room for small ones.
+-- So the largest is refused first, at 72% if it is alone, and there is always room for small ones. Before that, if
+-- the node is paging, it is told to slow those who send to a large queue.
 
 local batch, waiting = require('batch'), require('waiting')
 
@@ -21,6 +22,7 @@ local limit, used = figure('maxmemory'), figure('used_memory') - figure('mem_not
 for i = 1, #ARGV do
   used = used - #ARGV[i] -- These are freed when the batch ends.
 end
+used = used + (tonumber(call('HGET', KEYS[KEY.RESERVED], 'memory')) or 0)
 batch.report('memory', used, limit)
 
 -- `size_at(i)` gives the size of an item counted from the front, or if i is negative from the back.
@@ -39,19 +41,59 @@ local function size_of_stream(key)
   end) * math.max(1, call('XLEN', key) / 2)
 end
 
-local function size_of_queue(queue)
-  local size = estimate(call('ZCARD', queue.delayed), function(i) return #call('ZRANGE', queue.delayed, i, i)[1] end)
+local function size_of_list(key, length)
+  return estimate(length, function(i) return #call('LINDEX', key, i) end)
+end
+
+function memory.size_of_unsealed(list)
+  return size_of_list(list.key, list.length - list.sealed)
+end
+
+-- What is out in pages takes no memory.
+function memory.size_of_ready(queue)
+  local size, page_size = 0, 0
   for _, list in ipairs(waiting.lists(queue)) do
-    size = size + estimate(list.length, function(i) return #call('LINDEX', list.key, i) end)
+    size = size + memory.size_of_unsealed(list)
+    page_size = list.sealed > 0 and require('segments').first(queue, list).most or page_size
   end
-  return math.min(size, used)
+  return page_size > 0 and size + page_size * call('ZCARD', queue:key('resident')) or size
+end
+
+-- Nobody sends to a dead-letter queue, so what it holds counts against the queues that have filled it.
+local function size_of_dead_letters(queue)
+  local key = queue:get('dead_bytes') and call('HGET', queue.meta, 'dead_letters')
+  local length = key and redis.pcall('LLEN', key)
+  if type(length) ~= 'number' then return 0 end
+  local size = math.min(queue:get('dead_bytes'), math.floor(size_of_list(key, length)))
+  queue:set('dead_bytes', size > 0 and size or nil)
+  return size
+end
+
+-- Pending messages are taken to be of the `usual` size.
+local function size_of_queue(queue, usual)
+  local delayed = estimate(call('ZCARD', queue.delayed), function(i) return #call('ZRANGE', queue.delayed, i, i)[1] end)
+  local pending = math.min(queue:pending() * usual, call('HLEN', queue.holders) * batch.settings().prefetch_size)
+  return math.min(memory.size_of_ready(queue) + delayed + pending + size_of_dead_letters(queue), used)
+end
+
+local slowed = {} -- by lane
+
+-- Returns true if a section has to come again as units, which have lanes to slow.
+local function slow_down(queue, size)
+  if slowed[batch.lane or -1] or queue.policy.raw
+    or not queue.numbers.sealed and memory.size_of_ready(queue) + size_of_dead_letters(queue) + size <= SMALL * limit then
+    return false
+  end
+  if not batch.lane then return true end
+  slowed[batch.lane] = true
+  batch.report('crowded', batch.lane, queue:tag())
 end
 
 -- One that makes room for each new message by dropping an old one does not grow.
 local function is_at_its_cap(queue, stream)
   if stream then return queue.policy.keep_length and call('XLEN', stream) >= queue.policy.keep_length end
   local cap = queue.policy.max_length or queue:get('max_length')
-  return cap and queue.policy.overflow ~= 'reject' and waiting.length(queue) >= cap
+  return cap and queue.policy.overflow ~= 'reject' and not queue.policy.overflow_burial and waiting.length(queue) >= cap
 end
 
 local function megabytes(bytes)
@@ -69,8 +111,11 @@ function memory.check(queue, items, first, last, plan, stream)
     size = size + #items[i]
   end
   local after = used + growth + size
+  local is_crowded = not stream and after > (batch.settings().crowded or math.huge) * limit
+  if is_crowded and slow_down(queue, size) then return true end
   local allowed = after <= limit and math.max(SHARE * (USABLE * limit - after), SMALL * limit) or 0
-  local held = allowed < after and (stream and size_of_stream(stream) or size_of_queue(queue)) or 0
+  local usual = size / (last - first + 1)
+  local held = allowed < after and (stream and size_of_stream(stream) or size_of_queue(queue, usual)) or 0
   if held + size <= allowed or after <= limit and is_at_its_cap(queue, stream) then
     growth = growth + size
     return
@@ -83,7 +128,8 @@ function memory.check(queue, items, first, last, plan, stream)
   end
   local name = queue.policy.name or string.gsub(string.gsub(queue:tag(), '^[^~]', '~queue/%0'), '^~', '/')
   return 'Redis is full (maxmemory) for ' .. name .. ', which holds about ' .. megabytes(held) .. ' of the '
-    .. megabytes(limit) .. '; smaller destinations go on, and consumers can drain it'
+    .. megabytes(limit) .. (queue:get('dead_bytes') and ' with its dead letters' or '')
+    .. '; smaller destinations go on, and consumers can drain it'
 end
 
 return memory

@@ -19,7 +19,7 @@ function Queue.open(scope, at)
   local meta = keys[at + QUEUE_KEY.META]
   local found = redis.pcall('HMGET', meta,
     'created', 'sampled', 'enqueued', 'dispatched', 'acked', 'shift:4', 'closing', 'paused', 'ranked', 'max_length', 'ttl',
-    'blanks')
+    'blanks', 'sealed')
   local policy = scope.policies and scope.policies[tostring(at)]
   opened[ready] = setmetatable({
     scope = scope, ready = ready, meta = meta, policy = policy or NO_POLICY, has_policy = policy,
@@ -29,7 +29,7 @@ function Queue.open(scope, at)
     -- A field is false if the hash lacks it, and nil if it has not been read.
     numbers = {created = found[1], sampled = found[2], enqueued = found[3], dispatched = found[4], acked = found[5],
       ['shift:4'] = found[6], closing = found[7], paused = found[8], ranked = found[9], max_length = found[10],
-      ttl = found[11], blanks = found[12]},
+      ttl = found[11], blanks = found[12], sealed = found[13]},
   }, Queue)
   return opened[ready]
 end
@@ -65,6 +65,15 @@ function Queue:count(counter, amount)
   local total = (tonumber(self.numbers[counter]) or self:get(counter) or 0) + amount
   self.numbers[counter], self.counted[counter] = total, total
   return total
+end
+
+-- How many of its messages are with consumers.
+function Queue:pending()
+  local pending = (self:get('dispatched') or 0) + (self:get('unclaimed') or 0)
+  for _, exit in ipairs({'acked', 'dead_lettered', 'expired', 'dropped', 'moved', 'replaced', 'returned', 'retried'}) do
+    pending = pending - (self:get(exit) or 0)
+  end
+  return pending
 end
 
 function Queue:save_counters()

@@ -1,8 +1,8 @@
 -- Where each waiting message with a replace id is. waiting.lua keeps this up to date.
 --
 -- The `replaceable` hash maps a digest of the id to the message's own id, the size of its body, when it was sent, and its
--- place, which is {priority, bookmark} or {due, sequence}. A message that comes back from a consumer and finds a
--- newer one with its replace id is not indexed.
+-- place, which is {priority, bookmark, any segment's number} or {due, sequence}. A message that comes back from a consumer
+-- and finds a newer one with its replace id is not indexed.
 
 local batch, envelope = require('batch'), require('envelope')
 
@@ -17,7 +17,9 @@ end
 function replace_ids.find(queue, item)
   local field = field_of(item)
   local entry = field and redis.call('HGET', queue:key('replaceable'), field)
-  return entry and cjson.decode(entry)
+  entry = entry and cjson.decode(entry)
+  if not (entry and entry.segment) or require('segments').get(queue, entry.segment) then return entry end
+  replace_ids.forget(queue, item) -- Its segment was dropped unread.
 end
 
 function replace_ids.forget(queue, item)
@@ -33,6 +35,14 @@ function replace_ids.note(queue, item, place)
     batch.write('HSETNX', queue:key('replaceable'), field, cjson.encode(place))
   elseif field and (replace_ids.find(queue, item) or {}).id == id then
     replace_ids.forget(queue, item)
+  end
+end
+
+function replace_ids.note_sealed(queue, item, segment)
+  local entry = replace_ids.find(queue, item)
+  if entry and entry.id == envelope.identity(item) and not (entry.due or entry.segment) then
+    entry.segment = segment
+    batch.write('HSET', queue:key('replaceable'), field_of(item), cjson.encode(entry))
   end
 end
 

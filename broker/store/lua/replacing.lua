@@ -1,17 +1,19 @@
 -- Makes way for a new item, by removing the waiting message that has its replace id.
 --
 -- Returns true if the item has taken that one's place in a ready list. It does not if it `is_delayed`, has another
--- priority, or is of another group, whose earlier messages it must not overtake. The caller then adds it as usual.
+-- priority, or is of another group, whose earlier messages it must not overtake; or if that place is out in a page. The
+-- caller then adds it as usual.
 
 local common, delayed, envelope = require('common'), require('delayed'), require('envelope')
 local batch, replace_ids, waiting = require('batch'), require('replace_ids'), require('waiting')
 
 local NEAR = 8
 
-local function scan(list, id, from, to)
+-- Positions here are within one part of a ready list.
+local function scan(part, id, from, to)
   local count = 1
-  while from < math.min(to, list.length) do
-    local items = common.read_list(list.key, from, count, batch.SLICE_BYTES)
+  while from < math.min(to, part.span) do
+    local items = common.read_list(part.key, from, count, batch.SLICE_BYTES)
     for i, item in ipairs(items) do
       if envelope.identity(item) == id then return item, from + i - 1 end
     end
@@ -20,26 +22,26 @@ local function scan(list, id, from, to)
 end
 
 -- About where those that were sent at this time begin, since a list is mostly in that order.
-local function bisect(list, sent, low)
-  local high = list.length
+local function bisect(part, sent, low)
+  local high = part.span
   while high - low > NEAR do
     local middle = math.floor((low + high) / 2)
-    local item = redis.call('LINDEX', list.key, -1 - middle)
-    item = envelope.inspect(item) and item or redis.call('LINDEX', list.key, -middle)
+    local item = redis.call('LINDEX', part.key, -1 - middle)
+    item = envelope.inspect(item) and item or redis.call('LINDEX', part.key, -middle)
     if envelope.inspect(item) and envelope.fields(item).enqueued < sent then low = middle else high = middle end
   end
   return low
 end
 
 -- The bookmark is exact, unless messages behind it have been removed.
-local function find_ready(queue, list, entry)
-  local from = math.max(0, entry.bookmark - (queue:get(list.shift) or 0))
-  local item, position = scan(list, entry.id, from, from + 1)
+local function find_ready(queue, list, part, entry)
+  local from = math.max(0, entry.bookmark - (queue:get(list.shift) or 0) - part.from)
+  local item, position = scan(part, entry.id, from, from + 1)
   if item then return item, position end
-  local guess = bisect(list, entry.sent, from)
-  item, position = scan(list, entry.id, guess, guess + 4 * batch.SLICE_ITEMS)
+  local guess = bisect(part, entry.sent, from)
+  item, position = scan(part, entry.id, guess, guess + 4 * batch.SLICE_ITEMS)
   if item then return item, position end
-  return scan(list, entry.id, from, list.length)
+  return scan(part, entry.id, from, part.span)
 end
 
 local function count_replaced(queue)
@@ -60,8 +62,15 @@ return function(queue, item, is_delayed)
     return false
   end
   local list = waiting.list_for(queue, entry.priority)
-  local old, position = find_ready(queue, list, entry)
+  local part = waiting.part(queue, list, entry.segment and require('segments').get(queue, entry.segment))
+  if part.segment and part.segment.is_out then
+    waiting.strike(queue, list, part.segment, entry)
+    count_replaced(queue)
+    return false
+  end
+  local old, position = find_ready(queue, list, part, entry)
   if not old then return false end
+  position = part.from + position
   count_replaced(queue)
   local has_same_priority = not (queue.policy.ranked or queue.numbers.ranked) or envelope.priority(item) == list.priority
   if has_same_priority and not is_delayed and (not envelope.group(item) or envelope.group(item) == envelope.group(old)) then

@@ -8,6 +8,9 @@
 -- Closing a gap takes time for each item between it and the nearer end. So a removal from deep in a list leaves a
 -- *blank*, which `blanks` counts. A list's `length` includes them. Readers that do not expect any compact it first.
 --
+-- A list that has outgrown memory begins with `sealed` positions in segments (see segments.lua), and its key has the
+-- rest. A *part* is one of those segments or that rest, as {key, from (its first position), span, segment}.
+--
 -- What this batch brings for the back of a queue stays in ARGV, as its `arrivals`, until a step looks at
 -- the list or the batch ends. So a claim can put it straight into a pending list, and need not send back
 -- what the node has only just sent.
@@ -15,9 +18,9 @@
 local batch = require('batch')
 
 local call, write, min = redis.call, batch.write, math.min
-local waiting = {BLANK = '\137HOOF\0'}
+local waiting = {}
 
-local DEEP, ITEMS_FOR_EACH_BLANK = 2048, 64
+local SHORT, DEEP, ITEMS_FOR_EACH_BLANK = 128, 2048, 64
 
 local function push(key, items, first, last)
   for from = first, last, 4000 do -- `unpack` fails at 8,000 values.
@@ -25,16 +28,21 @@ local function push(key, items, first, last)
   end
 end
 
--- The ready lists in the order of delivery, each {key, priority, shift (its field), length}, without the
+-- The ready lists in the order of delivery, each {key, priority, shift (its field), length, sealed}, without the
 -- arrivals. A length is an error's table if the key holds something else.
 local function stored_lists(queue)
   if queue.lists then return queue.lists end
-  local usual = {key = queue.ready, priority = 4, shift = 'shift:4', length = redis.pcall('LLEN', queue.ready)}
+  local usual = {key = queue.ready, priority = 4, shift = 'shift:4', length = redis.pcall('LLEN', queue.ready), sealed = 0}
   queue.lists = {usual}
   for priority = queue.numbers.ranked and 9 or -1, 0, -1 do
     local key = queue.ready .. ':' .. priority
     queue.lists[10 - priority] = priority == 4 and usual
-      or {key = key, priority = priority, shift = 'shift:' .. priority, length = redis.pcall('LLEN', key)}
+      or {key = key, priority = priority, shift = 'shift:' .. priority, length = redis.pcall('LLEN', key), sealed = 0}
+  end
+  for i = 1, queue.numbers.sealed and #queue.lists or 0 do
+    local list = queue.lists[i]
+    list.sealed = queue:get('span:' .. list.priority) or 0
+    if type(list.length) == 'number' then list.length = list.length + list.sealed end
   end
   return queue.lists
 end
@@ -57,23 +65,53 @@ end
 
 -- How many are ready. Returns nil and a key if another program has misused it, since ready lists are public.
 function waiting.length(queue)
-  local lists, length = stored_lists(queue), queue.arriving
+  local lists, length = stored_lists(queue), queue.arriving + (queue.numbers.sealed or 0)
   for i = 1, #lists do
     if type(lists[i].length) ~= 'number' then return nil, lists[i].key end
-    length = length + lists[i].length
+    length = length + lists[i].length - lists[i].sealed
   end
   return queue.numbers.blanks and math.max(0, length - queue.numbers.blanks) or length
 end
 
+-- The part that is this segment, or with none, the list's own key.
+function waiting.part(queue, list, segment)
+  if not segment then return {key = list.key, from = list.sealed, span = list.length - list.sealed} end
+  local segments = require('segments')
+  return {key = segments.key(queue, segment), from = segments.position_of(queue, list, segment), span = segment.span,
+    segment = segment}
+end
+
+-- The part that has this position, or in a gap the next one.
+function waiting.part_at(queue, list, position)
+  return waiting.part(queue, list, position < list.sealed and require('segments').at(queue, list, position))
+end
+
+-- Reads from one part: up to `count` items from `position` on and before `to`, and no more once they pass `size` bytes.
+-- Returns {items; bytes; from, the first one's position, which is later if it has skipped a gap; to, where to go on}.
+-- If the part is out there are no items, `to` is its end, and `page` names what the node has been asked for.
+function waiting.read(queue, list, position, count, size, to)
+  local part = waiting.part_at(queue, list, position)
+  local from, finish = math.max(position, part.from), part.from + part.span
+  count = min(count, min(to or finish, finish) - from)
+  if count > 0 and size > 0 and part.segment and not require('segments').use(queue, list, part.segment) then
+    return {items = {}, bytes = 0, from = from, to = finish, page = part.segment.page}
+  end
+  local items, bytes = require('common').read_list(part.key, from - part.from, count, size)
+  return {items = items, bytes = bytes, from = from, to = from + #items}
+end
+
+-- Only a queue with max_bytes keeps track of sizes: `bytes` is the sum of `weighed` bodies.
+local function weigh(queue, body_size, sign)
+  queue:count('bytes', sign * body_size)
+  queue:count('weighed', sign)
+end
+
 -- Follows each item that is added or removed. `place` is where an added one is, as replace_ids.lua has it.
---
--- Only a queue with max_bytes keeps track of sizes: `bytes` is the sum of `weighed` bodies. A delayed message
--- takes up room in a queue that rejects. Any other queue makes room when the message is due.
+-- A delayed message takes up room in a queue that rejects. Any other queue makes room when the message is due.
 local function account(queue, item, is_delayed, place)
   local envelope, sign = require('envelope'), place and 1 or -1
   if queue.policy.max_bytes and (not is_delayed or queue.policy.overflow == 'reject') then
-    queue:count('bytes', sign * envelope.body_size(item))
-    queue:count('weighed', sign)
+    weigh(queue, envelope.body_size(item), sign)
   end
   local _, grouped, _, flags = envelope.inspect(item)
   if flags and flags >= ENVELOPE.REPLACEABLE then require('replace_ids').note(queue, item, place) end
@@ -81,26 +119,36 @@ local function account(queue, item, is_delayed, place)
   if group then require('groups').note_retry(queue, group, place and place.due) end
 end
 
-local function note_removed(queue, list, count)
+local function note_removed(queue, list, count, segment)
+  if segment then return require('segments').note_removed(queue, list, segment, count) end
   list.length = list.length - count
   queue:count(list.shift, count)
 end
 
--- Removes the blanks, if there are any; or `if_many`, only once that costs little for each.
+-- Removes the blanks that are in no segment; or `if_many`, only once that costs little for each.
 function waiting.compact(queue, if_many)
   if not queue.numbers.blanks or if_many and waiting.length(queue) > ITEMS_FOR_EACH_BLANK * queue.numbers.blanks then
     return
   end
   for _, list in ipairs(stored_lists(queue)) do
-    if list.length > 0 then note_removed(queue, list, write('LREM', list.key, 0, waiting.BLANK)) end
+    if list.length > list.sealed then note_removed(queue, list, write('LREM', list.key, 0, ENVELOPE.BLANK)) end
   end
   queue:set('blanks', nil)
 end
 
--- The oldest item of a ready list, or false.
+-- The oldest item of a ready list, if it has any. Returns nil and a page's name if that has to be fetched first.
 function waiting.front(queue, list)
-  if queue.numbers.blanks and call('LINDEX', list.key, -1) == waiting.BLANK then waiting.compact(queue) end
-  return call('LINDEX', list.key, -1)
+  if queue.numbers.blanks and call('LINDEX', list.key, -1) == ENVELOPE.BLANK then waiting.compact(queue) end
+  local slice = waiting.read(queue, list, 0, 1, 1)
+  return slice.items[1], slice.page
+end
+
+-- When the message at the front of a ready list was sent, if that is known. It fetches no page.
+function waiting.oldest(queue, list)
+  local envelope, part = require('envelope'), waiting.part_at(queue, list, 0)
+  if part.segment and part.segment.is_out then return part.segment.oldest end
+  local item = part.segment and call('LINDEX', part.key, -1) or waiting.front(queue, list)
+  return item and envelope.inspect(item) and envelope.fields(item).enqueued
 end
 
 -- Notes that a ready message expires at `time`; 0 is never.
@@ -111,9 +159,9 @@ function waiting.note_expiry(queue, time)
   end
 end
 
--- Adds one item at either end of the list for its priority.
-local function insert(queue, command, item)
-  local envelope = require('envelope')
+-- Adds one item to the list for its priority.
+local function insert(queue, item, at_front)
+  local envelope, segment = require('envelope'), nil
   if queue.policy.ranked and not queue.numbers.ranked then -- It stays so, and a change of policy strands nothing.
     waiting.lists(queue)
     queue:set('ranked', 1)
@@ -121,9 +169,14 @@ local function insert(queue, command, item)
   end
   item = queue.policy.raw and envelope.bare(item) or item
   local list = waiting.list_for(queue, envelope.priority(item))
-  list.length = write(command, list.key, item)
-  local bookmark = command == 'RPUSH' and queue:count(list.shift, -1) or (queue:get(list.shift) or 0) + list.length - 1
-  account(queue, item, false, {priority = list.priority, bookmark = bookmark})
+  if at_front and list.sealed > 0 then
+    segment = require('segments').put_back(queue, list, item).number
+  else
+    list.length = list.sealed + write(at_front and 'RPUSH' or 'LPUSH', list.key, item)
+    if at_front then queue:count(list.shift, -1) end
+  end
+  local bookmark = (queue:get(list.shift) or 0) + (at_front and 0 or list.length - 1)
+  account(queue, item, false, {priority = list.priority, bookmark = bookmark, segment = segment})
   waiting.note_expiry(queue, envelope.expiry(item))
   return list
 end
@@ -136,7 +189,7 @@ function waiting.append(queue, items, first, last, expires, are_plain)
   queue:count('enqueued', last - first + 1)
   if items ~= ARGV or queue.numbers.ranked or policy.ranked or policy.raw or policy.max_bytes then
     for i = first, last do
-      insert(queue, 'LPUSH', items[i])
+      insert(queue, items[i], false)
     end
     return
   end
@@ -148,19 +201,24 @@ end
 
 -- Puts an item at the front, as the next of its priority to be delivered.
 function waiting.put_back(queue, item)
-  local list = insert(queue, 'RPUSH', item)
+  local list = insert(queue, item, true)
   queue:count('put_back:' .. list.priority, 1)
   queue:count('rewinds', 1)
   queue:report_filled()
 end
 
 local function claim_stored(queue, list, pending, count, size, portion)
-  local envelope, moved, bytes = require('envelope'), 0, 0
+  local envelope, key, moved, bytes = require('envelope'), list.key, 0, 0
+  local segment = list.sealed > 0 and require('segments').first(queue, list)
+  if segment then
+    queue.awaits_page = not require('segments').use(queue, list, segment)
+    key, count = require('segments').key(queue, segment), queue.awaits_page and 0 or min(count, segment.span)
+  end
   while moved < count and bytes < size do
-    local item = write('LMOVE', list.key, pending, 'RIGHT', 'LEFT')
+    local item = write('LMOVE', key, pending, 'RIGHT', 'LEFT')
     local whole, grouped, _, flags = envelope.inspect(item)
     if grouped then
-      call('LMOVE', pending, list.key, 'LEFT', 'RIGHT')
+      call('LMOVE', pending, key, 'LEFT', 'RIGHT')
       queue.met_group = true
       break
     end
@@ -171,7 +229,7 @@ local function claim_stored(queue, list, pending, count, size, portion)
     end
     portion[#portion + 1], moved, bytes = item, moved + 1, bytes + #item
   end
-  note_removed(queue, list, moved)
+  if moved > 0 then note_removed(queue, list, moved, segment) end
   return moved, bytes
 end
 
@@ -202,8 +260,9 @@ local function claim_arrivals(queue, pending, count, size, portion)
 end
 
 -- Moves up to `count` of the oldest to a pending list, and no more once they pass `size` bytes. It stops at
--- one that has a group, and sets `queue.met_group`. Returns the portion, which is envelopes and then spans
--- of ARGV, and the number and size of its messages.
+-- one that has a group, and sets `queue.met_group`; and at the end of a segment, or if that is out sets
+-- `queue.awaits_page`. Returns the portion, which is envelopes and then spans of ARGV, and the number and size of its
+-- messages.
 function waiting.claim(queue, pending, count, size)
   local lists, portion, moved, bytes = queue.lists, {}, 0, 0
   if queue.numbers.blanks then waiting.compact(queue) end
@@ -220,51 +279,54 @@ function waiting.claim(queue, pending, count, size)
   return portion, moved + more, bytes + more_bytes
 end
 
-local function remove(queue, list, positions)
-  local count = #positions
-  if positions[count] == count - 1 then
-    write('LTRIM', list.key, 0, -1 - count)
-    return note_removed(queue, list, count)
+-- The positions are within the part.
+local function remove(queue, list, part, positions)
+  local count, key, segment = #positions, part.key, part.segment
+  local keeps_places = segment and part.from > 0
+  if positions[count] == count - 1 and not keeps_places then
+    write('LTRIM', key, 0, -1 - count)
+    return note_removed(queue, list, count, segment)
   end
   for _, position in ipairs(positions) do
-    write('LSET', list.key, -1 - position, waiting.BLANK)
+    write('LSET', key, -1 - position, ENVELOPE.BLANK)
   end
-  local from_back, from_front = list.length - positions[1], positions[count]
-  if min(from_back, from_front) > DEEP and not queue.policy.raw then
+  local from_back, from_front = part.span - positions[1], positions[count]
+  if min(from_back, from_front) > DEEP and not (segment or queue.policy.raw) then
     queue:set('blanks', (queue:get('blanks') or 0) + count)
     return waiting.compact(queue, true)
   end
-  write('LREM', list.key, from_back < from_front and count or -count, waiting.BLANK)
-  note_removed(queue, list, count)
+  if not keeps_places then write('LREM', key, from_back < from_front and count or -count, ENVELOPE.BLANK) end
+  note_removed(queue, list, count, segment)
 end
 
--- Offers `take(item, position)` each of `items`, which were read from a ready list from position `from` on.
+-- Offers `take(item, position)` each of `items`, which were read from one part from position `from` on.
 -- It returns true if it has dealt with the item, false to leave it, or nil to stop. Those that it has dealt
 -- with are removed even if it then fails, so that nothing is done twice. Returns how many.
 function waiting.extract(queue, list, from, items, take)
-  local positions = {}
+  local part, positions = waiting.part_at(queue, list, from), {}
   local ran, failure = pcall(function()
     for i, item in ipairs(items) do
-      local is_taken = item ~= waiting.BLANK and take(item, from + i - 1)
+      local is_taken = item ~= ENVELOPE.BLANK and take(item, from + i - 1)
       if is_taken == nil then break end
       if is_taken then
-        positions[#positions + 1] = from + i - 1
+        positions[#positions + 1] = from - part.from + i - 1
         account(queue, item)
       end
     end
   end)
   local count = #positions
-  if count > 0 then remove(queue, list, positions) end
+  if count > 0 then remove(queue, list, part, positions) end
   if not ran then error(failure, 0) end
   return count
 end
 
 -- Puts a new item in the place of the one at this position.
 function waiting.overwrite(queue, list, position, old, item)
-  write('LSET', list.key, -1 - position, item)
-  local bookmark = (queue:get(list.shift) or 0) + position
+  local part, bookmark = waiting.part_at(queue, list, position), (queue:get(list.shift) or 0) + position
+  write('LSET', part.key, part.from - 1 - position, item)
+  if part.segment then require('segments').note_change(queue, part.segment) end
   account(queue, old)
-  account(queue, item, false, {priority = list.priority, bookmark = bookmark})
+  account(queue, item, false, {priority = list.priority, bookmark = bookmark, segment = (part.segment or {}).number})
   waiting.note_expiry(queue, require('envelope').expiry(item))
   queue:sample()
   queue:count('enqueued', 1)
@@ -272,13 +334,45 @@ function waiting.overwrite(queue, list, position, old, item)
   require('groups').note_change(queue, list.priority, bookmark, position + 1 - put_back)
 end
 
--- Drops up to `count` of the oldest of a ready list, or with no list those that are due first. It reads them only
--- if some may be indexed. Returns how many.
+-- Removes the message that an entry of replace_ids.lua names from a segment that is out.
+function waiting.strike(queue, list, segment, entry)
+  require('segments').strike(queue, list, segment, entry.id, entry.size)
+  if queue.policy.max_bytes then weigh(queue, entry.size, -1) end
+end
+
+-- Makes a segment of about `size` bytes from the oldest of a list that are in none. Returns it, unless it is empty.
+function waiting.seal(queue, list, size)
+  local function note_move(item, segment) require('replace_ids').note_sealed(queue, item, segment.number) end
+  local is_indexed = call('EXISTS', queue:key('replaceable')) == 1
+  local segment, sealed_blanks = require('segments').seal(queue, list, size, is_indexed and note_move)
+  local blanks = (queue:get('blanks') or 0) - sealed_blanks
+  queue:set('blanks', blanks > 0 and blanks or nil)
+  return segment
+end
+
+-- Some have gone unread, so what is left is weighed again when that matters.
+local function forget_weight(queue)
+  queue:set('bytes', nil)
+  queue:set('weighed', nil)
+end
+
+-- Drops a segment unread. Returns how many messages it had.
+function waiting.drop_segment(queue, list, segment)
+  require('segments').delete(queue, list, segment)
+  forget_weight(queue)
+  if waiting.length(queue) + call('ZCARD', queue.delayed) == 0 then write('UNLINK', queue:key('replaceable')) end
+  return segment.count
+end
+
+-- Drops what is in the first `count` positions of a ready list, or with no list the `count` that are due first. It
+-- may stop sooner. It reads them only if it has to. Returns how many, or a page that has to be fetched first.
 function waiting.drop(queue, list, count)
-  local must_read = call('EXISTS', queue:key('replaceable'), queue:key('retrying')) > 0
+  local first = list and list.sealed > 0 and require('segments').first(queue, list)
+  if first and first.span <= count then return waiting.drop_segment(queue, list, first) end
+  local must_read = first or call('EXISTS', queue:key('replaceable'), queue:key('retrying')) > 0
   if must_read and list then
-    local items = require('common').read_list(list.key, 0, min(count, batch.SLICE_ITEMS), batch.SLICE_BYTES)
-    return waiting.extract(queue, list, 0, items, function() return true end)
+    local slice = waiting.read(queue, list, 0, min(count, batch.SLICE_ITEMS), batch.SLICE_BYTES)
+    return slice.page or waiting.extract(queue, list, 0, slice.items, function() return true end)
   elseif must_read then
     local members = call('ZRANGE', queue.delayed, 0, min(count, 32) - 1)
     for _, member in ipairs(members) do
@@ -291,8 +385,7 @@ function waiting.drop(queue, list, count)
   else
     count = write('ZREMRANGEBYRANK', queue.delayed, 0, count - 1)
   end
-  queue:set('bytes', nil) -- What is left is weighed again when that matters.
-  queue:set('weighed', nil)
+  forget_weight(queue)
   return count
 end
 
@@ -300,8 +393,9 @@ function waiting.drop_all(queue)
   for _, list in ipairs(waiting.lists(queue)) do
     write('UNLINK', list.key)
   end
+  if queue.numbers.sealed then require('segments').drop_all(queue, queue.lists) end
   write('UNLINK', queue.delayed, queue:key('replaceable'), queue:key('retrying'))
-  queue.lists, queue.numbers.blanks = nil, false
+  queue.lists, queue.numbers.blanks, queue.numbers.sealed = nil, false, false
 end
 
 -- A member of the delayed set is a sequence number and the item, so that equal bodies stay distinct and
@@ -321,18 +415,34 @@ function waiting.undelay(queue, member)
   return item
 end
 
+-- Returns how many of a list's first messages it has weighed, which is all in a short list, and their bodies' size.
+local function weigh_front(queue, list)
+  local body_size, weighed, bytes, position, room = require('envelope').body_size, 0, 0, 0, 4 * batch.SLICE_BYTES
+  while weighed < SHORT and position < list.length and room > 0 do
+    local part = waiting.part_at(queue, list, position)
+    if part.segment and part.segment.is_out then
+      weighed, bytes = weighed + part.segment.count, bytes + part.segment.bodies
+    else
+      for _, item in ipairs((require('common').read_list(part.key, 0, part.segment and part.span or SHORT, room))) do
+        if item ~= ENVELOPE.BLANK then weighed, bytes, room = weighed + 1, bytes + body_size(item), room - #item end
+      end
+    end
+    position = part.from + part.span
+  end
+  return weighed, bytes
+end
+
 -- The size of the `length` waiting bodies. The count is out of step if other programs have pushed or popped,
 -- or the cap is new. A short queue is then weighed again, and a long one goes by its average.
 function waiting.bytes(queue, length)
-  local weighed, bytes, is_short = queue:get('weighed') or 0, queue:get('bytes') or 0, length <= 128
+  local weighed, bytes, is_short = queue:get('weighed') or 0, queue:get('bytes') or 0, length <= SHORT
   if weighed == length and not (is_short and queue:get('estimated')) then return bytes end
   if weighed <= 0 or is_short then
-    local body_size, delayed = require('envelope').body_size, min(128, length - waiting.length(queue))
+    local body_size, delayed = require('envelope').body_size, min(SHORT, length - waiting.length(queue))
     weighed, bytes = 0, 0
     for _, list in ipairs(waiting.lists(queue)) do
-      for _, item in ipairs((require('common').read_list(list.key, 0, 128, 4 * batch.SLICE_BYTES))) do
-        weighed, bytes = weighed + 1, bytes + body_size(item)
-      end
+      local count, size = weigh_front(queue, list)
+      weighed, bytes = weighed + count, bytes + size
     end
     for _, member in ipairs(delayed > 0 and call('ZRANGE', queue.delayed, 0, delayed - 1) or {}) do
       weighed, bytes = weighed + 1, bytes + body_size(string.sub(member, 17))

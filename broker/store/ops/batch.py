@@ -67,6 +67,7 @@ class Batch:
         self.request: dict[str, Any] = {"lease": lease}  # See lua/commit.lua.
         self.keys = [*keys.declared(slot, lease)]
         self.payloads: list[bytes] = []
+        self.copied = 0  # bytes that it stores beyond the first copy of each payload
         # The plain work of all its lanes, by queue.
         self.sends: dict[Destination, list[bytes]] = {}
         self.expiries: dict[Destination, int] = {}  # the earliest among a queue's sends, if any expires
@@ -249,6 +250,8 @@ class Batch:
             first = len(self.payloads) + 2
             known = self._spans[identity] = items, {"first": first, "last": first + len(items) - 1}
             self.payloads += items if travels else ()
+        elif stored and travels:
+            self.copied += sum(map(len, items))
         return known[1]
 
 

@@ -20,6 +20,7 @@ class Window(NamedTuple):
     shift: int  # A position plus this is a bookmark.
     put_back: int  # how many have ever been added at the front
     start: int
+    gap: int  # how many positions before `start` are known to be empty
     at_end: bool
     heads: list[bytes]  # envelopes without their bodies; an empty one is a blank
     groups: dict[int, tuple[str, int]]  # by position: any owner, and how many more may be handed out
@@ -138,10 +139,10 @@ def encode_choice(take: Take | None, look: Look | None) -> dict[str, object]:
 
 def read_seen(rewinds: int, freed: int, log: list[bytes] | int, prefetch: int, lists: list[Any]) -> Seen:
     windows = []
-    for priority, shift, put_back, start, at_end, heads, owned in lists:
+    for priority, shift, put_back, start, gap, at_end, heads, owned in lists:
         states = zip(owned[::3], map(bytes.decode, owned[1::3]), owned[2::3])
         groups = {start + index: (owner, room) for index, owner, room in states}
-        windows.append(Window(priority, shift, put_back, start, bool(at_end), heads, groups))
+        windows.append(Window(priority, shift, put_back, start, gap, bool(at_end), heads, groups))
     return Seen(
         rewinds, freed, [*map(_read_event, log)] if isinstance(log, list) else None, prefetch, windows
     )

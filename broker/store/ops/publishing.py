@@ -88,6 +88,7 @@ class Append(Step):
         self, queue: Destination, items: list[bytes], expires: int, terms: Mapping[str, object]
     ) -> None:
         self.place: Destination = queue
+        self.weight = OVERHEAD + sum(map(len, items))
         self._items = items
         self._terms = {
             "op": "record" if queue.kind is Kind.STREAM else "publish",
@@ -113,12 +114,15 @@ class Copy(Append):
 class _Archive(Step):
     place = ARCHIVE_FEED
 
-    def __init__(self, destination: Destination, items: list[bytes], policy: ArchiveTable) -> None:
+    def __init__(
+        self, destination: Destination, items: list[bytes], policy: ArchiveTable, paid: bool
+    ) -> None:
         self._items = items
         self._terms = {
             "destination": escape_value(str(destination), Version.V1_2),
             "most": policy.max_backlog,
             "drops": policy.overflow == "drop",
+            "paid": paid,
         }
 
     def encode(self, batch: Batch) -> list[Op]:
@@ -127,9 +131,9 @@ class _Archive(Step):
         return [{"op": "archive", "queue": batch.queue(ARCHIVE_FEED), **payloads, **self._terms}]
 
 
-def _archiving(destination: Destination, items: list[bytes], policies: Policies) -> list[Step]:
+def _archiving(destination: Destination, items: list[bytes], policies: Policies, paid: bool) -> list[Step]:
     policy = policies.of(destination).archive
-    return [_Archive(destination, items, policy)] if policy else []
+    return [_Archive(destination, items, policy, paid)] if policy else []
 
 
 class Run(Step):
@@ -159,7 +163,7 @@ class Publish(Run):
 
     def parts(self, policies: Policies) -> list[Step]:
         append = Append(self._queue, self.items, self.expires, {**self._when, "paid": self.paid})
-        return [append, *_archiving(self._queue, self.items, policies)]
+        return [append, *_archiving(self._queue, self.items, policies, self.paid)]
 
 
 class Offer(Step):
@@ -175,7 +179,7 @@ class Offer(Step):
         self._expires = expires
 
     def follow_ups(self, policies: Policies) -> list[Step]:
-        return _archiving(self.place, self._items, policies)
+        return _archiving(self.place, self._items, policies, paid=False)
 
     def encode(self, batch: Batch) -> list[Op]:
         also = [op for follow_up in self.follow_ups(batch.policies) for op in follow_up.encode(batch)]
@@ -230,7 +234,7 @@ class FanOut(Run):
         copies = [
             Copy(queue, items, self.expires, self.paid) for queue, items in self._route(self.items).items()
         ]
-        return [*copies, *_archiving(self._topic, self.items, policies), self._relay]
+        return [*copies, *_archiving(self._topic, self.items, policies, self.paid), self._relay]
 
     def finish(self, results: Sequence[Any]) -> None:
         self._relay.finish(results)

@@ -8,6 +8,7 @@ consumers use the reserve up.
 
 import asyncio
 import math
+import os
 import shutil
 import time
 from collections import defaultdict
@@ -46,6 +47,11 @@ class Room:
         return self.free - self.copy - self.reserve
 
     @property
+    def for_pages(self) -> int:
+        """They stop while the data can still double, so that Redis's memory and not its disk fills next."""
+        return self.for_sends - 2 * self.copy - self.reserve // 2
+
+    @property
     def calls_for_rewrite(self) -> bool:
         """It fits, and may win more than is left. One that does not fit would fill the disk."""
         return self.free > self.copy and self.stale > max(self.for_sends, self.reserve // 4)
@@ -57,6 +63,7 @@ class DiskWatch:
     def __init__(self, url: str, settings: Settings, health: Health) -> None:
         self._folder = settings.data_dir.absolute()
         self._largest_write = max(settings.max_body_size, settings.max_transaction_size)
+        self._has_pages = _is_on_disk_of(self._folder, settings.page_store_address)
         self._health = health
         self._nodes = settings.workers
         self._redis: Any = redis.Redis.from_url(url, socket_timeout=1)
@@ -83,6 +90,7 @@ class DiskWatch:
             health.warn("disk", f"the disk of data_dir cannot be watched: {error.strerror}")
             return _LONGEST_PAUSE
         health.bytes_allowed = sent + (room.for_sends + room.reserve // 2) / self._nodes
+        health.room_for_pages = room.for_pages if self._has_pages else math.inf
         # It takes a little more room to stop refusing than to start, or the two would alternate.
         if room.for_sends < (room.reserve // 8 if health.no_room else 0):
             health.no_room = _REFUSAL
@@ -125,6 +133,14 @@ class DiskWatch:
             self._last_rewrite, self._last_asked = time.monotonic(), None
             with suppress(redis.RedisError):  # such as when another worker has just begun one
                 self._redis.bgrewriteaof()
+
+
+def _is_on_disk_of(folder: Path, page_store: str) -> bool:
+    if not page_store or page_store.startswith("s3://"):
+        return False
+    path = Path(page_store).absolute()
+    nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+    return nearest.stat().st_dev == folder.stat().st_dev
 
 
 def _size(files: Iterable[Path]) -> int:

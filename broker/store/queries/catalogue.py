@@ -18,12 +18,14 @@ from broker.store.client.server import as_dict
 from broker.store.cluster.slots import Slots
 from broker.store.keys import Place, queue_of, tag_of
 from broker.store.ops.calls import Call, Key
+from broker.store.paging.loader import Loader
 from broker.store.queries import lag
 
 _PAGE = 125  # queues; a page is one batch, which other clients have to wait for
 # These count the messages that have left for good.
 WAYS_OUT = ("acked", "dead_lettered", "expired", "dropped", "moved", "replaced")
 _EXITS = (*WAYS_OUT, "returned", "retried")
+_TEXTS = ("owner", "dead_letters")  # The other fields of a meta hash are numbers.
 _STALE_SAMPLE_MS, _HELD_LATELY_MS = 10_000, 500
 
 
@@ -80,12 +82,13 @@ class Figures:
 def _figures(
     queue: Destination, ready: int, delayed: int, consumers: int, oldest: int, meta: list[bytes]
 ) -> Figures:
-    fields = {name: int(value) for name, value in as_dict(meta).items() if name != "owner"}
+    fields = {name: int(value) for name, value in as_dict(meta).items() if name not in _TEXTS}
     return Figures(queue, ready, delayed, consumers, oldest, fields)
 
 
 class Catalogue:
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Slots, loader: Loader) -> None:
+        self._loader = loader
         self._server = slots.state.server
         self._keys = slots.state.keys
         self._slots = slots
@@ -132,13 +135,10 @@ class Catalogue:
                     key = Key(self._keys.pending(queue, holder.decode()))
                     start, end = first[1] if order == first[0] else 0, await self._read(queue, "LLEN", key)
                     async for found in self._slices(start, end, 0, order, queue=queue, pending=key):
-                        yield [each for each in found if each.mark >= first]
-        elif state is State.READY:
-            for rank, front, end in lists:
-                if (order := HIGHEST_PRIORITY - rank) >= first[0]:
-                    start = first[1] if order == first[0] else front
-                    async for found in self._slices(start, end, rank, order, queue=queue):
                         yield found
+        elif state is State.READY:
+            async for found in self.find_ready(queue, lists, first):
+                yield found
         else:
             place = {"due": first[0], "sequence": first[1] - 1}
             while members := await self._slots.call("browse_delayed", queue=queue, **place):
@@ -149,20 +149,33 @@ class Catalogue:
                 yield found
                 place = found[-1].place
 
+    async def find_ready(
+        self, queue: Destination, lists: list[list[int]], first: Mark
+    ) -> AsyncIterator[list[Found]]:
+        """`lists` are as the `outline` op gave them."""
+        for rank, front, end in lists:
+            if (order := HIGHEST_PRIORITY - rank) >= first[0]:
+                start = first[1] if order == first[0] else front
+                async for found in self._slices(start, end, rank, order, queue=queue):
+                    yield found
+
     async def _slices(
         self, start: int, end: int, rank: int, order: int, **where: object
     ) -> AsyncIterator[list[Found]]:
-        has_gaps = "pending" in where  # its blanks are left out, so only a slice's start is known exactly
         while start < end:
             bounds = {"from": start, "to": end, "priority": rank}
-            start, shift, first, items = await self._slots.call("browse", **where, **bounds)
+            if isinstance(answer := await self._slots.call("browse", **where, **bounds), bytes):
+                await self._loader.wait_for(answer)
+                continue
+            start, shift, first, items = answer
             yield [
                 Found(
                     envelope.unpack(item),
                     {"rank": rank, "shift": shift, "position": position},
-                    (order, first, position) if has_gaps else (order, shift + position, 0),
+                    (order, shift + position, 0),
                 )
                 for position, item in enumerate(items, first)
+                if item
             ]
 
     async def stream(self, stream: Destination) -> tuple[int, dict[str, int | None]]:

@@ -13,7 +13,8 @@ from broker.store.cluster.slots import Slots
 from broker.store.ops import calls, claims
 from broker.store.ops.batch import Batch, Op, Step
 from broker.store.ops.publishing import Append
-from broker.store.queries.catalogue import Catalogue, Found, State
+from broker.store.paging.loader import Loader
+from broker.store.queries.catalogue import FRONT, Catalogue, Found, State
 
 _TIME_SLICE = 0.005  # seconds
 
@@ -78,7 +79,8 @@ async def _decide_on(page: list[Found], decide: Decide) -> list[tuple[Found, Mov
 class Editor:
     """Each generator yields how many messages a slice dealt with. Pending messages are left alone."""
 
-    def __init__(self, slots: Slots, catalogue: Catalogue) -> None:
+    def __init__(self, slots: Slots, catalogue: Catalogue, loader: Loader) -> None:
+        self._loader = loader
         self._slots = slots
         self._catalogue = catalogue
 
@@ -88,7 +90,10 @@ class Editor:
         _, lists = await self._slots.call("outline", queue=queue)
         for rank, _, end in lists:
             while dropped := await self._slots.call("purge", queue=queue, priority=rank, to=end):
-                yield dropped
+                if isinstance(dropped, bytes):
+                    await self._loader.wait_for(dropped)
+                else:
+                    yield dropped
         left = figures.delayed
         while left > 0 and (dropped := await self._slots.call("purge", queue=queue, most=left)):
             left -= dropped
@@ -98,23 +103,44 @@ class Editor:
         self, queue: Destination, states: Sequence[State], decide: Decide
     ) -> AsyncIterator[int]:
         for state in states:
+            if state is State.READY:
+                async for count in self._relocate_ready(queue, decide):
+                    yield count
+                continue
             async for page in self._catalogue.find(queue, state):
-                moves = await _decide_on(page, decide)
-                at_once = len(moves)
-                while moves:
-                    step = _Relocate(queue, moves[:at_once])
-                    try:
-                        await self._slots.perform(step)
-                    except Refused as error:  # a queue in another slot takes all of a slice or none
-                        if at_once == 1:
-                            raise Conflict(str(error)) from None
-                        at_once //= 2
-                        continue
-                    yield step.count
-                    if step.refusal:
-                        raise Conflict(step.refusal.decode(errors="replace"))
-                    # A slice of a ready list ends at a message that has gone meanwhile.
-                    moves = moves[min(step.count + 1, at_once) if state is State.READY else at_once :]
+                async for count, _ in self._carry_out(queue, await _decide_on(page, decide)):
+                    yield count
+
+    async def _relocate_ready(self, queue: Destination, decide: Decide) -> AsyncIterator[int]:
+        """A slice ends at a message that has gone, moved far or been paged out. Reading again tells which."""
+        _, lists = await self._slots.call("outline", queue=queue)
+        pages = self._catalogue.find_ready(queue, lists, FRONT)
+        while (page := await anext(pages, None)) is not None:
+            async for count, missed in self._carry_out(queue, await _decide_on(page, decide)):
+                yield count
+                if missed:
+                    pages = self._catalogue.find_ready(queue, lists, missed.mark)
+                    break
+
+    async def _carry_out(
+        self, queue: Destination, moves: list[tuple[Found, Move]]
+    ) -> AsyncIterator[tuple[int, Found | None]]:
+        """Yields each step's count, and if that falls short, the message that follows so many."""
+        at_once = len(moves)
+        while some := moves[:at_once]:
+            step = _Relocate(queue, some)
+            try:
+                await self._slots.perform(step)
+            except Refused as error:  # A queue in another slot takes all of a slice or none.
+                if at_once == 1:
+                    raise Conflict(str(error)) from None
+                at_once //= 2
+                continue
+            has_missed = step.count < len(some) and not step.refusal
+            yield step.count, some[step.count][0] if has_missed else None
+            if step.refusal:
+                raise Conflict(step.refusal.decode(errors="replace"))
+            moves = moves[at_once:]
 
     async def shorten_waits(self, queue: Destination, longest_wait: Callable[[Envelope], int]) -> None:
         """Have each delayed message come due within its longest wait, in ms from now."""

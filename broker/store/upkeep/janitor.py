@@ -19,6 +19,7 @@ from broker.store.keys import queue_of
 from broker.store.ops.calls import Call, Key
 from broker.store.ops.pending import lease_of
 from broker.store.ops.settling import Release
+from broker.store.upkeep.copier import finish_copying
 from broker.store.upkeep.due_timer import DueTimer
 
 log = structlog.get_logger()
@@ -62,6 +63,7 @@ class Janitor:
             whole = await self._release_in_pages(slot, queues)
             await loop.perform(*(Call("unlock", bool, name=name, owner=lease) for name in held["lock"]))
             chores = [*self._commits_of(slot, lease, held)]
+            chores += (finish_copying(self._slots, slot, lease, name) for name in held["copies"])
             if slot == self._keys.home:
                 await loop.call("listen", lease=lease, routes={})
                 if self._server.is_cluster and node_of(lease) not in await self._live_nodes():

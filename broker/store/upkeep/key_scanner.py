@@ -79,13 +79,11 @@ class KeyScanner:
             log.debug("scanner cut short", cause=str(trouble))
 
     async def _scan(self, shard: Shard) -> None:
-        cursor = b"0"
-        while True:
-            cursor, names = await shard.read("SCAN", cursor, "MATCH", self._keys.of_any_queue, "COUNT", _PAGE)
+        pause = 0.0
+        async for names in shard.scan(self._keys.of_any_queue, at_once=_PAGE):
+            await asyncio.sleep(pause)
             await self._inspect(names)
-            if cursor == b"0":
-                return
-            await asyncio.sleep(_SCAN_PAUSE)
+            pause = _SCAN_PAUSE
 
     async def _inspect(self, names: list[bytes]) -> None:
         # A queue with holders is in use, and is tended when the last of them goes.

@@ -1,6 +1,7 @@
 """Renews this node's lease at home, and revokes the leases that stand still."""
 
 import asyncio
+from collections.abc import Callable
 
 import structlog
 
@@ -16,10 +17,11 @@ _RENEWALS_PER_PERIOD = 5
 
 
 class LeaseWatch:
-    def __init__(self, slots: Slots, janitor: Janitor) -> None:
+    def __init__(self, slots: Slots, janitor: Janitor, on_lapse: Callable[[], None]) -> None:
         self._state = slots.state
         self._home = slots.home
         self._janitor = janitor
+        self._on_lapse = on_lapse
         self._period = slots.state.settings.lease
         self.alarm = Alarm(self._period / _RENEWALS_PER_PERIOD)
         self._still_since: dict[tuple[str, int], float] = {}  # by lease and beat
@@ -61,6 +63,7 @@ class LeaseWatch:
                 lapsed.add(lease)
         for lease in lapsed:
             self._janitor.note_lapsed(self._home.slot, lease)
+            self._on_lapse()
 
     async def _revoke(self, lease: str, beat: int, waited: float) -> bool:
         record = Key(self._state.keys.lease(self._home.slot, lease))

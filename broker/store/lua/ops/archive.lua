@@ -17,7 +17,7 @@ end
 
 -- archive: add copies of messages to the archive's feed, in the unit that sends them.
 -- op: queue, the feed; first and last; destination, as an escaped header value; most, the feed's cap;
---     drops, whether a full feed misses the copy instead of refusing the message.
+--     drops, whether a full feed misses the copy instead of refusing the message; paid (see batch.lua).
 -- A copy's body is the whole original envelope. Its header `archived` names the destination, and
 -- `archived-at` is the time in µs.
 ops.archive = {}
@@ -26,7 +26,7 @@ function ops.archive.check(op, scope, plan)
   local feed = Queue.open(scope, op.queue)
   plan.archived = (plan.archived or 0) + op.last - op.first + 1
   if op.drops then return lifecycle.check(feed) end
-  return batch.request.full or lifecycle.check(feed)
+  return lifecycle.check(feed) or batch.check_memory(feed, scope.args, op, plan)
     or waiting.length(feed) + plan.archived > op.most
     and 'the archive is ' .. common.integer(op.most) .. ' messages behind (max_backlog)'
 end
@@ -34,7 +34,7 @@ end
 function ops.archive.run(op, scope)
   local feed, copies = Queue.open(scope, op.queue), {}
   local count, label = op.last - op.first + 1, 'archived:' .. op.destination .. '\narchived-at:'
-  local room = not op.drops and count or batch.request.full and 0 or op.most - waiting.length(feed)
+  local room = not op.drops and count or batch.check_memory(feed, scope.args, op, {}) and 0 or op.most - waiting.length(feed)
   for i = 1, math.min(count, room) do
     local item = scope.args[op.first + i - 1]
     copies[i] = envelope.new(envelope.identity(item), now, label .. next_time() .. '\n', item)

@@ -18,8 +18,7 @@ function ops.describe.run(op, scope)
     consumers = consumers + entry.consumers
   end
   for _, list in ipairs(waiting.lists(queue)) do
-    local item = list.length > 0 and waiting.front(queue, list)
-    if item and envelope.inspect(item) then oldest = math.min(oldest, envelope.fields(item).enqueued) end
+    oldest = math.min(oldest, list.length > 0 and waiting.oldest(queue, list) or math.huge)
   end
   queue:save_counters()
   return {waiting.length(queue), call('ZCARD', queue.delayed), consumers, oldest < math.huge and oldest or 0,
@@ -43,24 +42,26 @@ end
 
 -- browse: read a slice of a ready list, by bookmarks, or of a pending list, by positions.
 -- op: queue and priority, or pending; from; to.
--- Returns {where the next slice begins, the list's shift, the first one's position, envelopes}.
+-- Returns {where the next slice begins, the list's shift, the first one's position, envelopes or "" for blanks}, or the
+-- name of a page that has to be fetched first.
 ops.browse = {check = lifecycle.check_op}
 
 function ops.browse.run(op, scope)
-  local key, shift = op.pending and scope.keys[op.pending], 0
-  if not key then
+  local count, size, shift, blank, slice = batch.SLICE_ITEMS, batch.SLICE_BYTES / 4, 0, '', {from = op.from}
+  if op.pending then
+    slice.items = common.read_list(scope.keys[op.pending], op.from, math.min(op.to - op.from, count), size)
+  else
     local queue = Queue.open(scope, op.queue)
     waiting.compact(queue)
     local list = waiting.list_for(queue, op.priority)
-    key, shift = list.key, queue:get(list.shift) or 0
+    shift, blank = queue:get(list.shift) or 0, ENVELOPE.BLANK
+    slice = waiting.read(queue, list, math.max(0, op.from - shift), count, size, op.to - shift)
   end
-  local from = math.max(op.from, shift)
-  local items = common.read_list(key, from - shift, math.min(op.to - from, batch.SLICE_ITEMS), batch.SLICE_BYTES / 4)
-  local envelopes = {}
-  for _, item in ipairs(items) do
-    if item ~= '' or not op.pending then envelopes[#envelopes + 1] = envelope.view(item) end
+  local items = slice.items
+  for i, item in ipairs(items) do
+    items[i] = item == blank and '' or envelope.view(item)
   end
-  return {#items > 0 and from + #items or op.to, shift, from - shift, envelopes}
+  return slice.page or {#items > 0 and shift + slice.from + #items or op.to, shift, slice.from, items}
 end
 
 -- browse_delayed: read a slice of the delayed set, in the order in which it is due.

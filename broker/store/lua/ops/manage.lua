@@ -25,7 +25,7 @@ end
 
 -- purge: drop a slice of the oldest messages of a ready list, or of the delayed set.
 -- op: priority and `to`, a bookmark not to go beyond; or else `most`, of the delayed.
--- Returns how many it dropped.
+-- Returns how many it dropped, or the name of a page that has to be fetched first.
 ops.purge = {check = lifecycle.check_op}
 
 function ops.purge.run(op, scope)
@@ -36,6 +36,7 @@ function ops.purge.run(op, scope)
     or math.min(op.most, 4 * batch.SLICE_ITEMS)
   if count <= 0 then return 0 end
   count = waiting.drop(queue, list, count)
+  if type(count) == 'string' then return count end
   queue:count('dropped', count)
   queue:count('unclaimed', count)
   return count

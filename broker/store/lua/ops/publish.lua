@@ -19,7 +19,10 @@ function ops.publish.check(op, scope, plan)
 end
 
 function ops.publish.run(op, scope)
-  admission.publish(Queue.open(scope, op.queue), scope.args, op)
+  local queue = Queue.open(scope, op.queue)
+  if not (batch.request.has_copies and require('copies').put_off(queue, scope.args, op)) then
+    admission.publish(queue, scope.args, op)
+  end
 end
 
 -- offer: one queue's copy of a broadcast. It neither creates the queue nor counts as using it, and a

@@ -1,6 +1,6 @@
 -- The ops that do what time has made due.
 
-local admission, batch, common = require('admission'), require('batch'), require('common')
+local admission, batch = require('admission'), require('batch')
 local envelope, lifecycle, Queue = require('envelope'), require('lifecycle'), require('queue')
 local streams, waiting = require('streams'), require('waiting')
 
@@ -45,13 +45,27 @@ local function promote_delayed(queue)
   return (select(2, delayed.at(queue, 0)))
 end
 
--- Returns where the next slice begins, or nothing at the end of the list.
+-- The first position from this one on that is not in a page with nothing expired. Returns true too if it has gone far.
+local function skip_live_pages(queue, list, position)
+  for _ = 1, batch.SLICE_ITEMS do
+    local part = waiting.part_at(queue, list, position)
+    local segment = part.segment
+    if not (segment and segment.is_out) or segment.expires > 0 and segment.expires <= now then return position end
+    waiting.note_expiry(queue, segment.expires)
+    position = part.from + part.span
+  end
+  return position, true
+end
+
+-- Returns where the next slice begins, or nothing at the end of the list; and any page that it has to wait for.
 local function sweep_slice(queue, list, bookmark, rule, scope)
   local shift = queue:get(list.shift) or 0
-  local from = math.max(0, (bookmark or shift) - shift)
-  local items, earliest = common.read_list(list.key, from, batch.SLICE_ITEMS, batch.SLICE_BYTES), math.huge
-  local is_last = from + #items >= list.length
-  waiting.extract(queue, list, from, items, function(item)
+  local from, has_gone_far = skip_live_pages(queue, list, math.max(0, (bookmark or shift) - shift))
+  if has_gone_far then return shift + from end
+  local slice, earliest = waiting.read(queue, list, from, batch.SLICE_ITEMS, batch.SLICE_BYTES), math.huge
+  if slice.page then return shift + from, slice.page end
+  local is_last = slice.to >= list.length
+  waiting.extract(queue, list, slice.from, slice.items, function(item)
     local expiry = envelope.expiry(item)
     if expiry > now then earliest = math.min(earliest, expiry) end
     if expiry > now or expiry == 0 then return false end
@@ -60,7 +74,7 @@ local function sweep_slice(queue, list, bookmark, rule, scope)
     return true
   end)
   waiting.note_expiry(queue, earliest)
-  return not is_last and shift + from + #items or nil
+  return not is_last and shift + slice.to or nil
 end
 
 local function sweep_expired(queue, op, scope)
@@ -72,9 +86,11 @@ local function sweep_expired(queue, op, scope)
   end
   local lists = waiting.lists(queue)
   for i = place or 1, #lists do
-    bookmark = sweep_slice(queue, lists[i], bookmark, op.burial, scope)
+    local page
+    bookmark, page = sweep_slice(queue, lists[i], bookmark, op.burial, scope)
     queue:set('sweep_list', bookmark and i)
     queue:set('sweep_at', bookmark)
+    if page then return now + batch.PAGE_WAIT_MS end
     if bookmark then return queue:get('expires') and now + SWEEP_PAUSE_MS or now end
   end
   local rested = now + LEAST_REST_MS + math.floor(waiting.length(queue) * REST_MS_PER_MESSAGE)
@@ -84,8 +100,7 @@ end
 
 local function finish_shedding(queue)
   if queue.policy.overflow == 'reject' then queue:set('shedding', nil) end
-  if queue:get('shedding') then admission.shed(queue, batch.SLICE_ITEMS) end
-  return queue:get('shedding') and now
+  return queue:get('shedding') and admission.shed(queue, batch.SLICE_ITEMS)
 end
 
 local function is_sound_stream(queue)

@@ -15,13 +15,6 @@ local function open(arguments)
   return part, {keys = part.keys, args = arguments, policies = part.policies}
 end
 
-local function reserve(room, sign)
-  local reserved = KEYS[KEY.RESERVED]
-  for field, amount in pairs(room) do
-    if write('HINCRBY', reserved, field, common.integer(sign * amount)) <= 0 then write('HDEL', reserved, field) end
-  end
-end
-
 -- An empty note is a pin, and several parts may have one on the same pending list.
 local function note(part, sign)
   local record = part.keys[KEY.LEASE]
@@ -57,7 +50,7 @@ function ops.prepare.run(op, scope)
       room['bytes ' .. queue:tag()] = added.bytes > 0 and added.bytes or nil
     end
   end
-  reserve(room, 1)
+  require('admission').reserve(room, 1)
   arguments[#arguments + 1] = cjson.encode(room)
   for from = 1, #arguments, 4000 do -- `unpack` fails at 8,000 values.
     write('RPUSH', scope.keys[op.key], unpack(arguments, from, math.min(#arguments, from + 3999)))
@@ -122,7 +115,7 @@ function ops.finish.run(op, scope)
   write('UNLINK', scope.keys[op.key])
   if #arguments == 0 then return 0 end
   local part, own_scope = open(arguments)
-  reserve(cjson.decode(arguments[#arguments]), -1)
+  require('admission').reserve(cjson.decode(arguments[#arguments]), -1)
   for i, unit in ipairs(part.units) do
     if unit.lane >= op.cutoff then break end
     outcomes[i] = batch.attempt(units.run, unit.ops, own_scope)

@@ -1,0 +1,186 @@
+-- The ops that move segments between Redis and the page store. See segments.lua.
+--
+-- A segment names its page before that is written, and leaves Redis only once it is whole. A name is never used
+-- again, so a page that no segment names is rubbish. It is "<slot>.<the queue's digest>.<number>.<lease>.<serial>".
+
+local batch, envelope, lifecycle, memory = require('batch'), require('envelope'), require('lifecycle'), require('memory')
+local Queue, segments, waiting = require('queue'), require('segments'), require('waiting')
+
+local call, write, now = redis.call, batch.write, batch.now
+local ops = {}
+
+-- The segments of a queue that were used last stay for as long as it has consumers, and otherwise for a while.
+local KEPT, STAY_MS, URGENT_STAY_MS = 12, 5000, 250
+local WRITING_MS = 90000 -- For so long, a segment is left to the node that is writing it.
+local FAR_OFF = 9e13 -- JSON would round a later time.
+
+local function has_consumers(queue)
+  return call('EXISTS', queue.holders) == 1
+end
+
+-- The resident segment that was used longest ago, unless it is to stay.
+local function least_needed(queue, stay_ms)
+  local resident = segments.state_of(queue).resident
+  local number, used = unpack(call('ZRANGE', resident, '-inf', now, 'BYSCORE', 'LIMIT', 0, 1, 'WITHSCORES'))
+  local stays = number and used ~= '0' and now - used < stay_ms and call('ZCOUNT', resident, used, now) <= KEPT
+  return not stays and segments.get(queue, number)
+end
+
+local function evict(queue, segment)
+  segments.set_out(queue, segment, true)
+  segments.save(queue, segment)
+  write('UNLINK', segments.key(queue, segment))
+  write('ZREM', segments.state_of(queue).resident, segment.number)
+end
+
+-- Makes a segment in the lowest priority that is long enough. What consumers will soon want stays in Redis.
+-- Returns whether it did.
+local function seal(queue, op)
+  local lists, spares_front = waiting.lists(queue), not op.is_urgent and has_consumers(queue)
+  for i = #lists, 1, -1 do
+    local list = lists[i]
+    if memory.size_of_unsealed(list) > (spares_front and list.sealed == 0 and segments.AHEAD * op.size or op.least) then
+      lifecycle.enrol(queue)
+      local segment = waiting.seal(queue, list, op.size)
+      if segment and spares_front and segments.is_near_front(queue, list, segment) then segments.touch(queue, segment) end
+      return true
+    end
+  end
+end
+
+-- Notes what counting needs to know of a segment's items, which are newest first.
+local function describe(segment, items)
+  local bodies, expires, oldest = 0, math.huge, nil
+  for i = #items, 1, -1 do
+    if items[i] ~= ENVELOPE.BLANK then
+      local size, expiry = envelope.measure(items[i])
+      bodies, expires = bodies + size, expiry > 0 and math.min(expires, expiry, FAR_OFF) or expires
+      if oldest == nil then oldest = envelope.inspect(items[i]) and envelope.fields(items[i]).enqueued end
+    end
+  end
+  segment.bodies, segment.expires, segment.oldest = bodies, expires < math.huge and expires or 0, oldest
+end
+
+-- page_out: take a step towards freeing a queue's memory.
+-- op: queue; slot; size, of a page; least, the size that is worth one; is_urgent, if what is in use may go too.
+-- Returns {about how many of its bytes are ready and in Redis, or 0 if no more can go just now}, and if there is a page
+-- to write, then its name and its items. `page_written` has to follow.
+ops.page_out = {}
+
+function ops.page_out.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  if queue.policy.raw or queue.policy.stream or lifecycle.check(queue) then return {0} end
+  local stay_ms = op.is_urgent and URGENT_STAY_MS or has_consumers(queue) and math.huge or STAY_MS
+  if not (least_needed(queue, stay_ms) or seal(queue, op)) then return {0} end
+  local segment, state = least_needed(queue, stay_ms), segments.state_of(queue)
+  if segment and segment.is_written then evict(queue, segment) end
+  local left = math.ceil(memory.size_of_ready(queue)) + 1
+  if not segment or segment.is_out then return {left} end
+
+  local items = call('LRANGE', segments.key(queue, segment), 0, -1)
+  segments.note_change(queue, segment)
+  describe(segment, items)
+  segment.queue = queue:tag()
+  segment.page = string.format('%d.%s.%d.%s.%d', op.slot, state.digest, segment.number, batch.request.lease,
+    batch.request.serial)
+  segments.save(queue, segment)
+  write('ZADD', state.resident, now + WRITING_MS, segment.number)
+  return {left, segment.page, items}
+end
+
+local function number_in(page)
+  return string.match(page, '^%d+%.%x+%.(%d+)')
+end
+
+-- The segment that names the op's page, if any does, and its list.
+local function named(queue, op)
+  local segment = segments.get(queue, number_in(op.page))
+  if segment and segment.page == op.page then return segment, waiting.list_for(queue, segment.priority) end
+end
+
+-- page_written: let a segment leave Redis, unless it has changed since `page_out`. Safe to run twice.
+-- op: queue; page; is_whole, or false if it could not be written.
+ops.page_written = {check = lifecycle.check_op}
+
+function ops.page_written.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  local segment, resident = named(queue, op), segments.state_of(queue).resident
+  if not segment then
+    write('ZADD', resident, 'XX', 'LT', now, number_in(op.page))
+    batch.report('unnamed', op.page)
+  elseif not op.is_whole then
+    write('ZADD', resident, 0, segment.number)
+    segments.note_change(queue, segment)
+  elseif not segment.is_written then
+    segment.is_written = true
+    evict(queue, segment)
+  end
+end
+
+local function restore(queue, list, segment, items)
+  local struck = segments.take_struck(queue, segment)
+  local has_changed = next(struck)
+  for i = has_changed and #items or 0, 1, -1 do
+    local id = envelope.replace_id(items[i]) and envelope.identity(items[i])
+    if id and struck[id] then items[i], struck[id] = ENVELOPE.BLANK, nil end
+  end
+  write('RPUSH', segments.key(queue, segment), unpack(items))
+  segments.set_out(queue, segment, false)
+  segments.touch(queue, segment)
+  if has_changed then segments.note_change(queue, segment) else segments.save(queue, segment) end
+  segments.close_up_first(queue, list)
+end
+
+-- Has everything go on that may have been waiting for a page.
+local function resume(queue)
+  if queue:get('shedding') then require('admission').shed(queue, segments.MOST_ITEMS) end
+  if queue:get('sweep_list') then queue:tend_by(now) end
+  queue:report_filled()
+  require('fair_share').wake_others(queue)
+end
+
+-- page_in: make a segment resident again, if it still names the page. Safe to run twice.
+-- op: queue; page; items, {first, last}.
+ops.page_in = {check = lifecycle.check_op}
+
+function ops.page_in.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  local segment, list = named(queue, op)
+  if segment and segment.is_out then
+    restore(queue, list, segment, {unpack(scope.args, op.items.first, op.items.last)})
+    local spare = least_needed(queue, math.huge) -- So reading a whole queue does not bring all of it back.
+    if spare and spare.is_written and spare ~= segment then evict(queue, spare) end
+  end
+  resume(queue)
+end
+
+-- discard_page: drop the messages of a page.
+-- op: queue; page.
+-- Returns how many there were, or 0 if no segment depends on the page.
+ops.discard_page = {check = lifecycle.check_op}
+
+function ops.discard_page.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  local segment, list = named(queue, op)
+  if not (segment and segment.is_out) then return 0 end
+  local count = waiting.drop_segment(queue, list, segment)
+  queue:count('dropped', count)
+  queue:count('unclaimed', count)
+  resume(queue)
+  return count
+end
+
+-- pin_page_store: note which page store the broker has, unless another node has just done so.
+-- op: key; old and new, each an identity or "".
+-- Returns the identity that now counts.
+ops.pin_page_store = {}
+
+function ops.pin_page_store.run(op, scope)
+  local key = scope.keys[op.key]
+  local found = call('GET', key) or ''
+  if found ~= op.old then return found end
+  if op.new == '' then write('UNLINK', key) else write('SET', key, op.new) end
+  return op.new
+end
+
+return ops

@@ -1,0 +1,16 @@
+#!lua flags=allow-oom
+-- Raises the data's format, unless some node has shown a sign of life. Their leases end, so none of them can go on.
+-- KEYS: format, nodes, lapsed.
+-- ARGV: the old version; the new; and then each lease and its beat, as last seen.
+
+local format, nodes, lapsed = unpack(KEYS)
+
+if redis.call('GET', format) ~= ARGV[1] or 2 * redis.call('HLEN', nodes) ~= #ARGV - 2 then return end
+for i = 3, #ARGV, 2 do
+  if redis.call('HGET', nodes, ARGV[i]) ~= ARGV[i + 1] then return end
+end
+for i = 3, #ARGV, 2 do
+  redis.call('SADD', lapsed, ARGV[i])
+end
+redis.call('UNLINK', nodes)
+redis.call('SET', format, ARGV[2])

@@ -1,0 +1,123 @@
+"""Pages out the deepest queues of one Redis primary, for as long as it is fuller than `page_above`."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from time import monotonic
+
+from broker.model.destination import Destination
+from broker.model.errors import ClientError
+from broker.store.client.link import REDIS_TROUBLE
+from broker.store.client.shard import Shard
+from broker.store.cluster.slots import Slots
+from broker.store.paging.pages import Pages, PageTrouble
+
+# Shares of Redis's limit. Producers are slowed from the first, and from the second even pages in use leave.
+CROWDED, _URGENT = 0.55, 0.7
+_PAGES_IN_THE_LIMIT, _LEAST_PAGE = 128, 16 * 2**10
+_WRITERS, _MOST_CANDIDATES = 4, 1000
+_LEAST_REST, _REST_FOR_EACH_SECOND = 0.2, 20  # seconds between searches
+
+
+class Evictor:
+    def __init__(self, shard: Shard, slots: Slots, pages: Pages) -> None:
+        self.share = 0.0  # of its limit that Redis uses, as last heard
+        self._shard = shard
+        self._slots = slots
+        self._pages = pages
+        self._settings = slots.state.settings
+        self._page_size = self._settings.page_size
+        self._least = min(self._page_size, _LEAST_PAGE)
+        self._sizes: dict[Destination, int] = {}  # about how many bytes of each queue might go
+        self._writers = 0
+        self._is_searching = False
+        self._progress = asyncio.Event()
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.share > _URGENT
+
+    @property
+    def _is_needed(self) -> bool:
+        return self.share >= self._settings.page_above and self._pages.is_writable
+
+    def note_memory(self, used: int, limit: int) -> None:
+        self.share, most = used / limit if limit else 0, self._settings.page_size
+        self._page_size = min(most, max(self._least, limit // _PAGES_IN_THE_LIMIT)) if limit else most
+        self._set_to_work()
+
+    def consider(self, queue: Destination) -> None:
+        """It has grown, and need not wait for the next search."""
+        self._sizes[queue] = max(self._sizes.get(queue, 0), self._page_size)
+        self._set_to_work()
+
+    async def wait_for_room(self, share: float = CROWDED) -> None:
+        """Returns once Redis is no fuller than this, or nothing more can be paged out."""
+        while self.share > share and self._writers:
+            await self._progress.wait()
+
+    def _set_to_work(self) -> None:
+        if self._is_needed and not self._is_searching:
+            self._is_searching = True
+            self._slots.spawn(self._search_while_needed())
+        while self._is_needed and self._sizes and self._writers < _WRITERS:
+            self._writers += 1
+            self._slots.spawn(self._work())
+
+    async def _search_while_needed(self) -> None:
+        while self._is_needed:
+            began = monotonic()
+            with contextlib.suppress(*REDIS_TROUBLE):
+                self._sizes = await self._deepest()
+            self._set_to_work()
+            await asyncio.sleep(max(_LEAST_REST, _REST_FOR_EACH_SECOND * (monotonic() - began)))
+        self._is_searching = False
+
+    async def _deepest(self) -> dict[Destination, int]:
+        """It goes by the keys themselves, so it finds every kind of queue, however that was filled."""
+        keys, sizes = self._slots.state.keys, Counter[Destination]()
+        async for names in self._shard.scan(keys.of_any_queue, "TYPE", "list"):
+            parsed = ((name, keys.parse(name)) for name in names)
+            lists = {name: key[1] for name, key in parsed if key and key[0] in ("queue", "segment")}
+            replies = await self._shard.read_all([("MEMORY", "USAGE", name) for name in lists])
+            for queue, size in zip(lists.values(), replies, strict=True):
+                # Where that command is forbidden, each queue is tried, and then tells its own size.
+                sizes[queue] += self._least if isinstance(size, Exception) else size or 0
+        return {queue: size for queue, size in sizes.most_common(_MOST_CANDIDATES) if size >= self._least}
+
+    async def _work(self) -> None:
+        try:
+            while self._is_needed and (queue := self._next_queue()):
+                left = 0
+                with contextlib.suppress(ClientError):
+                    left = await self._page_out(queue)
+                if left:
+                    self._sizes[queue] = left
+                else:
+                    self._sizes.pop(queue, None)
+                self._note_progress()
+        finally:
+            self._writers -= 1
+            self._note_progress()
+
+    def _next_queue(self) -> Destination | None:
+        if queue := max(self._sizes, key=self._sizes.__getitem__, default=None):
+            self._sizes[queue] -= self._page_size  # So the other writers spread over equal queues.
+        return queue
+
+    def _note_progress(self) -> None:
+        self._progress.set()
+        self._progress.clear()
+
+    async def _page_out(self, queue: Destination) -> int:
+        """Returns about how much more of the queue might go."""
+        loop = self._slots.loop_for(queue)
+        terms = {"size": self._page_size, "least": self._least, "is_urgent": self.is_urgent}
+        left, *page = await loop.call("page_out", queue=queue, slot=loop.slot, **terms)
+        if page:
+            name, is_whole = page[0].decode(), False
+            with contextlib.suppress(PageTrouble):
+                await self._pages.write(name, page[1])
+                is_whole = True
+            await loop.call("page_written", queue=queue, page=name, is_whole=is_whole)
+        return int(left)

@@ -1,0 +1,112 @@
+"""Brings pages back into Redis when a script asks for them."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import structlog
+
+from broker.model.destination import Destination
+from broker.model.errors import ClientError, Conflict, NotFound, Unavailable, quoted
+from broker.store.client.link import REDIS_TROUBLE, masking_trouble
+from broker.store.cluster.slots import Slots
+from broker.store.keys import queue_of
+from broker.store.ops.calls import Call
+from broker.store.paging.evictor import Evictor
+from broker.store.paging.pages import Pages, PageTrouble
+
+log = structlog.get_logger()
+
+_READERS = 4
+_TOO_FULL = 0.8  # of Redis's limit
+_TURN, _RETRY = 0.25, 1  # seconds
+
+
+@dataclass(slots=True)
+class _Load:
+    tried: asyncio.Event = field(default_factory=asyncio.Event)
+    failure: str = ""
+
+
+class Loader:
+    def __init__(self, slots: Slots, pages: Pages, evictor_of: Callable[[Destination], Evictor]) -> None:
+        self._slots = slots
+        self._pages = pages
+        self._evictor_of = evictor_of
+        self._loads: dict[str, _Load] = {}  # by page
+        self._readers = asyncio.Semaphore(_READERS)
+
+    def want(self, queue: Destination, page: str, *, is_needed: bool) -> None:
+        """A page that is not needed yet is being read ahead."""
+        if page not in self._loads and (is_needed or not self._evictor_of(queue).is_urgent):
+            self._loads[page] = _Load()
+            self._slots.spawn(self._see_to(queue, page))
+
+    async def wait_for(self, page: bytes) -> None:
+        """For whoever was given a page's name in place of a result, and will then ask again."""
+        if load := self._loads.get(page.decode()):
+            await load.tried.wait()
+            if load.failure:
+                raise Unavailable(load.failure)
+
+    async def _see_to(self, queue: Destination, page: str) -> None:
+        """If Redis fails it gives up, since those who need the page ask again."""
+        load = self._loads[page]
+        with contextlib.suppress(ClientError, *REDIS_TROUBLE):
+            while (cause := await self._load(queue, page)) and await self._is_needed(page):
+                if not load.failure:
+                    file = self._pages.address_of(page)
+                    log.error("cannot read a page", queue=str(queue), file=file, cause=cause)
+                load.failure = f"{quoted(str(queue))} stops at the page {page}, which cannot be read: {cause}"
+                load.tried.set()
+                self._report()
+                await asyncio.sleep(_RETRY)
+        load.failure = ""
+        del self._loads[page]
+        load.tried.set()
+        self._report()
+
+    async def _is_needed(self, page: str) -> bool:
+        return bool((await self._pages.segments_naming([page])).get(page, {}).get("is_out"))
+
+    def _report(self) -> None:
+        health = self._slots.state.health
+        if unread := next((page for page, load in self._loads.items() if load.failure), None):
+            health.warn(
+                "page", f"the page {unread} cannot be read, so its queue stops there; the log says why"
+            )
+        else:
+            health.clear("page")
+
+    async def _load(self, queue: Destination, page: str) -> str:
+        """Returns why the page cannot be read, if it cannot."""
+        evictor = self._evictor_of(queue)
+        async with self._readers:
+            try:
+                items = await self._pages.read(page)
+            except PageTrouble as trouble:
+                return str(trouble)
+            await evictor.wait_for_room(_TOO_FULL)
+            if evictor.share > _TOO_FULL:  # Pages that have only just come may leave after their turn.
+                await asyncio.sleep(_TURN)
+            step = Call(
+                "page_in", bool, queue=queue, page=page, items=lambda batch: batch.span(items, stored=False)
+            )
+            step.weight = sum(map(len, items))
+            await self._slots.loop_for(queue).perform(step)
+        evictor.consider(queue)
+        return ""
+
+    async def discard(self, page: str) -> tuple[Destination, int]:
+        """Give up the messages of a page that is damaged or lost. Returns their queue, and how many."""
+        with masking_trouble():
+            segment = (await self._pages.segments_naming([page])).get(page, {})
+        if not (segment.get("is_out") and (queue := queue_of(segment["queue"].encode()))):
+            raise NotFound(f"no queue needs a page named {quoted(page)}")
+        if not await self._pages.is_reachable():
+            raise Conflict("the page store itself cannot be read, so the page may be whole")
+        with contextlib.suppress(PageTrouble):
+            await self._pages.read(page)
+            raise Conflict("the page can be read, so its messages are not given up")
+        return queue, await self._slots.loop_for(queue).call("discard_page", queue=queue, page=page)

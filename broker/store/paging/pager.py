@@ -1,0 +1,47 @@
+"""The parts of paging, and what each does on news from the commit script."""
+
+from collections.abc import Awaitable, Callable
+
+from broker.model.destination import Destination
+from broker.store.client.shard import Shard
+from broker.store.cluster.slots import Slots
+from broker.store.paging.collector import Collector
+from broker.store.paging.evictor import CROWDED, Evictor
+from broker.store.paging.loader import Loader
+from broker.store.paging.pages import Pages
+from broker.store.paging.stores import open_page_store
+
+
+class Pager:
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self._state = slots.state
+        self._evictors: dict[Shard, Evictor] = {}
+        self._pages = Pages(open_page_store(slots.state.settings), slots)
+        self.loader = Loader(slots, self._pages, self._evictor_of)
+        self.collector = Collector(slots.state, self._pages)
+
+    async def start(self) -> None:
+        await self._pages.open()
+        if self._pages.store:
+            for job in self._pages.mend_forever, self.collector.run, self.collector.sweep_forever:
+                self._slots.spawn(job())
+
+    def _evictor_at(self, shard: Shard) -> Evictor:
+        if shard not in self._evictors:
+            self._evictors[shard] = Evictor(shard, self._slots, self._pages)
+        return self._evictors[shard]
+
+    def _evictor_of(self, queue: Destination) -> Evictor:
+        return self._evictor_at(self._state.server.shard_of(self._state.keys.slot_of(queue)))
+
+    def note_memory(self, shard: Shard, used: int, limit: int) -> None:
+        self._state.script_settings.pop("crowded", None)
+        if self._pages.is_writable:  # Otherwise there would be no use in slowing anyone.
+            self._state.script_settings["crowded"] = CROWDED
+            self._evictor_at(shard).note_memory(used, limit)
+
+    def note_crowded(self, queue: Destination) -> Callable[[], Awaitable[None]]:
+        """Returns a way for the queue's producer to wait for the page store."""
+        (evictor := self._evictor_of(queue)).consider(queue)
+        return evictor.wait_for_room

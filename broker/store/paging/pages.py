@@ -1,0 +1,228 @@
+"""The page store as a node uses it: off the event loop, known to be its own, and watched for trouble.
+
+Redis holds a random *identity*, and the store has a folder of that name with a marker in it. So a node can
+tell that it sees the same store as the others, and brokers that share a store leave each other's pages alone.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+import orjson
+import structlog
+
+from broker.model.errors import ClientError, StartupError
+from broker.store.client.link import REDIS_TROUBLE
+from broker.store.cluster.slots import Slots
+from broker.store.commit.lease import still_leases
+from broker.store.ops.calls import Key
+from broker.store.paging import page
+from broker.store.paging.stores import PageStore
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+MARKER = "identity"
+_SLOW, _PATIENCE, _PATIENCE_AT_START, _RETRY = 2, 60, 3, 1  # seconds
+_LOOKED_UP_AT_ONCE = 500
+_UNWRITABLE = "the page store cannot be written, so a backlog has only Redis's memory; the log says why"
+_IS_SLOW = "the page store is slow, which holds up the producers and consumers of deep queues"
+
+
+class PageTrouble(Exception):
+    """The page store could not do it. The text says why."""
+
+
+class Pages:
+    def __init__(self, store: PageStore | None, slots: Slots) -> None:
+        self.store = store
+        self.identity = ""  # once the store is known to have it
+        self.is_writable = False
+        self._slots = slots
+        self._state = slots.state
+        self._health = slots.state.health
+        self._failed = asyncio.Event()
+        self._late = 0  # how many calls are
+
+    # Which store it is
+
+    async def open(self) -> None:
+        """Raises StartupError if it is the wrong store. One that cannot be reached is tried again later."""
+        try:
+            await self._identify(_PATIENCE_AT_START)
+        except PageTrouble as trouble:
+            self._note_failure(trouble)
+        self.is_writable = bool(self.identity)
+
+    async def _identify(self, patience: float) -> None:
+        keys, store = self._state.keys, self.store
+        pinned = (await self._state.server.read(keys.home, "GET", keys.page_store) or b"").decode()
+        while (pinned or store) and not (pinned and await self._has_marker(pinned, patience)):
+            if pinned and not await self._may_change_store(pinned):
+                return
+            new = secrets.token_hex(8) if store else ""
+            if store:
+                await self._call(store.prepare, new, patience=patience)
+                await self._call(store.write, f"{new}/{MARKER}", new.encode(), patience=patience)
+            op = self._slots.home.call("pin_page_store", key=Key(keys.page_store), old=pinned, new=new)
+            pinned = (await op).decode()
+            if store and pinned != new:
+                await self._call(store.delete, [f"{new}/{MARKER}"], patience=patience)
+        self.identity = pinned
+
+    async def _has_marker(self, identity: str, patience: float = _PATIENCE) -> bool:
+        def look(store: PageStore) -> bool:
+            with contextlib.suppress(FileNotFoundError):
+                return store.read(f"{identity}/{MARKER}") is not None
+            return False
+
+        return self.store is not None and await self._call(look, self.store, patience=patience)
+
+    async def _may_change_store(self, pinned: str) -> bool:
+        """Only while nothing is paged. A node that has no store may run beside those that have one."""
+        state = self._state
+        wrong = f"{self.store.address} has no {pinned}/{MARKER}" if self.store else "page_store is not set"
+        if await self._is_anything_paged():
+            raise StartupError(
+                f"some messages are in a page store that this node does not see: {wrong}. If that store is "
+                f"lost for good, make the file {pinned}/{MARKER} in a new one, and purge the queues that stop"
+            )
+        read = partial(state.server.read, state.keys.home)
+        is_shared = (
+            state.settings.redis and await still_leases(read, state.keys, self._slots.lease.id) is None
+        )
+        if is_shared and self.store:
+            raise StartupError(f"the other nodes have another page store: {wrong}")
+        return not is_shared
+
+    async def _is_anything_paged(self) -> bool:
+        for shard in self._state.server.shards:
+            async for keys in shard.scan(self._state.keys.segments_of_any_queue):
+                if keys:
+                    return True
+        return False
+
+    async def is_reachable(self) -> bool:
+        with contextlib.suppress(PageTrouble):
+            return await self._has_marker(self.identity)
+        return False
+
+    # Using it
+
+    def _opened(self) -> PageStore:
+        if not (self.store and self.identity):
+            raise PageTrouble("the page store is not open" if self.store else "page_store is not set")
+        return self.store
+
+    def address_of(self, name: str) -> str:
+        return f"{self.store.address}/{self.identity}/{name}" if self.store and self.identity else name
+
+    async def write(self, name: str, items: list[bytes]) -> None:
+        try:
+            await self._write(name, lambda: page.encode(name, items))
+        except PageTrouble as trouble:
+            self._note_failure(trouble)
+            raise
+
+    async def _write(self, name: str, make: Callable[[], bytes]) -> None:
+        store, path = self._opened(), f"{self.identity}/{name}"
+        if self._health.room_for_pages <= 0:
+            raise PageTrouble("the room that is left on its disk is kept for the private Redis")
+        await self._call(lambda: store.write(path, make()))
+
+    async def read(self, name: str) -> list[bytes]:
+        store, path = self._opened(), f"{self.identity}/{name}"
+        try:
+            return await self._call(lambda: page.decode(name, store.read(path)))
+        except ValueError as damage:
+            raise PageTrouble(str(damage)) from None
+
+    async def delete(self, names: Iterable[str]) -> None:
+        await self._call(self._opened().delete, [f"{self.identity}/{name}" for name in names])
+
+    async def names(self) -> list[str]:
+        """Of all that it holds, bar the marker."""
+        return [name for name in await self._call(self._opened().files, self.identity) if page.Name.of(name)]
+
+    async def segments_naming(self, names: Iterable[str]) -> dict[str, dict[str, Any]]:
+        """Those of these pages that Redis names, each with its segment as lua/segments.lua stores it."""
+        state, found = self._state, {}
+        known = sorted((parts, name) for name in names if (parts := page.Name.of(name)))
+        for (slot, digest), of_queue in itertools.groupby(known, lambda each: each[0][:2]):
+            while slot in state.keys.slots and (some := [*itertools.islice(of_queue, _LOOKED_UP_AT_ONCE)]):
+                numbers = (parts.segment for parts, _ in some)
+                entries = await state.server.read(slot, "HMGET", state.keys.segments(slot, digest), *numbers)
+                for (_, name), entry in zip(some, entries, strict=True):
+                    if entry and (segment := orjson.loads(entry)).get("page") == name:
+                        found[name] = segment
+        return found
+
+    async def _call(self, blocking: Callable[..., T], *arguments: object, patience: float = _PATIENCE) -> T:
+        """Each call has a thread that nothing waits for, so a store that hangs cannot keep the node alive."""
+        outcome: Future[T] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                outcome.set_result(blocking(*arguments))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        waiting = asyncio.wrap_future(outcome)
+        try:
+            if not (await asyncio.wait([waiting], timeout=_SLOW))[0]:
+                await self._wait_longer(waiting, patience - _SLOW)
+            return waiting.result()
+        except OSError as error:
+            raise PageTrouble(error.strerror or str(error) or f"no answer in {patience} s") from None
+        finally:
+            waiting.cancel()
+
+    async def _wait_longer(self, waiting: asyncio.Future[T], patience: float) -> None:
+        self._late += 1
+        self._health.warn("page_store_slow", _IS_SLOW)
+        try:
+            await asyncio.wait_for(waiting, patience)
+        finally:
+            self._late -= 1
+            if not self._late:
+                self._health.clear("page_store_slow")
+
+    # Trouble
+
+    def _note_failure(self, trouble: Exception) -> None:
+        if not self._failed.is_set():
+            address = self.store and self.store.address
+            log.error("cannot write to the page store", address=address, cause=str(trouble))
+        self.is_writable = False
+        self._health.warn("page_store", _UNWRITABLE)
+        self._failed.set()
+
+    async def mend_forever(self) -> None:
+        """After a failure, writing goes on only once a trial page has been written."""
+        trial, size, cause = f"0.trial.0.{self._state.node}.0", self._state.settings.page_size, ""
+        while await self._failed.wait():
+            await asyncio.sleep(_RETRY)
+            try:
+                if not self.identity:
+                    await self._identify(_PATIENCE)
+                await self._write(trial, lambda: secrets.token_bytes(size))
+                await self.delete([trial])
+            except StartupError as error:
+                if cause != (cause := str(error)):
+                    log.error("cannot use the page store", cause=cause)
+            except (PageTrouble, ClientError, *REDIS_TROUBLE):
+                with contextlib.suppress(PageTrouble):
+                    await self.delete([trial])
+            else:
+                self._failed.clear()
+                self._health.clear("page_store")
+                self.is_writable = True

@@ -1,0 +1,128 @@
+"""The kinds of page store. A path is "<identity>/<file>". Every method blocks, and raises OSError."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Protocol
+from urllib.parse import parse_qsl, urlsplit
+
+from broker.config import Settings
+from broker.model.errors import StartupError
+
+
+class PageStore(Protocol):
+    address: str  # for people
+
+    def prepare(self, identity: str) -> None:
+        """Make it possible to write under this identity."""
+
+    def write(self, path: str, data: bytes) -> None:
+        """It is durable once this returns."""
+
+    def read(self, path: str) -> bytes:
+        """Raises FileNotFoundError if the store answers and has no such file."""
+
+    def delete(self, paths: list[str]) -> None:
+        """Those that are not there are no error."""
+
+    def files(self, identity: str) -> list[str]: ...
+
+
+def open_page_store(settings: Settings) -> PageStore | None:
+    """It touches nothing yet."""
+    if not (address := settings.page_store_address):
+        return None
+    return Bucket(address) if address.startswith("s3://") else Folder(Path(address))
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.address = str(self.path)
+
+    def prepare(self, identity: str) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self.path / identity).mkdir(mode=0o700, exist_ok=True)
+        _sync_folder(self.path)
+        _sync_folder(self.path.parent)
+
+    def write(self, path: str, data: bytes) -> None:
+        with open(self.path / path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        _sync_folder((self.path / path).parent)
+
+    def read(self, path: str) -> bytes:
+        return (self.path / path).read_bytes()
+
+    def delete(self, paths: list[str]) -> None:
+        for path in paths:
+            (self.path / path).unlink(missing_ok=True)
+
+    def files(self, identity: str) -> list[str]:
+        return os.listdir(self.path / identity)
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Bucket:
+    """S3 or its like. The library takes credentials from the AWS_* variables or the machine's role."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            from obstore.exceptions import BaseError
+            from obstore.store import S3Store
+        except ImportError:
+            raise StartupError("an s3:// page_store needs the extra: pip install 'hoofbeat[s3]'") from None
+        parts = urlsplit(url)
+        self.address = parts._replace(query="").geturl().rstrip("/")
+        self._errors = BaseError, ValueError
+        options: Any = dict(parse_qsl(parts.query))
+        retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=20)}
+        try:
+            self._store = S3Store.from_url(
+                self.address, config=options, client_options={"allow_http": True}, retry_config=retries
+            )
+        except self._errors as error:
+            raise StartupError(f"cannot use the page store {self.address}: {_first_line(error)}") from None
+
+    @contextlib.contextmanager
+    def _as_os_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise FileNotFoundError(_first_line(error)) from None
+        except (OSError, *self._errors) as error:
+            raise OSError(_first_line(error)) from None
+
+    def prepare(self, identity: str) -> None:
+        pass
+
+    def write(self, path: str, data: bytes) -> None:
+        with self._as_os_errors():
+            self._store.put(path, data, use_multipart=False)
+
+    def read(self, path: str) -> bytes:
+        with self._as_os_errors():
+            return bytes(self._store.get(path).bytes())
+
+    def delete(self, paths: list[str]) -> None:
+        with self._as_os_errors(), contextlib.suppress(FileNotFoundError):
+            self._store.delete(paths)
+
+    def files(self, identity: str) -> list[str]:
+        with self._as_os_errors():
+            return [each["path"].rpartition("/")[2] for chunk in self._store.list(identity) for each in chunk]
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

@@ -1,0 +1,48 @@
+"""Stores the copies that a large fan-out has put off, a slice at a time. See lua/copies.lua."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+from broker.model.errors import ClientError
+from broker.store.client.link import REDIS_TROUBLE
+from broker.store.cluster.slots import Slots
+from broker.store.keys import queue_of
+from broker.store.ops.calls import Call, Key
+
+_MOST_UNREPLICATED = 16 * 2**20  # bytes; a replica that falls far behind is cut off and has to start again
+_REPLICA_PAUSE, _REPLICA_PATIENCE, _RETRY = 0.02, 2, 1  # seconds
+
+
+def start_copying(slots: Slots, slot: int, lease: str, name: str) -> Callable[[], Awaitable[object]]:
+    """It goes on whatever becomes of the sender. Returns a way to wait for the end."""
+    done = asyncio.Event()
+
+    async def run() -> None:
+        while True:
+            with contextlib.suppress(ClientError):
+                await finish_copying(slots, slot, lease, name)
+                done.set()
+                return
+            await asyncio.sleep(_RETRY)
+
+    slots.spawn(run())
+    return done.wait
+
+
+async def finish_copying(slots: Slots, slot: int, lease: str, name: str) -> None:
+    loop, which = slots.loop_at(slot), {"lease_key": Key(slots.state.keys.lease(slot, lease)), "id": name}
+    while (ahead := await loop.call("next_copies", **which))[0]:
+        left, queues = ahead[0], map(queue_of, ahead[1])
+        await loop.perform(
+            *(Call("copy", bool, None, queue=queue, left=left - n, **which) for n, queue in enumerate(queues))
+        )
+        with contextlib.suppress(*REDIS_TROUBLE):
+            async with asyncio.timeout(_REPLICA_PATIENCE):
+                await _let_replicas_catch_up(slots, slot)
+
+
+async def _let_replicas_catch_up(slots: Slots, slot: int) -> None:
+    shard = slots.state.server.shard_of(slot)
+    while (await shard.info("memory")).get("mem_clients_slaves", 0) > _MOST_UNREPLICATED:  # noqa: ASYNC110
+        await asyncio.sleep(_REPLICA_PAUSE)

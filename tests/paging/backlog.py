@@ -1,0 +1,41 @@
+"""Making queues that are in pages, and finding those."""
+
+import hashlib
+from dataclasses import dataclass
+
+from tests.admin.calls import Api, segment
+from tests.dialect.talk import send_each
+from tests.support.servers import eventually
+from tests.support.wire import Client
+
+FORCED = {"page_above": 0, "page_size": "2KB"}
+
+
+def bodies(count, start=0):
+    return [f"{number:0100}" for number in range(start, start + count)]
+
+
+def pages_in(folder, name=""):
+    """The files of one queue or of all, in the queue's order."""
+    digest = hashlib.sha1(name.encode()).hexdigest() if name else "*"
+    return sorted(folder.glob(f"*/*.{digest}.*"), key=lambda file: int(file.name.split(".")[2]))
+
+
+@dataclass
+class Backlogs:
+    api: Api
+    producer: Client
+
+    def figures(self, name):
+        return self.api.do("GET", f"queues/{segment(name)}")
+
+    def await_paging(self, name, spared=20):
+        """Until no more than `spared` of its ready messages are in Redis."""
+        eventually(lambda: 0 < (now := self.figures(name))["paged"] >= now["ready"] - spared, 30)
+
+    def fill(self, name, count, headers=lambda number: {}):
+        """Returns the bodies, once nearly all are in pages."""
+        sent = bodies(count)
+        send_each(self.producer, f"/queue/{name}", [(body, headers(int(body))) for body in sent])
+        self.await_paging(name, 40 if name.startswith("ranked.") else 20)
+        return sent

@@ -1,0 +1,43 @@
+"""Two nodes that page whatever they can, in pages of a few messages."""
+
+import pytest
+
+from tests.admin.calls import Api
+from tests.fixtures import redis, servers  # noqa: F401
+from tests.paging.backlog import FORCED, Backlogs
+from tests.support.servers import free_port
+
+POLICIES = {
+    "": 'dead_letter_queue = "DLQ.<name>"; redelivery_delay = "50ms"; backoff = 1; expired = "dead-letter"',
+    "short.": "max_length = 300",
+    "light.": "max_bytes = 30_000",
+    "ring.": 'max_length = 300; overflow = "drop-oldest"',
+    "ranked.": "priority = true",
+    "raw.": 'format = "raw"',
+    "strict.": "group_prefetch = 1",
+}
+CONFIG = "".join(
+    f'[[queues]]\nmatch = "{prefix}>"\n' + rules.replace("; ", "\n") + "\n"
+    for prefix, rules in POLICIES.items()
+)
+
+
+@pytest.fixture(scope="package")
+def page_store(tmp_path_factory):
+    return tmp_path_factory.mktemp("pages")
+
+
+@pytest.fixture(scope="package")
+def nodes(servers, redis, page_store):
+    settings = {"config": CONFIG, "redis": redis.url, "page_store": page_store, **FORCED}
+    return [servers.broker(http_port=free_port(), **settings) for _ in range(2)]
+
+
+@pytest.fixture
+def api(nodes):
+    return Api(nodes[0])
+
+
+@pytest.fixture
+def backlogs(api, producer):
+    return Backlogs(api, producer)
