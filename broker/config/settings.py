@@ -68,7 +68,7 @@ class Settings(Table):
     # Paging
     page_store: str | None = None  # a folder, an s3:// URL or "off"; see `page_store_address`
     page_above: float = Field(0.4, ge=0, le=0.5)  # a share of Redis's memory limit
-    page_size: Annotated[Size, Field(ge=2**10, le=16 * 2**20)] = 2 * 2**20
+    page_size: Annotated[Size, Field(ge=1000, le=16 * 2**20)] = 2 * 2**20
 
     # Delivery
     prefetch: Annotated[Count, Field(gt=0, le=MOST_PREFETCH)] = 1000
