@@ -1,4 +1,4 @@
-"""Runs the ledger on each setup, and then the rough clients, one run at a time.
+"""Runs the ledger on each setup, and then the rough clients.
 
 Options that are not listed here go to the ledger. A run that fails keeps its logs.
 """
@@ -8,16 +8,34 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.servers import Broker
 from tests.torture.setups import SETUPS, ledger_command
 
 
-def rough(folder):
+def rough(folder, output):
     with Broker(folder) as broker:
         target = ["--port", str(broker.port), "--pid", str(broker.process.pid)]
-        return subprocess.call([sys.executable, "-m", "tests.torture.rough", *target])
+        return subprocess.call([sys.executable, "-m", "tests.torture.rough", *target], **output)
+
+
+def run(name, seed, options, *, is_alone):
+    """Returns the folder of a run that fails. Beside others, a run prints nothing until it has ended."""
+    folder = Path(tempfile.mkdtemp(prefix=f"torture-{name}-{seed}-"))
+    heading, log = f"== {name}", folder / "output"
+    with log.open("w") as file:
+        output = {} if is_alone else {"stdout": file, "stderr": file}
+        if is_alone:
+            print(heading, flush=True)
+        if name == "rough":
+            status = rough(folder, output)
+        else:
+            status = subprocess.call(ledger_command(name, folder, "--seed", str(seed), *options), **output)
+    if not is_alone:
+        print(f"{heading}\n{log.read_text()}", end="", flush=True)
+    return folder if status else shutil.rmtree(folder)
 
 
 def main():
@@ -25,21 +43,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--only", nargs="+", choices=known, default=known)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1], metavar="SEED")
+    parser.add_argument("--parallel", type=int, default=1, metavar="N", help="how many runs go side by side")
     chosen, options = parser.parse_known_args()
     runs = [(name, seed) for seed in chosen.seeds for name in chosen.only if name != "rough"]
     runs += [("rough", 0)] if "rough" in chosen.only else []
-    failed = []
-    for name, seed in runs:
-        print(f"== {name}", flush=True)
-        folder = Path(tempfile.mkdtemp(prefix=f"torture-{name}-{seed}-"))
-        if name == "rough":
-            status = rough(folder)
-        else:
-            status = subprocess.call(ledger_command(name, folder, "--seed", str(seed), *options))
-        if status:
-            failed.append(folder)
-        else:
-            shutil.rmtree(folder)
+    with ThreadPoolExecutor(chosen.parallel) as pool:
+        outcomes = pool.map(lambda each: run(*each, options, is_alone=chosen.parallel == 1), runs)
+        failed = list(filter(None, outcomes))
     print(
         f"{len(runs) - len(failed)} of {len(runs)} runs hold", *(f"see {each}" for each in failed), sep="\n"
     )

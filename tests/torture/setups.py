@@ -9,6 +9,7 @@ from tests.support.servers import HOOFBEAT, REDIS_SERVER, free_port
 _OF_NODES = "drop-consumer,kill-node,kill-leader,term-node,pause-node"
 _OF_NODES_AND_STORE = f"{_OF_NODES},kill-store"
 _FOR_JOBS = ["--config", str(Path(__file__).with_name("ledger") / "jobs.toml")]
+_FOR_PAGING = ["--config", str(Path(__file__).with_name("ledger") / "paging.toml")]
 
 # name: (which Redis, how many nodes, their flags, the faults)
 SETUPS = {
@@ -23,6 +24,9 @@ SETUPS = {
     "cluster-failover": ("cluster", 2, [], "kill-shard"),
     "jobs": ("store", 2, _FOR_JOBS, f"{_OF_NODES_AND_STORE},cut-link,swallow-replies"),
     "cluster-jobs": ("cluster", 2, _FOR_JOBS, f"{_OF_NODES},reshard,kill-shard"),
+    "paging": ("private", 1, _FOR_PAGING, "kill-node,kill-store"),
+    "two-nodes-paging": ("store", 2, _FOR_PAGING, "kill-node,kill-store"),
+    "cluster-paging": ("cluster", 2, _FOR_PAGING, "kill-node,kill-store"),
 }
 
 
@@ -31,6 +35,10 @@ def ledger_command(setup, folder, *options):
     redis, nodes, flags, faults = SETUPS[setup]
     # A group runs one job at a time, so more would only build a backlog that outlasts the drain.
     mode = ["--jobs", "--rate", "100"] if flags is _FOR_JOBS else ["--transactions"]
+    if flags is _FOR_PAGING:
+        pages = str(folder / "pages")
+        mode = ["--pages", pages, "--seconds", "0", "--down", "0.2", "--within", "7"]
+        flags = [*flags, "--page-store", pages]
     command = [sys.executable, "-m", "tests.torture.ledger", *mode]
     command += ["--logs", str(folder), "--faults", faults]
     if redis in ("sentinel", "cluster"):

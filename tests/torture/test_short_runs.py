@@ -1,4 +1,4 @@
-"""One short run of the ledger on each topology, and one of a job queue. `make torture` has the long ones."""
+"""One short run of the ledger on each topology and in each mode. `make torture` has the long ones."""
 
 import subprocess
 from pathlib import Path
@@ -15,6 +15,7 @@ from tests.torture.setups import ledger_command
         ("sentinel", "kill-primary", "7"),
         ("cluster-reshard", "reshard", "4"),
         ("jobs", "kill-node", "7"),
+        ("paging", "kill-node", "4"),
     ],
 )
 def test_the_ledger_holds(setup, fault, within, tmp_path):

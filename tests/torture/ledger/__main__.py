@@ -21,10 +21,16 @@ empty), and a topic with two durable subscriptions. A tenth of the transactions 
 belong to a group. Workers with assorted prefetches take one job at a time, NACK some, drop their socket
 now and then, and always drop it on a poison job. The dead-letter queue must start empty.
 
+--pages DIR builds and drains backlogs, on nodes that have `--config tests/torture/ledger/paging.toml` and
+`--page-store DIR`, which must start empty. Two queues and two durable subscriptions have one slow consumer
+each. Each fault strikes twice: within milliseconds of a page being opened for writing, and then for reading.
+A fault of a node hits the node that opened it, and one of a cluster hits the page's shard. The run fails
+unless, for each fault, pages from before it were read after it, and more were written.
+
 Faults: drop-consumer (RST while holding messages), kill-node (SIGKILL the group and its children),
 kill-leader (SIGKILL the top process only), term-node, pause-node, kill-store (the --store process,
-or else the node's own redis-server child, which the node must bring back). Under
-`appendfsync everysec` Redis can answer before it writes, so kill-store may find a real loss.
+a shard of a --cluster with no replicas, or else the node's own redis-server child, which the node must bring
+back). Under `appendfsync everysec` Redis can answer before it writes, so kill-store may find a real loss.
 
 The word {redis} in a node's command becomes the URL of the --sentinel servers, of the --cluster, or of
 a relay to the --store. With sentinels there is kill-primary (it returns as the replica). With a cluster
@@ -50,6 +56,9 @@ and with --jobs:
   spared       poison that was delivered and never dead-lettered
   unexplained  a dead letter that does not name its queue, or the crashes as its cause
   left         the broker still counts messages in a queue after the drain
+and with --pages:
+  disordered   delivered before an earlier message of its producer, neither being marked as redelivered
+  littered     a page file or a key of a segment is left after the drain
 With several nodes, what a paused node flushes in its first 2 s awake is counted apart, as `stale`.
 """
 
@@ -63,6 +72,7 @@ import tempfile
 
 from tests.torture.ledger.faults import FAULTS
 from tests.torture.ledger.jobs import JobBook
+from tests.torture.ledger.paging import PagingBook
 from tests.torture.ledger.processes import adopt_orphans, kill_descendants, listening
 from tests.torture.ledger.run import Ledger
 from tests.torture.ledger.waiting import Abort
@@ -82,7 +92,7 @@ def possible_faults(opt):
     relayed = opt.store and all("{redis}" in command for command, _ in opt.node)
     needs = {
         "kill-primary": opt.sentinel,
-        "kill-store": not (opt.sentinel or opt.cluster),
+        "kill-store": not (opt.sentinel or (opt.cluster and "kill-shard" in opt.faults)),
         "reshard": opt.cluster,
         "kill-shard": opt.cluster,
         "cut-link": relayed,
@@ -103,13 +113,14 @@ def options():
     add("--faults", type=names(FAULTS), default="drop-consumer,kill-node,term-node")
     add(
         "--allow",
-        type=names(JobBook.checks),
+        type=names([*dict.fromkeys(JobBook.checks + PagingBook.checks)]),
         default="none",
         help="checks that are reported but do not fail the run",
     )
     add_mode = parser.add_mutually_exclusive_group().add_argument
     add_mode("--transactions", action="store_true", help="mix in work that spans queues")
     add_mode("--jobs", action="store_true", help="run a job queue with groups, retries and poison")
+    add_mode("--pages", metavar="DIR", help="aim the faults at paging to this folder")
     add("--logs", help="folder for the processes' output (default: a new temporary one)")
     for name, default, text in (
         ("seed", 1, "random seed"),
@@ -140,6 +151,8 @@ def options():
         stores = sum(map(bool, (opt.store, opt.sentinel, opt.cluster)))
         if stores > 1:
             raise ValueError("choose one of --store, --sentinel and --cluster")
+        if opt.pages and opt.sentinel:
+            raise ValueError("--pages does not go with --sentinel")
         if not stores and any("{redis}" in command for command, _ in opt.node):
             raise ValueError("{redis} needs --store, --sentinel or --cluster")
         if opt.faults is FAULTS:

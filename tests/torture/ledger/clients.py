@@ -23,7 +23,7 @@ class Clients:
     def unanswered(self):
         return [link for link in self.links if link.waiting]
 
-    async def inspect(self):
+    async def inspect(self, _site):
         """Ask the broker, after the drain, whatever deliveries cannot show. Here they show everything."""
 
     async def client(self, name, first, writer, queue=None):

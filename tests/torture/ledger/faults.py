@@ -17,9 +17,19 @@ FAULTS = ["drop-consumer", "kill-node", "kill-leader", "term-node", "pause-node"
 
 
 class Faults:
+    rest = (1, 2.5)  # the least and most seconds between faults
+
     def __init__(self, opt, book, clients, site):
         self.opt, self.book, self.clients, self.site = opt, book, clients, site
         self.nodes, self.store = site.nodes, site.store
+
+    def plan(self):
+        """The faults that a run must have, in order. It is asked once the nodes are up."""
+        return self.opt.faults
+
+    async def aim(self, _fault, _node, _rng):
+        """Waits for the moment to strike. Returns the queues whose shards may be struck."""
+        return self.book.places.queues
 
     async def serving(self, node):
         """Wait until a persistent message goes in and out of `node`; return when it first said CONNECTED."""
@@ -46,7 +56,9 @@ class Faults:
 
     async def inject(self, fault, node, rng):
         opt = self.opt
-        shared = fault in ("kill-primary", *OF_SHARDS) or (fault == "kill-store" and self.store)
+        shared = fault in ("kill-primary", *OF_SHARDS) or (
+            fault == "kill-store" and (self.store or self.site.cluster)
+        )
 
         def exposed():
             return [
@@ -55,8 +67,9 @@ class Faults:
                 if link.held and (shared or fault == "drop-consumer" or link.node is node)
             ]
 
-        family = (self.store if fault == "kill-store" and shared else node).family()
+        family = (self.store if fault == "kill-store" and self.store else node).family()
         await until(exposed, 2)
+        keys = [self.book.places.key(queue) for queue in await self.aim(fault, node, rng)]
         most = len(self.book.places.queues) - 1
         links = exposed()[: rng.randint(1, most)] if fault == "drop-consumer" else exposed()
         self.book.fault, self.book.owed = (
@@ -67,7 +80,7 @@ class Faults:
             link.frozen = fault not in OF_REDIS  # no more ACKs, so the broker owes us all of these
         held, began = len(self.book.owed), now()
         self.book.settled_at = began
-        await self.strike(fault, node, links, family, rng)
+        await self.strike(fault, node, links, family, keys, rng)
         resumed = now()
         for link in links:
             link.frozen = False
@@ -94,7 +107,7 @@ class Faults:
                 link.reset()
         return began
 
-    async def strike(self, fault, node, links, family, rng):
+    async def strike(self, fault, node, links, family, keys, rng):
         """Returns when the fault is over."""
         opt = self.opt
         if fault == "drop-consumer":
@@ -110,9 +123,10 @@ class Faults:
             await asyncio.sleep(opt.down)
             await asyncio.to_thread(self.site.pair.start_replica)
         elif fault in OF_SHARDS:
-            keys = [self.book.places.key(queue) for queue in self.book.places.queues]
             own = random.Random(rng.random())  # how often it draws depends on timing
             await asyncio.to_thread(OF_SHARDS[fault], self.site.cluster, keys, own, opt.down)
+        elif fault == "kill-store" and self.site.cluster:
+            await asyncio.to_thread(shards.restart_shard, self.site.cluster, rng.choice(keys), opt.down)
         elif fault == "cut-link":
             await self.site.relays[node].cut(opt.down)
         elif fault == "swallow-replies":

@@ -2,15 +2,15 @@
 
 import asyncio
 import dataclasses
-import math
 import tomllib
 from pathlib import Path
 from time import monotonic as now
 
 from tests.support.wire import Frame, map_entries
-from tests.torture.ledger.book import CHECKS, Book, Entry
+from tests.torture.ledger.book import CHECKS, Book
 from tests.torture.ledger.clients import Clients
 from tests.torture.ledger.link import BROKEN, Link
+from tests.torture.ledger.order import Turn, overtakings
 from tests.torture.ledger.places import Places
 from tests.torture.ledger.waiting import Abort
 
@@ -24,17 +24,16 @@ _POISON_PERIOD, _GROUPED_POISON, _UNGROUPED_POISON = 400, 20, 40
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Job:
-    entry: Entry
-    group: str | None
-    sender: Link
+class Job(Turn):
+    """A good job is done when it is first handled.
+
+    A dead letter is seen some time after it is made, so poison counts as done from its last delivery.
+    """
+
     is_poison: bool
     is_stubborn: bool  # It is NACKed as often as the policy allows.
     nacks: int = 0
     crashes: int = 0
-    # When a good job was first handled. A dead letter is seen some time after it is made, so poison counts
-    # as out of the way from its last delivery.
-    done_at: float = math.inf
 
 
 class JobPlaces(Places):
@@ -95,22 +94,6 @@ class JobBook(Book):
         poison = [job.entry for job in self.jobs.values() if job.is_poison]
         return super().missing() | {"spared": [e for e in poison if e.deliveries and not e.arrivals]}
 
-    def _overtakings(self):
-        """Yields each job that was handled too soon, with an earlier one that it should have waited for.
-
-        A SEND with no receipt may be stored late, so it is ahead only of those on its own connection.
-        """
-        slowest = {}  # by group for the receipted jobs, and by group and connection for all
-        for job in self.jobs.values():
-            if not (job.group and job.entry.deliveries):
-                continue
-            lines = job.group, (job.group, job.sender)
-            ahead = [slowest[line] for line in lines if line in slowest]
-            if overtaken := [each for each in ahead if each.done_at > job.done_at]:
-                yield job, overtaken[0]
-            for line in lines if job.entry.confirmed else lines[1:]:
-                slowest[line] = max(slowest.get(line, job), job, key=lambda each: each.done_at)
-
     def unproved(self):
         yield from super().unproved()
         if len({bool(job.group) for job in self.jobs.values() if job.is_poison and job.crashes}) < 2:
@@ -119,11 +102,10 @@ class JobBook(Book):
             yield "no job of a group was NACKed"
 
     def report(self, aborted):
-        self.found["disordered"] = [
-            f"{job.entry.id} before {earlier.entry.id} in {job.group} (sent after {earlier.entry.during})"
-            for job, earlier in self._overtakings()
-        ]
         jobs = self.jobs.values()
+        self.found["disordered"] = list(
+            overtakings(job for job in jobs if job.group and job.entry.deliveries)
+        )
         print(
             f"jobs {len(jobs)}, groups {len({job.group for job in jobs} - {None})}, "
             f"NACKs {sum(job.nacks for job in jobs)}, random drops {self.random_drops}, "
@@ -177,7 +159,7 @@ class JobClients(Clients):
             job.done_at = min(job.done_at, now())
             self._acknowledge(link, rng, [(entry, naming)])
 
-    async def inspect(self):
+    async def inspect(self, _site):
         for queue in self.book.places.queues:
             figures = await self._statistics(self.book.places.destination(queue))
             # The size leaves out messages that wait to be retried, which only the counters show.

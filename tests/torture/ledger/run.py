@@ -10,19 +10,24 @@ from tests.torture.ledger.book import Book
 from tests.torture.ledger.clients import Clients
 from tests.torture.ledger.faults import Faults
 from tests.torture.ledger.jobs import JobBook, JobClients, JobPlaces
+from tests.torture.ledger.paging import PagingBook, PagingClients, PagingFaults, PagingPlaces
 from tests.torture.ledger.places import Places
 from tests.torture.ledger.processes import reap
 from tests.torture.ledger.site import Site
 from tests.torture.ledger.waiting import Abort, until
 
+_PLAIN = Places, Book, Clients, Faults
+_JOBS = JobPlaces, JobBook, JobClients, Faults
+_PAGING = PagingPlaces, PagingBook, PagingClients, PagingFaults
+
 
 class Ledger:
     def __init__(self, opt):
-        places, book, clients = (JobPlaces, JobBook, JobClients) if opt.jobs else (Places, Book, Clients)
+        places, book, clients, faults = _JOBS if opt.jobs else _PAGING if opt.pages else _PLAIN
         self.opt, self.book, self.site = opt, book(opt, places(opt)), Site(opt)
         self.nodes, self.tasks = self.site.nodes, []
         self.clients = clients(opt, self.book, self.nodes)
-        self.faults = Faults(opt, self.book, self.clients, self.site)
+        self.faults = faults(opt, self.book, self.clients, self.site)
 
     def spawn(self, *arguments):
         self.tasks.append(asyncio.create_task(self.clients.client(*arguments)))
@@ -53,12 +58,13 @@ class Ledger:
         # A durable subscription is owed only what is sent after it is made.
         if not await until(lambda: self.clients.subscribed.issuperset(read), opt.patience):
             raise Abort("a SUBSCRIBE was never receipted")
+        plan = self.faults.plan()
         for n in range(opt.producers):
             self.spawn(f"p{n}", n, self.clients.produce)
         end, last = now() + opt.seconds, -opt.within
-        for count, fault in enumerate(itertools.cycle(opt.faults)):
-            await asyncio.sleep(rng.uniform(1, 2.5))
-            if count >= len(opt.faults) and now() > end:
+        for count, fault in enumerate(itertools.cycle(plan)):
+            await asyncio.sleep(rng.uniform(*self.faults.rest))
+            if count >= len(plan) and now() > end:
                 break
             last = await self.faults.inject(fault, rng.choice(self.nodes), rng)
         await asyncio.sleep(max(0, end - now()))
@@ -80,7 +86,7 @@ class Ledger:
                 break
         else:
             raise Abort(f"still delivering after {opt.patience} s of draining")
-        await self.clients.inspect()
+        await self.clients.inspect(self.site)
         for link in self.clients.unanswered():
             self.book.flag("hung", f"{len(link.waiting)} frames at {link.node.name}")
         for process in self.site.processes:

@@ -25,3 +25,11 @@ def kill_shard(cluster, keys, rng, down):
     cluster.kill_primary(victim)
     time.sleep(down)
     cluster.restart(victim)
+
+
+def restart_shard(cluster, key, down):
+    """Kill the primary of `key`, which has no replica, and start it again from its disk."""
+    victim = cluster.primary_of(key)
+    victim.kill()
+    time.sleep(down)
+    cluster.restart(victim)

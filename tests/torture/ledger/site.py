@@ -3,6 +3,8 @@
 import asyncio
 from pathlib import Path
 
+import redis
+
 from tests.support.cluster import Cluster
 from tests.support.sentinels import WatchedPair
 from tests.torture.ledger.processes import Process, listening
@@ -33,6 +35,18 @@ class Site:
         for node in self.nodes:
             if "{redis}" in node.argv:
                 node.argv[node.argv.index("{redis}")] = await self._url_for(node)
+
+    def keys(self, pattern):
+        """Those in the Cluster, the store or the first node's private Redis. It blocks."""
+        if self.cluster:
+            return self.cluster.keys(pattern)
+        if self.store:
+            client = redis.Redis(self.opt.host, self.store.port)
+        else:
+            argv = self.nodes[0].argv
+            client = redis.Redis(unix_socket_path=f"{argv[argv.index('--data-dir') + 1]}/redis.sock")
+        with client:
+            return [key.decode() for key in client.scan_iter(pattern, count=1000)]
 
     async def _url_for(self, node):
         if servers := self.pair or self.cluster:
