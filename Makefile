@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run bench test test-cluster test-lowest test-redis8 test-valkey torture lint format redis mariadb programs browser clean
+.PHONY: run bench test test-cluster test-lowest test-paged test-s3 test-redis8 test-valkey torture lint format redis mariadb programs browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
@@ -19,8 +19,16 @@ test-redis8 test-valkey: test-%: .venv/installed-dev .servers/%/bin/redis-server
 		tests/acceptance tests/failure tests/redis_features tests/topologies $(ARGS)
 
 test-cluster: .venv/installed-dev redis mariadb
-	$(BIN)/pytest -n 3 --cluster tests/admin tests/archive tests/dialect tests/jobs tests/queues \
+	$(BIN)/pytest -n 3 --cluster tests/admin tests/archive tests/dialect tests/jobs tests/paging tests/queues \
 		tests/redis_features tests/test_conversations.py tests/test_model.py $(ARGS)
+
+test-paged: .venv/installed-dev redis
+	$(BIN)/pytest -n 3 --paged tests/admin tests/dialect tests/jobs tests/queues \
+		tests/redis_features tests/test_conversations.py tests/test_model.py $(ARGS)
+
+test-s3: .venv/installed-dev redis .servers/seaweedfs/bin/weed
+	PATH="$(CURDIR)/.servers/seaweedfs/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadfile --s3 \
+		tests/paging/test_as_in_memory.py tests/paging/test_s3_trouble.py $(ARGS)
 
 test-lowest: build/lowest/installed programs browser
 	build/lowest/bin/pytest -n 4 --dist worksteal $(ARGS)
@@ -81,6 +89,7 @@ build/lowest/installed: setup.cfg
 
 .servers/redis8/bin/redis-server: PACKAGE := redis-server=8
 .servers/valkey/bin/redis-server: PACKAGE := valkey-server
-.servers/%/bin/redis-server:
+.servers/seaweedfs/bin/weed: PACKAGE := seaweedfs
+.servers/redis8/bin/redis-server .servers/valkey/bin/redis-server .servers/seaweedfs/bin/weed:
 	@command -v micromamba >/dev/null || { echo "This target needs micromamba on PATH." >&2; exit 1; }
-	micromamba create --quiet --yes --prefix "$(CURDIR)/.servers/$*" --override-channels -c conda-forge $(PACKAGE)
+	micromamba create --quiet --yes --prefix "$(abspath $(@D)/..)" --override-channels -c conda-forge $(PACKAGE)

@@ -14,6 +14,7 @@ from tests.support.wire import DLQ, Client
 def pytest_addoption(parser):
     parser.addoption("--cluster", action="store_true", help="make the Redis that tests share a Cluster")
     parser.addoption("--paged", action="store_true", help="have brokers page whatever they can")
+    parser.addoption("--s3", action="store_true", help="have tests/paging use SeaweedFS as the page store")
 
 
 @pytest.fixture(scope="session", autouse=True)

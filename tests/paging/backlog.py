@@ -15,10 +15,24 @@ def bodies(count, start=0):
     return [f"{number:0100}" for number in range(start, start + count)]
 
 
-def pages_in(folder, name=""):
-    """The files of one queue or of all, in the queue's order."""
+def pages_in(store, name=""):
+    """The files of one queue or of all, in the queue's order. The store is a folder or an S3 `Prefix`."""
     digest = hashlib.sha1(name.encode()).hexdigest() if name else "*"
-    return sorted(folder.glob(f"*/*.{digest}.*"), key=lambda file: int(file.name.split(".")[2]))
+    return sorted(store.glob(f"*/*.{digest}.*"), key=lambda file: int(file.name.split(".")[2]))
+
+
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 4
+    file.write_bytes(data)
+
+
+DAMAGE = {
+    "flipped": flip_a_bit,
+    "cut short": lambda file: file.write_bytes(file.read_bytes()[:-2]),
+    "empty": lambda file: file.write_bytes(b""),
+    "missing": lambda file: file.unlink(),
+}
 
 
 @dataclass

@@ -5,6 +5,7 @@ import pytest
 from tests.admin.calls import Api
 from tests.fixtures import redis, servers  # noqa: F401
 from tests.paging.backlog import FORCED, Backlogs
+from tests.support.s3 import CREDENTIALS, S3
 from tests.support.servers import free_port
 
 POLICIES = {
@@ -23,14 +24,23 @@ CONFIG = "".join(
 
 
 @pytest.fixture(scope="package")
-def page_store(tmp_path_factory):
+def s3(servers, tmp_path_factory, pytestconfig):
+    if not pytestconfig.getoption("s3"):
+        pytest.skip("`make test-s3` runs this")
+    return servers.enter_context(S3(tmp_path_factory.mktemp("s3")))
+
+
+@pytest.fixture(scope="package")
+def page_store(tmp_path_factory, pytestconfig, request):
+    if pytestconfig.getoption("s3"):
+        return request.getfixturevalue("s3").prefix("brokers/shared")
     return tmp_path_factory.mktemp("pages")
 
 
 @pytest.fixture(scope="package")
 def nodes(servers, redis, page_store):
     settings = {"config": CONFIG, "redis": redis.url, "page_store": page_store, **FORCED}
-    return [servers.broker(http_port=free_port(), **settings) for _ in range(2)]
+    return [servers.broker(environment=CREDENTIALS, http_port=free_port(), **settings) for _ in range(2)]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from tests.admin.calls import Api
 from tests.dialect.talk import EACH, work
 from tests.failure.test_filling_redis import fill
-from tests.paging.backlog import FORCED, Backlogs, pages_in
+from tests.paging.backlog import DAMAGE, FORCED, Backlogs, flip_a_bit, pages_in
 from tests.support.servers import Broker, eventually, free_port
 from tests.support.wire import texts
 from tests.topologies.observe import page
@@ -45,28 +45,16 @@ def refusal_to_start(tmp_path, **settings):
     return broker.log
 
 
-def flip_a_bit(file):
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 4
-    file.write_bytes(data)
+ANY_DAMAGE = {**DAMAGE, "another page": lambda file: shutil.copy(pages_in(file.parents[1])[0], file)}
 
 
-DAMAGE = {
-    "flipped": flip_a_bit,
-    "cut short": lambda file: file.write_bytes(file.read_bytes()[:-2]),
-    "empty": lambda file: file.write_bytes(b""),
-    "missing": lambda file: file.unlink(),
-    "another page": lambda file: shutil.copy(pages_in(file.parents[1])[0], file),
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", ANY_DAMAGE)
 def test_a_damaged_page_stops_its_queue_until_it_is_mended(rig, start, folder, damage):
     broker, backlogs = start(**FORCED)
     sent = backlogs.fill("q", 200)
     file = pages_in(folder)[5]
     whole = file.read_bytes()
-    DAMAGE[damage](file)
+    ANY_DAMAGE[damage](file)
 
     worker = rig.subscriber(broker, "/queue/q")
     eventually(lambda: file.name in page(broker, "/healthz"))

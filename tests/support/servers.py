@@ -1,6 +1,7 @@
 """Real redis-server and hoofbeat processes on loopback, for tests to start, signal and stop."""
 
 import contextlib
+import fcntl
 import itertools
 import json
 import os
@@ -9,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import ClassVar
@@ -17,12 +19,16 @@ import redis
 
 HOOFBEAT = [sys.executable, "-m", "broker"]
 REDIS_SERVER = shutil.which("redis-server") or "valkey-server"
+_NOT_INHERITED = ("HOOFBEAT_", "AWS_")
 
 # Below the ephemeral range, so that no outgoing connection takes a port while its server restarts.
 # Each of pytest's workers has its own stretch, and each run starts somewhere else in it.
 _STRETCH = 5000
 _FIRST_PORT = 10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw3")[2:]) % 4 * _STRETCH
 _ports = itertools.count(os.getpid() * 197, 3)  # RabbitMQ takes the next two as well
+# A process locks a byte of this file for each port that it takes, so that another run cannot take the port
+# of a server that is down or has yet to start.
+_CLAIMS = os.open(Path(tempfile.gettempdir(), f"hoofbeat-ports-{os.getuid()}"), os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def free_port():
@@ -30,6 +36,7 @@ def free_port():
         port = _FIRST_PORT + next(_ports) % _STRETCH
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
+            fcntl.lockf(_CLAIMS, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
             return port
 
 
@@ -152,20 +159,22 @@ class Redis(Server):
 class Broker(Server):
     """A `hoofbeat serve`. With no `redis` among its `settings`, it runs its private Redis.
 
-    `config` is the text of its config file.
+    `config` is the text of its config file, and `environment` has more variables for it.
     """
 
     command = HOOFBEAT
     defaults: ClassVar[dict] = {}  # settings for all of a run's brokers
 
-    def __init__(self, folder, config="", **settings):
+    def __init__(self, folder, config="", environment=None, **settings):
         super().__init__(folder)
+        self.environment = environment or {}
         self.config_file = folder / "hoofbeat.toml"
         self.config_file.write_text(config)
         self.settings = {"port": self.port, "http_port": 0, "log_format": "json", **self.defaults, **settings}
 
     def start(self):
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HOOFBEAT_")}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+        inherited |= self.environment
         ours = {f"HOOFBEAT_{name.upper()}": str(value) for name, value in self.settings.items()}
         starts = len(self.events("ready")) if self.process else 0
         self.launch([*self.command, "serve", "--config", str(self.config_file)], {**inherited, **ours})

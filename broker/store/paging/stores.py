@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -85,27 +86,31 @@ class Bucket:
             raise StartupError("an s3:// page_store needs the extra: pip install 'hoofbeat[s3]'") from None
         parts = urlsplit(url)
         self.address = parts._replace(query="").geturl().rstrip("/")
-        self._errors = BaseError, ValueError
         options: Any = dict(parse_qsl(parts.query))
+        if not options.get("endpoint", "http://").lower().startswith(("http://", "https://")):
+            raise StartupError(
+                f"the endpoint of the page store {self.address} must begin with https:// or http://"
+            )
         retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=20)}
         try:
             self._store = S3Store.from_url(
                 self.address, config=options, client_options={"allow_http": True}, retry_config=retries
             )
-        except self._errors as error:
-            raise StartupError(f"cannot use the page store {self.address}: {_first_line(error)}") from None
+        except (BaseError, ValueError) as error:
+            raise StartupError(f"cannot use the page store {self.address}: {_summary(error)}") from None
 
     @contextlib.contextmanager
     def _as_os_errors(self) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError as error:
-            raise FileNotFoundError(_first_line(error)) from None
-        except (OSError, *self._errors) as error:
-            raise OSError(_first_line(error)) from None
+            raise FileNotFoundError(_summary(error)) from None
+        except BaseException as error:  # A panic in the library is not an Exception.
+            raise OSError(_summary(error)) from None
 
     def prepare(self, identity: str) -> None:
-        pass
+        """There is nothing to make. But a listing says that a bucket is missing, where a write may not."""
+        self.files(identity)
 
     def write(self, path: str, data: bytes) -> None:
         with self._as_os_errors():
@@ -124,5 +129,7 @@ class Bucket:
             return [each["path"].rpartition("/")[2] for chunk in self._store.list(identity) for each in chunk]
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).partition("\n")[0]
+def _summary(error: BaseException) -> str:
+    """S3's own code stands in for its XML, which may quote the request with its session token."""
+    line, code = re.split(r"\n|: <", str(error))[0], re.search(r"<Code>(\w+)</Code>", str(error))
+    return f"{line} ({code[1]})" if code else line
