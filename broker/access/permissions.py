@@ -34,6 +34,7 @@ class Permissions:
         self.user = user
         self.name = user.name if user else ""
         self.admin = not user or user.admin
+        self.monitor = not user or user.admin or user.monitor
         self._readable = [GlobPattern.parse(text) for text in user.read] if user else []
         self._writable = [GlobPattern.parse(text) for text in user.write] if user else []
         self.may_write = lru_cache(maxsize=1024)(self._may_write)
@@ -46,6 +47,10 @@ class Permissions:
         if (topic := _topics_behind(destination)) and not self.may_read(topic):
             return False
         return any(grant.covers(destination) for grant in self._readable)
+
+    def may_watch(self, destination: Destination) -> bool:
+        """Whether the user may see its figures."""
+        return self.monitor or self.may_read(destination)
 
     def _may_write(self, destination: Destination) -> bool:
         if self.admin or destination.kind.is_temporary:

@@ -55,11 +55,14 @@ class Api:
             raise click.BadParameter("write it as http://HOST:PORT", param_hint="--url") from None
         self._base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
         self._is_local = is_loopback(parts.hostname) or parts.hostname in ("0.0.0.0", "::")
+        self.last_report: dict[str, Any] = {}  # of the latest long operation
         self._login = login or unquote(parts.username or "")
         self._passcode = passcode or unquote(parts.password or "")
 
-    def call(self, method: str, path: str, **query: object) -> Any:
-        with self._open(method, path, query) as response:
+    def call(
+        self, method: str, path: str, fields: Mapping[str, object] | None = None, /, **query: object
+    ) -> Any:
+        with self._open(method, path, query, json.dumps(fields).encode() if fields else None) as response:
             return json.load(response)
 
     def items(self, path: str, limit: int | None = None, **query: object) -> Iterator[Any]:
@@ -87,6 +90,7 @@ class Api:
         """The running count of a long operation."""
         with self._open("POST", path, query, body) as response:
             for report in map(json.loads, response):
+                self.last_report = report
                 yield report["count"]
                 if "error" in report:
                     raise Refusal(response.status, report["error"])
@@ -94,7 +98,7 @@ class Api:
                     return
             raise ConnectionError("the answer was cut short")
 
-    def progress_with(self, path: str, fields: Mapping[str, str | None]) -> Iterator[int]:
+    def progress_with(self, path: str, fields: Mapping[str, object]) -> Iterator[int]:
         """The same, with a JSON body of the fields that were given."""
         given = {name: value for name, value in fields.items() if value is not None}
         return self.progress(path, json.dumps(given).encode())

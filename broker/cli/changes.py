@@ -3,16 +3,28 @@
 import click
 
 from broker.cli.api import Api, segment, with_api
-from broker.cli.display import confirm, count_of_messages, report
+from broker.cli.display import confirm, count_of_messages, harmless, report
 from broker.cli.options import json_option, yes_option
 
 
 @click.command()
-@click.argument("queue")
+@click.argument("name")
+@click.option("--topic", help="Make NAME a durable subscription to this topic.")
+@click.option("--client-id", help="The client that will resume the subscription.")
+@click.option("--selector", default="", help="The subscription's selector.")
 @with_api
-def create(api: Api, queue: str) -> None:
-    """Create QUEUE, and keep it even when it is idle."""
-    api.call("PUT", f"queues/{segment(queue)}")
+def create(api: Api, name: str, topic: str | None, client_id: str | None, selector: str) -> None:
+    """Create the queue NAME, and keep it even when it is idle.
+
+    With --topic and --client-id, create a durable subscription, and print its address.
+    """
+    if topic and client_id:
+        fields = {"client_id": client_id, "name": name, "topic": topic, "selector": selector}
+        click.echo(harmless(api.call("POST", "durables", fields)["address"]))
+    elif topic is not None or client_id is not None or selector:
+        raise click.UsageError("a durable subscription needs both --topic and --client-id")
+    else:
+        api.call("PUT", f"queues/{segment(name)}")
 
 
 @click.command()

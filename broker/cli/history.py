@@ -1,12 +1,13 @@
 """`hoofbeat history` and `hoofbeat replay`."""
 
+import json
 from operator import itemgetter
 
 import click
 
 from broker.cli.api import Api, with_api
 from broker.cli.display import PREVIEW, Columns, confirm, count_of_messages, moment, preview, report, show
-from broker.cli.options import TIME_FORMS, json_option, limit_option, with_zone, yes_option
+from broker.cli.options import TIME_FORMS, again_option, json_option, limit_option, with_zone, yes_option
 
 _until_option = click.option("--until", metavar="TIME", callback=with_zone, help="[default: now]")
 _id_option = click.option("--id", help="Only this message.")
@@ -48,15 +49,21 @@ def history(api: Api, limit: int, as_json: bool, **search: str | None) -> None:
 @_id_option
 @_correlation_option
 @click.option("--to", metavar="OTHER", help="Send them there instead.")
+@again_option
 @yes_option
 @json_option
 @with_api
-def replay(api: Api, yes: bool, as_json: bool, **choice: str | None) -> None:
-    """Send DESTINATION's archived messages again."""
+def replay(api: Api, again: bool, yes: bool, as_json: bool, **choice: str | None) -> None:
+    """Send DESTINATION's archived messages again.
+
+    Run with the same arguments, it finishes what an earlier run began, and sends nothing twice.
+    """
+    job = json.dumps(choice, sort_keys=True)
     if not yes:
-        search = {name: value for name, value in choice.items() if name != "to"}
-        span = api.call("GET", "history/count", **search)
+        span = api.call("GET", "history/count", job=job, again=str(again).lower(), **choice)
         choice |= {"since": span["since"], "until": span["until"]}  # 2h would slide while the user thinks
         source, target = choice["destination"], choice["to"] or choice["destination"]
         confirm(f"Send {count_of_messages(span['count'])} of {source} again, to {target}?", yes)
-    report(api.progress_with("replay", choice), "replayed", as_json=as_json)
+    report(api.progress_with("replay", {**choice, "job": job, "again": again}), "replayed", as_json=as_json)
+    if api.last_report.get("was_done"):
+        click.echo("This replay had already finished. Add --again to send it afresh.", err=True)

@@ -21,6 +21,7 @@ config_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+again_option = click.option("--again", is_flag=True, help="Do it once more, though it has been done.")
 limit_option = click.option(
     "--limit", type=click.IntRange(1), default=100, show_default=True, help="The most to show."
 )

@@ -15,6 +15,7 @@ class UserTable(Table):
     read: Patterns = ()
     write: Patterns = ()
     admin: bool = False
+    monitor: bool = False  # sees every figure, and no message that `read` does not grant
 
     @field_validator("password_hash")
     @classmethod

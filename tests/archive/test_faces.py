@@ -57,6 +57,8 @@ def test_replay_asks_first_and_reports_its_count(shared_site, node, url, topic, 
     assert "--yes" in hoofbeat(url, *arguments).stderr
     assert hoofbeat(url, *arguments, "--yes").stdout == "replayed 60 messages\n"
     assert texts(shared_site.subscriber(node, queue).gather()) == sent
+    assert hoofbeat(url, *arguments, "--yes").stdout == "replayed 0 messages\n"
+    assert hoofbeat(url, *arguments, "--yes", "--again").stdout == "replayed 60 messages\n"
 
 
 def test_the_console_searches_and_replays(page, shared_site, node, url, topic, sent):  # noqa: F811

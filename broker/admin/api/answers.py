@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
-from broker.admin.api.bodies import Count
 from broker.admin.operations.browsing import Rows
 from broker.admin.operations.changes import Progress
 from broker.admin.operations.views import Page
@@ -14,6 +13,7 @@ from broker.admin.web import Request, Response, explain, json_response, to_json
 JSON_LINES = "application/x-ndjson"
 PAGING = ("glob", "after", "limit")
 Pieces = AsyncGenerator[bytes, None]
+Notes = Callable[[], dict[str, Any]]  # more fields for a count, each left out while it is 0 or false
 
 _LARGEST_PAGE = 10_000
 _PAGE_BYTES = 16 * 2**20  # a page of messages ends with the one that takes it past this
@@ -97,10 +97,26 @@ async def _chunks(pieces: Pieces) -> Pieces:
     yield bytes(chunk)
 
 
-async def progress_response(request: Request, progress: Progress) -> Response:
+async def progress_response(request: Request, progress: Progress, notes: Notes = dict) -> Response:
     """The final count, or a line for each slice if the client accepts JSON Lines."""
+
+    def report(count: int, **more: object) -> dict[str, object]:
+        return {"count": count, **{name: note for name, note in notes().items() if note}, **more}
+
+    async def lines() -> Pieces:
+        async with contextlib.aclosing(progress):
+            count = await anext(progress, 0)  # a failure here can still set the status
+            yield _line(report(count))
+            try:
+                async for count in progress:
+                    yield _line(report(count))
+            except Exception as error:
+                yield _line(report(count, error=explain(error, request.broker).text))
+            else:
+                yield _line(report(count, done=True))
+
     if JSON_LINES in request.headers.get("accept", ""):
-        return Response(_progress_lines(request, progress), JSON_LINES)
+        return Response(lines(), JSON_LINES)
     count = 0
     try:
         async for so_far in progress:
@@ -109,21 +125,8 @@ async def progress_response(request: Request, progress: Progress) -> Response:
         if not count:
             raise
         failure = explain(error, request.broker)
-        return json_response({"error": failure.text, "count": count}, failure.status)
-    return json_response(Count(count))
-
-
-async def _progress_lines(request: Request, progress: Progress) -> AsyncGenerator[bytes, None]:
-    async with contextlib.aclosing(progress):
-        count = await anext(progress, 0)  # a failure here can still set the status
-        yield _line({"count": count})
-        try:
-            async for count in progress:
-                yield _line({"count": count})
-        except Exception as error:
-            yield _line({"count": count, "error": explain(error, request.broker).text})
-        else:
-            yield _line({"count": count, "done": True})
+        return json_response(report(count, error=failure.text), failure.status)
+    return json_response(report(count))
 
 
 def _line(value: object) -> bytes:

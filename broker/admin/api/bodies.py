@@ -41,6 +41,14 @@ class Transfer(Choice):
     to: str
 
 
+class Subscribing(Body):
+    client_id: str = Field(min_length=1)
+    name: str = Field(min_length=1, description="As in `activemq.subscriptionName`.")
+    topic: str = Field(description="As a SUBSCRIBE's `destination`.")
+    selector: str = Field("", description="Exactly as its client will write it, or that starts it afresh.")
+    owner: str = Field("", description="The default is the first user to resume it.")
+
+
 class Sending(Body):
     destination: str
     body: str = ""

@@ -1,5 +1,6 @@
 """How a handler joins the API. One line gives its route and its entry in the OpenAPI document."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ class Endpoint(NamedTuple):
     answer: Any  # the type of the answer's JSON
     query: Sequence[str]  # parameters, each of which openapi.py must describe
     body: Any  # the type of the request's JSON, or None
+    description: str  # the handler's docstring
 
 
 ENDPOINTS: list[Endpoint] = []
@@ -32,7 +34,7 @@ def endpoint(
 
     def register(handler: Handler) -> Handler:
         route = Route(method, _PREFIX + path, handler, large_body=large_body)
-        ENDPOINTS.append(Endpoint(route, summary, answer, query, body))
+        ENDPOINTS.append(Endpoint(route, summary, answer, query, body, inspect.getdoc(handler) or ""))
         return handler
 
     return register

@@ -9,7 +9,7 @@ from broker.admin.api import answers
 from broker.admin.api.bodies import Body, Count
 from broker.admin.api.endpoints import endpoint
 from broker.admin.operations.changes import Progress
-from broker.admin.operations.history import ArchivedView, History, Search, Span
+from broker.admin.operations.history import ArchivedView, History, Replay, Search, Span
 from broker.admin.operations.views import Page
 from broker.admin.web import Request, Response, json_response
 from broker.admin.web.failures import HttpError
@@ -28,6 +28,8 @@ class Replaying(Body):
     id: str = Field("", min_length=1)
     correlation_id: str = Field("", min_length=1)
     to: str = Field("", min_length=1, description="The default is where the messages were first sent.")
+    job: str = Field("", description="Any name. A replay with an earlier one's job and target finishes that.")
+    again: bool = Field(False, description="Starts the job afresh if it has finished.")
 
 
 def _search(query: dict[str, str]) -> Search:
@@ -51,25 +53,27 @@ async def search(request: Request) -> Response:
     return answers.page_response(page)
 
 
-@endpoint("GET /history/count", "Count what a replay would send", Span, _CHOOSING)
+@endpoint("GET /history/count", "Count what a replay would send", Span, (*_CHOOSING, "to", "job", "again"))
 async def count_archived(request: Request) -> Response:
     history = History(request.listings, request.backend.archive)
+    asked = Replay(request.query.get("to", ""), request.query.get("job", ""), request.flag("again"))
     with _needing_mysql():
-        return json_response(await history.count(_search(request.query)))
+        return json_response(await history.count(_search(request.query), asked))
 
 
 @endpoint("POST /replay", "Send archived messages again", Count, body=Replaying)
 async def replay(request: Request) -> Response:
+    """The answer has `was_done` if its job had finished before, and so nothing was sent."""
     request.permissions.check_admin()
     history, body = History(request.listings, request.backend.archive), Replaying.of(request)
     wanted = Search(body.destination, body.since, body.until, body.id, body.correlation_id)
 
     async def progress() -> Progress:
         with _needing_mysql():
-            async for count in history.replay(wanted, body.to):
+            async for count in history.replay(wanted, Replay(body.to, body.job, body.again)):
                 yield count
 
-    return await answers.progress_response(request, progress())
+    return await answers.progress_response(request, progress(), lambda: {"was_done": history.was_done})
 
 
 @contextlib.contextmanager

@@ -27,18 +27,26 @@ _PARAMETERS: dict[str, tuple[dict[str, Any], str]] = {
     "retry": ({"type": "boolean"}, "Keeps only the dead letters that can be sent back."),
     "most_bytes": (_NUMBER, "Cuts each body to this size."),
     "first_line": (_NUMBER, "The number that errors give the body's first line."),
+    "job": (_TEXT, "Any name for the job, by which a later run finishes it and doubles nothing."),
+    "to": (_TEXT, "As for a replay."),
+    "again": ({"type": "boolean"}, "As for a replay."),
     "destination": (_TEXT, "A queue, topic or stream. It is required."),
     "history.since": (_TEXT | {"default": "1h"}, TIME_FORMS),
     "until": (_TEXT, "Written as `since` is. The default is now."),
     "id": (_TEXT, "Keeps messages with this message-id."),
     "correlation_id": (_TEXT, "Keeps messages with this correlation-id."),
 }
+_NAMES = (
+    "Under /queues, `{name}` is one percent-encoded segment: a queue (`orders` or `/queue/orders`), a durable"
+    " subscription (`/durable/ID`), a stream's group (`/group/STREAM/GROUP`) or a stream (`/stream/NAME`)."
+    " Listings give it as `address`."
+)
 _SO_FAR = _NUMBER | {"description": "How many messages were dealt with before the failure, if any were."}
 _ERROR = {"type": "object", "properties": {"error": _TEXT, "count": _SO_FAR}, "required": ["error"]}
 _PROGRESS = {
     "description": "A line for each slice. The last has `done` or `error`.",
     "type": "object",
-    "properties": {"count": _NUMBER, "done": {"const": True}, "error": _TEXT},
+    "properties": {"count": _NUMBER, "skipped": _NUMBER, "done": {"const": True}, "error": _TEXT},
 }
 
 
@@ -60,7 +68,7 @@ def _document() -> dict[str, Any]:
         paths.setdefault(each.route.path, {})[each.route.method.lower()] = _describe(each, schemas)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Hoofbeat", "version": __version__},
+        "info": {"title": "Hoofbeat", "version": __version__, "description": _NAMES},
         "security": [{"basic": []}, {}],
         "paths": paths,
         "components": {
@@ -94,6 +102,7 @@ def _describe(operation: Endpoint, schemas: dict[Any, Any]) -> dict[str, Any]:
     ]
     described: dict[str, Any] = {
         "summary": operation.summary,
+        "description": operation.description,
         "parameters": parameters,
         "responses": responses,
     }

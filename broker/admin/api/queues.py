@@ -6,6 +6,7 @@ from broker.admin.api import answers
 from broker.admin.api.bodies import Choice, Count, Removal, Transfer
 from broker.admin.api.endpoints import endpoint
 from broker.admin.operations.changes import Changes
+from broker.admin.operations.importing import Imported
 from broker.admin.operations.records import ExportedMessage
 from broker.admin.operations.views import MessageView, Page, QueueView
 from broker.admin.web import Request, Response, json_response
@@ -82,11 +83,12 @@ async def browse(request: Request) -> Response:
 
 @endpoint("GET /queues/{name}/count", "Count what a change would take", Count, ["state", "selector", "retry"])
 async def count_chosen(request: Request) -> Response:
-    if (retry := request.query.get("retry") or "false") not in ("true", "false"):
-        raise ClientError("retry must be true or false")
     changes = Changes(request.listings)  # it changes nothing, so a GET's guards are enough
     count = await changes.count(
-        request.parts["name"], _state(request), request.query.get("selector", ""), to_retry=retry == "true"
+        request.parts["name"],
+        _state(request),
+        request.query.get("selector", ""),
+        to_retry=request.flag("retry"),
     )
     return json_response(Count(count))
 
@@ -133,11 +135,26 @@ async def export(request: Request) -> Response:
     "POST /queues/{name}/import",
     "Store messages, one a line",
     Count,
-    ["first_line"],
+    ["first_line", "job"],
     body=ExportedMessage,
     large_body=True,
 )
 async def import_(request: Request) -> Response:
-    changes, first = request.changes, request.number("first_line", 1)
-    progress = changes.import_lines(request.parts["name"], io.BytesIO(request.body), first)
-    return await answers.progress_response(request, progress)
+    """Each slice of up to 250 lines is stored whole or not at all, and a wrong line ends the import.
+
+    There are two ways to make a repeat harmless. With `job`, lines are known by their numbers, and those
+    that the job has had are skipped, however much later. A line with a `key` is known by that, in whichever
+    request it comes. The answer's `skipped` counts both, and is left out if it is 0.
+
+    A line with a `schedule` becomes a scheduled job. `{name}` may be a topic or stream if every line has
+    a `due` or a `schedule`.
+    """
+    importer = await request.changes.importer(request.parts["name"], request.query.get("job", ""))
+    progress = importer.run(io.BytesIO(request.body), request.number("first_line", 1))
+    return await answers.progress_response(request, progress, lambda: {"skipped": importer.skipped})
+
+
+@endpoint("GET /queues/{name}/import", "Tell how far an import has got", Imported, ["job"])
+async def import_progress(request: Request) -> Response:
+    importer = await Changes(request.listings).importer(request.parts["name"], request.query.get("job", ""))
+    return json_response(await importer.progress())

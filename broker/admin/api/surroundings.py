@@ -1,9 +1,9 @@
 """Handlers for everything around the queues: other destinations, jobs, connections and nodes."""
 
 from broker.admin.api.answers import PAGING, messages_response, page_response, page_size, paging
-from broker.admin.api.bodies import Me
+from broker.admin.api.bodies import Me, Subscribing
 from broker.admin.api.endpoints import endpoint
-from broker.admin.operations.names import literal_queue
+from broker.admin.operations.names import stored_at
 from broker.admin.operations.views import (
     ConnectionView,
     DurableView,
@@ -11,6 +11,7 @@ from broker.admin.operations.views import (
     NodeView,
     Overview,
     Page,
+    QueueView,
     StreamView,
     TopicView,
 )
@@ -42,9 +43,17 @@ async def durables(request: Request) -> Response:
     return page_response(await request.listings.durables(*paging(request)))
 
 
+@endpoint("POST /durables", "Create a durable subscription for a client", QueueView, body=Subscribing)
+async def create_durable(request: Request) -> Response:
+    """It collects from now on. One that exists is left as it is, with a 409 if it differs."""
+    changes, body = request.changes, Subscribing.of(request)
+    address = await changes.create_durable(body.client_id, body.name, body.topic, body.selector, body.owner)
+    return json_response(await request.listings.queue(address))
+
+
 @endpoint("DELETE /durables/{id}", "Delete a durable subscription that is not in use")
 async def delete_durable(request: Request) -> Response:
-    await request.changes.delete_durable(request.parts["id"])
+    await request.changes.delete(f"/durable/{request.parts['id']}")
     return json_response({})
 
 
@@ -63,7 +72,7 @@ async def cancel_job(request: Request) -> Response:
 @endpoint("GET /connections", "List connections", Page[ConnectionView], ["after", "limit", "queue"])
 async def connections(request: Request) -> Response:
     after, queue = request.query.get("after", ""), request.query.get("queue")
-    of = literal_queue(queue) if queue else None
+    of = stored_at(queue) if queue else None
     return page_response(await request.listings.connections(after, min(page_size(request), 500), of))
 
 

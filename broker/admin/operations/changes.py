@@ -4,29 +4,25 @@ Those that can be long are generators of how many messages have been dealt with 
 atomic slices, so one that is abandoned part of the way has lost nothing.
 """
 
-import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from functools import partial
 
 import structlog
 
+from broker.admin.operations import dead_letters
 from broker.admin.operations.browsing import rows
 from broker.admin.operations.handles import handle_of, is_handle, is_named
+from broker.admin.operations.importing import Import, topic_header
 from broker.admin.operations.listings import Listings
-from broker.admin.operations.names import literal_queue, new_queue
-from broker.admin.operations.records import ExportedMessage
-from broker.delivery.publishing.broadcast import objection
+from broker.admin.operations.names import address_of, destinations, stored_at
+from broker.delivery.consumer.options import Durable
 from broker.delivery.scheduler import JOB_ID_HEADER, JOBS
 from broker.delivery.selector import Selector, parse_selector
 from broker.model import envelope
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Conflict, NotFound, quoted
-from broker.model.message import Flag, flags_for
-from broker.model.text import unmarked
-from broker.store import Decide, Move, Publish, State, calls
-from frames import FrameError, encode_headers
+from broker.store import Decide, Move, Route, State, calls
 
 log = structlog.get_logger()
 
@@ -34,15 +30,7 @@ Progress = AsyncGenerator[int, None]
 
 _WAITING = (State.READY, State.DELAYED)
 _DROP = Move(None)
-_OF_THE_DEAD = ("original-destination", "original-queue", "originalExpiration", "dlqDeliveryFailureCause")
 _MOST_HANDLES = 20  # to name in a refusal
-_IMPORTED_AT_ONCE, _IMPORTED_BYTES_AT_ONCE = 250, 2**20
-
-
-class _Imported(NamedTuple):
-    item: bytes
-    expires: int
-    due: int | None
 
 
 def _ambiguity(origins: dict[str, str]) -> Conflict:
@@ -70,7 +58,7 @@ class Changes:
 
     async def create(self, name: str) -> None:
         """A created queue stays, however long it is empty and unused."""
-        queue = new_queue(name, self._broker.settings)
+        queue = await self._listings.target(name)
         await self._store.run(calls.mark(queue, "kept", True))
 
     async def set_paused(self, name: str, paused: bool) -> None:
@@ -87,11 +75,21 @@ class Changes:
     async def delete(self, name: str) -> None:
         await self._delete((await self._listings.existing(name)).queue)
 
-    async def delete_durable(self, durable_id: str) -> None:
+    async def create_durable(self, client_id: str, name: str, topics: str, selector: str, owner: str) -> str:
+        """As its client's first SUBSCRIBE would. Returns its address. It never empties one that exists."""
+        settings, queue = self._broker.settings, Durable.of_client(client_id, name).queue
+        if max(len(client_id), len(name)) > settings.max_name_length:
+            raise ClientError(f"a name is over {settings.max_name_length} characters (max_name_length)")
+        routes = [Route(topic, selector) for topic in destinations(topics, settings)]
+        if not all(route.pattern.kind in (Kind.TOPIC, Kind.ADVISORY) for route in routes):
+            raise ClientError(f"{quoted(topics)} is not a topic, such as /topic/prices")
+        if selector:
+            parse_selector(selector)
         await self._store.run(calls.clock())  # any batch brings the bindings up to date
-        if not self._broker.bindings.topics_of(queue := Destination(Kind.DURABLE, durable_id)):
-            raise NotFound(f"there is no durable subscription {quoted(durable_id)}")
-        await self._delete(queue)
+        if (old := self._broker.bindings.durables().get(queue)) and set(old) != set(routes):
+            raise Conflict(f"{quoted(queue.name)} exists with another topic or selector; delete it first")
+        await self._store.run(calls.bind(queue, routes, user=owner, admin=True))
+        return address_of(queue)
 
     async def _delete(self, queue: Destination) -> None:
         if not await self._store.run(calls.delete(queue)):
@@ -114,7 +112,9 @@ class Changes:
             return depths.get(state, figures.pending)
         total = 0
         async for row in await self._listings.messages(name, [state], selector=selector):
-            total += row.is_match and (not to_retry or self._origin(row.found.envelope) is not None)
+            total += row.is_match and (
+                not to_retry or dead_letters.origin_of(row.found.envelope, self._broker.bindings) is not None
+            )
         return total
 
     def remove(
@@ -125,37 +125,28 @@ class Changes:
             return self.purge(name)  # which need not read them
         return self._relocate(name, [state] if state else _WAITING, message_id, selector, lambda _: _DROP)
 
-    def move(self, name: str, to: str, *, message_id: str = "", selector: str = "") -> Progress:
+    async def move(self, name: str, to: str, *, message_id: str = "", selector: str = "") -> Progress:
         """Move ready messages to the back of another queue."""
-        if literal_queue(name) == literal_queue(to):
+        if (source := stored_at(name)) == stored_at(to):
             raise ClientError("a queue's messages cannot be moved to itself")
-        move = Move(new_queue(to, self._broker.settings))
-        return self._relocate(name, [State.READY], message_id, selector, lambda stored: move)
+        target = await self._listings.target(to)
+
+        def decide(stored: Envelope) -> Move:
+            if Kind.DURABLE not in (source.kind, target.kind):
+                return Move(target)
+            message = stored.message()
+            topic = message.headers.pop("destination", "")
+            if target.kind is Kind.DURABLE:
+                message.headers["destination"] = topic_header(self._broker, target, topic)
+            return Move(target, envelope.pack(message, stored.id))
+
+        async for total in self._relocate(name, [State.READY], message_id, selector, decide):
+            yield total
 
     def retry(self, name: str, *, message_id: str = "", selector: str = "") -> Progress:
-        """Send dead letters back to their origins. One that a client sent here has none, whatever it says."""
-        return self._relocate(name, [State.READY], message_id, selector, self._revival)
-
-    def _origin(self, stored: Envelope) -> Destination | None:
-        """Where a dead letter can be sent back to."""
-        if not stored.flags & Flag.DEAD:
-            return None
-        headers = stored.headers()
-        path, shown = headers.get("original-queue"), headers.get("original-destination", "")
-        origin = Destination.at(path) if path else Destination(Kind.QUEUE, shown.removeprefix("/queue/"))
-        has_gone = origin.kind is Kind.DURABLE and not self._broker.bindings.topics_of(origin)
-        return None if has_gone or origin.kind.is_temporary else origin
-
-    def _revival(self, stored: Envelope) -> Move | None:
-        if not (origin := self._origin(stored)):
-            return None
-        message = stored.message()
-        headers = {name: value for name, value in message.headers.items() if name not in _OF_THE_DEAD}
-        if origin.kind is Kind.DURABLE:
-            headers["destination"] = message.headers.get("original-destination", "")
-        return Move(
-            origin, envelope.pack(replace(message, headers=headers, flags=flags_for(headers)), stored.id)
-        )
+        """Send dead letters back to their origins."""
+        revival = partial(dead_letters.revival, bindings=self._broker.bindings)
+        return self._relocate(name, [State.READY], message_id, selector, revival)
 
     async def _relocate(
         self, name: str, states: Sequence[State], message_id: str, selector_text: str, decide: Decide
@@ -215,46 +206,13 @@ class Changes:
         if not sum([count async for count in self._store.editor.relocate(JOBS, _WAITING, decide)]):
             raise NotFound(f"no scheduled job {quoted(job_id)} is waiting")
 
-    async def import_lines(self, name: str, lines: Iterable[bytes], first_number: int = 1) -> Progress:
-        """Store an export, up to any line that is wrong. Messages keep their ids."""
-        queue, total, size = new_queue(name, self._broker.settings), 0, 0
-        waiting: list[_Imported] = []
-        for number, line in enumerate(lines, first_number):
-            try:
-                text = unmarked(line)  # any line can be a file's first, since files get joined
-                waiting += [self._imported(queue, text)] if text.strip() else []
-            except (ClientError, FrameError) as error:
-                if waiting:
-                    yield total + await self._store_all(queue, waiting)
-                raise ClientError(f"line {number}: {error}") from None
-            size += len(line)
-            if len(waiting) >= _IMPORTED_AT_ONCE or size >= _IMPORTED_BYTES_AT_ONCE:
-                yield (total := total + await self._store_all(queue, waiting))
-                waiting, size = [], 0
-            elif number % _IMPORTED_AT_ONCE == 0:
-                await asyncio.sleep(0)  # blank lines take time too
-        yield total + await self._store_all(queue, waiting)
-
-    def _imported(self, queue: Destination, line: bytes) -> _Imported:
-        settings, exported = self._broker.settings, ExportedMessage.parse(line)
-        message = exported.message()
-        if len(message.body) > settings.max_body_size:
-            raise ClientError("its body is over max_body_size")
-        if len(encode_headers(message.headers)) > 2 * settings.max_header_size:  # the broker adds its own
-            raise ClientError("its headers are over max_header_size")
-        if misfit := objection(self._broker.policies.of(queue), message):
-            raise ClientError(misfit)
-        item = envelope.pack(message, exported.kept_id or next(self._broker.publisher.ids))
-        return _Imported(item, message.expires, exported.due)
-
-    async def _store_all(self, queue: Destination, messages: list[_Imported]) -> int:
-        """All or nothing."""
-        if messages:
-            async with self._store.internal_lane() as lane:
-                with lane.atomic():
-                    for item, expires, due in messages:
-                        lane.publish(Publish(queue, at=due or None), [item], expires)
-        return len(messages)
+    async def importer(self, name: str, job: str = "") -> Import:
+        """A topic or stream takes only scheduled jobs."""
+        if name.startswith(("/topic/", "/stream/")):
+            match destinations(name, self._broker.settings):
+                case [Destination(Kind.TOPIC | Kind.STREAM) as target]:
+                    return Import(self._broker, target, job)
+        return Import(self._broker, await self._listings.target(name), job)
 
     # Connections
 

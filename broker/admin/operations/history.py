@@ -2,11 +2,14 @@
 
 import base64
 import codecs
+import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
 from broker.admin.operations.changes import Progress
+from broker.admin.operations.checkpoints import Checkpoint
+from broker.admin.operations.importing import topic_header
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.names import destinations
 from broker.admin.operations.views import BAD_CURSOR, Page
@@ -42,6 +45,28 @@ class Span:
     count: int
     since: str
     until: str
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    to: str = ""  # where the messages were first sent
+    job: str = ""  # A replay with an earlier one's job and target finishes that one.
+    again: bool = False  # If that one has finished, this starts afresh.
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    """How far a replay has got. Its span is fixed, since "2h" means another one by the next run."""
+
+    since: int
+    until: int
+    time: int = 0
+    id: str = ""
+    is_done: bool = False
+
+    @property
+    def position(self) -> Position | None:
+        return Position(self.time, self.id) if self.id else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +109,9 @@ class History:
     def __init__(self, listings: Listings, archive: "Archive | None") -> None:
         if not archive:
             raise NotFound("this broker keeps no history, since its config file has no [archive]")
+        self.was_done = False  # the last replay's job had finished before
         self._archive = archive
+        self._listings = listings
         self._broker = listings.broker
         self._permissions = listings.permissions
 
@@ -103,43 +130,58 @@ class History:
         following = f"{last.time}.{last.id}.{query.until}" if last else None
         return Page([ArchivedView.of(record) for record in records], following)
 
-    async def count(self, search: Search) -> Span:
+    async def count(self, search: Search, replay: Replay) -> Span:
         """How many messages a replay would send."""
-        query = await self._query(search)
-        total, position = 0, None
-        while True:
+        query, _, _, place = await self._resume(search, replay)
+        total, position, is_done = 0, place.position, place.is_done
+        while not is_done:
             records, position = await self._archive.search(query, position, _COUNTED_AT_ONCE, most_bytes=0)
-            total += len(records)
-            if not position:
-                since, until = (f"{to_datetime(time).isoformat()}Z" for time in (query.since, query.until))
-                return Span(total, since, until)
+            total, is_done = total + len(records), not position
+        since, until = (f"{to_datetime(time).isoformat()}Z" for time in (query.since, query.until))
+        return Span(total, since, until)
 
-    async def replay(self, search: Search, to: str = "") -> Progress:
+    async def replay(self, search: Search, replay: Replay) -> Progress:
         """Send the messages again, in order and in atomic slices.
 
         The span ends no later than now, so a replay never meets the messages that it has sent.
         """
         self._permissions.check_admin()
-        query = await self._query(search)
-        target = self._destination(to) if to else query.destination
-        total, position = 0, None
-        while True:
-            records, position = await self._archive.search(query, position, _REPLAYED_AT_ONCE)
-            if records:
-                await self._send(records, target)
-            yield (total := total + len(records))
-            if not position:
-                return
-
-    async def _send(self, records: list[Record], target: Destination) -> None:
-        async with self._broker.store.internal_lane() as lane:
-            sender = Sender(lane)
-            with lane.atomic():
+        query, target, checkpoint, place = await self._resume(search, replay)
+        self.was_done, total = place.is_done, 0
+        while not place.is_done:
+            records, position = await self._archive.search(query, place.position, _REPLAYED_AT_ONCE)
+            if not (records or place.position):
+                break  # nothing was sent, so there is nothing to remember
+            place = _Place(query.since, query.until, *(position or (0, "")), is_done=not position)
+            async with checkpoint.slice(json.dumps(asdict(place))) as lane:
                 for record in records:
                     # The expiry is left out, since it has most likely passed.
                     headers = {**record.headers, REPLAY_HEADER: record.id}
                     message = Message(headers, record.body, record.priority, flags=record.flags)
-                    self._broker.publisher.send(sender, [target], message)
+                    self._send(Sender(lane), target, message, record)
+            yield (total := total + len(records))
+        yield total
+
+    def _send(self, sender: Sender, target: Destination, message: Message, record: Record) -> None:
+        if target.kind is Kind.DURABLE:
+            message.headers["destination"] = topic_header(self._broker, target, record.destination)
+        self._broker.publisher.send(sender, [target], message)
+
+    async def _resume(self, search: Search, replay: Replay) -> tuple[Query, Destination, Checkpoint, _Place]:
+        if replay.job or replay.to:
+            self._permissions.check_admin()
+        query = await self._query(search)
+        target = await self._target(replay.to) if replay.to else query.destination
+        checkpoint = Checkpoint(self._broker.store, target, replay.job and f"replay {replay.job}")
+        place = _Place(**json.loads(text)) if (text := await checkpoint.load()) else None
+        if not place or (place.is_done and replay.again):
+            place = _Place(query.since, query.until)
+        return replace(query, since=place.since, until=place.until), target, checkpoint, place
+
+    async def _target(self, text: str) -> Destination:
+        if text.startswith(("/durable/", "/group/")) or self._destination(text).kind is Kind.QUEUE:
+            return await self._listings.target(text.removeprefix("queue://"))
+        return self._destination(text)
 
     async def _query(self, search: Search) -> Query:
         destination = self._destination(search.destination)

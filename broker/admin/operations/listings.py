@@ -3,14 +3,14 @@
 import contextlib
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 from urllib.parse import unquote
 
 from broker.access import Permissions
 from broker.admin.operations.browsing import Rows, rows
 from broker.admin.operations.census import Census
-from broker.admin.operations.names import literal_queue
+from broker.admin.operations.names import address_of, check_prefix, new_queue, stored_at
 from broker.admin.operations.views import (
     TOTALS,
     ConnectionView,
@@ -25,8 +25,8 @@ from broker.admin.operations.views import (
 )
 from broker.delivery.broker import Broker
 from broker.delivery.scheduler import JOBS
-from broker.model.destination import Destination, Kind, group_of
-from broker.model.errors import NotFound, quoted
+from broker.model.destination import Destination, Kind, group_of, stream_and_group
+from broker.model.errors import ClientError, Forbidden, NotFound, quoted
 from broker.model.glob import Glob
 from broker.store import Figures, Route, State, calls
 
@@ -71,16 +71,52 @@ class Listings:
             ]
 
     async def queue(self, name: str) -> QueueView:
-        """Raises NotFound."""
-        return self._view(await self.existing(name))
+        """Of any kind. A group's `ready` includes the entries that it has yet to read. Raises NotFound."""
+        figures = await self.existing(name, figures_only=True)
+        view, (stream, group) = self._view(figures), stream_and_group(figures.queue)
+        if figures.queue.kind not in (Kind.STREAM, Kind.GROUP):
+            return view
+        length, lags = await self.broker.store.catalogue.stream(stream)
+        unread = lags.get(group) if group else length
+        return replace(view, ready=view.ready + (length if unread is None else unread))
 
-    async def existing(self, name: str) -> Figures:
-        queue = literal_queue(name)
-        self.permissions.check_read(queue)
-        (figures,) = await self.broker.store.catalogue.figures([queue])
-        if not figures.exists:
-            raise NotFound(f"there is no queue {quoted(queue.name)}")
+    async def existing(self, name: str, *, figures_only: bool = False) -> Figures:
+        """Of something whose messages the user may read, or with `figures_only` may count."""
+        queue, catalogue = stored_at(name), self.broker.store.catalogue
+        sources = await self._sources_of(queue)
+        for source in () if figures_only and self.permissions.monitor else sources:
+            self.permissions.check_read(source)
+        (figures,) = await catalogue.figures([queue])
+        exists = bool(sources) if queue.kind is Kind.DURABLE else figures.exists
+        if queue.kind in (Kind.STREAM, Kind.GROUP):
+            length, lags = await catalogue.stream(sources[0])
+            group = stream_and_group(queue)[1]
+            exists = group in lags if group else exists or bool(length or lags)
+        if not exists:
+            noun = "durable subscription" if queue.kind is Kind.DURABLE else queue.kind
+            raise NotFound(f"there is no {noun} {quoted(address_of(queue).split('/', 2)[2])}")
+        if not (figures_only or self.permissions.admin or figures.owner in ("", self.permissions.name)):
+            raise Forbidden("the durable subscription belongs to another user")
         return figures
+
+    async def _sources_of(self, queue: Destination) -> list[Destination]:
+        """The destinations whose grants cover it. A durable subscription that does not exist has none."""
+        if queue.kind is Kind.DURABLE:
+            await self.broker.store.run(calls.clock())  # any batch brings the bindings up to date
+            return self.broker.bindings.topics_of(queue)
+        return [stream_and_group(queue)[0] if queue.kind is Kind.GROUP else queue]
+
+    async def target(self, name: str) -> Destination:
+        """Where messages may be put: any queue, or a durable subscription or group that exists."""
+        if stored_at(name).kind in (Kind.DURABLE, Kind.GROUP):
+            return (await self.existing(name)).queue
+        queue = new_queue(name, self.broker.settings)
+        (figures,) = await self.broker.store.catalogue.figures([queue])
+        if name == queue.name and not figures.exists:
+            check_prefix(name)
+            if await self._sources_of(Destination(Kind.DURABLE, name)):
+                raise ClientError(f"{quoted(name)} is a durable subscription's id; put /durable/ before it")
+        return queue
 
     def _view(self, figures: Figures) -> QueueView:
         return QueueView.of(
@@ -145,7 +181,12 @@ class Listings:
         own, *groups = await catalogue.figures([stream, *(group_of(stream, name) for name in lags)])
         views = [
             GroupView(
-                name, None if lag is None else lag + each.ready, each.pending, each.delayed, each.consumers
+                name,
+                address_of(each.queue),
+                None if lag is None else lag + each.ready,
+                each.pending,
+                each.delayed,
+                each.consumers,
             )
             for (name, lag), each in zip(lags.items(), groups, strict=True)
         ]

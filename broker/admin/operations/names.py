@@ -1,13 +1,16 @@
 """Reads the names of queues and other destinations in operators' requests."""
 
+import difflib
 import re
+from urllib.parse import quote, unquote
 
 from broker.config import Settings
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.errors import ClientError, quoted
 from broker.stomp.addresses import Addresses
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_KINDS = (Kind.QUEUE, Kind.DURABLE, Kind.GROUP, Kind.STREAM)
 
 
 def destinations(text: str, settings: Settings) -> tuple[Destination, ...]:
@@ -15,17 +18,47 @@ def destinations(text: str, settings: Settings) -> tuple[Destination, ...]:
     return Addresses(settings, token=lambda: "").read(text)
 
 
-def literal_queue(name: str) -> Destination:
-    """With or without `/queue/`. Nothing else is special, so that any name in a listing can be given."""
-    name = name.removeprefix("/queue/")
+def stored_at(address: str) -> Destination:
+    """Reads `/queue/NAME`, `/durable/ID`, `/group/STREAM/GROUP` or `/stream/NAME`.
+
+    Anything else is a queue's name as it stands, so that a wildcard or a comma means nothing special.
+    """
+    kind = next((each for each in _KINDS if address.startswith(f"/{each}/")), Kind.QUEUE)
+    name = address.removeprefix(f"/{kind}/")
     if not name or _CONTROL_CHARACTER.search(name):
-        raise ClientError(f"{quoted(name)} cannot be a queue's name")
-    return Destination(Kind.QUEUE, name)
+        raise ClientError(f"{quoted(name)} cannot be a {kind}'s name")
+    if kind is not Kind.GROUP:
+        return Destination(kind, name)
+    stream, _, group = name.rpartition("/")
+    if not (stream and group):
+        raise ClientError(f"{quoted(address)} does not name a stream's group; write /group/STREAM/GROUP")
+    return group_of(Destination(Kind.STREAM, stream), unquote(group))
+
+
+def address_of(destination: Destination) -> str:
+    """The spelling that `stored_at` reads."""
+    if destination.kind is not Kind.GROUP:
+        return str(destination)
+    stream, group = stream_and_group(destination)
+    escaped = re.sub(r"[%/]", lambda match: quote(match[0], safe=""), group)
+    return f"/group/{stream.name}/{escaped}"
+
+
+def check_prefix(text: str) -> None:
+    """Refuse a name such as `/queues/redo`, which would make a queue of that whole name."""
+    if match := re.fullmatch(r"/([^/]+)/(.+)", text):
+        kinds = [*_KINDS, Kind.TOPIC]
+        near = difflib.get_close_matches(match[1].lower(), kinds, 1, 0.75)
+        if near and match[1] not in kinds:
+            raise ClientError(
+                f"{quoted(text)} looks mistyped; did you mean {quoted(f'/{near[0]}/{match[2]}')}?"
+                " For a queue of just that name, put /queue/ before it"
+            )
 
 
 def new_queue(name: str, settings: Settings) -> Destination:
     """For a queue that may not exist yet, where a name such as `/topic/a` would hide messages."""
-    queue = literal_queue(name)
-    if destinations(name, settings) != (queue,):
+    queue = stored_at(name)
+    if queue.kind is not Kind.QUEUE or destinations(name, settings) != (queue,):
         raise ClientError(f"{quoted(name)} is not the plain name of one queue, such as /queue/orders")
     return queue

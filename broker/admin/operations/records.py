@@ -2,9 +2,9 @@
 
 import base64
 import re
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from broker.model.errors import ClientError, quoted
 from broker.model.message import (
@@ -14,6 +14,7 @@ from broker.model.message import (
     Message,
     flags_for,
 )
+from broker.model.schedule import FOREVER
 
 _NOT_STORED_AS_LINES = ("message-id", "expires", "priority", "redelivered", "delivery-count")
 _NOT_THE_SENDERS = ("destination", "subscription", "ack", "receipt")
@@ -32,6 +33,23 @@ def read_body(text: str, encoding: str) -> bytes:
         raise ClientError("the body is not Base64") from None
 
 
+class Repetition(BaseModel):
+    """It makes a line a scheduled job, as the AMQ_SCHEDULED_ headers do a SEND. Times are in ms."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    period: int = Field(0, ge=0, le=LATEST_TIME)
+    repeat: int = Field(0, ge=FOREVER, le=LATEST_TIME, description="Turns after the first, or -1 for ever.")
+    cron: str = Field("", description="Each of its times starts the rest of the schedule afresh.")
+    delay: int = Field(0, ge=0, le=LATEST_TIME, description="After each cron time, or if there is no `due`.")
+
+    @model_validator(mode="after")
+    def _check_endless(self) -> Self:
+        if self.repeat == FOREVER and (self.cron or not self.period):
+            raise ValueError("a repeat of -1 needs a period, and no cron")
+        return self
+
+
 class ExportedMessage(BaseModel):
     """A line of an export. Only `body` is needed."""
 
@@ -41,8 +59,18 @@ class ExportedMessage(BaseModel):
     headers: dict[str, str] = Field(default_factory=dict)
     body: str
     encoding: Literal["text", "base64"] = "text"
-    due: int | None = Field(None, ge=0, le=LATEST_TIME)
+    due: int | None = Field(None, ge=0, le=LATEST_TIME, description="When it is delivered, in ms since 1970.")
     truncated: bool = False
+    key: str = Field(
+        "",
+        description="The line is skipped if one with this key is among the target's last 10,000 of 7 days.",
+    )
+    dead: bool | None = Field(
+        None,
+        description="Whether it is a dead letter, which `retry` sends to its `original-destination`. By"
+        " default it is if it has that header, unless that names a topic and this is an ordinary queue.",
+    )
+    schedule: Repetition | None = None
 
     @staticmethod
     def parse(line: bytes) -> "ExportedMessage":

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from broker.admin.operations.handles import handle_of
-from broker.model.message import now_ms
+from broker.admin.operations.names import address_of
+from broker.model.message import Flag, now_ms
 from broker.store import Figures, Found, State
 
 T = TypeVar("T")
@@ -47,6 +48,7 @@ class QueueView:
     enqueue_rate: float  # a second, over the last 5 to 10 seconds
     ack_rate: float
     totals: dict[str, int]  # since the queue was created
+    address: str = ""  # names it in any route, whatever its kind
 
     @staticmethod
     def of(figures: Figures, *, dead_letters: bool = False) -> "QueueView":
@@ -64,6 +66,7 @@ class QueueView:
             enqueue_rate=figures.rate("enqueued"),
             ack_rate=figures.rate("acked"),
             totals={name: figures.total(name) for name in TOTALS},
+            address=address_of(figures.queue),
         )
 
 
@@ -80,6 +83,7 @@ class MessageView:
     body: str
     encoding: str  # of `body`: "text" or "base64"
     truncated: bool
+    dead: bool  # the broker dead-lettered it, so its origin can be believed
 
     @staticmethod
     def of(found: Found, state: State, most_bytes: int | None = None) -> "MessageView":
@@ -98,12 +102,14 @@ class MessageView:
             body=body,
             encoding=encoding,
             truncated=most_bytes is not None and most_bytes < len(whole),
+            dead=bool(stored.flags & Flag.DEAD),
         )
 
 
 @dataclass(frozen=True, slots=True)
 class GroupView:
     name: str
+    address: str  # names it in any queue route
     lag: int | None  # entries that it has yet to be given; see store/lag.py for when it is None
     pending: int
     delayed: int

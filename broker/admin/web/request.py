@@ -75,6 +75,11 @@ class Request:
             raise ClientError(f"{name} must be a whole number from {least} to {most}")
         return int(text)
 
+    def flag(self, name: str) -> bool:
+        if (text := self.query.get(name) or "false") not in ("true", "false"):
+            raise ClientError(f"{name} must be true or false")
+        return text == "true"
+
     # What it may use
 
     @property

@@ -155,6 +155,7 @@ function envelope.dead(item, rule)
     ['original-queue'] = rule.path or nil,
     originalExpiration = string.format('%d', m.expires),
     dlqDeliveryFailureCause = rule.reason,
+    ['dead-lettered-at'] = string.format('%d', batch.now),
   }
   local lines = {}
   for name, value in string.gmatch(envelope.headers(item), '([^:\n]*):([^\n]*)\n') do

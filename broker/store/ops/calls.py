@@ -8,6 +8,7 @@ from broker.model.destination import Destination
 from broker.model.envelope import Envelope
 from broker.model.fate import EXPIRED_REASON
 from broker.store.ops.batch import Batch, Op, Step
+from broker.store.ops.publishing import Guarded, digest
 from broker.store.ops.routes import Route, spell_routes
 
 T = TypeVar("T")
@@ -134,3 +135,33 @@ def barrier(queue: Destination) -> Step:
     step = Step()
     step.place, step.repeatable = queue, True
     return step
+
+
+def _checkpoints(batch: Batch) -> int:
+    return batch.key(batch.names.in_slot(batch.slot, "checkpoints"))
+
+
+def checkpoint(target: Destination, job: str) -> Call[str]:
+    """What the last `Advance` of a job that sends to `target` noted, or an empty string."""
+    return Call(
+        "checkpoint", bytes.decode, target, checkpoints=_checkpoints, job=digest(f"{target.path} {job}")
+    )
+
+
+class Advance(Guarded):
+    """Steps that move a job's checkpoint from `old` to `new`. They are skipped if it is not at `old`."""
+
+    def __init__(
+        self,
+        target: Destination,
+        job: str,
+        old: str,
+        new: str,
+        on_skip: Callable[[], None],
+        steps: list[Step],
+    ) -> None:
+        super().__init__(target, on_skip, steps)
+        self._terms = {"op": "advance", "job": digest(f"{target.path} {job}"), "old": old, "new": new}
+
+    def guard(self, batch: Batch) -> Op:
+        return {**self._terms, "checkpoints": _checkpoints(batch)}

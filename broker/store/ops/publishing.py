@@ -48,18 +48,24 @@ class Atomic(Step):
 class Dedupe(NamedTuple):
     id: str
     window_ms: int
+    most: int = 0  # If given, the id is kept apart from clients' ids, and only while among so many newest.
 
 
-class Once(Atomic):
-    """Steps that are skipped if their destination has had the same id within the window."""
+def digest(text: str) -> str:
+    """It stands for a user's text in Redis, so that each costs the same."""
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
-    def __init__(
-        self, destination: Destination, dedupe: Dedupe, on_repeat: Callable[[], None], steps: list[Step]
-    ) -> None:
+
+class Guarded(Atomic):
+    """Steps that an op in their destination's slot may skip, in which case `on_skip` is called."""
+
+    def __init__(self, destination: Destination, on_skip: Callable[[], None], steps: list[Step]) -> None:
         super().__init__(steps)
         self.place: Destination = destination
-        self._dedupe = dedupe
-        self._on_repeat = on_repeat
+        self._on_skip = on_skip
+
+    def guard(self, batch: Batch) -> Op:
+        raise NotImplementedError
 
     def parts(self, policies: Policies) -> list[Step]:
         return [self]
@@ -69,16 +75,28 @@ class Once(Atomic):
         return [*guarded, *(follow_up for part in guarded for follow_up in part.follow_ups(policies))]
 
     def encode(self, batch: Batch) -> list[Op]:
-        # A digest, so that each id costs Redis the same.
-        digest = hashlib.blake2b(self._dedupe.id.encode(), digest_size=16).hexdigest()
-        seen, ops = batch.key(batch.names.seen(self.place)), super().encode(batch)
-        return [{"op": "once", "seen": seen, "id": digest, "window": self._dedupe.window_ms, "ops": ops}]
+        return [{**self.guard(batch), "ops": super().encode(batch)}]
 
     def finish(self, results: Sequence[Any]) -> None:
         if results[0] == 0:
-            self._on_repeat()
+            self._on_skip()
         else:
             super().finish(results[0])
+
+
+class Once(Guarded):
+    """Steps that are skipped if their destination has had the same id within the window."""
+
+    def __init__(
+        self, destination: Destination, dedupe: Dedupe, on_repeat: Callable[[], None], steps: list[Step]
+    ) -> None:
+        super().__init__(destination, on_repeat, steps)
+        self._dedupe = dedupe
+
+    def guard(self, batch: Batch) -> Op:
+        name, window, most = self._dedupe
+        seen = batch.key(batch.names.seen(self.place) + (":capped" if most else ""))
+        return {"op": "once", "seen": seen, "id": digest(name), "window": window, "most": most or False}
 
 
 class Append(Step):

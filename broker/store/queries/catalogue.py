@@ -53,6 +53,7 @@ class Figures:
     consumers: int
     oldest: int  # when the oldest ready message was sent, or 0
     meta: dict[str, int]  # docs/redis-layout.rst lists its fields
+    owner: str = ""  # the user who made a durable subscription
 
     def total(self, counter: str) -> int:
         return self.meta.get(counter, 0)
@@ -82,8 +83,9 @@ class Figures:
 def _figures(
     queue: Destination, ready: int, delayed: int, consumers: int, oldest: int, meta: list[bytes]
 ) -> Figures:
-    fields = {name: int(value) for name, value in as_dict(meta).items() if name not in _TEXTS}
-    return Figures(queue, ready, delayed, consumers, oldest, fields)
+    stored = as_dict(meta)
+    fields = {name: int(value) for name, value in stored.items() if name not in _TEXTS}
+    return Figures(queue, ready, delayed, consumers, oldest, fields, stored.get("owner", b"").decode())
 
 
 class Catalogue:

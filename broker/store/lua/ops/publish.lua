@@ -67,7 +67,7 @@ function ops.declare.run(op, scope)
 end
 
 -- once: run some ops, unless they have run under the same id within a window.
--- op: seen, a sorted set's key; id; window (ms); ops.
+-- op: seen, a sorted set's key; id; window (ms); most, if only so many of the newest ids are kept; ops.
 -- Returns their results, or 0 for a repeat.
 ops.once = {}
 
@@ -97,6 +97,7 @@ function ops.once.run(op, scope)
   local stale = math.min(call('ZCOUNT', seen, '-inf', now), batch.SLICE_ITEMS)
   if stale > 0 then write('ZREMRANGEBYRANK', seen, 0, stale - 1) end
   write('ZADD', seen, now + op.window, op.id)
+  if op.most then write('ZREMRANGEBYRANK', seen, 0, -1 - op.most) end
   expire_with_newest(seen)
   return results
 end
