@@ -4,6 +4,7 @@ import click
 
 from broker import __version__
 from broker.cli import changes, listings, messages, transfer
+from broker.cli.backup import backup, restore
 from broker.cli.check import check
 from broker.cli.history import history, replay
 from broker.cli.passwd import passwd
@@ -12,7 +13,7 @@ from broker.cli.send import send
 from broker.cli.serve import serve
 
 _SECTIONS = {
-    "Run": [serve, check, passwd],
+    "Run": [serve, check, passwd, backup, restore],
     "Send and receive": [send, receive],
     "Look": [
         *(listings.queues, listings.topics, listings.streams, listings.durables, listings.connections),

@@ -4,6 +4,8 @@ A step that Redis turns down raises `Refused`, and any call that cannot reach it
 """
 
 from broker.model.errors import Refused, Unavailable
+from broker.store.backup.restore import restore
+from broker.store.backup.take import back_up
 from broker.store.client.review import examine
 from broker.store.commit.lane import Lane
 from broker.store.commit.loop import CommitLoop
@@ -80,8 +82,10 @@ __all__ = [
     "Unavailable",
     "Want",
     "Window",
+    "back_up",
     "calls",
     "check_version",
     "examine",
     "find_program",
+    "restore",
 ]

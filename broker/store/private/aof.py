@@ -30,6 +30,10 @@ _MULTI = re.compile(rb"\*1\r\n\$5\r\nMULTI\r\n", re.IGNORECASE)
 _EXEC = re.compile(rb"\*1\r\n\$4\r\nEXEC\r\n", re.IGNORECASE)
 
 
+def exists(data_dir: Path) -> bool:
+    return (data_dir / AOF_FOLDER).exists() or (data_dir / _NAME).exists()
+
+
 def prepare(data_dir: Path) -> None:
     """Raises StartupError if Redis would start without some of the data, as it does with no complaint."""
     folder = data_dir / AOF_FOLDER

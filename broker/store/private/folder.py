@@ -9,11 +9,13 @@ import asyncio
 import fcntl
 import os
 import signal
+import socket
 import struct
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote
@@ -61,6 +63,20 @@ class DataFolder:
     def __exit__(self, *_: object) -> None:
         self._held.close()
 
+    @contextmanager
+    def visit(self) -> Iterator[Self]:
+        """Makes `url` usable without claiming the folder, which a running broker may have."""
+        with self._held:
+            self._name_socket()
+            yield self
+
+    def is_served(self) -> bool:
+        """Whether a Redis is listening in the folder."""
+        with socket.socket(socket.AF_UNIX) as probe, suppress(FileNotFoundError, ConnectionRefusedError):
+            probe.connect(os.fsencode(self.socket))
+            return True
+        return False
+
     def lock_as_redis(self) -> None:
         """For the child process to call just before it becomes Redis."""
         fcntl.lockf(self.redis_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -90,6 +106,9 @@ class DataFolder:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         fcntl.flock(self._open("broker.lock", os.O_RDWR | os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
         self.redis_lock = self._open("redis.lock", os.O_RDWR | os.O_CREAT)
+        self._name_socket()
+
+    def _name_socket(self) -> None:
         self.socket = self.path / SOCKET_NAME
         # redis-py reads the path in a URL as UTF-8.
         if len(os.fsencode(self.socket)) > _LONGEST_SOCKET_PATH or not str(self.socket).isprintable():

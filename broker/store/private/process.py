@@ -34,10 +34,10 @@ _ROUTINE = re.compile(
 )
 
 
-def find_program() -> str:
+def find_program(remedy: str = _HOW_TO_INSTALL) -> str:
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     if not program:
-        raise StartupError(f"redis-server is not on PATH; {_HOW_TO_INSTALL}")
+        raise StartupError(f"redis-server is not on PATH; {remedy}")
     return os.path.abspath(program)
 
 

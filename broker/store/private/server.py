@@ -54,6 +54,12 @@ class PrivateRedis:
         """Have Redis sync its data and exit, then release the folder. Harmless if it is not running."""
         await self._cleanup.aclose()
 
+    async def __aenter__(self) -> str:
+        return await self.start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
     async def _launch(self) -> RedisProcess:
         try:
             await self._folder.clear_for_redis()
@@ -125,6 +131,7 @@ def _arguments(settings: Settings) -> list[str]:
         # The default, but unknown before 7.0: an older Redis exits rather than start with no messages.
         "appenddirname": [aof.AOF_FOLDER],
         "aof-load-truncated": ["yes"],
+        "repl-diskless-sync-delay": [0],  # A backup need not wait for replicas, since there are none.
         # The other half is for the node, and for the pages that an AOF rewrite copies.
         "maxmemory": [settings.max_memory or usable_memory() // 2],
         "maxmemory-policy": ["noeviction"],

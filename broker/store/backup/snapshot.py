@@ -1,0 +1,164 @@
+"""Takes snapshots of Redis's primaries, all as of one moment, by asking as a replica would."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS
+from redis.exceptions import ResponseError
+
+from broker.model.errors import StartupError
+from broker.store.backup.folder import create
+from broker.store.client.link import Link, is_forbidden
+from broker.store.client.server import Server
+
+_LONGEST_PAUSE, _SILENCE, _RETRY = 3, 60, 0.5  # seconds
+_MOST_PAUSES = 3
+_CHUNK = 2**18
+
+
+class _Transfer:
+    """One snapshot on its way. It is not a Redis reply, so this takes the socket over from the link."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._reader = asyncio.StreamReader(_CHUNK)
+
+    async def ask(self) -> None:
+        """Returns once Redis has forked, which fixes what is in the snapshot."""
+        transport: Any = self._link._transport
+        transport.set_protocol(protocol := asyncio.StreamReaderProtocol(self._reader))
+        protocol.connection_made(transport)
+        transport.write(b"*3\r\n$5\r\nPSYNC\r\n$1\r\n?\r\n$2\r\n-1\r\n")
+        await self._line(b"+FULLRESYNC")
+
+    async def _line(self, start: bytes) -> bytes:
+        """Redis sends empty lines while it is busy."""
+        while (line := await _heard(self._reader.readline())) == b"\n":
+            pass
+        if not line.startswith(start):
+            raise ResponseError(line.decode(errors="replace").strip("-\r\n"))
+        return line.removeprefix(start).strip()
+
+    async def save(self, path: Path) -> None:
+        """Redis gives either its length first, or a mark that will follow it."""
+        heading = await self._line(b"$")
+        mark = heading.removeprefix(b"EOF:") if heading.startswith(b"EOF:") else b""
+        with create(path) as file:
+            tail = b""
+            while tail != mark if mark else file.tell() < int(heading):
+                file.write(chunk := await _heard(self._reader.read(_CHUNK)))
+                tail = (tail + chunk)[-len(mark) :] if mark else b""
+            file.truncate(file.tell() - len(mark) if mark else int(heading))
+
+
+async def _heard(reading: Any) -> bytes:
+    try:
+        data: bytes = await asyncio.wait_for(reading, _SILENCE)
+    except TimeoutError:
+        raise ConnectionError(f"the snapshot stalled for {_SILENCE} s") from None
+    if not data:
+        raise ConnectionError("the connection closed before the snapshot was whole; Redis's log says why")
+    return data
+
+
+async def take_snapshots(server: Server, path_of: Callable[[int], Path]) -> int:
+    """Returns how many there are."""
+    try:
+        for _ in range(_MOST_PAUSES):
+            with contextlib.ExitStack() as links:
+                if transfers := await _begin(server, links):
+                    await _save_all(transfers, path_of)
+                    return len(transfers)
+    except ResponseError as error:
+        if not (is_forbidden(error) or str(error).startswith("NOPERM")):
+            raise
+        raise StartupError(
+            f"Redis forbids a command that a snapshot needs ({error}); allow PSYNC and REPLCONF, "
+            "and on a Cluster also CLIENT PAUSE, CLIENT UNPAUSE and CLUSTER NODES"
+        ) from None
+    raise StartupError(f"the cluster's primaries did not all begin a snapshot within {_LONGEST_PAUSE} s")
+
+
+async def _save_all(transfers: list[_Transfer], path_of: Callable[[int], Path]) -> None:
+    saving = [asyncio.create_task(each.save(path_of(number))) for number, each in enumerate(transfers)]
+    try:
+        await asyncio.gather(*saving)
+    finally:
+        for task in saving:
+            task.cancel()
+
+
+async def _begin(server: Server, links: contextlib.ExitStack) -> list[_Transfer]:
+    """Returns none if a cluster's snapshots could not be made to begin together."""
+
+    async def connect() -> list[Link]:
+        return [links.enter_context(contextlib.closing(await shard.connect())) for shard in shards]
+
+    await server.discover()
+    shards, transfers = server.shards, []
+    for link in await connect():
+        # A primary that sends straight to the socket first waits some seconds for other replicas, and a
+        # paused cluster cannot. Without `capa eof` it forks at once, and goes by way of its own disk.
+        await link.call("REPLCONF", "rdb-only", 1, *(() if server.is_cluster else ("capa", "eof")))
+        transfers.append(_Transfer(link))
+    if not server.is_cluster:
+        await transfers[0].ask()
+        return transfers
+
+    controls = await connect()
+    while await _is_any_saving(controls):  # noqa: ASYNC110 - Redis gives no notice of it.
+        await asyncio.sleep(_RETRY)
+    unpauses, deadline = await _count_unpauses(controls), monotonic() + _LONGEST_PAUSE
+    async with _paused(controls):
+        await _check_slots(controls)
+        # Redis would hand over a snapshot that it is already making, and that one is from before the pause.
+        if await _is_any_saving(controls):
+            return []
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(
+                asyncio.gather(*(each.ask() for each in transfers)), deadline - monotonic()
+            )
+            # Anyone can end a pause, such as the backup of another namespace.
+            if monotonic() < deadline and await _count_unpauses(controls) == unpauses:
+                return transfers
+    return []
+
+
+@contextlib.asynccontextmanager
+async def _paused(primaries: list[Link]) -> AsyncIterator[None]:
+    """Writes wait meanwhile. If this process dies, the pause runs out by itself."""
+    try:
+        await asyncio.gather(
+            *(each.call("CLIENT", "PAUSE", _LONGEST_PAUSE * 1000, "WRITE") for each in primaries)
+        )
+        yield
+    finally:
+        await asyncio.gather(*(each.call("CLIENT", "UNPAUSE") for each in primaries), return_exceptions=True)
+
+
+async def _is_any_saving(primaries: list[Link]) -> bool:
+    infos = await asyncio.gather(*(each.info("persistence") for each in primaries))
+    return any(info.get("rdb_bgsave_in_progress") or info.get("aof_rewrite_in_progress") for info in infos)
+
+
+async def _count_unpauses(primaries: list[Link]) -> list[int]:
+    infos = await asyncio.gather(*(each.info("commandstats") for each in primaries))
+    return [info.get("cmdstat_client|unpause", {}).get("calls", 0) for info in infos]
+
+
+async def _check_slots(primaries: list[Link]) -> None:
+    """Raises StartupError unless, by their own accounts, these have every slot and each just once."""
+    slots: list[int] = []
+    for nodes in await asyncio.gather(*(each.call("CLUSTER", "NODES") for each in primaries)):
+        own = next(row for row in map(bytes.split, nodes.splitlines()) if b"myself" in row[2])
+        for span in own[8:]:
+            if span.startswith(b"["):
+                raise StartupError("a slot of the cluster is being moved; try again once it has")
+            first, _, last = span.partition(b"-")
+            slots += range(int(first), int(last or first) + 1)
+    if not len(slots) == len({*slots}) == REDIS_CLUSTER_HASH_SLOTS:
+        raise StartupError("the cluster's primaries are changing, or some slots have none; try again")
