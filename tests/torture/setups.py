@@ -37,7 +37,7 @@ def ledger_command(setup, folder, *options):
     mode = ["--jobs", "--rate", "100"] if flags is _FOR_JOBS else ["--transactions"]
     if flags is _FOR_PAGING:
         pages = str(folder / "pages")
-        mode = ["--pages", pages, "--seconds", "0", "--down", "0.2", "--within", "7"]
+        mode = ["--pages", pages, "--seconds", "0", "--rate", "500", "--down", "0.2", "--within", "7"]
         flags = [*flags, "--page-store", pages]
     command = [sys.executable, "-m", "tests.torture.ledger", *mode]
     command += ["--logs", str(folder), "--faults", faults]

@@ -16,7 +16,7 @@ from tests.torture.ledger.places import CUMULATIVE, DURABLES, Places
 from tests.torture.ledger.waiting import Abort, until
 
 _PREFETCH = 20
-_DEEP = 250  # messages that wait in each queue before a fault; a node keeps far fewer in Redis
+_DEEP, _UNREAD = 150, 25  # Before a fault, so many messages wait in each queue, and so many pages in all.
 _SLOW, _FAST = 0.25, 1.5  # how quickly consumers work, as a multiple of the rate at which messages are sent
 _MOST_LAG = 0.004  # seconds from the opening of a page to the fault
 _SEGMENT_KEYS = ("hb:segment*", "hb:sealed:*", "hb:resident:*", "hb:struck:*")
@@ -67,6 +67,10 @@ class PagingBook(Book):
             elif headers.get("redelivered") != "true" and not entry.unflagged:
                 self.flag("unflagged", entry.id)
         super().delivered(link, queue, headers, body)
+
+    def is_deep(self):
+        unread = self.pages.written.keys() - self.pages.read.keys()
+        return len(unread) >= _UNREAD and all(self.waiting[queue] >= _DEEP for queue in self.places.queues)
 
     def _around(self, moment):
         """Counts the pages written before this moment and first read after it, and those written after."""
@@ -155,7 +159,7 @@ class PagingFaults(Faults):
     async def aim(self, fault, node, rng):
         book, opt = self.book, self.opt
         wanted = ("writing", "reading")[len(book.strikes) // len(opt.faults) % 2]
-        if not await until(lambda: min(book.waiting[q] for q in book.places.queues) >= _DEEP, opt.patience):
+        if not await until(book.is_deep, opt.patience):
             raise Abort("no backlog built up")
         self.clients.pace = _FAST if wanted == "reading" else _SLOW
         is_of_node = fault in ("kill-node", "kill-leader", "term-node", "pause-node")
