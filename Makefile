@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run bench test test-cluster test-lowest test-paged test-s3 test-redis8 test-valkey torture lint format redis mariadb programs browser clean
+.PHONY: run bench test test-cluster test-lowest test-peers test-s3 test-redis8 test-valkey torture lint format redis mariadb programs browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
@@ -22,9 +22,9 @@ test-cluster: .venv/installed-dev redis mariadb
 	$(BIN)/pytest -n 3 --cluster tests/admin tests/archive tests/dialect tests/jobs tests/paging tests/queues \
 		tests/redis_features tests/test_conversations.py tests/test_model.py $(ARGS)
 
-test-paged: .venv/installed-dev redis
-	$(BIN)/pytest -n 3 --paged tests/admin tests/dialect tests/jobs tests/queues \
-		tests/redis_features tests/test_conversations.py tests/test_model.py $(ARGS)
+test-peers: .venv/installed-dev redis .servers/rabbitmq/bin/rabbitmq-server
+	@sh scripts/install activemq
+	PEERS=1 PATH="$$PATH:$(CURDIR)/.servers/rabbitmq/bin" $(BIN)/pytest tests/peers $(ARGS)
 
 test-s3: .venv/installed-dev redis .servers/seaweedfs/bin/weed
 	PATH="$(CURDIR)/.servers/seaweedfs/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadfile --s3 \
@@ -90,6 +90,8 @@ build/lowest/installed: setup.cfg
 .servers/redis8/bin/redis-server: PACKAGE := redis-server=8
 .servers/valkey/bin/redis-server: PACKAGE := valkey-server
 .servers/seaweedfs/bin/weed: PACKAGE := seaweedfs
-.servers/redis8/bin/redis-server .servers/valkey/bin/redis-server .servers/seaweedfs/bin/weed:
+.servers/rabbitmq/bin/rabbitmq-server: PACKAGE := rabbitmq-server
+.servers/redis8/bin/redis-server .servers/valkey/bin/redis-server .servers/seaweedfs/bin/weed \
+		.servers/rabbitmq/bin/rabbitmq-server:
 	@command -v micromamba >/dev/null || { echo "This target needs micromamba on PATH." >&2; exit 1; }
 	micromamba create --quiet --yes --prefix "$(abspath $(@D)/..)" --override-channels -c conda-forge $(PACKAGE)

@@ -11,7 +11,8 @@ from frames.escaping import unescape
 from frames.frame import COMMANDS, HANDSHAKE_COMMANDS, Frame, FrameError, Limits, Version
 from frames.repeats import MOST_NAMES, Repeats, Rule, Shape
 
-_LINE_ENDS = re.compile(rb"[\r\n]*")
+_PADDING = re.compile(rb"[\r\n\0]*")  # Heart-beats, and the NUL that some clients send twice.
+_BODILESS = COMMANDS - HANDSHAKE_COMMANDS - {"SEND", "MESSAGE", "ERROR"}
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _COMMAND_LINES = tuple(f"{command}{end}".encode() for command in COMMANDS for end in ("\n", "\r\n"))
 _LONGEST_COMMAND_LINE = max(map(len, _COMMAND_LINES))
@@ -103,7 +104,7 @@ class Parser:
 
     def _read_head(self) -> Frame | None:
         buffer, start = self._buffer, self._start
-        if buffer[start] in b"\r\n" and (padding := _LINE_ENDS.match(buffer, start)):
+        if buffer[start] in b"\r\n\0" and (padding := _PADDING.match(buffer, start)):
             start = self._start = padding.end()
         search_from = start + self._searched - 2 if self._searched > 2 else start
         blank = _BLANK_LINE.search(buffer, search_from, start + self.limits.header_size)
@@ -173,7 +174,9 @@ class Parser:
                 return False
             self._searched = 0
         else:
-            end = start + self._length
+            # Some clients answer a message with all its headers, and so with a length that is not theirs.
+            is_echoed = frame.command in _BODILESS and buffer.startswith(b"\0", start)
+            end = start if is_echoed else start + self._length
             if end >= len(buffer):
                 return False
             if buffer[end]:

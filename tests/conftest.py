@@ -13,18 +13,7 @@ from tests.support.wire import DLQ, Client
 
 def pytest_addoption(parser):
     parser.addoption("--cluster", action="store_true", help="make the Redis that tests share a Cluster")
-    parser.addoption("--paged", action="store_true", help="have brokers page whatever they can")
     parser.addoption("--s3", action="store_true", help="have tests/paging use SeaweedFS as the page store")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _paging(tmp_path_factory, pytestconfig):
-    if pytestconfig.getoption("paged"):
-        Broker.defaults = {
-            "page_store": tmp_path_factory.mktemp("pages"),
-            "page_above": 0,
-            "page_size": "1KB",
-        }
 
 
 @pytest.fixture(scope="session")

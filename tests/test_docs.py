@@ -7,7 +7,7 @@ import pytest
 
 from broker.config import Settings, load_settings
 from broker.config.policy import PolicyTable
-from broker.stomp import dialects
+from broker.stomp.dialects.table import TABLE
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.rst", *sorted((ROOT / "docs").glob("*.rst"))]
@@ -21,11 +21,47 @@ def test_every_setting_is_documented():
     assert {*Settings.model_fields, *PolicyTable.model_fields} - literals("configuration.rst") == set()
 
 
-def test_every_header_that_the_dialect_reads_is_documented():
-    source = "".join(file.read_text() for file in Path(dialects.__file__).parent.glob("*.py"))
-    read = set(re.findall(r'(?:number|flag|optional|moment|first_of)\(\s*[\w.]*headers, "([^"]+)"', source))
-    assert len(read) > 20
-    assert read - literals("headers.rst") == set()
+def section(title):
+    """The literals under a heading of headers.rst, in its table and in its Ignored and Refused paragraphs."""
+    page = (ROOT / "docs" / "headers.rst").read_text()
+    text = next(
+        each
+        for each in re.split(r"\n(?=.+\n-{4,}\n)", page)
+        if title in re.findall(r"\w+", each.split("\n")[0])
+    )
+    paragraphs = [
+        next((each for each in text.split("\n\n") if each.startswith(word)), "")
+        for word in ("Ignored", "Refused")
+    ]
+    return [set(re.findall(r"``([^`]+)``", each)) for each in (text, *paragraphs)]
+
+
+@pytest.mark.parametrize("title", TABLE)
+def test_the_manual_treats_each_header_and_destination_as_the_table_does(title):
+    (honoured, ignored, refused), (everything, *said) = TABLE[title], section(title)
+    shown = everything - said[0] - said[1]
+
+    def is_shown(name):
+        return name in shown or (
+            (name.endswith("/") or name[0] == "/") and any(each.startswith(name) for each in shown)
+        )
+
+    assert [name for name in honoured.split() if not is_shown(name)] == []
+    assert said[0] == set(ignored.split())
+    assert said[1] >= set(refused)
+
+
+def test_the_table_has_just_the_headers_that_are_read():
+    files = [file for file in (ROOT / "broker" / "stomp").rglob("*.py") if file.name != "table.py"]
+    source = "".join(file.read_text() for file in files)
+    read = set(
+        re.findall(r'(?:number|flag|optional|moment|first_of|_limit)\(\s*[\w.]*headers, "([^"]+)"', source)
+    )
+    honoured = {name for title in TABLE.keys() - {"Destinations"} for name in TABLE[title].honoured.split()}
+
+    assert len(read) > 40
+    assert read - honoured == set()
+    assert {name for name in honoured if f'"{name}"' not in source} <= {"JMSXGroupID", "replace-id"}
 
 
 def test_the_sample_config_loads():

@@ -96,6 +96,7 @@ class Policy:
     ack_timeout_ms: int
     group_prefetch: int
     max_rate: float  # a second
+    names_dead_letters: bool  # The config file says where they go, so no client can.
     expired_go_to: Destination | None
     drops_volatile_expired: bool  # only those sent with persistent:true go there
     priority: bool
@@ -172,11 +173,13 @@ class Policies:
                 backoff=table.backoff,
                 max_redeliveries=table.max_redeliveries,
                 dead_letters=dead_letters,
+                is_delay_set="redelivery_delay" in table.model_fields_set,
             ),
             max_deliveries=table.max_deliveries if dead_letters and keeps_records else 0,
             nacks_are_deliveries="max_deliveries" in table.model_fields_set,
             group_prefetch=table.group_prefetch,
             max_rate=table.max_rate,
+            names_dead_letters="dead_letter_queue" in table.model_fields_set,
             expired_go_to=dead_letters if keeps_expired else None,
             drops_volatile_expired=table.expired is None,
             ack_timeout_ms=round(table.ack_timeout * 1000),

@@ -15,7 +15,6 @@ from pydantic import (
     model_validator,
 )
 
-from broker import __version__
 from broker.config.archive import ArchiveTable
 from broker.config.policy import PolicyTable
 from broker.config.table import AnyCase, CommaSeparated, Table
@@ -51,7 +50,7 @@ class Settings(Table):
     allow_anonymous: bool = False
     users: tuple[UserTable, ...] = ()
     broker_name: str = Field("localhost", pattern=r"^[\w.-]+$")
-    server_name: str = Field(f"Hoofbeat/{__version__} (ActiveMQ compatible)", pattern=r"^[ -~]+$")
+    server_name: Annotated[str, Field(pattern=r"^[ -~]+$")] | None = None  # the dialect's
 
     # Redis
     redis: SecretStr | None = None  # secret, because the URL may hold a password
@@ -74,7 +73,8 @@ class Settings(Table):
     prefetch: Annotated[Count, Field(gt=0, le=MOST_PREFETCH)] = 1000
     prefetch_size: Size = 16 * 2**20
     idle_queue_time: Annotated[Duration, _Positive] = 15
-    reply_style: Annotated[Literal["activemq", "rabbitmq"], AnyCase] = "activemq"
+    dialect: Annotated[Literal["activemq", "rabbitmq", "artemis"], AnyCase] = "activemq"
+    reply_style: Annotated[Literal["activemq", "rabbitmq"], AnyCase] | None = None  # the dialect's
     timezone: ZoneInfo = ZoneInfo("UTC")
     dedupe_window: Annotated[Duration, _Positive] = 600
     max_queues: Annotated[Count, _Positive] = 1_000_000
@@ -93,7 +93,7 @@ class Settings(Table):
     max_transactions: Annotated[Count, _Positive] = 1000
     max_transaction_size: Annotated[Size, Field(le=512 * 2**20)] = 64 * 2**20
     connect_timeout: Annotated[Duration, _Positive] = 10
-    heartbeat_grace: float = Field(3, ge=1, allow_inf_nan=False)
+    heartbeat_grace: float = Field(2.5, ge=1, allow_inf_nan=False)
 
     # Metrics
     metrics_destinations: Count = 200  # of each kind that get series of their own

@@ -12,8 +12,8 @@ def _split(value: object) -> object:
 
 
 def _check_patterns(texts: tuple[str, ...]) -> tuple[str, ...]:
-    """`>` alone is every queue, topic and stream."""
-    everything = tuple(f"/{kind}/{THE_REST}" for kind in ("queue", "topic", "stream"))
+    """`>` alone is every queue, topic, stream and exchange."""
+    everything = tuple(f"/{kind}/{THE_REST}" for kind in ("queue", "topic", "stream", "exchange"))
     patterns = tuple(each for text in texts for each in (everything if text == THE_REST else (text,)))
     for pattern in patterns:
         GlobPattern.parse(pattern)

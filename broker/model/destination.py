@@ -8,6 +8,7 @@ class Kind(StrEnum):
     QUEUE = "queue"
     TOPIC = "topic"
     STREAM = "stream"
+    EXCHANGE = "exchange"  # a topic that is known only by its whole name, which no wildcard matches
     # A temporary name begins with its connection's secret token and a dot.
     TEMP_QUEUE = "remote-temp-queue"
     TEMP_TOPIC = "remote-temp-topic"
@@ -34,7 +35,7 @@ class Kind(StrEnum):
 
 
 _STORED = frozenset({Kind.QUEUE, Kind.TEMP_QUEUE, Kind.DURABLE, Kind.GROUP, Kind.SYSTEM})
-_TOPICS = frozenset({Kind.TOPIC, Kind.TEMP_TOPIC, Kind.ADVISORY})
+_TOPICS = frozenset({Kind.TOPIC, Kind.EXCHANGE, Kind.TEMP_TOPIC, Kind.ADVISORY})
 _SPELT_AS = {Kind.ADVISORY: Kind.TOPIC, Kind.STATISTICS: Kind.QUEUE}
 _NO_GROUP = ("", "*", ">")
 

@@ -43,5 +43,6 @@ class DeadLetter:
 Fate = Consume | Requeue | Retry | DeadLetter
 
 EXPIRED_REASON = "expired before it was delivered"
+OVERFLOW_REASON = "overflow: the queue was over its cap"
 CONSUME = Consume()
 REQUEUE = Requeue()

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 
+from broker.model.declaration import Declaration
 from broker.model.destination import Destination
 from broker.model.schedule import Schedule
 
@@ -39,7 +40,7 @@ class Message:
     retain: bool = False
     broadcast: bool = False
     dedupe_id: str = ""
-    max_length: int | None = None  # for its queue to have from now on
+    declaration: Declaration | None = None  # for its queues
     reply_to: tuple[Destination, ...] = ()  # if the broker itself is to reply
 
 

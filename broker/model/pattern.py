@@ -1,16 +1,23 @@
-"""ActiveMQ's wildcards. A name is split at dots; `*` is one segment, and `>` is the rest, if any."""
+"""Wildcards. A name is split at dots; `*` is one segment, and `>` is the rest, if any.
+
+In a topic's name, `#` is any number of segments, wherever it stands.
+"""
 
 import fnmatch
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 from broker.model.destination import Destination, Kind, queue_named, topic_named
 
-ANY_SEGMENT, THE_REST = "*", ">"
+ANY_SEGMENT, THE_REST, ANY_RUN = "*", ">", "#"
 
 _HAVE_WILDCARDS = (Kind.QUEUE, Kind.TOPIC, Kind.ADVISORY, Kind.STREAM)
+_SPELLING = (
+    r"(?:/(queue|topic|stream|exchange(?=/(?:>|amq\.direct|amq\.fanout)))/"
+    r"|(queue|topic)://|(?!/|\w+://))([^,]+)"
+)
 
 T = TypeVar("T")
 
@@ -21,23 +28,40 @@ def segments(name: str) -> list[str]:
     return parts[: parts.index(THE_REST) + 1] if THE_REST in parts else parts
 
 
+def _segments_of(pattern: Destination) -> list[str | None]:
+    """None stands for any number of segments."""
+    runs = (THE_REST, ANY_RUN) if pattern.kind is Kind.TOPIC else (THE_REST,)
+    return [None if part in runs else part for part in segments(pattern.name)]
+
+
 class Pattern:
     def __init__(self, destination: Destination) -> None:
         self.destination = destination
-        self._segments = segments(destination.name)
-        literal = list(itertools.takewhile(lambda part: part not in (ANY_SEGMENT, THE_REST), self._segments))
-        self.prefix = ".".join(literal)  # every name that matches begins with it
+        self._segments = _segments_of(destination)
+        literal = list(itertools.takewhile(lambda part: part not in (ANY_SEGMENT, None), self._segments))
+        self.prefix = ".".join(map(str, literal))  # every name that matches begins with it
         self.is_literal = literal == self._segments or destination.kind not in _HAVE_WILDCARDS
 
     def matches(self, destination: Destination) -> bool:
-        wanted, found = self._segments, destination.name.split(".")
-        if wanted[-1] == THE_REST:
-            wanted, found = wanted[:-1], found[: len(wanted) - 1]
-        return (
-            destination.kind is self.destination.kind
-            and len(wanted) == len(found)
-            and all(map(self._segment_matches, found, wanted))
-        )
+        return destination.kind is self.destination.kind and self._fits(destination.name.split("."))
+
+    def _fits(self, found: Sequence[str | None]) -> bool:
+        """Only a run fits a run."""
+        ends = {0}  # how many of the segments found the pattern so far can stand for
+        for wanted in self._segments:
+            if wanted is None:
+                ends = {*range(min(ends), len(found) + 1)}
+            elif not (
+                ends := {
+                    end + 1
+                    for end in ends
+                    if end < len(found)
+                    and (part := found[end]) is not None
+                    and self._segment_matches(part, wanted)
+                }
+            ):
+                return False
+        return len(found) in ends
 
     @staticmethod
     def _segment_matches(found: str, wanted: str) -> bool:
@@ -50,34 +74,37 @@ class GlobPattern(Pattern):
     @staticmethod
     def parse(text: str) -> "GlobPattern":
         """Raises ValueError. A bare name is a queue's."""
-        match = re.fullmatch(r"(?:/(queue|topic|stream)/|(queue|topic)://|(?!/|\w+://))([^,]+)", text)
+        match = re.fullmatch(_SPELLING, text)
         if not match:
             raise ValueError(f'{text!r} is not one pattern such as "/queue/orders.>" or "/topic/prices.*"')
         kind, name = match[1] or match[2], match[3]
-        if kind == Kind.STREAM:
-            return GlobPattern(Destination(Kind.STREAM, name))
+        if kind in (Kind.STREAM, Kind.EXCHANGE):
+            return GlobPattern(Destination(Kind(kind), name))
         return GlobPattern(topic_named(name) if kind == Kind.TOPIC else queue_named(name))
 
     def covers(self, other: Destination) -> bool:
         """Whether it matches everything that `other`, which may have wildcards, does."""
-        wanted, found = self._segments, segments(other.name)
-        fixed = len(wanted) - (wanted[-1] == THE_REST)
-        return self.matches(other) and all(
-            each != THE_REST and (each != ANY_SEGMENT or own == ANY_SEGMENT)
-            for each, own in zip(found, wanted[:fixed], strict=False)
-        )
+        return other.kind is self.destination.kind and self._fits(_segments_of(other))
 
     @staticmethod
     def _segment_matches(found: str, wanted: str) -> bool:
-        return found == wanted or fnmatch.fnmatchcase(found, wanted)
+        """A glob such as `?` fits the text `*`, and not all that this stands for."""
+        return found == wanted or (found != ANY_SEGMENT and fnmatch.fnmatchcase(found, wanted))
 
 
 class _Node(Generic[T]):
-    __slots__ = ("children", "values")
+    __slots__ = ("children", "is_run", "values")
 
-    def __init__(self) -> None:
-        self.children: dict[str, _Node[T]] = {}
+    def __init__(self, *, is_run: bool = False) -> None:
+        self.children: dict[str | None, _Node[T]] = {}
+        self.is_run = is_run
         self.values: dict[T, None] = {}
+
+
+def _path(pattern: Destination) -> list[str | None]:
+    if pattern.kind in _HAVE_WILDCARDS:
+        return [pattern.kind, *_segments_of(pattern)]
+    return [pattern.kind, f".{pattern.name}"]  # The dot keeps it from being a wildcard.
 
 
 class PatternIndex(Generic[T]):
@@ -94,13 +121,15 @@ class PatternIndex(Generic[T]):
 
     def add(self, pattern: Destination, value: T) -> None:
         node = self._root
-        for segment in (pattern.kind, *segments(pattern.name)):
-            node = node.children.get(segment) or node.children.setdefault(segment, _Node())
+        for segment in _path(pattern):
+            node = node.children.get(segment) or node.children.setdefault(
+                segment, _Node(is_run=segment is None)
+            )
         node.values[value] = None
 
     def discard(self, pattern: Destination, value: T) -> None:
         path, node = [], self._root
-        for segment in (pattern.kind, *segments(pattern.name)):
+        for segment in _path(pattern):
             if segment not in node.children:
                 return
             path.append((node, segment))
@@ -114,19 +143,22 @@ class PatternIndex(Generic[T]):
 
     def match(self, destination: Destination) -> list[T]:
         """Each value once, however many of its patterns match."""
-        return list({value: None for node in self._matching(destination) for value in node.values})
-
-    def _matching(self, destination: Destination) -> Iterator[_Node[T]]:
-        top = self._root.children.get(destination.kind)
-        nodes = [top] if top else []
-        for segment in destination.name.split("."):
+        kind, name = destination
+        nodes = _with_runs([self._root.children.get(kind)])
+        for segment in name.split(".") if kind in _HAVE_WILDCARDS else [f".{name}"]:
             if not nodes:
-                return
-            yield from _children(nodes, {THE_REST})
-            nodes = _children(nodes, {segment, ANY_SEGMENT} - {THE_REST})
-        yield from nodes
-        yield from _children(nodes, {THE_REST})
+                break
+            following: list[_Node[T] | None] = [node for node in nodes if node.is_run]
+            for node in nodes:
+                following += node.children.get(segment), node.children.get(ANY_SEGMENT)
+            nodes = _with_runs(following)
+        return list({value: None for node in nodes for value in node.values})
 
 
-def _children(nodes: list[_Node[T]], names: set[str]) -> list[_Node[T]]:
-    return [node.children[name] for node in nodes for name in names if name in node.children]
+def _with_runs(nodes: list[_Node[T] | None]) -> dict[_Node[T], None]:
+    """Each once, with the runs that follow it, since those may be empty."""
+    reached: dict[_Node[T], None] = {}
+    for node in nodes:
+        while node and node not in reached:
+            reached[node], node = None, node.children.get(None)
+    return reached

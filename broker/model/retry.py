@@ -13,6 +13,7 @@ _LONGEST_DELAY_MS = 100 * 365 * 86_400_000
 class Nack:
     requeue: bool = True
     delay_ms: int | None = None  # if the consumer names the wait
+    is_impatient: bool = False  # A first retry does not wait, unless someone has set the first delay.
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class RetryRule:
     backoff: float
     max_redeliveries: int  # negative for no limit
     dead_letters: Destination | None  # None on a dead-letter queue, which has nowhere further to send
+    is_delay_set: bool = False
 
     def after_nack(self, nack: Nack, earlier_nacks: int) -> Fate:
         if self.dead_letters and not nack.requeue:
@@ -33,5 +35,7 @@ class RetryRule:
             return DeadLetter(Cause.DEAD, self.dead_letters, reason)
         if nack.delay_ms is not None:
             return Retry(min(nack.delay_ms, _LONGEST_DELAY_MS))
+        if nack.is_impatient and not (earlier_nacks or self.is_delay_set):
+            return Retry(0)
         delay = self.first_delay_ms * self.backoff ** min(earlier_nacks, _MOST_DOUBLINGS)
         return Retry(round(min(delay, max(self.longest_delay_ms, self.first_delay_ms))))

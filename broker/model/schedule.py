@@ -29,7 +29,8 @@ def next_cron_time(cron: str, after_ms: int, zone: tzinfo = UTC) -> int:
     try:
         if len(cron.split()) != 5:
             raise CronSimError("it needs five fields")
-        times = CronSim(cron, datetime.fromtimestamp(after_ms / 1000, zone))
+        fields = ("*" if field == "?" else field for field in cron.split())  # as ActiveMQ and Quartz have it
+        times = CronSim(" ".join(fields), datetime.fromtimestamp(after_ms / 1000, zone))
         # In the hour that repeats when summer time ends, the first may be the earlier of two namesakes.
         while (due := round(next(times).timestamp() * 1000)) <= after_ms:
             pass

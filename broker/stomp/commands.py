@@ -10,8 +10,9 @@ from broker.delivery.topics.relays import MOST_UNREAD
 from broker.model import envelope
 from broker.model.destination import Kind
 from broker.model.errors import ClientError, quoted
-from broker.stomp import dialects
-from broker.stomp.addresses import Addresses
+from broker.stomp.dialects import sending, subscribing
+from broker.stomp.dialects.addresses import Addresses, Resolved, check_not_advisory
+from broker.stomp.dialects.dialect import dialect_of
 from broker.stomp.headers import optional, required
 from broker.stomp.sink import MessageSink
 from broker.stomp.write_buffer import WriteBuffer
@@ -33,7 +34,9 @@ class Commands:
         self._buffer = buffer
         self._settings = broker.settings
         self._publisher = broker.publisher
-        self._addresses = Addresses(broker.settings, client.names.take_token)
+        self._bindings = broker.bindings
+        self.dialect = dialect_of(broker.settings)
+        self._addresses = Addresses(broker.settings, client.names.take_token, broker.bindings)
         self._targets: dict[str, Target | None] = {}  # by the text of the destination header
         self._epoch = -1  # the publisher's, when the targets were decided
         # These are of the last plain SEND and ACK, and so of their repeats.
@@ -45,8 +48,7 @@ class Commands:
     def take_repeats(self) -> bool:
         """Handle together the next frames, if they are like the last plain SEND or ACK."""
         if self._epoch != self._publisher.epoch:
-            self._targets, self._epoch = {}, self._publisher.epoch
-            self.parser.expect_nothing()
+            self._forget_targets()
         if not (taken := self.parser.take_repeats()):
             return False
         client, (rule, (keys, lines, bodies)) = self._client, taken
@@ -65,10 +67,12 @@ class Commands:
 
     def send(self, frame: Frame) -> None:
         headers, body = frame.headers, frame.body
-        text = headers.pop("destination", "") or required(frame, "destination")
-        if not (dialects.is_plain(headers) and len(body) < MOST_UNREAD and (target := self._target_at(text))):
+        text = headers.get("destination") or required(frame, "destination")
+        is_plain = sending.is_plain(headers, self.dialect) and len(body) < MOST_UNREAD
+        if not (is_plain and (target := self._target_at(text))):
             self._send_with_options(frame, text)
             return
+        del headers["destination"]
         if "content-length" in headers:
             headers["content-length"] = str(len(body))
         items = envelope.pack_plain(target.lines, [encode_headers(headers)], [body], self._publisher.ids)
@@ -78,17 +82,31 @@ class Commands:
             self._target = target
             self.parser.expect_repeats(_SENDS)
 
+    def _forget_targets(self) -> None:
+        """Their names may have come to mean something else."""
+        self._targets, self._epoch = {}, self._publisher.epoch
+        self.parser.expect_nothing()
+
+    def _note_declared(self, named: Resolved) -> None:
+        if named.collects and named.collects not in self._bindings.topics_of(named.destinations[0]):
+            self._addresses.doubt()
+            self._forget_targets()
+
     def _target_at(self, text: str) -> Target | None:
         if text not in self._targets:
             if len(self._targets) >= _MOST_TARGETS:
                 self._targets.clear()
-            self._targets[text] = self._client.target(self._addresses.to_send_to(text))
+            self._targets[text] = self._client.target(self._addresses.to_send_to(text).destinations)
         return self._targets[text]
 
     def _send_with_options(self, frame: Frame, text: str) -> None:
-        headers, destinations = frame.headers, self._addresses.to_send_to(text)
+        headers, longest = frame.headers, self._settings.max_name_length
+        target = self._addresses.to_send_to(text, headers, is_glob=sending.wants_broadcast(headers))
+        del headers["destination"]
         transaction = headers.pop("transaction", "").strip() or None
-        message = dialects.read_message(frame)
+        message = sending.read_message(frame, target, self.dialect, self._client.user, longest)
+        self._note_declared(target)
+        destinations = target.destinations
         if (
             message.broadcast
             and has_glob(destinations)
@@ -98,21 +116,25 @@ class Commands:
         if reply_to := headers.get("reply-to"):
             self._prepare_for_reply(headers)
             if any(destination.kind is Kind.STATISTICS for destination in destinations):
-                message.reply_to = self._addresses.to_send_to(reply_to)
+                message.reply_to = check_not_advisory(self._addresses.read(reply_to))
         self._client.send(destinations, message, transaction)
 
     def _prepare_for_reply(self, headers: dict[str, str]) -> None:
         own = headers["reply-to"].strip()
         if public := self._addresses.for_others(own):
             headers["reply-to"] = public
-            if self._settings.reply_style == "rabbitmq" and own not in self._subscriptions:
+            if self.dialect.replies_subscribe and own not in self._subscriptions:
                 self.subscribe(Frame("SUBSCRIBE", {"id": own, "destination": own}))
 
     def subscribe(self, frame: Frame) -> None:
         text = required(frame, "destination")
-        destinations = self._addresses.to_subscribe_to(text)
-        options = dialects.read_subscription(frame, destinations, self._client.client_id, self._settings)
-        has_id = self._buffer.version is not Version.V1_0 or optional(frame.headers, "id")
+        source = self._addresses.to_subscribe_to(text, frame.headers)
+        options = subscribing.read_subscription(
+            frame, source, self._client.client_id, self._settings, self.dialect
+        )
+        self._note_declared(source)
+        destinations, needs_id = options.destinations, self.dialect.needs_subscription_id
+        has_id = (needs_id and self._buffer.version is not Version.V1_0) or optional(frame.headers, "id")
         key = self._name(frame, "id") if has_id else text
         namesakes = self._subscriptions.setdefault(key, [])
         if namesakes and namesakes[-1].active:
@@ -124,15 +146,20 @@ class Commands:
                 del self._subscriptions[key]
 
         sole_source = destinations[0] if len(destinations) == 1 else None
-        json_maps = dialects.wants_json_maps(frame)
         sink = MessageSink(
-            self._buffer, key if has_id else None, text, sole_source, forget, json_maps=json_maps
+            self._buffer,
+            key if has_id else None,
+            text,
+            sole_source,
+            forget,
+            json_maps=subscribing.wants_json_maps(frame),
+            marks_first_delivery=self.dialect.marks_first_delivery,
         )
         subscription = self._client.subscribe(options, sink)
         namesakes.append(subscription)
 
     def unsubscribe(self, frame: Frame) -> None:
-        drain, subscriptions = dialects.wants_drain(frame), self._to_unsubscribe(frame)
+        drain, subscriptions = subscribing.wants_drain(frame), self._to_unsubscribe(frame)
         durable = self._to_remove(frame, subscriptions)
         for subscription in subscriptions:
             self._client.unsubscribe(subscription, drain=drain)
@@ -143,16 +170,24 @@ class Commands:
         """None, if the id is unknown: relays pass on ids that the broker never saw."""
         if optional(frame.headers, "id") or not optional(frame.headers, "destination"):
             return list(self._subscriptions.get(required(frame, "id"), ()))
-        destinations = self._addresses.read(frame.headers["destination"])
+        if namesakes := self._subscriptions.get(frame.headers["destination"].strip()):
+            return list(namesakes)
+        destinations = self._addresses.resolve(frame.headers["destination"], frame.headers).destinations
         everyone = (each for namesakes in self._subscriptions.values() for each in namesakes)
         return [each for each in everyone if each.options.destinations == destinations]
 
     def _to_remove(self, frame: Frame, subscriptions: list[Subscription]) -> Durable | None:
         """An UNSUBSCRIBE only pauses a durable subscription, unless it has the headers that made it."""
-        named = dialects.read_durable(frame.headers, self._client.client_id)
-        if named and named.shared and subscriptions:
-            return subscriptions[-1].options.durable  # the frame need not repeat the destination
-        return named
+        headers = subscribing.in_one_dialect(frame, (), self.dialect)
+        named = subscribing.read_durable(headers, self._client.client_id)
+        if named and not named.shared:
+            return named
+        if not subscribing.says_durable(headers):
+            return None
+        durable = (
+            subscriptions[-1].options.durable if subscriptions else named
+        )  # The rest need not be repeated.
+        return durable if durable and durable.shared else None
 
     def ack(self, frame: Frame) -> None:
         name, among = self._named(frame)
@@ -168,7 +203,9 @@ class Commands:
 
     def nack(self, frame: Frame) -> None:
         self._client.answer(
-            *self._named(frame), optional(frame.headers, "transaction"), dialects.read_nack(frame)
+            *self._named(frame),
+            optional(frame.headers, "transaction"),
+            subscribing.read_nack(frame, self.dialect),
         )
 
     def _named(self, frame: Frame) -> tuple[str, list[Subscription] | None]:

@@ -25,6 +25,7 @@ class Handshake:
     client_id: str
     logins: tuple[str, ...]  # as sent, and unescaped too if that differs: some clients escape CONNECT
     passwords: tuple[str, ...]  # likewise
+    request_id: str | None
 
     @staticmethod
     def read(frame: Frame, settings: Settings) -> "Handshake":
@@ -42,6 +43,7 @@ class Handshake:
             client_id=client_id,
             logins=_readings(login),
             passwords=_readings(headers.get("passcode", "")),
+            request_id=optional(headers, "request-id"),
         )
 
     def answer(self, server_name: str, connection_id: str, receipt: str | None) -> bytes:
@@ -51,4 +53,6 @@ class Handshake:
             "session": self.client_id or connection_id,
             "heart-beat": f"{self.sends_ms},{self.expects_ms}",
         }
-        return encode(Frame("CONNECTED", headers if receipt is None else {**headers, "receipt-id": receipt}))
+        echoes = {"receipt-id": receipt, "response-id": self.request_id}
+        headers |= {name: value for name, value in echoes.items() if value is not None}
+        return encode(Frame("CONNECTED", headers))

@@ -20,6 +20,7 @@ from broker.stomp import heartbeat
 from broker.stomp.budget import Budget
 from broker.stomp.commands import Commands
 from broker.stomp.departures import Departures
+from broker.stomp.dialects.addresses import LookUpFirst
 from broker.stomp.handshake import Handshake, NoSharedVersion
 from broker.stomp.write_buffer import Wire, WriteBuffer
 from frames import Frame, FrameError, Limits, Parser, Version, encode
@@ -91,6 +92,7 @@ class Session:
         self._silence = heartbeat.Watchdog(self._on_silence)
         self._reading = True
         self._has_yielded = False  # It has had its time slice, so frames stay in the parser until `_resume`.
+        self._put_off: Frame | None = None  # It is the next, and waits for news of what its destination is.
         self._input_ended = False
         self._is_counted = False  # by the budget
         self._has_crashed = False  # The client is the cause of the end, and did not say DISCONNECT.
@@ -122,7 +124,7 @@ class Session:
         lane, parser, deadline = self._lane, self._parser, 0.0
         parser.add(data)
         try:
-            while parser.buffered and self._handlers and not self._has_yielded:
+            while (parser.buffered or self._put_off) and self._handlers and not self._has_yielded:
                 lane.frame += 1
                 if not (self.commands.take_repeats() or self._take_frame()):
                     break
@@ -152,14 +154,26 @@ class Session:
 
     def _take_frame(self) -> bool:
         self.commands.is_between_jobs = False
-        if not (frame := self._parser.read()):
+        frame, self._put_off = self._put_off or self._parser.read(), None
+        if not frame:
             return False
         if has_receipt := "receipt" in frame.headers:
             self._buffer.add_receipt(self._lane.frame, frame.headers.pop("receipt").strip())
-        (self._handlers.get(frame.command) or self._refuse_command)(frame)
+        try:
+            (self._handlers.get(frame.command) or self._refuse_command)(frame)
+        except LookUpFirst:
+            self._look_up_first(frame)
+            return False
         if has_receipt:
             self._lane.hurry()
         return True
+
+    def _look_up_first(self, frame: Frame) -> None:
+        self._parser.expect_nothing()
+        self._put_off, self._has_yielded = frame, True
+        self.client.learn_bindings(partial(asyncio.get_running_loop().call_soon, self._resume))
+        if (receipt := self._buffer.withhold_replies(self._lane.frame)) is not None:
+            frame.headers["receipt"] = receipt
 
     def _resume(self) -> None:
         self._has_yielded = False
@@ -234,12 +248,14 @@ class Session:
         self._parser.limits = Limits(settings.max_body_size, settings.max_header_size, settings.max_headers)
         self._parser.version = self._buffer.version = handshake.version
         receipt = self._buffer.withhold_replies(frame_number)
-        self._buffer.greet(frame_number, handshake.answer(settings.server_name, self.client.id, receipt))
+        self._buffer.greet(
+            frame_number, handshake.answer(self.commands.dialect.server, self.client.id, receipt)
+        )
         # The broker beats at about half the agreed interval, since clients allow little slack.
         if handshake.sends_ms:
             self._buffer.heartbeat.start(handshake.sends_ms / 4000, ticks=1)
         if handshake.expects_ms:
-            self._silence.start(handshake.expects_ms / 2000, ticks=2 * settings.heartbeat_grace)
+            self._silence.start(handshake.expects_ms / 4000, ticks=4 * settings.heartbeat_grace)
         self._enter(OPEN)
         log.debug("connection opened", connection=self.client.id, peer=self.peer, user=permissions.name)
 
@@ -284,6 +300,8 @@ class Session:
             return
         # Redis may refuse a frame that came before the one the session has already failed on.
         headers = {"message": reason, **more, "content-type": "text/plain", "content-length": ""}
+        if self._put_off and frame is not None and "receipt" in self._put_off.headers:
+            headers["receipt-id"] = self._put_off.headers["receipt"]
         if frame is not None and (receipt := self._buffer.withhold_replies(frame)) is not None:
             headers["receipt-id"] = receipt
         self._error = Frame("ERROR", headers, f"{reason}\n".encode())

@@ -9,12 +9,12 @@ from broker.model import envelope, jms_map
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import FIXED_SIZE, Envelope
 from broker.model.message import Flag, now_ms
-from broker.stomp.addresses import spell
+from broker.stomp.dialects.addresses import spell
 from broker.stomp.write_buffer import WriteBuffer
 from frames import Frame, Version, encode, encode_headers
 
 # Messages from these carry their own destination header.
-_SELF_ADDRESSED = (Kind.TOPIC, Kind.ADVISORY, Kind.DURABLE)
+_SELF_ADDRESSED = (Kind.TOPIC, Kind.EXCHANGE, Kind.ADVISORY, Kind.DURABLE)
 _NO_TOKENS = itertools.repeat(b"")
 _V1_2 = Version.V1_2  # a member of an enumeration is slow to look up
 
@@ -29,6 +29,7 @@ class MessageSink:
         on_close: Callable[[], None],
         *,
         json_maps: bool = False,
+        marks_first_delivery: bool = False,
     ) -> None:
         self.close = on_close
         self._buffer = buffer
@@ -36,6 +37,7 @@ class MessageSink:
         self._subscribed_to = subscribed_to
         self._sole_source = sole_source  # which is named as the client spelt it
         self._json_maps = json_maps
+        self._if_first = b"redelivered:false\n" if marks_first_delivery else b""
         self._source: Destination | None = None  # of the last messages
         self._opening = b""
 
@@ -46,13 +48,13 @@ class MessageSink:
         if self._json_maps:
             envelopes = [_as_json(message) if message.flags & Flag.MAP else message for message in envelopes]
         if tokens and version is _V1_2:
-            frames = _render(opening + b"\nack:", map(str.encode, tokens), envelopes, version)
+            frames = _render(opening + b"\nack:", map(str.encode, tokens), envelopes, version, self._if_first)
         elif isinstance(envelopes, Shared):
             if version not in envelopes.rendered:
-                envelopes.rendered[version] = _render(b"", _NO_TOKENS, envelopes, version)
+                envelopes.rendered[version] = _render(b"", _NO_TOKENS, envelopes, version, self._if_first)
             frames = [opening + rest for rest in envelopes.rendered[version]]
         else:
-            frames = _render(opening, _NO_TOKENS, envelopes, version)
+            frames = _render(opening, _NO_TOKENS, envelopes, version, self._if_first)
         self._buffer.add_messages(self, frames)
 
     def end_of_browsing(self) -> None:
@@ -75,7 +77,7 @@ class MessageSink:
 
 
 def _render(
-    opening: bytes, tokens: Iterable[bytes], envelopes: Sequence[Envelope], version: Version
+    opening: bytes, tokens: Iterable[bytes], envelopes: Sequence[Envelope], version: Version, if_first: bytes
 ) -> list[bytes]:
     frames, modern, join = [], version is _V1_2, b"".join
     for message, token in zip(envelopes, tokens):
@@ -88,7 +90,7 @@ def _render(
                     token,
                     b"\nmessage-id:",
                     message_id,
-                    _terms(expires, priority, deliveries),
+                    _terms(expires, priority, deliveries, if_first),
                     tail,
                     b"\0",
                 )
@@ -98,8 +100,8 @@ def _render(
 
 
 @lru_cache(maxsize=64)
-def _terms(expires: int, priority: int, deliveries: int) -> bytes:
-    again = b"redelivered:true\ndelivery-count:%d\n" % (deliveries + 1) if deliveries else b""
+def _terms(expires: int, priority: int, deliveries: int, if_first: bytes) -> bytes:
+    again = b"redelivered:true\ndelivery-count:%d\n" % (deliveries + 1) if deliveries else if_first
     return b"\nexpires:%d\npriority:%d\n%b" % (expires, priority, again)
 
 

@@ -115,6 +115,7 @@ class Store:
         spawn(self._scanner.scan_forever())
         spawn(self._scanner.adopt_native_keys())
         self._due_timer.ring_within(self._keys.home, 0)
+        self._scanner.visit_soon(self._keys.home)
         if router := self._slots.router:
             spawn(router.time_out_forever())
             spawn(self._janitor.sweep())

@@ -219,7 +219,7 @@ def test_job_for_a_damaged_queue_does_not_hold_up_the_others(producer, subscribe
         ({"AMQ_SCHEDULED_CRON": "61 * * * *"}, "cron"),
         ({"AMQ_SCHEDULED_CRON": "0 0 30 2 *"}, "cron"),
         ({"AMQ_SCHEDULED_CRON": "0 0 1 1 *", "AMQ_SCHEDULED_TIME": 253_402_300_000_000}, "cron"),
-        ({"expiration": "a while"}, "expiration"),
+        ({"x-message-ttl": "a while"}, "x-message-ttl"),
     ],
 )
 def test_bad_time_header_is_explained(producer, queue, headers, complaint):

@@ -37,7 +37,6 @@ REFUSED = {
     "shorter command": (b"SEN\n\n\0", "is not a STOMP command"),
     "HTTP, unfinished": (b"GET / HTTP/1.1\r\n", "is not a STOMP command"),
     "TLS, unfinished": (b"\x16\x03\x01\x02\x00\x01", "is not a STOMP command"),
-    "stray NUL": (b"\0", "is not a STOMP command"),
     "no colon": (b"SEND\nhay\n\n\0", "'hay' has no colon"),
     "no blank line": (b"SEND\na:1\n\0", "NUL byte came before the blank line"),
     "NUL in a header": (b"SEND\na:\0\n\n\0", "NUL byte came before the blank line"),

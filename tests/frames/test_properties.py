@@ -57,6 +57,13 @@ def frames_in(draw, version):
     elif version is Version.V1_1:
         values = texts.map(lambda text: text.rstrip("\r"))  # it would be read as half of a CRLF
     headers, body = draw(st.dictionaries(names, values, max_size=4)), draw(bodies)
+    if command not in {
+        "SEND",
+        "MESSAGE",
+        "ERROR",
+        *HANDSHAKE_COMMANDS,
+    }:  # A NUL at once says that it has none.
+        body = body.lstrip(b"\0")
     if b"\0" in body or draw(st.booleans()):
         headers["content-length"] = str(len(body))
     return Frame(command, headers, body)

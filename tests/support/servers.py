@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import ClassVar
 
 import redis
 
@@ -163,14 +162,13 @@ class Broker(Server):
     """
 
     command = HOOFBEAT
-    defaults: ClassVar[dict] = {}  # settings for all of a run's brokers
 
     def __init__(self, folder, config="", environment=None, **settings):
         super().__init__(folder)
         self.environment = environment or {}
         self.config_file = folder / "hoofbeat.toml"
         self.config_file.write_text(config)
-        self.settings = {"port": self.port, "http_port": 0, "log_format": "json", **self.defaults, **settings}
+        self.settings = {"port": self.port, "http_port": 0, "log_format": "json", **settings}
 
     def start(self):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}

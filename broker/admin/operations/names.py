@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 from broker.config import Settings
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.errors import ClientError, quoted
-from broker.stomp.addresses import Addresses
+from broker.stomp.dialects.addresses import Addresses
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _KINDS = (Kind.QUEUE, Kind.DURABLE, Kind.GROUP, Kind.STREAM)

@@ -29,6 +29,7 @@ def _counts(figures: Figures) -> dict[str, int]:
         "dequeueCount": sum(map(figures.total, WAYS_OUT)),
         "dispatchCount": figures.total("dispatched"),
         "inflightCount": figures.pending,
+        "delayedCount": figures.delayed,
         "expiredCount": figures.total("expired"),
         "consumerCount": figures.consumers,
     }

@@ -19,7 +19,7 @@ from broker.delivery.consumer.options import Durable, SubscriptionOptions
 from broker.delivery.consumer.subscription import Delivery, Subscription
 from broker.delivery.publishing.bindings import Bindings
 from broker.delivery.publishing.broadcast import has_glob
-from broker.delivery.publishing.publisher import Publisher, Sender, Target
+from broker.delivery.publishing.publisher import Sender, Target
 from broker.delivery.queues.dispatchers import Dispatchers
 from broker.delivery.topics.relays import MOST_UNREAD
 from broker.delivery.topics.subscribers import Lag
@@ -27,6 +27,7 @@ from broker.model.destination import Destination
 from broker.model.errors import ClientError, Forbidden, quoted
 from broker.model.message import Message, now_ms
 from broker.model.retry import Nack
+from broker.store import calls
 
 
 class Services(Origins, Protocol):
@@ -36,7 +37,6 @@ class Services(Origins, Protocol):
     policies: Policies
     dispatchers: Dispatchers
     bindings: Bindings
-    publisher: Publisher
     clients: set["Client"]  # those that are open
     unflushed: dict[Connection, None]  # They are flushed when the batch in flight is over.
 
@@ -99,11 +99,19 @@ class Client:
         self.sender.permissions = permissions
         try:
             for subscription in self.subscriptions:
-                guard.check_reading(permissions, subscription.options, self._services.bindings)
+                guard.check_reading(
+                    permissions, subscription.options, self._services.bindings, self._services.publisher
+                )
             for destinations, message in self.transactions.sends():
-                guard.check_writing(self.permissions, destinations, message)
+                guard.check_writing(self.permissions, destinations, message, self._services.publisher)
         except Forbidden as error:
             self.expel(str(error))
+
+    def learn_bindings(self, then: Callable[[], object]) -> None:
+        """Bring the node's copy of them up to date, once the work so far is done."""
+        step = calls.clock().then(lambda _: then())
+        step.repeatable = False  # So a client waits no longer for it than for a SEND.
+        self.lane.wait_for(partial(self._services.store.perform, step))
 
     # Sending
 
@@ -117,7 +125,7 @@ class Client:
         self, destinations: Sequence[Destination], message: Message, transaction: str | None = None
     ) -> None:
         if user := self.permissions.name:
-            guard.check_writing(self.permissions, destinations, message)
+            guard.check_writing(self.permissions, destinations, message, self._services.publisher)
             guard.sign(message.headers, user)
         if transaction is None:
             self._services.publisher.send(self.sender, destinations, message)
@@ -132,7 +140,7 @@ class Client:
         settings, advisories = self._services.settings, self._services.advisories
         if len(self.subscriptions) >= (limit := settings.max_subscriptions):
             raise ClientError(f"a connection may have {limit} subscriptions (max_subscriptions)")
-        guard.check_reading(self.permissions, options, self._services.bindings)
+        guard.check_reading(self.permissions, options, self._services.bindings, self._services.publisher)
         subscription = Subscription(options, sink, self.outflow, settings.prefetch_size)
         if (durable := options.durable) and not durable.shared:
             if durable in self._durables:

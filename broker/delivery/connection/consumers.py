@@ -173,4 +173,8 @@ class Consumers:
             for consumer in sharers.consumers:
                 self.dispatchers.remove(consumer)
 
-        self.lane.add(Release(pending.queue, pending.holder, len(pending), leave_dispatcher))
+        # A worker that has stalled, or a wildcard's that is idle, is still subscribed.
+        has_left = any(not (each.subscription.active or each.from_wildcard) for each in sharers.consumers)
+        self.lane.add(
+            Release(pending.queue, pending.holder, len(pending), leave_dispatcher, has_left=has_left)
+        )

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from broker.access import Permissions
 from broker.delivery.consumer.options import SubscriptionOptions
 from broker.delivery.publishing.bindings import Bindings
+from broker.delivery.publishing.publisher import Publisher
+from broker.model.declaration import Declaration
 from broker.model.destination import Destination
 from broker.model.glob import Glob
 from broker.model.message import USER_HEADER, Message
@@ -21,22 +23,49 @@ def sign(headers: dict[str, str], user: str) -> None:
     headers[USER_HEADER] = user
 
 
-def check_reading(permissions: Permissions, options: SubscriptionOptions, bindings: Bindings) -> None:
+def _check_declaring(permissions: Permissions, destination: Destination, terms: Declaration) -> None:
+    """No term may let a user remove, refuse or read what they otherwise could not."""
+    if terms.has_limits or terms.collects:
+        permissions.check_write(destination)
+    if (
+        terms.has_limits
+        or terms.auto_delete
+        or (terms.dead_letters and permissions.may_read(terms.dead_letters))
+    ):
+        permissions.check_read(destination)
+    if terms.dead_letters:
+        permissions.check_write(terms.dead_letters)
+    if terms.collects:
+        permissions.check_read(terms.collects)
+    if terms.collects and not terms.collects.kind.is_topic:  # Its senders' messages would go elsewhere.
+        permissions.check_write(terms.collects)
+
+
+def check_reading(
+    permissions: Permissions, options: SubscriptionOptions, bindings: Bindings, publisher: Publisher
+) -> None:
     for destination in options.destinations:
         permissions.check_read(destination)
-        if options.limits:  # they can remove what others sent
-            permissions.check_write(destination)
-    if options.durable and options.durable.shared:  # it may have collected other topics too
-        for topic in bindings.topics_of(options.durable.queue):
-            permissions.check_read(topic)
+        if options.declaration:
+            terms = publisher.applicable(
+                options.declaration, options.durable.queue if options.durable else destination
+            )
+            _check_declaring(permissions, destination, terms)
+    # These may have collected other topics too.
+    shared = [options.durable.queue] if options.durable and options.durable.shared else options.destinations
+    for topic in (each for queue in shared for each in bindings.topics_of(queue) if each.kind.is_topic):
+        permissions.check_read(topic)
 
 
-def check_writing(permissions: Permissions, destinations: Sequence[Destination], message: Message) -> None:
+def check_writing(
+    permissions: Permissions, destinations: Sequence[Destination], message: Message, publisher: Publisher
+) -> None:
     # A broadcast passes over the queues that the user may not write to.
     named = (
         [each for each in destinations if Glob(each.name).is_literal] if message.broadcast else destinations
     )
     for destination in (*named, *message.reply_to):
         permissions.check_write(destination)
-    for destination in destinations if message.max_length else ():
-        permissions.check_read(destination)
+    if message.declaration:
+        for destination in named:
+            _check_declaring(permissions, destination, publisher.applicable(message.declaration, destination))

@@ -14,7 +14,7 @@ from broker.delivery.connection.wildcards import Watcher, Wildcards
 from broker.delivery.consumer.connection import Connection
 from broker.delivery.consumer.options import Durable
 from broker.delivery.consumer.subscription import Subscription
-from broker.delivery.publishing.publisher import Sender
+from broker.delivery.publishing.publisher import Publisher, Sender
 from broker.delivery.topics.subscribers import Lag, Subscriber, Topics
 from broker.model.destination import Destination, Kind, group_of, virtual_topic_of
 from broker.model.envelope import Envelope
@@ -26,6 +26,7 @@ class Origins(Protocol):
     """What a node has for subscriptions to read from."""
 
     store: Store
+    publisher: Publisher
     topics: Topics
     wildcards: Wildcards
     readers: Readers
@@ -84,12 +85,16 @@ class Sources:
         self._consume(subscription, queue)
 
     def _consume(self, subscription: Subscription, queue: Destination) -> None:
-        if limits := subscription.options.limits:
-            self.sender.lane.add(calls.declare(queue, limits))
+        self._declare(subscription, queue)
         self.consumers.open(subscription, queue)
+
+    def _declare(self, subscription: Subscription, destination: Destination) -> None:
+        if declaration := subscription.options.declaration:
+            self.origins.publisher.declare(self.sender.lane, destination, declaration)
 
     def _open_stream(self, subscription: Subscription, stream: Destination) -> None:
         options, lane = subscription.options, self.sender.lane
+        self._declare(subscription, stream)
         if options.group:
             lane.add(calls.locate(stream, options.after, options.group))
             self.consumers.open(subscription, group_of(stream, options.group))

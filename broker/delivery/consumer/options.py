@@ -1,10 +1,11 @@
 """What a subscriber asks for, in the broker's own terms."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from urllib.parse import quote
 
 from broker.delivery.selector import Selector
+from broker.model.declaration import Declaration
 from broker.model.destination import Destination, Kind
 from broker.model.retry import RetryRule
 
@@ -31,8 +32,9 @@ class Durable:
         return Durable(_durable_queue("id", subscription_id, topic), shared=True)
 
     @staticmethod
-    def named(name: str) -> "Durable":
-        return Durable(_durable_queue("shared", name), shared=True)
+    def named(name: str, *, is_transient: bool = False) -> "Durable":
+        """One that is to go with its last consumer is never one that was made to last."""
+        return Durable(_durable_queue("transient" if is_transient else "shared", name), shared=True)
 
 
 def _durable_queue(*parts: str) -> Destination:
@@ -44,6 +46,7 @@ class SubscriptionOptions:
     destinations: tuple[Destination, ...]
     ack: AckMode
     prefetch: int
+    prefetch_size: int | None = None  # bytes, if it asks for less than the broker's
     redelivery_delay_ms: int | None = None
     max_redeliveries: int | None = None
     selector_text: str = ""
@@ -54,9 +57,11 @@ class SubscriptionOptions:
     retroactive: bool = False
     durable: Durable | None = None
     ack_timeout_ms: int | None = None
-    limits: dict[str, int] = field(default_factory=dict)  # for its queues to have: max_length, ttl
+    declaration: Declaration | None = None  # for its queues
     group: str = ""  # among a stream's consumers
-    after: str = "next"  # where in a stream to begin: after an entry id, or "next" or "last"
+    after: str = (
+        "next"  # where in a stream to begin: after an entry id, at an entry's number, "next" or "last"
+    )
     browser: bool = False
     since: int = 0  # a browser's, in ms since 1970
     limit: int | None = None  # a browser's
@@ -77,7 +82,7 @@ class SubscriptionOptions:
     def adjust(self, rule: RetryRule) -> RetryRule:
         """A queue's rule, with this subscriber's overrides."""
         if self.redelivery_delay_ms is not None:
-            rule = replace(rule, first_delay_ms=self.redelivery_delay_ms)
+            rule = replace(rule, first_delay_ms=self.redelivery_delay_ms, is_delay_set=True)
         if self.max_redeliveries is not None:
             rule = replace(rule, max_redeliveries=self.max_redeliveries)
         return rule

@@ -51,7 +51,8 @@ class Subscription:
 
         self.held = 0  # messages that count against its prefetch, from their claim on
         self.reserved = 0  # credit that claims in flight may use
-        self.room = min(_AUTO_WINDOW_SIZE, prefetch_size) if self.auto else prefetch_size  # bytes
+        wanted = _AUTO_WINDOW_SIZE if self.auto else options.prefetch_size or prefetch_size
+        self.room = min(wanted, prefetch_size)  # bytes
         self.starved: dict[object, Callable[[], None]] = {}  # Each is called once, when credit returns.
         self._window = _AUTO_WINDOW if self.auto else options.prefetch
         self._outflow = outflow

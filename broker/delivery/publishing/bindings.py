@@ -61,6 +61,11 @@ class Bindings:
     def topics_of(self, queue: Destination) -> list[Destination]:
         return [bound.route.pattern for bound in self._by_name.get(queue, ())]
 
+    def has_collector(self, topic: Destination, prefix: str) -> bool:
+        """Whether a queue whose name begins so takes copies of the topic."""
+        queues = (bound.queue for bound in self._index.match(topic))
+        return any(queue and queue.kind is Kind.QUEUE and queue.name.startswith(prefix) for queue in queues)
+
     def count(self, topic: Destination) -> int:
         return len(self._index.match(topic)) if self._index else 0
 

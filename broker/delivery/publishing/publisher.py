@@ -13,6 +13,7 @@ from broker.delivery.publishing.broadcast import Broadcast, objection
 from broker.delivery.topics.relays import MOST_UNREAD, Relays
 from broker.delivery.topics.subscribers import Topics
 from broker.model import envelope
+from broker.model.declaration import Declaration
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, quoted
 from broker.model.glob import Glob
@@ -162,10 +163,8 @@ class Publisher:
                 raise ClientError(f"{quoted(str(destination))} cannot take the message: {misfit}")
             if message.flags & Flag.REPLACEABLE and destination.kind is Kind.STREAM:
                 raise ClientError(f"{quoted(str(destination))} keeps every entry, so it takes no replace-id")
-            if message.max_length is not None and destination.kind.is_stored:
-                sender.lane.add(
-                    calls.declare(destination, {"max_length": message.max_length}, with_message=True)
-                )
+            if message.declaration:
+                self.declare(sender.lane, destination, message.declaration, with_message=True)
             if not message.schedule:
                 self.handlers[destination.kind](sender, destination, message, message_id)
             rejects |= policy.overflow == "reject"
@@ -173,6 +172,25 @@ class Publisher:
             self.postpone(sender, destinations, message, message_id)
         if rejects:
             sender.lane.end_run()
+
+    def declare(
+        self, lane: Lane, destination: Destination, declaration: Declaration, *, with_message: bool = False
+    ) -> None:
+        if any(terms := self.applicable(declaration, destination)):
+            lane.add(calls.declare(destination, terms, with_message=with_message))
+
+    def applicable(self, declaration: Declaration, destination: Destination) -> Declaration:
+        """The terms that would change anything there."""
+        is_known = declaration.collects in self._bindings.topics_of(destination)
+        collects = None if is_known else declaration.collects
+        if not destination.kind.is_stored:
+            is_stream = destination.kind is Kind.STREAM
+            return Declaration(keep_ms=declaration.keep_ms, collects=collects) if is_stream else Declaration()
+        is_overruled = self._policies.of(destination).names_dead_letters
+        dead_letters = (
+            None if is_overruled or declaration.dead_letters == destination else declaration.dead_letters
+        )
+        return declaration._replace(collects=collects, dead_letters=dead_letters, keep_ms=0)
 
     def _to_queue(self, sender: Sender, queue: Destination, message: Message, message_id: bytes) -> None:
         items, policy = [envelope.pack(message, message_id)], self._policies.of(queue)

@@ -8,6 +8,10 @@ Headers = Mapping[str, str]
 
 # The STOMP header, and the value it has when absent.
 _JMS_NAMES = {
+    "AMQExpiration": ("expires", None),
+    "AMQGroupID": ("JMSXGroupID", None),
+    "AMQPriority": ("priority", None),
+    "AMQTimestamp": ("timestamp", None),
     "JMSCorrelationID": ("correlation-id", None),
     "JMSDestination": ("destination", None),
     "JMSExpiration": ("expires", None),
@@ -19,18 +23,15 @@ _JMS_NAMES = {
     "JMSType": ("type", None),
     "JMSXDeliveryCount": ("delivery-count", "1"),
 }
+_MODES = {"JMSDeliveryMode": "PERSISTENT", "AMQDurable": "DURABLE"}  # what each calls a persistent message
 
 
 def header_for(name: str) -> str:
-    return "persistent" if name == "JMSDeliveryMode" else _JMS_NAMES.get(name, (name,))[0]
+    return "persistent" if name in _MODES else _JMS_NAMES.get(name, (name,))[0]
 
 
 def header_reader(name: str) -> Callable[[Headers], str | None]:
-    if name == "JMSDeliveryMode":
-        return _delivery_mode
+    if mode := _MODES.get(name):
+        return lambda headers: mode if to_boolean(headers.get("persistent")) else f"NON_{mode}"
     header, default = _JMS_NAMES.get(name, (name, None))
     return lambda headers: headers.get(header, default)
-
-
-def _delivery_mode(headers: Headers) -> str:
-    return "PERSISTENT" if to_boolean(headers.get("persistent")) else "NON_PERSISTENT"

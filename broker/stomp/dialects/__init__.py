@@ -1,23 +1,4 @@
-"""Turns ActiveMQ's and RabbitMQ's headers into typed options. Nothing behind it knows their spelling.
+"""Turns the destinations and headers of three brokers into typed options.
 
-docs/headers.rst lists them all.
+Nothing behind it knows their spelling. table.py and docs/headers.rst list them all.
 """
-
-from broker.stomp.dialects.sending import is_plain, read_message
-from broker.stomp.dialects.subscribing import (
-    read_durable,
-    read_nack,
-    read_subscription,
-    wants_drain,
-    wants_json_maps,
-)
-
-__all__ = [
-    "is_plain",
-    "read_durable",
-    "read_message",
-    "read_nack",
-    "read_subscription",
-    "wants_drain",
-    "wants_json_maps",
-]

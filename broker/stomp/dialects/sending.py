@@ -1,8 +1,11 @@
 """The headers of SEND."""
 
+import contextlib
+import math
 from collections.abc import Callable
 
-from broker.model.errors import ClientError
+from broker.delivery.publishing.broadcast import has_glob
+from broker.model.errors import ClientError, quoted
 from broker.model.message import (
     GROUP_HEADER,
     HIGHEST_PRIORITY,
@@ -15,14 +18,17 @@ from broker.model.message import (
     now_ms,
 )
 from broker.model.schedule import FOREVER, Schedule, next_cron_time
-from broker.stomp.dialects.unsupported import UNSUPPORTED, refuse_unsupported
+from broker.stomp.dialects.addresses import Resolved
+from broker.stomp.dialects.declaring import read_declaration
+from broker.stomp.dialects.dialect import Dialect
+from broker.stomp.dialects.table import TABLE, check_supported
 from broker.stomp.headers import Headers, first_of, flag, number, optional
 from frames import Frame
 
 
 def _read_priority(headers: Headers, message: Message) -> None:
-    if (priority := number(headers, "priority")) is not None:
-        message.priority = min(priority, HIGHEST_PRIORITY)
+    if (priority := number(headers, "priority", least=-LATEST_TIME)) is not None:
+        message.priority = max(0, min(priority, HIGHEST_PRIORITY))
 
 
 def _read_timestamp(headers: Headers, message: Message) -> None:
@@ -30,11 +36,18 @@ def _read_timestamp(headers: Headers, message: Message) -> None:
         message.headers["timestamp"] = str(timestamp)
 
 
+def _is_lifetime(expiration: str) -> bool:
+    """Anything but a number is an application's own, such as the date on a card."""
+    return expiration.strip().removesuffix(".0").isdigit() or not expiration.strip()
+
+
 def _read_expiry(headers: Headers, message: Message) -> None:
     """`expires` is a time, and the other two are lifetimes. The earliest counts."""
-    times = [number(headers, "expires") or 0]
+    times = [max(0, number(headers, "expires", least=-LATEST_TIME) or 0)]
     for name in ("expiration", "x-message-ttl"):
-        if (lifetime := number(headers, name)) is not None:
+        if name == "expiration" and not _is_lifetime(text := headers.get(name, "0")):
+            message.headers[name] = text
+        elif (lifetime := number(headers, name)) is not None:
             times.append(min(now_ms() + lifetime, LATEST_TIME))
             message.headers[name] = str(lifetime)
     message.expires = min(filter(None, times), default=0)
@@ -92,7 +105,7 @@ def _read_body_type(headers: Headers, message: Message) -> None:
 
 
 def _drop(headers: Headers, message: Message) -> None:
-    """The broker writes these itself, and a relay sends them back with the rest."""
+    """For what is not passed on, such as what the broker writes itself and a relay sends back."""
 
 
 def _read_dedupe_id(headers: Headers, message: Message) -> None:
@@ -101,17 +114,37 @@ def _read_dedupe_id(headers: Headers, message: Message) -> None:
 
 
 def _read_broadcast(headers: Headers, message: Message) -> None:
-    message.broadcast = flag(headers, "broadcast")
+    try:
+        message.broadcast = flag(headers, "broadcast")
+    except ClientError:  # It is an application's own.
+        message.headers["broadcast"] = headers["broadcast"]
 
 
-def _read_max_length(headers: Headers, message: Message) -> None:
-    message.max_length = number(headers, "x-max-length", least=1)
+def _delivery_mode(text: str) -> str:
+    if (mode := text.strip().upper()) not in ("PERSISTENT", "NON_PERSISTENT", "2", "1", "TRUE", "FALSE"):
+        raise ClientError(f"JMSDeliveryMode must be PERSISTENT or NON_PERSISTENT, not {quoted(text)}")
+    return str(mode in ("PERSISTENT", "2", "TRUE")).lower()
 
 
-def _refuse(headers: Headers, message: Message) -> None:
-    refuse_unsupported(headers)
+def _reply_to(text: str) -> str:
+    """As JMS spells it, a bare name is a queue's."""
+    scheme, found, name = text.strip().partition("://")
+    return f"/{scheme}/{name}" if found else text if text.startswith("/") else f"/queue/{text}"
 
 
+# Other names for headers, each with the usual one and how to convert its value. They win over the usual.
+_ALIASES: dict[str, tuple[str, Callable[[str], str]]] = {
+    "JMSType": ("type", str),
+    "JMSCorrelationID": ("correlation-id", str),
+    "JMSReplyTo": ("reply-to", _reply_to),
+    "JMSPriority": ("priority", str),
+    "JMSExpiration": ("expires", str),
+    "JMSTimestamp": ("timestamp", str),
+    "JMSDeliveryMode": ("persistent", _delivery_mode),
+    "_AMQ_SCHED_DELIVERY": ("AMQ_SCHEDULED_TIME", str),
+    "_AMQ_GROUP_ID": (GROUP_HEADER, str),
+    "_AMQ_GROUP_SEQUENCE": ("JMSXGroupSeq", str),
+}
 _REPLACE_IDS = (REPLACE_HEADER, "_AMQ_LVQ_NAME")
 _DEDUPE_IDS = ("dedupe-id", "_AMQ_DUPL_ID")
 # These headers are taken out of a message and given to their reader, which may put them back.
@@ -127,37 +160,95 @@ _READERS: dict[str, Callable[[Headers, Message], None]] = {
     "ActiveMQ.Retain": _read_retain,
     "amq-msg-type": _read_body_type,
     **dict.fromkeys(("message-id", "subscription", "ack", "redelivered", "delivery-count"), _drop),
-    **dict.fromkeys(("browser", "ActiveMQ.Retained", "JMSXUserID"), _drop),
+    **dict.fromkeys(
+        ("browser", "ActiveMQ.Retained", "JMSXUserID", "JMSRedelivered", "JMSXDeliveryCount"), _drop
+    ),
     **dict.fromkeys(_DEDUPE_IDS, _read_dedupe_id),
     **dict.fromkeys(_REPLACE_IDS, _read_replace_id),
     "broadcast": _read_broadcast,
-    "x-max-length": _read_max_length,
-    **dict.fromkeys(UNSUPPORTED, _refuse),
+    # A consumer that passed these on would declare them for the next queue.
+    **dict.fromkeys(
+        ("x-max-length", "x-max-length-bytes", "x-overflow", "x-expires", "x-max-priority"), _drop
+    ),
+    **dict.fromkeys(
+        ("x-dead-letter-exchange", "x-dead-letter-routing-key", "x-queue-type", "x-max-age"), _drop
+    ),
 }
 _HAS_A_READER = frozenset(_READERS)
-_SPECIAL = _HAS_A_READER | {"transaction"}
+_READ_ONLY_AT_TIMES = {"destination", "content-length", "persistent", "reply-to", "user-id"}
+_SPECIAL = _HAS_A_READER | {*TABLE["SEND"].honoured.split(), *TABLE["SEND"].refused} - _READ_ONLY_AT_TIMES
+# A frame that has no others declares nothing, and uses no other names.
+_USUAL_OPTIONS = frozenset(name for name, reader in _READERS.items() if reader is not _drop)
+_MOST_PRIORITIES = HIGHEST_PRIORITY + 1  # The usual x-max-priority is 10, so 10 is taken as 9.
 
 
-def is_plain(headers: Headers) -> bool:
+def is_plain(headers: Headers, dialect: Dialect) -> bool:
     """Whether a SEND's headers are all passed on as they are, and ask nothing of the broker."""
     return (
         _SPECIAL.isdisjoint(headers)
         and headers.get("persistent", "true") == "true"
-        and "/temp-" not in headers.get("reply-to", "")
+        and "temp-" not in headers.get("reply-to", "")
         and USER_HEADER not in "".join(headers)
+        and not (dialect.is_rabbitmq and "user-id" in headers)
     )
 
 
-def read_message(frame: Frame) -> Message:
+def wants_broadcast(headers: Headers) -> bool:
+    return headers.get("broadcast", "").strip().lower() in ("true", "1")
+
+
+def _check_for_rabbitmq(headers: Headers, user: str) -> None:
+    if not _is_lifetime(headers.get("expiration", "")):
+        raise ClientError(f"expiration must be a number of ms, not {quoted(headers['expiration'])}")
+    if headers.get("user-id", user) != user:
+        raise ClientError(f"user-id must be the connection's own user, {quoted(user)}")
+
+
+def _fit_priority(headers: Headers) -> None:
+    """On a queue that is declared to have priorities, a message that names none has the lowest."""
+    if highest := number(headers, "x-max-priority"):
+        priority = min(number(headers, "priority", least=-LATEST_TIME) or 0, highest)
+        if priority > _MOST_PRIORITIES:
+            raise ClientError(
+                f"priorities above {_MOST_PRIORITIES} are not told apart; use 0 to {HIGHEST_PRIORITY}"
+            )
+        headers["priority"] = str(priority)
+
+
+def read_message(frame: Frame, target: Resolved, dialect: Dialect, user: str, longest: int) -> Message:
     """Takes over the frame's headers, from which those that address it have been removed."""
     headers = frame.headers
     message = Message(headers, frame.body)
+    if dialect.is_rabbitmq:
+        _check_for_rabbitmq(headers, user)
     if "content-length" in headers:
         headers["content-length"] = str(len(frame.body))
+    if not _USUAL_OPTIONS.issuperset(_SPECIAL.intersection(headers)):
+        _read_the_rare(message, target, longest)
     if headers.get("persistent", "true") != "true" and headers.pop("persistent").strip().lower() == "true":
         headers["persistent"] = "true"  # and never "false": some clients only test for the header
     if not _HAS_A_READER.isdisjoint(headers):
         taken = {name: headers.pop(name) for name in list(headers) if name in _READERS}
         for reader in dict.fromkeys(map(_READERS.__getitem__, taken)):
             reader(taken, message)
+    if "broadcast" in headers and has_glob(target.destinations):
+        flag(headers, "broadcast")  # With a glob it is a slip, which this explains.
     return message
+
+
+def _read_the_rare(message: Message, target: Resolved, longest: int) -> None:
+    headers, auto_delete = message.headers, False
+    check_supported("SEND", headers)
+    for alias in _ALIASES.keys() & headers.keys():
+        name, convert = _ALIASES[alias]
+        headers[name] = convert(headers.pop(alias))
+    if headers.get("destination-type", "").strip().upper() in ("ANYCAST", "MULTICAST"):
+        del headers["destination-type"]
+    with contextlib.suppress(ClientError):  # Any other value is an application's own.
+        auto_delete = flag(headers, "auto-delete")
+        headers.pop("auto-delete", None)
+    _fit_priority(headers)
+    more = {"auto_delete": auto_delete, "collects": target.collects}
+    declaration = message.declaration = read_declaration(headers, target.destinations, longest, **more)
+    if declaration and len(message.body) > (declaration.max_bytes or math.inf):
+        raise ClientError("the body is larger than x-max-length-bytes")

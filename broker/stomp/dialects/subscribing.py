@@ -7,13 +7,15 @@ from broker.config.settings import MOST_PREFETCH, Settings
 from broker.delivery.consumer.options import AckMode, Durable, SubscriptionOptions
 from broker.delivery.selector import parse_selector
 from broker.model import jms_map
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, virtual_topic_of
 from broker.model.errors import ClientError, quoted
 from broker.model.pattern import Pattern
 from broker.model.retry import Nack
-from broker.stomp.addresses import OPTIONS
+from broker.stomp.dialects.addresses import Resolved
+from broker.stomp.dialects.declaring import read_declaration
+from broker.stomp.dialects.dialect import Dialect
 from broker.stomp.dialects.sending import read_delay
-from broker.stomp.dialects.unsupported import refuse_unsupported
+from broker.stomp.dialects.table import check_supported
 from broker.stomp.headers import Headers, first_of, flag, moment, number, optional
 from frames import Frame
 
@@ -22,36 +24,76 @@ _DURABLE_NAMES = (
     "activemq.subscriptionName",
     "activemq.subcriptionName",  # a misspelling that ActiveMQ accepts and clients send
     "durable-subscription-name",
+    "durable-subscriber-name",
 )
+# What is left out of a frame that speaks two dialects, if RabbitMQ's is the one that loses.
+_RABBITMQ_QUEUE = (
+    *("x-queue-name", "durable", "persistent", "auto-delete", "exclusive"),
+    *("x-dead-letter-exchange", "x-dead-letter-routing-key"),
+)
+_LEAST_ENTRY_TIME = 10**12  # A lower offset is an entry's number.
+
+
+def in_one_dialect(frame: Frame, destinations: tuple[Destination, ...], dialect: Dialect) -> Headers:
+    """Some clients name a RabbitMQ queue and give ActiveMQ's options too, for each broker to take its own."""
+    headers = {**_destination_options(frame.headers.get("destination", "")), **frame.headers}
+    others = [name for name in headers if name.startswith("activemq.")]
+    if not (others and optional(headers, "x-queue-name")):
+        return headers
+    if dialect.is_rabbitmq:
+        losers = [*_DURABLE_NAMES, *["activemq.prefetchSize"] * ("prefetch-count" in headers)]
+    else:
+        losers = [*_RABBITMQ_QUEUE]
+        losers += _DURABLE_NAMES if not all(each.kind.is_topic for each in destinations) else ()
+    return {name: value for name, value in headers.items() if name not in losers}
 
 
 def read_subscription(
-    frame: Frame, destinations: tuple[Destination, ...], client_id: str, settings: Settings
+    frame: Frame, source: Resolved, client_id: str, settings: Settings, dialect: Dialect
 ) -> SubscriptionOptions:
-    headers = {**_destination_options(frame.headers["destination"]), **frame.headers}
-    refuse_unsupported(headers)
+    destinations, longest = source.destinations, settings.max_name_length
+    headers = in_one_dialect(frame, destinations, dialect)
+    check_supported("SUBSCRIBE", headers)
+    named = Destination(Kind.QUEUE, optional(headers, "x-queue-name") or "")
+    if (virtual_topic_of(named),) == destinations:  # That queue collects the topic by its very name.
+        destinations = (named,)
     selector = first_of(headers, "selector", "activemq.selector") or ""
-    browser = flag(headers, "browser")
+    browser = flag(headers, "browser") or flag(headers, "activemq.browser")
     if browser and not all(destination.kind.is_stored for destination in destinations):
         raise ClientError("only a queue can be browsed")
-    group, limits = _stream_group(headers, destinations, settings), _limits(headers)
+    durable = _durable_for(destinations, headers, client_id, longest)
+    is_private = flag(headers, "exclusive")
+    if durable:
+        auto_delete = durable.shared and not _is_lasting(headers)
+    else:
+        auto_delete = is_private or flag(headers, "auto-delete")
+    declaration = read_declaration(
+        headers,
+        destinations,
+        longest,
+        ttl_ms=min(number(headers, "x-message-ttl", least=1) or 0, 2**48),
+        auto_delete=auto_delete,
+        collects=source.collects,
+    )
+    group = _stream_group(headers, destinations, settings)
     if group and selector:
         raise ClientError("a group gets every message of its stream, so it cannot have a selector")
     return SubscriptionOptions(
         destinations=destinations,
         ack=_ack_mode(headers),
         prefetch=_prefetch(headers, settings.prefetch),
+        prefetch_size=_prefetch_size(headers),
         redelivery_delay_ms=number(headers, "activemq.redeliveryDelay"),
         max_redeliveries=number(headers, "activemq.maximumRedeliveries", least=-1),
         selector_text=selector,
         selector=parse_selector(selector) if selector else None,
-        exclusive=flag(headers, "activemq.exclusive"),
+        exclusive=is_private or flag(headers, "activemq.exclusive"),
         priority=_consumer_priority(headers),
         no_local=flag(headers, "activemq.noLocal") or flag(headers, "no-local"),
         retroactive=flag(headers, "activemq.retroactive"),
-        durable=_durable_for(destinations, headers, client_id, settings.max_name_length),
+        durable=durable,
         ack_timeout_ms=number(headers, "ack-timeout"),
-        limits=limits,
+        declaration=declaration,
         group=group,
         after=_entry_before(headers),
         browser=browser,
@@ -65,21 +107,31 @@ def read_durable(headers: Headers, client_id: str) -> Durable | None:
     name = first_of(headers, *_DURABLE_NAMES)
     if name and client_id:
         return Durable.of_client(client_id, name)
-    if (flag(headers, "durable") or flag(headers, "persistent")) and not flag(headers, "auto-delete", True):
-        if shared_name := optional(headers, "x-queue-name"):
-            return Durable.named(shared_name)
+    if shared_name := optional(headers, "x-queue-name"):
+        return Durable.named(shared_name, is_transient=not _is_lasting(headers))
+    if _is_lasting(headers):
         return Durable.of_topic(optional(headers, "destination") or "", optional(headers, "id") or "")
     if name:
         raise ClientError("a durable subscription needs a client-id on CONNECT")
     return None
 
 
+def _is_lasting(headers: Headers) -> bool:
+    """A named queue that is not auto-delete lasts, since nothing here is lost at a restart."""
+    is_durable = says_durable(headers) or bool(optional(headers, "x-queue-name"))
+    return is_durable and not (flag(headers, "auto-delete", True) or flag(headers, "exclusive"))
+
+
+def says_durable(headers: Headers) -> bool:
+    return flag(headers, "durable") or flag(headers, "persistent")
+
+
 def wants_json_maps(subscribe: Frame) -> bool:
     return (optional(subscribe.headers, "transformation") or "").lower() in (jms_map.JSON, "jms-json")
 
 
-def read_nack(nack: Frame) -> Nack:
-    return Nack(flag(nack.headers, "requeue", default=True), read_delay(nack.headers))
+def read_nack(nack: Frame, dialect: Dialect) -> Nack:
+    return Nack(flag(nack.headers, "requeue", default=True), read_delay(nack.headers), dialect.is_rabbitmq)
 
 
 def wants_drain(unsubscribe: Frame) -> bool:
@@ -89,25 +141,16 @@ def wants_drain(unsubscribe: Frame) -> bool:
 def _durable_for(
     destinations: tuple[Destination, ...], headers: Headers, client_id: str, longest: int
 ) -> Durable | None:
-    if not all(destination.kind in (Kind.TOPIC, Kind.ADVISORY) for destination in destinations):
+    if not all(
+        destination.kind in (Kind.TOPIC, Kind.EXCHANGE, Kind.ADVISORY) for destination in destinations
+    ):
         # A client that speaks both dialects at once sends these for queues too, which are durable anyway.
         if first_of(headers, *_DURABLE_NAMES) and "durable" not in headers:
             raise ClientError("a durable subscription needs a topic; a queue is durable already")
         return None
     if len(first_of(headers, *_DURABLE_NAMES, "x-queue-name") or "") > longest:
         raise ClientError(f"the durable subscription's name is over {longest} characters (max_name_length)")
-    durable = read_durable(headers, client_id)
-    if not durable and optional(headers, "x-queue-name"):
-        raise ClientError("x-queue-name on a topic needs durable:true and auto-delete:false")
-    return durable
-
-
-def _limits(headers: Headers) -> dict[str, int]:
-    limits = {
-        "max_length": number(headers, "x-max-length", least=1),
-        "ttl": number(headers, "x-message-ttl", least=1),
-    }
-    return {name: min(value, 2**48) for name, value in limits.items() if value is not None}
+    return read_durable(headers, client_id)
 
 
 def _stream_group(headers: Headers, destinations: tuple[Destination, ...], settings: Settings) -> str:
@@ -129,6 +172,8 @@ def _entry_before(headers: Headers) -> str:
     if text in ("next", "last"):
         return text
     if match := _ENTRY_ID.fullmatch("0" if text == "first" else text):
+        if text.startswith("offset=") and not match[2] and 0 < int(match[1]) < _LEAST_ENTRY_TIME:
+            return match[1]
         time, sequence = int(match[1]), int(match[2] or 0)
     elif text.startswith("timestamp="):  # RabbitMQ's, in seconds
         time, sequence = 1000 * (number({name: text.removeprefix("timestamp=")}, name) or 0), 0
@@ -146,8 +191,7 @@ def _entry_before(headers: Headers) -> str:
 
 def _destination_options(destination: str) -> Headers:
     """`?consumer.x=y` after a name means the header `activemq.x:y`."""
-    _, found, rest = destination.strip().partition(OPTIONS)
-    pairs = parse_qsl(found[1:] + rest)
+    pairs = parse_qsl(destination.strip().partition("?")[2])
     return {name.replace("consumer.", "activemq.", 1): value for name, value in pairs if "consumer." in name}
 
 
@@ -165,6 +209,12 @@ def _prefetch(headers: Headers, default: int) -> int:
     if (count := number(headers, "prefetch-count")) is not None:
         return min(count or MOST_PREFETCH, MOST_PREFETCH)  # 0 asks RabbitMQ for no limit
     return default
+
+
+def _prefetch_size(headers: Headers) -> int | None:
+    """To Artemis, 0 is one message at a time, and -1 is no limit."""
+    size = number(headers, "consumer-window-size", least=-1)
+    return None if size is None or size < 0 else max(1, size)
 
 
 def _consumer_priority(headers: Headers) -> int:

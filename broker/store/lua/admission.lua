@@ -66,7 +66,10 @@ end
 function admission.shed(queue, most)
   local rule, shed, page = queue.policy.overflow_burial, 0, nil
   local function give_up(item)
-    admission.give_up(queue, envelope.view(item), rule and 'dead_lettered' or 'dropped', rule or {}, queue.scope)
+    item = envelope.view(item)
+    -- Clients may have declared a circle of full queues.
+    local is_kept = rule and not (rule == queue.policy.dead_letters and envelope.is_dead(item))
+    admission.give_up(queue, item, is_kept and 'dead_lettered' or 'dropped', is_kept and rule or {}, queue.scope)
     return true
   end
   while shed < most and cap_passed(queue, waiting.length(queue), waiting.length(queue), 0) do
@@ -153,11 +156,13 @@ function admission.pass_on(scope, at, item, is_dead)
 end
 
 -- Disposes of an envelope that is leaving a queue for a `cause`, which is also the counter's name.
--- The dead-letter rule is {queue, origin, path, reason, persistent_only}. With no queue, the message is dropped.
+-- The dead-letter rule is {queue, origin, path, reason, persistent_only, is_default}. With no queue, the message is
+-- dropped. A queue that a client has declared takes the place of the default one.
 function admission.give_up(queue, item, cause, rule, scope)
-  local is_kept = rule.queue and (not rule.persistent_only or envelope.header(item, 'persistent') == 'true')
-  if is_kept then admission.pass_on(scope, rule.queue, envelope.dead(item, rule), true) end
-  if is_kept and type(rule.queue) == 'number' then -- See memory.lua.
+  local declared = rule.queue and rule.is_default and queue.policy.dead_letters
+  local is_kept = declared or rule.queue and (not rule.persistent_only or envelope.header(item, 'persistent') == 'true')
+  if is_kept then admission.pass_on(scope, (declared or rule).queue, envelope.dead(item, rule), true) end
+  if is_kept and type((declared or rule).queue) == 'number' then -- See memory.lua.
     queue:count('dead_bytes', #item)
     batch.write('HSET', queue.meta, 'dead_letters', scope.keys[rule.queue + QUEUE_KEY.READY])
   end

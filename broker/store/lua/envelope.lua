@@ -50,6 +50,10 @@ function envelope.is_picked(item, pick)
     and (not (pick.digest and inspect(item)) or redis.sha1hex(sub(item, 1, pick.size)) == pick.digest)
 end
 
+function envelope.is_dead(item)
+  return bit.band(byte(item, ENVELOPE.FLAGS_AT), ENVELOPE.DEAD) > 0
+end
+
 -- The header lines of a whole envelope.
 function envelope.headers(item)
   return sub(item, ENVELOPE.FIXED_SIZE + 1, (select(3, inspect(item))))

@@ -81,6 +81,7 @@ function lifecycle.delete(queue)
     queue.numbers[field] = false
   end
   queue.counted, queue.tended_by, queue.deleted = {}, nil, true
+  queue.policy = queue.policy.configured or queue.policy
 end
 
 return lifecycle

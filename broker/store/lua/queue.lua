@@ -11,7 +11,7 @@ Queue.__index = Queue
 
 local SAMPLE_MS = 5000
 
--- The queue whose keys begin at `at`. Its policy comes from Batch.queue in batch.py.
+-- The queue whose keys begin at `at`. Its policy comes from Batch.queue in batch.py, and from declared.lua.
 function Queue.open(scope, at)
   local keys = scope.keys
   local ready = keys[at + QUEUE_KEY.READY]
@@ -19,8 +19,9 @@ function Queue.open(scope, at)
   local meta = keys[at + QUEUE_KEY.META]
   local found = redis.pcall('HMGET', meta,
     'created', 'sampled', 'enqueued', 'dispatched', 'acked', 'shift:4', 'closing', 'paused', 'ranked', 'max_length', 'ttl',
-    'blanks', 'sealed')
+    'blanks', 'sealed', 'declared')
   local policy = scope.policies and scope.policies[tostring(at)]
+  if found[14] then policy = require('declared')(policy or NO_POLICY, cjson.decode(found[14])) end
   opened[ready] = setmetatable({
     scope = scope, ready = ready, meta = meta, policy = policy or NO_POLICY, has_policy = policy,
     holders = keys[at + QUEUE_KEY.HOLDERS], delayed = keys[at + QUEUE_KEY.DELAYED],

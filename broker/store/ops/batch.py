@@ -8,7 +8,7 @@ from broker.config import Policies
 from broker.config.policy import Policy
 from broker.model.destination import Destination, Kind, stream_and_group, virtual_topic_of
 from broker.model.envelope import Fresh
-from broker.model.fate import EXPIRED_REASON
+from broker.model.fate import EXPIRED_REASON, OVERFLOW_REASON
 from broker.model.message import DEFAULT_PRIORITY
 from broker.store.keys import Keys, Place, tag_of
 from broker.store.ops.claims import Claim, Claimed, Portion, encode_choice, read_seen
@@ -175,14 +175,17 @@ class Batch:
     def queue(self, queue: Destination) -> int | str:
         """Declare a queue's keys, and return the place of the first. See lua/outbox.lua for a far queue."""
         if not (place := self._places.get(queue)):
-            if (slot := self.names.slot_of(queue)) != self.slot:
-                return f"{slot} {tag_of(queue)}"
+            if self.names.slot_of(queue) != self.slot:
+                return self.far(queue)
             place = self._places[queue] = len(self.keys) + 1
             self.keys += self.names.queue(queue)
             if (policy := self.policies.of(queue)).concerns_redis:
                 rules = {name: rule for name, rule in self._rules_of(queue, policy).items() if rule}
                 self.request.setdefault("policies", {})[str(place)] = rules
         return place
+
+    def far(self, queue: Destination) -> str:
+        return f"{self.names.slot_of(queue)} {tag_of(queue)}"
 
     def _rules_of(self, queue: Destination, policy: Policy) -> Op:
         """What Lua knows as a queue's `policy`."""
@@ -218,8 +221,7 @@ class Batch:
             "max_length": policy.max_length,
             "max_bytes": policy.max_bytes,
             "overflow": policy.overflow,
-            "overflow_burial": dead_letters
-            and self.dead_letter_rule(queue, dead_letters, "overflow: the queue was over its cap"),
+            "overflow_burial": dead_letters and self.dead_letter_rule(queue, dead_letters, OVERFLOW_REASON),
             "caps_dead_letters": policy.caps_dead_letters,
             "ttl": policy.ttl_ms,
             "expire_after": policy.expire_after_ms,
@@ -233,6 +235,7 @@ class Batch:
             "origin": escape_value(str(origin), Version.V1_2),
             "path": origin.kind is not Kind.QUEUE and escape_value(origin.path, Version.V1_2),
             "reason": escape_value(reason, Version.V1_2),
+            "is_default": not self.policies.of(origin).names_dead_letters,
             "persistent_only": reason == EXPIRED_REASON and self.policies.of(origin).drops_volatile_expired,
         }
 

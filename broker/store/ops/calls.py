@@ -1,12 +1,13 @@
 """Steps that are one op each, with typed arguments and results. Each op's contract is under lua/ops/."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from broker.model import envelope
+from broker.model.declaration import Declaration
 from broker.model.destination import Destination
 from broker.model.envelope import Envelope
-from broker.model.fate import EXPIRED_REASON
+from broker.model.fate import EXPIRED_REASON, OVERFLOW_REASON
 from broker.store.ops.batch import Batch, Op, Step
 from broker.store.ops.publishing import Guarded, digest
 from broker.store.ops.routes import Route, spell_routes
@@ -87,9 +88,39 @@ def listen(advisories: Iterable[Destination]) -> Call[bool]:
     return Call("listen", bool, lease=lambda batch: batch.lease, routes=spell_routes(map(Route, advisories)))
 
 
-def declare(queue: Destination, limits: Mapping[str, int], *, with_message: bool = False) -> Step:
-    """Set the limits that a client has asked for: max_length and ttl."""
-    step = Call("declare", bool, queue=queue, limits=limits, more=int(with_message))
+def declare(queue: Destination, asked: Declaration, *, with_message: bool = False) -> Step:
+    def terms(batch: Batch) -> Op:
+        rule = asked.dead_letters and batch.dead_letter_rule(queue, None, OVERFLOW_REASON)
+        if (
+            rule and asked.dead_letters
+        ):  # Later batches do not declare its keys, so it is named as a far queue.
+            rule["queue"] = batch.far(asked.dead_letters)
+        named = {
+            "max_bytes": asked.max_bytes,
+            "overflow": asked.rejects and "reject",
+            "expire_after": asked.expire_after_ms,
+            "keep_ms": asked.keep_ms,
+            "ranked": asked.has_priorities,
+            "auto_delete": asked.auto_delete,
+            "dead_letters": rule,
+        }
+        return {name: term for name, term in named.items() if term}
+
+    limits = {
+        name: limit for name, limit in (("max_length", asked.max_length), ("ttl", asked.ttl_ms)) if limit
+    }
+    source = asked.collects
+    step = Call(
+        "declare",
+        bool,
+        queue=queue,
+        name=str(queue),
+        limits=limits,
+        terms=terms,
+        routes=bool(source) and spell_routes([Route(source)] if source else []),
+        namesake=source if source and source.kind.is_stored else False,
+        more=int(with_message),
+    )
     step.portable = True
     return step
 

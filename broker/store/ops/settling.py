@@ -149,8 +149,16 @@ class Release(Step):
     repeatable = cleanup = True
 
     def __init__(
-        self, queue: Destination, holder: str, held: int, on_done: Callable[[], None] | None = None
+        self,
+        queue: Destination,
+        holder: str,
+        held: int,
+        on_done: Callable[[], None] | None = None,
+        *,
+        has_left: bool = False,
     ) -> None:
+        """`has_left` says that its consumers have gone for good, which ends an auto-delete queue."""
+        self._has_left = has_left
         self.place: Destination = queue
         self._holder = holder
         self._on_done = on_done
@@ -160,7 +168,8 @@ class Release(Step):
     def encode(self, batch: Batch) -> list[Op]:
         lease = lease_of(self._holder)
         record = batch.key(batch.names.lease(batch.slot, lease))
-        return [_naming(batch, "release", self.place, self._holder) | {"lease": lease, "lease_key": record}]
+        terms = {"lease": lease, "lease_key": record, "has_left": self._has_left}
+        return [_naming(batch, "release", self.place, self._holder) | terms]
 
     def finish(self, results: Sequence[Any]) -> bool:
         unfinished = bool(results[0])

@@ -25,7 +25,7 @@ _PAGE = 125  # queues; a page is one batch, which other clients have to wait for
 # These count the messages that have left for good.
 WAYS_OUT = ("acked", "dead_lettered", "expired", "dropped", "moved", "replaced")
 _EXITS = (*WAYS_OUT, "returned", "retried")
-_TEXTS = ("owner", "dead_letters")  # The other fields of a meta hash are numbers.
+_TEXTS = ("owner", "dead_letters", "declared")  # The other fields of a meta hash are numbers.
 _STALE_SAMPLE_MS, _HELD_LATELY_MS = 10_000, 500
 
 

@@ -66,6 +66,7 @@ class Janitor:
             chores += (finish_copying(self._slots, slot, lease, name) for name in held["copies"])
             if slot == self._keys.home:
                 await loop.call("listen", lease=lease, routes={})
+                await self.visit(slot)
                 if self._server.is_cluster and node_of(lease) not in await self._live_nodes():
                     chores.append(self.sweep())
             await asyncio.gather(*chores)

@@ -17,6 +17,7 @@ end
 function ops.attach.run(op, scope)
   local queue = Queue.open(scope, op.queue)
   lifecycle.enrol(queue)
+  if queue.policy.auto_delete then queue:set('doomed', nil) end
   write('HSET', KEYS[KEY.LEASE], 'queue:' .. queue:tag(), 1)
   local before = tonumber(call('HGET', queue.holders, op.holder))
   write('HSET', queue.holders, op.holder, op.consumers)
@@ -73,9 +74,20 @@ local function requeue_slice(queue, pending)
   end
 end
 
+-- The consumers of a lease that has ended may still be connected, and get a while to come back.
+local function auto_delete(queue, op)
+  if op.has_left then
+    require('home').save_routes(queue:tag(), {})
+    lifecycle.delete(queue)
+  elseif op.lease ~= batch.request.lease then
+    queue:set('doomed', batch.now + batch.settings().idle_ms)
+    queue:tend_by(queue:get('doomed'))
+  end
+end
+
 -- release: return a slice of a pending list to the front of its queue, newest first, and forget
 -- the list once it is empty. Any node may run it, on its own list or on a lapsed lease's.
--- op: queue; holder; pending, the list's key; lease and lease_key, of the holder.
+-- op: queue; holder; pending, the list's key; lease and lease_key, of the holder; has_left (see Release).
 -- Returns 1 if it must run again.
 ops.release = {}
 
@@ -111,6 +123,7 @@ function ops.release.run(op, scope)
     write('UNLINK', queue.groups)
     queue:set('used', batch.now)
     queue:tend_by(batch.now + (queue.policy.expire_after or batch.settings().idle_ms))
+    if queue.policy.auto_delete then auto_delete(queue, op) end
   end
   return 0
 end

@@ -48,24 +48,6 @@ function ops.offer.run(op, scope)
   return 1
 end
 
--- declare: set the limits that a client has asked for.
--- op: queue; limits, of max_length and ttl; more, how many messages come with them.
-ops.declare = {}
-
-function ops.declare.check(op, scope, plan)
-  local queue, max_length = Queue.open(scope, op.queue), op.limits.max_length
-  return lifecycle.check_to_use(queue, plan) or max_length and admission.check_new_cap(queue, max_length, op.more or 0)
-end
-
-function ops.declare.run(op, scope)
-  local queue = Queue.open(scope, op.queue)
-  if select(2, require('locks').is_temporary(queue)) then return end
-  lifecycle.enrol(queue)
-  for name, value in pairs(op.limits) do
-    queue:set(name, value)
-  end
-end
-
 -- once: run some ops, unless they have run under the same id within a window.
 -- op: seen, a sorted set's key; id; window (ms); most, if only so many of the newest ids are kept; ops.
 -- Returns their results, or 0 for a repeat.

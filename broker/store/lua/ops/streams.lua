@@ -26,6 +26,7 @@ function ops.record.run(op, scope)
   queue:sample()
   for i = op.first, op.last do
     local item = scope.args[i]
+    if queue:get('bound') then item = require('numbering').stamp(item, (queue:get('enqueued') or 0) + i - op.first) end
     local _, _, head_size = envelope.inspect(item)
     write('XADD', streams.key(queue), '*', 'body', string.sub(item, head_size + 2), 'hb', string.sub(item, 1, head_size))
   end
@@ -35,7 +36,7 @@ function ops.record.run(op, scope)
 end
 
 -- locate: turn an offset into the id after which to read.
--- op: after, an id or "next" or "last"; group, if one is to be created there unless it exists.
+-- op: after, an id, "next", "last" or an entry's number; group, if one is to be created there unless it exists.
 ops.locate = {check = check}
 
 function ops.locate.run(op, scope)
@@ -45,6 +46,8 @@ function ops.locate.run(op, scope)
     local skipped = after_id == 'last' and 2 or 1
     local entry = call('XREVRANGE', stream, '+', '-', 'COUNT', skipped)[skipped]
     after_id = entry and entry[1] or '0-0'
+  elseif tonumber(after_id) then
+    after_id = require('numbering').id_before(stream, tonumber(after_id))
   end
   if op.group then
     lifecycle.enrol(queue)

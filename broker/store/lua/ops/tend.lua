@@ -117,7 +117,7 @@ local function has_contents(queue)
     return waiting.length(queue) > 0 or queue:get('bound') or queue:get('kept') or queue:get('paused')
   end
   local stream = streams.key(queue)
-  return is_sound_stream(queue) and call('EXISTS', stream) == 1
+  return queue:get('bound') or is_sound_stream(queue) and call('EXISTS', stream) == 1
     and (call('XLEN', stream) > 0 or #call('XINFO', 'GROUPS', stream) > 0)
 end
 
@@ -141,6 +141,12 @@ end
 local function forget_if_idle(queue, op)
   local temporary, abandoned = require('locks').is_temporary(queue)
   if abandoned and call('EXISTS', queue.holders) == 0 then return lifecycle.delete(queue) end
+  local doomed = queue.policy.auto_delete and queue:get('doomed')
+  if doomed and doomed > now then return doomed end
+  if doomed and call('EXISTS', queue.holders) == 0 then
+    require('home').save_routes(queue:tag(), {})
+    return lifecycle.delete(queue)
+  end
   local in_use, lifetime = call('EXISTS', queue.holders, queue.delayed) > 0, queue.policy.expire_after
   local worth_keeping, idle_ms = in_use or has_contents(queue), batch.settings().idle_ms
   if worth_keeping then

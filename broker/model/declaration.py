@@ -1,0 +1,29 @@
+"""What a client asks its queue to be. It lasts as long as the queue, unless a policy says otherwise."""
+
+from typing import NamedTuple
+
+from broker.model.destination import Destination
+
+
+class Declaration(NamedTuple):
+    """Durations are in ms. Whatever is 0, False or None is left as it is."""
+
+    max_length: int = 0
+    max_bytes: int = 0
+    rejects: bool = False  # At a cap it refuses the new, in place of dropping the old.
+    ttl_ms: int = 0
+    expire_after_ms: int = 0
+    keep_ms: int = 0  # a stream's retention
+    has_priorities: bool = False
+    auto_delete: bool = False  # It goes, with its messages, when its last consumer leaves.
+    dead_letters: Destination | None = None
+    collects: Destination | None = (
+        None  # a topic that it takes copies of, or for a stream the queue it stands for
+    )
+
+    @property
+    def has_limits(self) -> bool:
+        """They can remove or refuse what others send."""
+        return any(
+            (self.max_length, self.max_bytes, self.rejects, self.ttl_ms, self.expire_after_ms, self.keep_ms)
+        )

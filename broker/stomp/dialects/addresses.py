@@ -1,0 +1,245 @@
+"""Destinations as one connection spells them."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from broker.config import Settings
+from broker.delivery.consumer.options import Durable
+from broker.delivery.publishing.bindings import Bindings
+from broker.model.destination import Destination, Kind, queue_named, topic_named
+from broker.model.errors import ClientError, quoted
+from broker.model.pattern import Pattern
+from broker.stomp.dialects.dialect import dialect_of
+from broker.stomp.dialects.table import TABLE
+from broker.stomp.headers import first_of, optional
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+OPTIONS = "?consumer."  # These of ActiveMQ's options stand for headers, and their values may hold commas.
+_MOST_PARTS, _MOST_LOOKED_UP = 256, 1024
+_OWN = "."  # stands for the connection's token until it is known
+_QUALIFIER = "::"  # Artemis's, between an address and one of its queues
+_NO_HEADERS: Mapping[str, str] = {}
+
+
+def _temporary(kind: Kind) -> Callable[[str], Destination]:
+    return lambda name: Destination(kind, _OWN + name)
+
+
+_PREFIXES: dict[str, Callable[[str], Destination]] = {
+    "/queue/": queue_named,
+    "/topic/": topic_named,
+    "/stream/": lambda name: Destination(Kind.STREAM, name),
+    "/temp-queue/": _temporary(Kind.TEMP_QUEUE),
+    "/temp-topic/": _temporary(Kind.TEMP_TOPIC),
+    "/remote-temp-queue/": lambda name: Destination(Kind.TEMP_QUEUE, name.lstrip(_OWN)),
+    "/remote-temp-topic/": lambda name: Destination(Kind.TEMP_TOPIC, name.lstrip(_OWN)),
+    "queue://": queue_named,
+    "topic://": topic_named,
+    "temp-queue://": _temporary(Kind.TEMP_QUEUE),
+    "temp-topic://": _temporary(Kind.TEMP_TOPIC),
+}
+# In RabbitMQ's own forms, a question mark is part of the name.
+_RABBITMQ_PREFIXES: dict[str, Callable[[str], Destination]] = {
+    "/amq/queue/": queue_named,
+    "/reply-queue/": _PREFIXES["/remote-temp-queue/"],
+    "/exchange/amq.topic/": topic_named,
+    "/exchange/amq.direct/": lambda name: Destination(Kind.EXCHANGE, f"amq.direct/{name}"),
+}
+_ALL_PREFIXES = _PREFIXES | _RABBITMQ_PREFIXES
+_KEYLESS = re.compile(r"/exchange/(?:(amq\.fanout)(?:/.*)?|(amq\.direct)/?)")
+_TEMPORARY = {Kind.TEMP_QUEUE: "/temp-queue/", Kind.TEMP_TOPIC: "/temp-topic/"}
+_ROUTING_TYPES = {"ANYCAST": "/queue/", "MULTICAST": "/topic/"}
+
+
+class LookUpFirst(Exception):
+    """What a name means depends on what has been declared, of which this node may not have heard yet."""
+
+
+class Address(NamedTuple):
+    destination: Destination
+    prefix: str  # as it was spelt
+    collects: Destination | None = None  # as in a Declaration
+
+
+class _Reading(NamedTuple):
+    """What besides its text decides what a destination means."""
+
+    longest: int
+    routing: str = ""  # the prefix that a header gives to a bare name
+    has_options: bool = True
+    qualifies_all: bool = False  # Otherwise only a bare name can be an address and a queue.
+
+
+def plain_queue(name: str, longest: int) -> Destination:
+    queue = _parse_one(f"/amq/queue/{name}", _Reading(longest)).destination
+    if queue.kind is not Kind.QUEUE or not Pattern(queue).is_literal:
+        raise ClientError(f"{quoted(name)} is not the name of a queue")
+    return queue
+
+
+def _parse_one(text: str, reading: _Reading) -> Address:
+    prefix = next((prefix for prefix in _ALL_PREFIXES if text.startswith(prefix)), "")
+    if keyless := _KEYLESS.fullmatch(text):
+        return Address(Destination(Kind.EXCHANGE, keyless[1] or keyless[2]), "/exchange/")
+    for refused, advice in TABLE["Destinations"].refused.items():
+        if not prefix and text.startswith(refused):
+            raise ClientError(f"the destination {quoted(text)} is not supported: {advice}")
+    name = text.removeprefix(prefix)
+    if reading.has_options and prefix not in _RABBITMQ_PREFIXES:
+        name = name.partition("?")[0]
+    if not name:
+        raise ClientError(f"the destination {quoted(text)} has no name")
+    if len(name) > reading.longest:
+        raise ClientError(f"the destination's name is over {reading.longest} characters (max_name_length)")
+    if _CONTROL_CHARACTER.search(name):
+        raise ClientError(f"the destination {quoted(text)} holds a control character")
+    kind = prefix or reading.routing
+    if reading.routing and prefix in _ROUTING_TYPES.values() and prefix != reading.routing:
+        raise ClientError(
+            f"the routing type contradicts {quoted(text)}; leave it out, or use {reading.routing}"
+        )
+    address, _, queue = name.partition(_QUALIFIER)
+    if address and queue and (not prefix or (reading.qualifies_all and prefix in _ROUTING_TYPES.values())):
+        if kind == "/queue/" or (queue == address and not kind):  # An address's queues share its messages.
+            return Address(queue_named(address), "/queue/")
+        return Address(queue_named(name), "/queue/", collects=topic_named(address))
+    return Address(_ALL_PREFIXES.get(kind, queue_named)(name), kind)
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str, reading: _Reading) -> tuple[Address, ...]:
+    parts = text.partition(OPTIONS)[0].split(",")
+    if len(parts) > _MOST_PARTS:
+        raise ClientError(f"a composite destination may have {_MOST_PARTS} parts")
+    return tuple(_parse_one(part.strip(), reading) for part in parts)
+
+
+class Resolved(NamedTuple):
+    destinations: tuple[Destination, ...]
+    collects: Destination | None  # what the only one is declared to collect, by the way that it was named
+
+
+class Addresses:
+    def __init__(
+        self, settings: Settings, token: Callable[[], str], bindings: Bindings | None = None
+    ) -> None:
+        """With no `bindings`, names mean only what they spell."""
+        self._dialect = dialect = dialect_of(settings)
+        self._usual = _Reading(settings.max_name_length, "", not dialect.is_rabbitmq, dialect.is_artemis)
+        self._token = token
+        self._bindings = bindings
+        # Names with these prefixes are looked up once. Others go by what the node heard a moment ago.
+        self._doubted = {"/amq/queue/", *["/queue/"] * dialect.is_rabbitmq, *[""] * dialect.is_artemis}
+        self._looked_up: set[str] = set()
+
+    def read(self, text: str) -> tuple[Destination, ...]:
+        return tuple(dict.fromkeys(self._own(each.destination) for each in _parse(text, self._usual)))
+
+    def _own(self, destination: Destination) -> Destination:
+        kind, name = destination
+        return (
+            Destination(kind, self._token() + name)
+            if kind in _TEMPORARY and name.startswith(_OWN)
+            else destination
+        )
+
+    def resolve(
+        self, text: str, headers: Mapping[str, str] = _NO_HEADERS, *, is_glob: bool = False
+    ) -> Resolved:
+        """Raises LookUpFirst, the first time only, for a name that is in doubt."""
+        reading, queue_type = self._usual, optional(headers, "x-queue-type") or "classic"
+        if routing := first_of(headers, "destination-type", "subscription-type"):  # Other values are data.
+            reading = reading._replace(routing=_ROUTING_TYPES.get(routing.upper(), ""))
+        if queue_type not in ("classic", "quorum", "stream"):
+            raise ClientError(f"x-queue-type must be classic, quorum or stream, not {quoted(queue_type)}")
+        addresses = _parse(text, reading._replace(has_options=False) if is_glob else reading)
+        if queue_type == "stream":
+            addresses = tuple(map(_as_stream, addresses))
+        elif text not in self._looked_up and any(each.prefix in self._doubted for each in addresses):
+            if len(self._looked_up) >= _MOST_LOOKED_UP:
+                self._looked_up.clear()
+            self._looked_up.add(text)
+            raise LookUpFirst
+        if (collects := next(filter(None, (each.collects for each in addresses)), None)) and len(
+            addresses
+        ) > 1:
+            raise ClientError("a composite destination cannot declare a stream, or a queue of an address")
+        return Resolved(
+            tuple(dict.fromkeys(self._own(self._as_declared(each)) for each in addresses)), collects
+        )
+
+    def doubt(self) -> None:
+        """This connection is declaring something, and what it sends next has to go by that."""
+        self._doubted, self._looked_up = {"/amq/queue/", "/queue/", ""}, set()
+
+    def _as_declared(self, address: Address) -> Destination:
+        destination, bindings = address.destination, self._bindings
+        if not bindings or destination.kind is not Kind.QUEUE:
+            return destination
+        if bindings.topics_of(stream := Destination(Kind.STREAM, destination.name)):
+            return stream
+        if address.prefix == "/amq/queue/" and bindings.topics_of(Durable.named(destination.name).queue):
+            raise ClientError(
+                f"{quoted(destination.name)} is a durable subscription; "
+                "use its topic, with x-queue-name to read it"
+            )
+        topic = topic_named(destination.name)
+        is_address = not address.prefix and bindings.has_collector(topic, topic.name + _QUALIFIER)
+        return topic if is_address else destination
+
+    def to_send_to(
+        self, text: str, headers: Mapping[str, str] = _NO_HEADERS, *, is_glob: bool = False
+    ) -> Resolved:
+        resolved = self.resolve(text, headers, is_glob=is_glob)
+        check_not_advisory(resolved.destinations)
+        # A message for one queue of an address does not make that queue collect the address.
+        return (
+            resolved._replace(collects=None)
+            if resolved.collects and resolved.collects.kind.is_topic
+            else resolved
+        )
+
+    def to_subscribe_to(self, text: str, headers: Mapping[str, str]) -> Resolved:
+        resolved = self.resolve(text, headers)
+        for kind, name in resolved.destinations:
+            if kind is Kind.STATISTICS:
+                raise ClientError("statistics are asked for with a SEND, and come to its reply-to")
+            if kind in _TEMPORARY and not name.startswith(self._token() + "."):
+                raise ClientError("a temporary destination can be read only by the connection that made it")
+        return resolved
+
+    def for_others(self, reply_to: str) -> str | None:
+        """How other connections are to spell a `reply-to`, if it is one of this connection's own."""
+        if not reply_to.strip().startswith(
+            ("/temp-queue/", "/temp-topic/", "temp-queue://", "temp-topic://")
+        ):
+            return None
+        is_rabbit = self._dialect.replies_subscribe
+        return ",".join(
+            f"/reply-queue/{each.name}" if is_rabbit and each.kind is Kind.TEMP_QUEUE else str(each)
+            for each in self.read(reply_to)
+        )
+
+
+def _as_stream(address: Address) -> Address:
+    kind, name = queue = address.destination
+    if kind is Kind.QUEUE:
+        return Address(Destination(Kind.STREAM, name), address.prefix, collects=queue)
+    if kind is not Kind.STREAM:
+        raise ClientError("x-queue-type:stream needs a /queue/ or /stream/ destination")
+    return address
+
+
+def check_not_advisory(destinations: tuple[Destination, ...]) -> tuple[Destination, ...]:
+    if any(destination.kind is Kind.ADVISORY for destination in destinations):
+        raise ClientError("only the broker sends advisories")
+    return destinations
+
+
+def spell(source: Destination) -> str:
+    """As its subscriber knows it."""
+    if source.kind in _TEMPORARY:
+        return _TEMPORARY[source.kind] + source.name.partition(".")[2]
+    return str(source)

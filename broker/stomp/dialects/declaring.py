@@ -1,0 +1,67 @@
+"""The headers by which a SEND or SUBSCRIBE shapes its queue. They are RabbitMQ's queue arguments."""
+
+import re
+
+from broker.model.declaration import Declaration
+from broker.model.destination import Destination, Kind
+from broker.model.errors import ClientError, quoted
+from broker.stomp.dialects.addresses import plain_queue
+from broker.stomp.headers import Headers, number, optional
+
+_GREATEST = 10**13  # Lua's JSON would round a longer number.
+_AGE = re.compile(r"([0-9]{1,9})([YMDhms])")
+_SECONDS = {"Y": 365 * 86_400, "M": 30 * 86_400, "D": 86_400, "h": 3600, "m": 60, "s": 1}
+
+
+def _limit(headers: Headers, name: str) -> int:
+    return min(number(headers, name, least=1) or 0, _GREATEST)
+
+
+def _rejects(headers: Headers) -> bool:
+    if (overflow := optional(headers, "x-overflow") or "drop-head") not in ("drop-head", "reject-publish"):
+        raise ClientError(f"x-overflow:{quoted(overflow)} is not supported; use drop-head or reject-publish")
+    return overflow == "reject-publish"
+
+
+def _max_age(headers: Headers) -> int:
+    if not (text := optional(headers, "x-max-age")):
+        return 0
+    if not (age := _AGE.fullmatch(text)) or not int(age[1]):
+        raise ClientError(f"x-max-age must be a number and one of Y, M, D, h, m and s, not {quoted(text)}")
+    return min(1000 * int(age[1]) * _SECONDS[age[2]], _GREATEST)
+
+
+def _dead_letters(headers: Headers, longest: int) -> Destination | None:
+    exchange, key = headers.get("x-dead-letter-exchange"), optional(headers, "x-dead-letter-routing-key")
+    if exchange is None and not key:
+        return None
+    if (exchange or "").strip() not in ("", '""') or not key:
+        raise ClientError(
+            "dead letters can go only to a queue; leave x-dead-letter-exchange empty, "
+            "and name the queue in x-dead-letter-routing-key"
+        )
+    return plain_queue(key, longest)
+
+
+def read_declaration(
+    headers: Headers, destinations: tuple[Destination, ...], longest: int, **more: object
+) -> Declaration | None:
+    """`more` has the terms that SEND and SUBSCRIBE read in their own ways."""
+    declaration = Declaration(
+        max_length=_limit(headers, "x-max-length"),
+        max_bytes=_limit(headers, "x-max-length-bytes"),
+        rejects=_rejects(headers),
+        expire_after_ms=_limit(headers, "x-expires"),
+        keep_ms=_max_age(headers),
+        has_priorities=bool(number(headers, "x-max-priority")),
+        dead_letters=_dead_letters(headers, longest),
+        **more,  # type: ignore[arg-type]
+    )
+    streams = [each for each in destinations if each.kind is Kind.STREAM]
+    if streams and (declaration.max_bytes or declaration.expire_after_ms):
+        raise ClientError(
+            "a stream takes no x-max-length-bytes or x-expires; use x-max-age, or a max_length policy"
+        )
+    if declaration.keep_ms and len(streams) < len(destinations):
+        raise ClientError("x-max-age is for streams; on a queue, use x-message-ttl")
+    return declaration if any(declaration) else None

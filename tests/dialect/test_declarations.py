@@ -1,0 +1,200 @@
+"""What clients declare holds on every node, within policies and permissions; and Artemis's addresses."""
+
+import time
+
+import pytest
+
+from tests.admin.calls import Api
+from tests.dialect.talk import EACH, statistics
+from tests.security.users import cheap_hash
+from tests.support.servers import eventually, free_port
+from tests.support.wire import DLQ, texts
+
+MULTICAST, TO_MULTICAST = {"subscription-type": "MULTICAST"}, {"destination-type": "MULTICAST"}
+DJANGO = {"durable": "true", "auto-delete": "false", "activemq.prefetchSize": 1}
+
+
+def dead_letters_to(name):
+    return {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": name}
+
+
+def test_multicast_makes_a_bare_name_a_topic(producer, subscriber, name):
+    readers = [subscriber(name, headers=MULTICAST) for _ in "ab"]
+
+    producer.send_all(name, "ab", TO_MULTICAST)
+
+    assert [texts(reader.messages(2)) for reader in readers] == [["a", "b"]] * 2
+
+
+@pytest.mark.parametrize("headers", [{}, TO_MULTICAST])
+def test_a_queue_of_an_address_collects_it(connect, subscriber, name, headers):
+    for queue in "billing", "audit":
+        subscriber(f"{name}::{queue}").disconnect()
+    time.sleep(0 if headers else 1.2)  # A name with no header is looked up only in Artemis's dialect.
+
+    connect().send(name, "both", headers)
+    connect().send(f"{name}::audit", "one")
+
+    assert texts(subscriber(f"{name}::billing").gather()) == ["both"]
+    assert texts(subscriber(f"{name}::audit").gather()) == ["both", "one"]
+
+
+def test_the_queues_of_an_anycast_address_share_it(producer, subscriber, name):
+    producer.send(name, "a", {"destination-type": "ANYCAST"})
+
+    assert subscriber(f"{name}::q", headers={"subscription-type": "ANYCAST"}).message().text == "a"
+
+
+def test_two_colons_in_a_queue_s_name_are_only_that(producer, subscriber, name):
+    reader = subscriber(f"/queue/{name}::Mailer")
+
+    producer.send(f"/topic/{name}", "topic")
+    producer.send(f"/queue/{name}::Mailer", "queue")
+
+    assert texts(reader.gather()) == ["queue"]
+
+
+def test_artemis_s_other_headers(producer, subscriber, queue):
+    producer.send(queue, "late", {"_AMQ_SCHED_DELIVERY": int(time.time() * 1000) + 60_000})
+    producer.send_all(queue, "ab", {"_AMQ_GROUP_ID": "g", "priority": 7})
+
+    worker = subscriber(queue, EACH, {"consumer-window-size": 0, "selector": "AMQPriority = 7"})
+
+    assert [(each.text, each["JMSXGroupID"]) for each in worker.gather()] == [("a", "g")]
+    assert statistics(producer, f"Destination.{queue.removeprefix('/queue/')}")[0]["delayedCount"] == "1"
+
+
+def test_a_stream_is_found_by_its_queue_s_name_at_once_on_any_node(connect, queue, name):
+    first, second = connect(), connect()
+    first.post("SEND", {"destination": queue, "x-queue-type": "stream"}, "a")
+    first.send(queue, "b")
+    second.post("SEND", {"destination": f"/amq/queue/{name}"}, "c")
+    second.send(f"/amq/queue/{name}", "d")
+
+    second.subscribe(f"/stream/{name}", headers={"offset": "first"})
+
+    assert texts(second.messages(4)) == [*"abcd"]
+
+
+def test_x_overflow_can_reject(connect, queue):
+    connect().send(queue, "a", {"x-max-length": 1, "x-overflow": "reject-publish"})
+
+    assert "is full" in connect().refused("SEND", {"destination": queue})["message"]
+
+
+def test_a_byte_limit_drops_nothing_that_is_stored(connect, queue):
+    connect().send_all(queue, ["aa", "bb"])
+
+    assert (
+        "already holds"
+        in connect().refused("SEND", {"destination": queue, "x-max-length-bytes": 3})["message"]
+    )
+
+
+def test_full_queues_that_dead_letter_to_each_other_come_to_rest(producer, subscriber, name):
+    for own, other in ("a", "b"), ("b", "a"):
+        producer.send(f"/queue/{name}.{own}", own, {"x-max-length": 1, **dead_letters_to(f"{name}.{other}")})
+
+    producer.send(f"/queue/{name}.a", "more")
+
+    time.sleep(0.5)
+    assert len(subscriber(f"/queue/{name}.*").gather()) == 2
+
+
+def test_a_worker_that_hangs_does_not_end_its_auto_delete_queue(producer, subscriber, queue):
+    worker = subscriber(
+        queue, EACH, {"auto-delete": "true", "ack-timeout": 200, "activemq.redeliveryDelay": 0}
+    )
+    producer.send_all(queue, "ab")
+    first, _ = worker.messages(2)
+    time.sleep(0.7)
+
+    worker.ack(first)
+
+    assert sorted(texts(worker.messages(2))) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("command", "headers", "advice"),
+    [
+        ("SEND", {"destination": "/exchange/amq.headers"}, "amq.topic"),
+        ("SEND", {"x-dead-letter-exchange": "dlx"}, "leave x-dead-letter-exchange empty"),
+        ("SEND", {"x-overflow": "reject-publish-dlx"}, "reject-publish"),
+        ("SEND", {"x-queue-type": "lazy"}, "classic"),
+        ("SEND", {"x-max-priority": 255, "priority": 200}, "0 to 9"),
+        ("SEND", {"destination-type": "MULTICAST"}, "/topic/"),
+        ("SEND", {"AMQ_SCHEDULER_ACTION": "BROWSE"}, "hoofbeat scheduled"),
+        ("SUBSCRIBE", {"activemq.clientId": "c"}, "CONNECT"),
+        ("SUBSCRIBE", {"x-queue-type": "stream", "x-max-length-bytes": 9}, "x-max-age"),
+    ],
+)
+def test_a_refusal_says_what_to_use(producer, queue, command, headers, advice):
+    assert advice in producer.refused(command, {"id": "s", "destination": queue, **headers})["message"]
+
+
+def test_a_frame_in_two_dialects_leaves_no_durable_behind(rig):
+    broker = rig.broker(http_port=free_port())
+    for topic, name in ("/topic/t", "t"), ("/topic/VirtualTopic.t", "Consumer.A.VirtualTopic.t"):
+        rig.subscriber(broker, topic, EACH, {**DJANGO, "x-queue-name": name}).disconnect()
+
+    assert Api(broker).items("durables") == []
+
+
+def test_an_auto_delete_queue_goes_some_time_after_its_consumer_s_node(rig):
+    redis = rig.redis()
+    doomed, other = (rig.broker(redis=redis.url, lease="1s", idle_queue_time="1s") for _ in "ab")
+    rig.holder(doomed, "/queue/q", ["a"], {"auto-delete": "true"})
+
+    doomed.kill()
+
+    eventually(lambda: not redis.keys("*{q}*"), 20)
+    rig.subscriber(other, "/queue/q").expect_silence()
+
+
+USERS = f"""
+[[queues]]
+match = "ruled"
+dead_letter_queue = "ActiveMQ.DLQ"
+[[users]]
+name = "u"
+password_hash = "{cheap_hash("p")}"
+read = ["mine.>", "ruled", "ActiveMQ.DLQ", "sales::q", "/topic/a.*", "/exchange/amq.direct/u*"]
+write = ["mine.>", "ruled", "theirs", "sales::q"]
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "headers", "denied"),
+    [
+        ("SEND", {"destination": "mine.a", **dead_letters_to("other")}, "write to '/queue/other'"),
+        ("SEND", {"destination": "theirs", **dead_letters_to("mine.a")}, "read '/queue/theirs'"),
+        ("SEND", {"destination": "theirs", "auto-delete": "true"}, "read '/queue/theirs'"),
+        ("SUBSCRIBE", {"destination": "sales::q"}, "read '/topic/sales'"),
+        ("SUBSCRIBE", {"destination": "/topic/a.#"}, "read '/topic/a.#'"),
+        ("SUBSCRIBE", {"destination": "/exchange/amq.direct/other"}, "read '/exchange/amq.direct/other'"),
+        ("SUBSCRIBE", {"destination": "/exchange/amq.direct/u1"}, None),
+        ("SEND", {"destination": "mine.a", **dead_letters_to("mine.dead")}, None),
+    ],
+)
+def test_a_declaration_gives_no_more_than_the_grants(guarded, rig, command, headers, denied):
+    answer = rig.connect(guarded, headers={"login": "u", "passcode": "p"}).request(
+        command, {"id": 1, **headers}
+    )
+
+    assert denied in answer["message"] if denied else answer.command == "RECEIPT"
+
+
+def test_a_policy_s_dead_letter_queue_wins_and_needs_no_permission(guarded, rig):
+    client = rig.connect(guarded, headers={"login": "u", "passcode": "p"})
+    client.send("ruled", "a", dead_letters_to("other"))
+    client.subscribe("ruled", EACH)
+
+    client.nack(client.message(), {"requeue": "false"})
+
+    client.subscribe(DLQ)
+    assert client.message().text == "a"
+
+
+@pytest.fixture(scope="module")
+def guarded(servers):
+    return servers.broker(config=USERS)

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+
+from benchmarks.compare import Peer
+from tests.fixtures import servers  # noqa: F401
+from tests.support.wire import Client
+
+HAS_PEERS = bool(os.environ.get("PEERS"))
+LOGIN = {"login": "guest", "passcode": "guest", "host": "/"}
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory, request):
+    """real("activemq") is that broker, started when it is first asked for."""
+    started = {}
+
+    def real(kind):
+        if not HAS_PEERS:
+            pytest.skip("make test-peers starts the real brokers")
+        if kind not in started:
+            started[kind] = Peer(tmp_path_factory.mktemp(kind), kind, synced=False).__enter__()
+            request.addfinalizer(started[kind].__exit__)
+        return started[kind]
+
+    return real
+
+
+@pytest.fixture(scope="package")
+def ours(servers):
+    started = {}
+    return lambda kind: started.get(kind) or started.setdefault(kind, servers.broker(dialect=kind))
+
+
+@pytest.fixture(params=["hoofbeat", "real"] if HAS_PEERS else ["hoofbeat"])
+def nodes(request, ours, real):
+    """A module names its dialect in DIALECT."""
+    return [(real if request.param == "real" else ours)(request.module.DIALECT)]
+
+
+@pytest.fixture
+def connect(dial):
+    def connect(version="1.2", headers=None) -> Client:
+        return dial().connect(version, {**LOGIN, **(headers or {})})
+
+    return connect
