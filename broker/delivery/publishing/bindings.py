@@ -53,9 +53,10 @@ class Bindings:
         return self._index.has_kind(Kind.ADVISORY)
 
     def durables(self) -> dict[Destination, list[Route]]:
-        queues = (
-            name for name in self._by_name if isinstance(name, Destination) and name.kind is Kind.DURABLE
-        )
+        return self.of_kind(Kind.DURABLE)
+
+    def of_kind(self, kind: Kind) -> dict[Destination, list[Route]]:
+        queues = (name for name in self._by_name if isinstance(name, Destination) and name.kind is kind)
         return {queue: [bound.route for bound in self._by_name[queue]] for queue in queues}
 
     def topics_of(self, queue: Destination) -> list[Destination]:

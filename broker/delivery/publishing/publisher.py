@@ -215,12 +215,12 @@ class Publisher:
     def _fan_out(self, sender: Sender, topic: Destination, items: list[bytes], expires: int = 0) -> None:
         bulk = sender.bulk
 
-        def on_done(run: list[bytes], time: int) -> None:
+        def on_done(run: list[bytes], time: int, copied: int) -> None:
             if time and bulk is not None:
                 bulk.append((topic, run, time))
             elif time:
                 self._relays.note_sent(topic, run, time)
-            self._topics.published(topic, run, sender.connection)
+            self._topics.published(topic, run, sender.connection, copied)
 
         route = partial(self._bindings.copies, topic, sender.client_id)
         sender.lane.publish(

@@ -62,6 +62,7 @@ class Subscriber:
         self.subscription = subscription
         self.since = 0  # when it began, in µs by Redis's clock
         self.lag = lag
+        self.declined = 0  # of the last run that it was offered
         self._ignored_origin = connection if subscription.options.no_local else None
         self._deliver = deliver
         self._backlogs: defaultdict[_Limit, _Backlog] = defaultdict(_Backlog)
@@ -72,10 +73,13 @@ class Subscriber:
         """Returns how many messages it dropped to stay within the limit."""
         subscription = self.subscription
         if origin == self._ignored_origin or not subscription.active:
+            self.declined = len(run)
             return 0
         envelopes: list[Envelope] = run
+        self.declined = 0
         if selector := subscription.selector:
             envelopes = list(itertools.compress(run, map(selector, run.headers)))
+            self.declined = len(run) - len(envelopes)
         if not envelopes:
             return 0
         if subscription.auto and not self._waiting and subscription.credit:
@@ -170,9 +174,9 @@ class Topics:
             self._index.discard(pattern, subscriber)
         subscriber.clear()
 
-    def published(self, topic: Destination, items: list[bytes], origin: str) -> None:
-        """By a connection of this node."""
-        self._count(topic, len(items), 0)
+    def published(self, topic: Destination, items: list[bytes], origin: str, copied: int) -> None:
+        """By a connection of this node. Durable subscriptions and virtual-topic queues got `copied` copies."""
+        self._count(topic, len(items), copied)
         if subscribers := self._index.match(topic):
             self.fan_out(subscribers, topic, list(map(envelope.unpack, items)), origin)
 
@@ -201,13 +205,15 @@ class Topics:
     ) -> None:
         run = Shared(message for message in envelopes if not (message.expires and message.has_expired()))
         policy = self._policies.of(topic)
-        self._count(topic, 0, len(run) * len(subscribers))
+        dispatched = len(run) * len(subscribers)
         limit = _Limit(policy.max_lag, policy.drops_when_lagging)
         for subscriber in subscribers:
             try:
                 self.dropped += subscriber.offer(topic, run, origin, limit)
+                dispatched -= subscriber.declined
             except Exception:
                 report_crash(subscriber.lag.fail)
+        self._count(topic, 0, dispatched)
 
     def _count(self, topic: Destination, enqueued: int, dispatched: int) -> None:
         if topic.kind is Kind.TOPIC:

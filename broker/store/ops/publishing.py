@@ -208,8 +208,8 @@ class Offer(Step):
         self.was_stored, self.was_full = results[0] == 1, results[0] == 2
 
 
-# It takes the items, and the time in µs or 0 if the node is alone.
-OnRelayed = Callable[[list[bytes], int], None]
+# It takes the items, the time in µs or 0 if the node is alone, and how many copies bound queues got.
+OnRelayed = Callable[[list[bytes], int, int], None]
 
 
 class Relay(Step):
@@ -220,6 +220,7 @@ class Relay(Step):
         self._items = items
         self._on_done = on_done
         self._bulky = bulky
+        self.copied = 0
 
     def encode(self, batch: Batch) -> list[Op]:
         batch.request["routed"] = True
@@ -227,7 +228,7 @@ class Relay(Step):
         return [{"op": "relay", "topic": self._topic.path, **payloads}]
 
     def finish(self, results: Sequence[Any]) -> None:
-        self._on_done(self._items, results[-1])
+        self._on_done(self._items, results[-1], self.copied)
 
 
 class FanOut(Run):
@@ -249,9 +250,9 @@ class FanOut(Run):
         self._relay = Relay(topic, self.items, on_done, bulky)
 
     def parts(self, policies: Policies) -> list[Step]:
-        copies = [
-            Copy(queue, items, self.expires, self.paid) for queue, items in self._route(self.items).items()
-        ]
+        routed = self._route(self.items)
+        self._relay.copied = sum(map(len, routed.values()))
+        copies = [Copy(queue, items, self.expires, self.paid) for queue, items in routed.items()]
         return [*copies, *_archiving(self._topic, self.items, policies, self.paid), self._relay]
 
     def finish(self, results: Sequence[Any]) -> None:
