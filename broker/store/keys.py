@@ -150,6 +150,11 @@ class Keys:
     def _declared(self, slot: int, lease: str) -> tuple[bytes, ...]:
         return tuple(map(str.encode, self.common(slot)._replace(lease=self.lease(slot, lease))))
 
+    def explain_format(self, found: bytes) -> str:
+        """Why data that is marked so cannot be used."""
+        advice = "the data needs a newer Hoofbeat" if found.isdigit() else "clear the data, and restore again"
+        return f"{self.format} is {found.decode(errors='replace')!r} and not {FORMAT_VERSION}; {advice}"
+
     def lease(self, slot: int, lease: str) -> str:
         return f"{self.in_slot(slot, 'lease')}:{lease}"
 

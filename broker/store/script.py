@@ -57,7 +57,7 @@ def _link(main: str) -> str:
     modules = (
         f"name == '{name}' then module = (function()\n{source}end)()"
         for name, source in _SOURCES.items()
-        if name not in (main, "lease", "upgrade")
+        if name not in (main, "lease", "upgrade", "probe")
     )
     branches = "\nelseif ".join(modules)
     linked = (
@@ -79,3 +79,4 @@ COMMIT_IF_ROOM = _script(f"#!lua\n{_COMMIT}")
 COMMIT = _script(f"#!lua flags=allow-oom\n{_COMMIT}")
 TAKE_LEASE = _script(_SOURCES["lease"])
 UPGRADE = _script(_SOURCES["upgrade"])
+PROBE = _script(_SOURCES["probe"])

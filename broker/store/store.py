@@ -139,6 +139,7 @@ class Store:
             self._scanner.alarm.ring()
         if lease_is_new and slot == self._keys.home:
             self.listener.restart()
+            self._pager.note_new_lease()
             # If it was taken for dead, its other leases have ended too.
             for loop in self._slots.loops.values():
                 if loop is not self._slots.home:

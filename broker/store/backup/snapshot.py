@@ -29,9 +29,7 @@ class _Transfer:
 
     async def ask(self) -> None:
         """Returns once Redis has forked, which fixes what is in the snapshot."""
-        transport: Any = self._link._transport
-        transport.set_protocol(protocol := asyncio.StreamReaderProtocol(self._reader))
-        protocol.connection_made(transport)
+        transport = self._link.hand_over(asyncio.StreamReaderProtocol(self._reader))
         transport.write(b"*3\r\n$5\r\nPSYNC\r\n$1\r\n?\r\n$2\r\n-1\r\n")
         await self._line(b"+FULLRESYNC")
 

@@ -24,6 +24,7 @@ from broker.store.client.server import Server
 from broker.store.client.shard import Shard
 from broker.store.keys import FORMAT_VERSION, UPGRADABLE_VERSION, Keys
 from broker.store.paging import page
+from broker.store.paging.pages import is_anything_paged
 from broker.store.paging.stores import PageStore, open_page_store
 from broker.store.private import aof
 from broker.store.private.folder import DataFolder
@@ -43,7 +44,7 @@ async def back_up(settings: Settings, path: Path) -> int:
             )
         with folder.being_written():
             async with holding_pages(server, keys):
-                had_segments = await _has_segments(server, keys)
+                had_segments = await is_anything_paged(server, keys)
                 manifest = Manifest(
                     namespace=keys.namespace,
                     database=await _database_of(server),
@@ -85,14 +86,6 @@ async def _database_of(server: Server) -> int:
         return 0
     about = await server.shards[0].read("CLIENT", "INFO")
     return int(re.findall(rb" db=(\d+)", about)[0])
-
-
-async def _has_segments(server: Server, keys: Keys) -> bool:
-    for shard in server.shards:
-        async for names in shard.scan(keys.segments_of_any_queue):
-            if names:
-                return True
-    return False
 
 
 def _may_have_pages(store: PageStore | None, identity: str) -> bool:

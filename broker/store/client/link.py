@@ -88,6 +88,8 @@ class Link(asyncio.Protocol):
         self._last_heard = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
         self.cause = ""  # why it is closed
+        if connection._reader.at_eof():  # The end came before this took over, and is not announced twice.
+            self.connection_lost(None)
 
     @property
     def silence(self) -> float:
@@ -125,6 +127,13 @@ class Link(asyncio.Protocol):
             return await self.call("EVALSHA", script.sha, len(keys), *keys, *arguments)
         except NoScriptError:
             return await self.call("EVAL", script.source, len(keys), *keys, *arguments)
+
+    def hand_over(self, protocol: asyncio.Protocol) -> asyncio.Transport:
+        """For a command whose answer is no ordinary reply. Only `close` is of use afterwards."""
+        transport: asyncio.Transport = self._transport
+        transport.set_protocol(protocol)
+        protocol.connection_made(transport)
+        return transport
 
     def close(self, cause: str = "the connection is closed") -> None:
         if self.cause:

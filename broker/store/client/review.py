@@ -8,16 +8,18 @@ from redis.exceptions import BusyLoadingError, MasterDownError, ResponseError
 
 from broker.config import Settings
 from broker.model.errors import StartupError
-from broker.store.client.link import REDIS_TROUBLE
+from broker.store.client.link import REDIS_TROUBLE, Argument
 from broker.store.client.server import Server
 from broker.store.client.shard import Shard
 from broker.store.client.urls import server_at
 from broker.store.health import Health
 from broker.store.keys import FORMAT_VERSION, UPGRADABLE_VERSION, Keys
+from broker.store.script import PROBE
 
 T = TypeVar("T")
 
 OLDEST_VERSION = (7, 0)
+_MANY_ARGUMENTS = 10_000  # A large batch or transaction has as many.
 _SHARD_PATIENCE = 1  # seconds; only the home shard is needed to start
 _MEMORY_CHECK_PERIOD = 1  # seconds
 _FILLING_FROM = 0.6  # See lua/memory.lua for when SENDs are refused.
@@ -58,8 +60,28 @@ async def survey(server: Server, keys: Keys) -> Survey:
     infos = [await when_ready(lambda: _info_if_loaded(home), server.timeout)]
     if infos[0].get("cluster_enabled") and not server.is_cluster:
         raise StartupError("Redis runs in cluster mode, so its URL must begin with redis+cluster://")
+    await when_ready(lambda: _try_scripts(server, keys), server.timeout)
     infos += (await _infos_of([shard for shard in server.shards if shard is not home])).values()
     return Survey(infos, list(dict.fromkeys(warning for info in infos for warning in _review(info))))
+
+
+async def _try_scripts(server: Server, keys: Keys) -> None:
+    """Some servers that speak Redis would fail only later, halfway through a script or under load."""
+    trials: dict[str, list[Argument]] = {
+        "a script that uses a key which it has not declared": ["EXISTS", keys.shared.due],
+        f"a request with {_MANY_ARGUMENTS:,} arguments": ["EXISTS", keys.format, *[""] * _MANY_ARGUMENTS],
+    }
+    await server.read(keys.home, "EVAL", PROBE.source, 1, keys.format, "EXISTS", keys.format)
+    for feature, arguments in trials.items():
+        try:
+            await server.read(keys.home, "EVAL", PROBE.source, 1, keys.format, *arguments)
+        except (ResponseError, ConnectionError) as error:
+            if str(error).startswith("BUSY "):
+                raise
+            raise StartupError(
+                f"this server will not do, since it refuses {feature}, as ElastiCache Serverless and "
+                f"Dragonfly do; use Redis or Valkey itself. It said: {error}"
+            ) from None
 
 
 async def watch_memory(server: Server, health: Health, on_use: Callable[[Shard, int, int], None]) -> None:
@@ -131,7 +153,6 @@ async def examine(url: str, settings: Settings) -> tuple[str, list[str]]:
     try:
         infos, warnings = await survey(server, keys)
         stored_format = await server.read(keys.home, "GET", keys.format)
-        await server.read(keys.home, "EVAL", "return 1", 0)  # an ACL may forbid scripts
     except REDIS_TROUBLE as trouble:
         raise StartupError(f"cannot use Redis at {server.address}: {trouble}") from None
     finally:
@@ -139,7 +160,7 @@ async def examine(url: str, settings: Settings) -> tuple[str, list[str]]:
     if infos[0].get("role") == "slave":
         raise StartupError(f"Redis at {server.address} is a replica; name its primary")
     if stored_format not in (None, b"%d" % FORMAT_VERSION, b"%d" % UPGRADABLE_VERSION):
-        raise StartupError(f"{keys.format} is not {FORMAT_VERSION}; the data needs a newer Hoofbeat")
+        raise StartupError(keys.explain_format(stored_format))
     for info in infos:
         if not info.get("maxmemory"):
             warnings.append("maxmemory is not set, so a backlog can exhaust the machine's memory")

@@ -102,6 +102,15 @@ class Lane:
         return bool(self._waiting or self._entries) and not self._job
 
     @property
+    def next_queue(self) -> object:
+        """The queue that its next work sends to, if it does."""
+        if self._job or not (self._waiting or self._entries):
+            return None
+        if self._waiting:
+            return step.queue if isinstance(step := self._waiting[0], Publish) else None
+        return self._entries[0][2]
+
+    @property
     def is_idle(self) -> bool:
         return self.first_unfinished == math.inf
 
@@ -193,9 +202,10 @@ class Lane:
         self.add(_Job(work, size, promised))
 
     def hold(self, until: Callable[[], Awaitable[object]]) -> None:
-        """For news from the batch in flight: its receipts and all that follows wait for this."""
-        self._put_back([job := _Job(until, 0, promised=False)])
-        job.frame = self._in_flight[0].frame
+        """All its work waits for this, and so do the receipts for any that is in flight."""
+        job, frame = _Job(until, 0, promised=False), self.first_unfinished
+        self._put_back([job])
+        job.frame = int(frame)
 
     @contextlib.contextmanager
     def atomic(self, group: Callable[[list[Step]], Step] = Atomic) -> Iterator[None]:

@@ -90,10 +90,7 @@ class Lease:
                 await _upgrade(link, self._keys)
                 continue
             if isinstance(reply, bytes):
-                raise FormatError(
-                    f"{format_key} is {reply.decode(errors='replace')!r} and this release reads format "
-                    f"{FORMAT_VERSION}; the data needs a newer Hoofbeat"
-                )
+                raise FormatError(self._keys.explain_format(reply))
             if reply:
                 self.serial, self.is_registered, self.id_prefix = reply, True, new_incarnation()
                 return

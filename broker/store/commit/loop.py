@@ -123,10 +123,12 @@ class CommitLoop(Host):
             self.spawn(self._see_through(self._reconnect))
             return True
         self._batches += 1
-        waiting, room = self._waiting, _BATCH_WEIGHT
+        waiting, room, crowded = self._waiting, _BATCH_WEIGHT, self._state.crowded
         # The more lanes await a batch, the less of it a bulk sender gets.
         share = max(_LEAST_LANE_WEIGHT, room // (sum(waiting.values()) or 1))
         for lane in [*itertools.islice(waiting, room // OVERHEAD)]:
+            if crowded and (wait := crowded.get(lane.next_queue)):
+                lane.hold(wait)
             room -= lane.take(share, self.lease.id)
             self._lanes.append(lane)
             del waiting[lane]

@@ -76,6 +76,8 @@ class NodeState:
         self.outages: dict[int, str] = {}  # why Redis cannot be used just now, by slot
         self._outage_began = 0.0
         self._lease_changed = False
+        # The queues whose producers have to wait for the page store, each with the way to.
+        self.crowded: dict[object, Callable[[], Awaitable[object]]] = {}
         self.full_shards: set[Shard] = set()
         self.script_settings: dict[str, object] = {
             "idle_ms": round(settings.idle_queue_time * 1000),

@@ -1,4 +1,4 @@
--- Shares a filling Redis among destinations. It runs only in a batch whose request says `weigh`.
+-- Shares a filling Redis among destinations. It runs only in a batch that says `weigh`, or has to do with pages.
 --
 -- A destination may hold four times the memory that is still free, and a tenth of the limit does not count as free.
 -- So the largest is refused first, at 72% if it is alone, and there is always room for small ones. Before that, if
@@ -10,6 +10,7 @@ local call = redis.call
 local memory = {}
 
 local SHARE, USABLE, SMALL = 4, 0.9, 1 / 256
+local NEARLY_FULL, PENDING_UP_TO, PENDING_SHARE = 0.85, 0.8, 2
 local OVERHEAD = 16 -- bytes that Redis adds to an item
 local SAMPLES = 4 -- from each end
 
@@ -70,22 +71,45 @@ local function size_of_dead_letters(queue)
 end
 
 -- Pending messages are taken to be of the `usual` size.
-local function size_of_queue(queue, usual)
-  local delayed = estimate(call('ZCARD', queue.delayed), function(i) return #call('ZRANGE', queue.delayed, i, i)[1] end)
-  local pending = math.min(queue:pending() * usual, call('HLEN', queue.holders) * batch.settings().prefetch_size)
-  return math.min(memory.size_of_ready(queue) + delayed + pending + size_of_dead_letters(queue), used)
+local function size_of_pending(queue, usual)
+  return math.min(queue:pending() * usual, call('HLEN', queue.holders) * batch.settings().prefetch_size)
 end
 
-local slowed = {} -- by lane
+local function size_of_set_aside(queue)
+  return estimate(call('ZCARD', queue.delayed), function(i) return #call('ZRANGE', queue.delayed, i, i)[1] end)
+    + size_of_dead_letters(queue)
+end
+
+local function size_of_queue(queue, usual)
+  return math.min(memory.size_of_ready(queue) + size_of_pending(queue, usual) + size_of_set_aside(queue), used)
+end
+
+function memory.is_nearly_full()
+  return limit > 0 and used > NEARLY_FULL * limit
+end
+
+-- What leaves a page for a consumer, or for a retry, cannot be paged out again. So the next page waits while too much
+-- has. A queue that holds little may always have its first, however full others have made Redis.
+function memory.has_room_for_page(queue, segment, is_first)
+  local pending = size_of_pending(queue, segment.size / segment.span)
+  if limit > 0 and pending > math.max(segment.size, PENDING_SHARE * (PENDING_UP_TO * limit - used)) then return false end
+  return not memory.is_nearly_full() or is_first and size_of_set_aside(queue) <= segment.size
+end
+
+local lanes = {} -- For each, the queues that it sends to, and their `size` together.
 
 -- Returns true if a section has to come again as units, which have lanes to slow.
 local function slow_down(queue, size)
-  if slowed[batch.lane or -1] or queue.policy.raw
-    or not queue.numbers.sealed and memory.size_of_ready(queue) + size_of_dead_letters(queue) + size <= SMALL * limit then
-    return false
+  local lane = lanes[batch.lane or -1] or {size = 0}
+  lanes[batch.lane or -1] = lane
+  if lane.is_slowed or queue.policy.raw then return false end
+  if not queue.numbers.sealed then
+    lane.size = lane.size + size + (lane[queue] and 0 or memory.size_of_ready(queue) + size_of_dead_letters(queue))
+    lane[queue] = true
+    if lane.size <= SMALL * limit then return false end
   end
   if not batch.lane then return true end
-  slowed[batch.lane] = true
+  lane.is_slowed = true
   batch.report('crowded', batch.lane, queue:tag())
 end
 

@@ -176,12 +176,12 @@ class Publish(Run):
     def __init__(self, queue: Destination, *, delay: int | None = None, at: int | None = None) -> None:
         super().__init__()
         self.kind = queue, delay, at
-        self._queue = queue
+        self.queue = queue
         self._when = {name: time for name, time in (("delay", delay), ("at", at)) if time is not None}
 
     def parts(self, policies: Policies) -> list[Step]:
-        append = Append(self._queue, self.items, self.expires, {**self._when, "paid": self.paid})
-        return [append, *_archiving(self._queue, self.items, policies, self.paid)]
+        append = Append(self.queue, self.items, self.expires, {**self._when, "paid": self.paid})
+        return [append, *_archiving(self.queue, self.items, policies, self.paid)]
 
 
 class Offer(Step):

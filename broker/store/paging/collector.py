@@ -66,5 +66,6 @@ class Collector:
             rubbish = some - {*await self._pages.segments_naming(some)}
             if await self._state.server.read(keys.home, "EXISTS", keys.backup):
                 return
-            await self._pages.delete(rubbish)
+            if await self._pages.is_pinned():  # Otherwise this is not the Redis that named them.
+                await self._pages.delete(rubbish)
             due -= some

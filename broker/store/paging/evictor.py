@@ -17,6 +17,7 @@ CROWDED, _URGENT = 0.55, 0.7
 _PAGES_IN_THE_LIMIT, _LEAST_PAGE = 128, 16 * 2**10
 _WRITERS, _MOST_CANDIDATES = 4, 1000
 _LEAST_REST, _REST_FOR_EACH_SECOND = 0.2, 20  # seconds between searches
+_GROWTH_WORTH_A_SEARCH = 0.05  # of Redis's limit
 
 
 class Evictor:
@@ -31,6 +32,8 @@ class Evictor:
         self._sizes: dict[Destination, int] = {}  # about how many bytes of each queue might go
         self._writers = 0
         self._is_searching = False
+        self._searched_at = 0.0  # the least share since the last search began
+        self._search_is_due = asyncio.Event()  # It stays set until that search is over.
         self._progress = asyncio.Event()
 
     @property
@@ -44,6 +47,9 @@ class Evictor:
     def note_memory(self, used: int, limit: int) -> None:
         self.share, most = used / limit if limit else 0, self._settings.page_size
         self._page_size = min(most, max(self._least, limit // _PAGES_IN_THE_LIMIT)) if limit else most
+        self._searched_at = min(self._searched_at, self.share)
+        if self._is_needed and self.share > max(self._searched_at + _GROWTH_WORTH_A_SEARCH, CROWDED):
+            self._search_is_due.set()
         self._set_to_work()
 
     def consider(self, queue: Destination) -> None:
@@ -53,7 +59,7 @@ class Evictor:
 
     async def wait_for_room(self, share: float = CROWDED) -> None:
         """Returns once Redis is no fuller than this, or nothing more can be paged out."""
-        while self.share > share and self._writers:
+        while self.share > share and (self._writers or self._search_is_due.is_set()):
             await self._progress.wait()
 
     def _set_to_work(self) -> None:
@@ -66,12 +72,20 @@ class Evictor:
 
     async def _search_while_needed(self) -> None:
         while self._is_needed:
-            began = monotonic()
+            began, self._searched_at = monotonic(), self.share
             with contextlib.suppress(*REDIS_TROUBLE):
                 self._sizes = await self._deepest()
             self._set_to_work()
-            await asyncio.sleep(max(_LEAST_REST, _REST_FOR_EACH_SECOND * (monotonic() - began)))
+            self._end_search()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(max(_LEAST_REST, _REST_FOR_EACH_SECOND * (monotonic() - began))):
+                    await self._search_is_due.wait()
         self._is_searching = False
+        self._end_search()
+
+    def _end_search(self) -> None:
+        self._search_is_due.clear()
+        self._note_progress()
 
     async def _deepest(self) -> dict[Destination, int]:
         """It goes by the keys themselves, so it finds every kind of queue, however that was filled."""

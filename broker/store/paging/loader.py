@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from time import monotonic
 
 import structlog
 
@@ -19,14 +20,17 @@ from broker.store.paging.pages import Pages, PageTrouble
 log = structlog.get_logger()
 
 _READERS = 4
-_TOO_FULL = 0.8  # of Redis's limit
+_ROOMY, _TOO_FULL = 0.5, 0.8  # of Redis's limit
 _TURN, _RETRY = 0.25, 1  # seconds
+_HELD_BACK = "pages are held back, since Redis has no room for more unacknowledged or delayed messages"
 
 
 @dataclass(slots=True)
 class _Load:
     tried: asyncio.Event = field(default_factory=asyncio.Event)
     failure: str = ""
+    is_awaited: bool = False  # by an operator or a browser, who is not kept waiting for room
+    is_held_back: bool = False
 
 
 class Loader:
@@ -46,6 +50,7 @@ class Loader:
     async def wait_for(self, page: bytes) -> None:
         """For whoever was given a page's name in place of a result, and will then ask again."""
         if load := self._loads.get(page.decode()):
+            load.is_awaited = True
             await load.tried.wait()
             if load.failure:
                 raise Unavailable(load.failure)
@@ -78,11 +83,30 @@ class Loader:
             )
         else:
             health.clear("page")
+        if any(load.is_held_back for load in self._loads.values()):
+            health.warn("page_held_back", _HELD_BACK)
+        else:
+            health.clear("page_held_back")
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, queue: Destination, page: str) -> AsyncIterator[None]:
+        """Waits until Redis has room for the page, and one of the readers is free."""
+        load, loop, began = self._loads[page], self._slots.loop_for(queue), monotonic()
+        while True:
+            async with self._readers:
+                is_roomy = self._evictor_of(queue).share <= _ROOMY
+                if is_roomy or load.is_awaited or await loop.call("room_for_page", queue=queue, page=page):
+                    yield
+                    return
+            if not load.is_held_back and monotonic() > began + _TURN:
+                load.is_held_back = True
+                self._report()
+            await asyncio.sleep(_TURN if load.is_held_back else _TURN / 10)
 
     async def _load(self, queue: Destination, page: str) -> str:
         """Returns why the page cannot be read, if it cannot."""
         evictor = self._evictor_of(queue)
-        async with self._readers:
+        async with self._turn(queue, page):
             try:
                 items = await self._pages.read(page)
             except PageTrouble as trouble:

@@ -39,9 +39,19 @@ class Pager:
         self._state.script_settings.pop("crowded", None)
         if self._pages.is_writable:  # Otherwise there would be no use in slowing anyone.
             self._state.script_settings["crowded"] = CROWDED
-            self._evictor_at(shard).note_memory(used, limit)
+        self._evictor_at(shard).note_memory(used, limit)
 
-    def note_crowded(self, queue: Destination) -> Callable[[], Awaitable[None]]:
-        """Returns a way for the queue's producer to wait for the page store."""
+    def note_new_lease(self) -> None:
+        """Redis may have lost its data."""
+        if self._pages.store:
+            self._slots.spawn(self._pages.check_identity())
+
+    def note_crowded(self, queue: Destination) -> Callable[[], Awaitable[object]]:
+        """Returns a way for the queue's producers to wait for the page store."""
         (evictor := self._evictor_of(queue)).consider(queue)
-        return evictor.wait_for_room
+
+        async def wait() -> None:
+            await evictor.wait_for_room()
+            self._state.crowded.pop(queue, None)
+
+        return self._state.crowded.setdefault(queue, wait)

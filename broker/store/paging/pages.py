@@ -19,8 +19,10 @@ import structlog
 
 from broker.model.errors import ClientError, StartupError
 from broker.store.client.link import REDIS_TROUBLE
+from broker.store.client.server import Server
 from broker.store.cluster.slots import Slots
 from broker.store.commit.lease import still_leases
+from broker.store.keys import Keys
 from broker.store.ops.calls import Key
 from broker.store.paging import page
 from broker.store.paging.stores import PageStore
@@ -38,6 +40,14 @@ _IS_SLOW = "the page store is slow, which holds up the producers and consumers o
 
 class PageTrouble(Exception):
     """The page store could not do it. The text says why."""
+
+
+async def is_anything_paged(server: Server, keys: Keys) -> bool:
+    for shard in server.shards:
+        async for names in shard.scan(keys.segments_of_any_queue):
+            if names:
+                return True
+    return False
 
 
 class Pages:
@@ -77,6 +87,22 @@ class Pages:
                 await self._call(store.delete, [f"{new}/{MARKER}"], patience=patience)
         self.identity = pinned
 
+    async def check_identity(self) -> None:
+        """Redis may have come back with other data. If it is empty, the old pages are left as they are."""
+        self.is_writable = False
+        with contextlib.suppress(*REDIS_TROUBLE):
+            if await self.is_pinned():
+                self.is_writable = not self._failed.is_set()
+                return
+        self.identity = ""
+        self._failed.set()
+
+    async def is_pinned(self) -> bool:
+        keys = self._state.keys
+        return bool(
+            await self._state.server.read(keys.home, "GET", keys.page_store) == self.identity.encode()
+        )
+
     async def _has_marker(self, identity: str, patience: float = _PATIENCE) -> bool:
         def look(store: PageStore) -> bool:
             with contextlib.suppress(FileNotFoundError):
@@ -89,7 +115,7 @@ class Pages:
         """Only while nothing is paged. A node that has no store may run beside those that have one."""
         state = self._state
         wrong = f"{self.store.address} has no {pinned}/{MARKER}" if self.store else "page_store is not set"
-        if await self._is_anything_paged():
+        if await is_anything_paged(state.server, state.keys):
             raise StartupError(
                 f"some messages are in a page store that this node does not see: {wrong}. If that store is "
                 f"lost for good, make the file {pinned}/{MARKER} in a new one, and purge the queues that stop"
@@ -101,13 +127,6 @@ class Pages:
         if is_shared and self.store:
             raise StartupError(f"the other nodes have another page store: {wrong}")
         return not is_shared
-
-    async def _is_anything_paged(self) -> bool:
-        for shard in self._state.server.shards:
-            async for keys in shard.scan(self._state.keys.segments_of_any_queue):
-                if keys:
-                    return True
-        return False
 
     async def is_reachable(self) -> bool:
         with contextlib.suppress(PageTrouble):

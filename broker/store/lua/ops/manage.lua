@@ -70,6 +70,8 @@ function ops.relocate.run(op, scope)
     if pick.to then
       item = pick.item and scope.args[pick.item] or item
       refusal = type(pick.to) == 'number' and admission.check(Queue.open(scope, pick.to), {item}, 1, 1, {})
+        or queue.numbers.sealed and require('memory').is_nearly_full() -- What comes out of pages is new to Redis.
+        and 'Redis is full (maxmemory), and what has been moved could not be paged out again'
       if refusal then return nil end
       admission.pass_on(scope, pick.to, item)
     end

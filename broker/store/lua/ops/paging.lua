@@ -139,6 +139,18 @@ local function resume(queue)
   require('fair_share').wake_others(queue)
 end
 
+-- room_for_page: whether the page may come back now. See memory.lua.
+-- op: queue; page.
+-- Returns 1 if it may, or is no longer needed.
+ops.room_for_page = {check = lifecycle.check_op}
+
+function ops.room_for_page.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  local segment, list = named(queue, op)
+  if not (segment and segment.is_out) then return 1 end
+  return memory.has_room_for_page(queue, segment, segment == segments.first(queue, list)) and 1 or 0
+end
+
 -- page_in: make a segment resident again, if it still names the page. Safe to run twice.
 -- op: queue; page; items, {first, last}.
 ops.page_in = {check = lifecycle.check_op}
