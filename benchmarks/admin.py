@@ -1,4 +1,4 @@
-"""How long a bystander waits while an operator lists many queues and purges a deep one.
+"""How long a bystander waits while an operator lists, sorts, searches and purges on a large scale.
 
 Run it from the repository's root: python -m benchmarks.admin
 """
@@ -19,6 +19,7 @@ from tests.support.servers import Broker, free_port
 from tests.support.wire import Client
 
 _SENT_AT_ONCE = 1000
+_SORTED, _SEARCHED = 10_000, 100_000  # Each should take under 2 s, and hold nobody up for over 100 ms.
 _PATIENCE = 60  # seconds
 
 
@@ -71,8 +72,6 @@ def main(queues: int, messages: int, size: int, fsync: str) -> None:
         Broker(Path(folder), http_port=free_port(), fsync=fsync) as broker,
     ):
         api, port, body = Api(broker), broker.port, b"x" * size
-        _fill(port, (f"/queue/many.{number}" for number in range(queues)), body)
-        _fill(port, ("/queue/deep" for _ in range(messages)), body)
 
         def list_queues() -> None:
             found, after = 0, ""
@@ -81,12 +80,30 @@ def main(queues: int, messages: int, size: int, fsync: str) -> None:
                 found, after = found + len(page["items"]), page["next"]
             assert found == queues, found
 
+        def sort() -> None:
+            page = api.do("GET", "queues", sort="ready", limit=50)
+            assert (page["items"][0]["name"], page["total"] > _SORTED) == ("haystack", True), page["total"]
+
+        def search() -> None:
+            assert api.bodies("haystack", contains="needle") == ["a needle"]
+
+        def count() -> None:
+            assert api.do("GET", "queues/haystack/count", contains=" hay") == {"count": _SEARCHED - 1}
+
         def purge() -> None:
             assert api.do("POST", "queues/deep/purge") == {"count": messages}
 
         click.echo(f"{'':<30}{'seconds':>9}{'trips':>9}{'median ms':>11}{'worst ms':>10}")
         _measure(port, "nothing", lambda: time.sleep(2))
         _measure(port, "the first HTTP request", lambda: api.do("GET", "me"))
+        _fill(port, (f"/queue/sorted.{number}" for number in range(_SORTED)), body)
+        _fill(port, ("/queue/haystack" for _ in range(_SEARCHED - 1)), body + b" hay")
+        _fill(port, ["/queue/haystack"], b"a needle")
+        _measure(port, f"sorting {_SORTED:,} queues", sort)
+        _measure(port, f"searching {_SEARCHED:,} bodies", search)
+        _measure(port, "the same, where all match", count)
+        _fill(port, (f"/queue/many.{number}" for number in range(queues)), body)
+        _fill(port, ("/queue/deep" for _ in range(messages)), body)
         _measure(port, f"listing {queues:,} queues", list_queues)
         _measure(port, f"purging {messages:,} messages", purge)
 

@@ -50,10 +50,28 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "The next message in {{ $labels.queue }} is {{ $value | humanizeDuration }} old"}
 
+      - alert: HoofbeatMessageHeldTooLong
+        expr: max by (job, queue) (hoofbeat_queue_oldest_pending_seconds) > 300
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "A message of {{ $labels.queue }} has been held for {{ $value | humanizeDuration }}; see `hoofbeat holders`"}
+
+      - alert: HoofbeatDurableHeldTooLong
+        expr: max by (job, durable) (hoofbeat_durable_oldest_pending_seconds) > 300
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "A message of /durable/{{ $labels.durable }} has been held for {{ $value | humanizeDuration }}"}
+
+      - alert: HoofbeatDurableIsBehind
+        expr: max by (job, durable) (hoofbeat_durable_oldest_age_seconds) > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The next message of /durable/{{ $labels.durable }} is {{ $value | humanizeDuration }} old"}
+
       - alert: HoofbeatDeadLetters
         expr: max by (job) (increase(hoofbeat_events_total{event="dead_lettered"}[15m])) > 0
         labels: {severity: warning}
-        annotations: {summary: "Messages were dead-lettered; see `hoofbeat browse ActiveMQ.DLQ`"}
+        annotations: {summary: "Messages were dead-lettered; see `hoofbeat dead-letters`"}
 
       - alert: HoofbeatStreamGroupLags
         expr: max by (job, stream, group) (hoofbeat_stream_group_lag) > 10000

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
+from broker.access.audit import Actor
 from broker.access.passwords import is_password
 from broker.access.permissions import ANYONE, Permissions
 from broker.config.users import UserTable
@@ -83,8 +84,28 @@ class Accounts:
             return ANYONE
         return self._users.get(name) if (self._digest(name, passwords), address) in self._proven else None
 
-    async def log_in(self, name: str, passwords: tuple[str, ...], address: str) -> Permissions:
+    async def log_in(
+        self, name: str, passwords: tuple[str, ...], address: str, face: str = "stomp"
+    ) -> Permissions:
         """`passwords` are the readings of what the client sent. Raises BadLogin."""
+        try:
+            return await self._log_in(name, passwords, address)
+        except BadLogin as error:
+            # A name that is nobody's may be a password in the wrong box.
+            actor = Actor(name if name in self._users else "(unknown)", address, face)
+            actor.record("login", outcome="failed", cause=str(error))
+            raise
+
+    def seal(self, name: str, token: str) -> str:
+        """Ties a token to a user as they are now. Any node gives the same, until the user changes."""
+        user = self.named(name).user if name in self._users else None
+        facts = user and (user.model_dump_json(), user.password_hash.get_secret_value())
+        return hmac.new(token.encode(), repr(facts).encode(), "sha256").hexdigest()
+
+    def named(self, name: str) -> Permissions:
+        return self._users[name]
+
+    async def _log_in(self, name: str, passwords: tuple[str, ...], address: str) -> Permissions:
         if known := self.recognise(name, passwords, address):
             return known
         attempt = self._digest(name, passwords), address

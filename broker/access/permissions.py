@@ -56,7 +56,7 @@ class Permissions:
         if self.admin or destination.kind.is_temporary:
             return True
         if destination.kind is Kind.STATISTICS:
-            return self._may_ask(destination)
+            return self.monitor or self._may_ask(destination)
         return any(grant.covers(destination) for grant in self._writable)
 
     def _may_ask(self, statistics: Destination) -> bool:

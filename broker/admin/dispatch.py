@@ -4,7 +4,7 @@ import asyncio
 
 from broker.admin import probes
 from broker.admin.operations.backend import Backend
-from broker.admin.web import Request, Response, Route, json_error
+from broker.admin.web import Request, Response, Route, guards, json_error
 from broker.admin.web.failures import explain
 from broker.admin.web.routes import Router
 from broker.admin.web.server import Exchange
@@ -29,13 +29,15 @@ class Dispatcher:
             router = await self._router_for(request.path)
             route, request.parts = router.find(request.method, request.path)
             if not route.public:
-                await request.admit(changes=route.changes_things)
+                await request.admit(changes=route.changes_things, anonymous=route.anonymous)
             request.body = exchange.read_body(large=route.large_body)
             await exchange.respond(await route.handler(request))
         except Exception as error:
             failure = explain(error, self._backend.broker)
             response: Response = (route.error if route else json_error)(failure.status, failure.text)
             response.headers |= failure.headers
+            if failure.status == 401 and guards.is_from_script(request.headers):
+                response.headers["WWW-Authenticate"] = "Cookie"  # for Basic, a browser would ask by itself
             await exchange.respond(response)
 
     async def _router_for(self, path: str) -> Router:

@@ -2,19 +2,36 @@
 
 import itertools
 import json
+import re
 
 from broker.archive.database import Connection
 from broker.archive.records import Position, Query, Record, Slice, to_datetime, to_microseconds
 from broker.archive.schema import TABLE, destination_key
+from broker.model.destination import Destination
+from broker.model.pattern import Pattern
 
 _SLICE_BYTES = 4 * 2**20
 _WHOLE = 2**31 - 1
+
+
+def matches(connection: Connection, query: Query) -> tuple[str, ...]:
+    """The destinations that the query's wildcard matches, among those that had messages in its span."""
+    pattern, kind = Pattern(query.destination), query.destination.kind
+    start = re.sub(r"[!%_]", r"!\g<0>", f"/{kind}/{pattern.prefix}")
+    found = connection.run(
+        f"SELECT MIN(destination) FROM {TABLE} WHERE time >= %s AND time < %s"
+        " AND destination LIKE %s ESCAPE '!' GROUP BY destination_key",
+        [to_datetime(query.since), to_datetime(query.until), start + "%"],
+    )
+    return tuple(name for (name,) in found if pattern.matches(Destination(kind, name.split("/", 2)[2])))
 
 
 def read(
     connection: Connection, query: Query, after: Position | None, limit: int, most_bytes: int | None
 ) -> Slice:
     """Sizes are read first, since `limit` whole bodies might not fit in memory."""
+    if query.matches == ():
+        return Slice([], None)
     most = _WHOLE if most_bytes is None else min(most_bytes, _WHOLE)
     where, terms = _conditions(query, after)
     found = connection.run(
@@ -41,10 +58,11 @@ def read(
 
 
 def _conditions(query: Query, after: Position | None) -> tuple[str, list[object]]:
-    destination = str(query.destination)
+    names = query.matches or (str(query.destination),)
+    marks = ", ".join(["%s"] * len(names))
     conditions: dict[str, list[object]] = {
         "time >= %s AND time < %s": [to_datetime(query.since), to_datetime(query.until)],
-        "destination_key = %s AND destination = %s": [destination_key(destination), destination],
+        f"destination_key IN ({marks}) AND destination IN ({marks})": [*map(destination_key, names), *names],
     }
     if query.message_id:
         conditions["id = %s"] = [query.message_id.encode()]  # as bytes, since the column is ASCII

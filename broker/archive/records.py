@@ -77,6 +77,7 @@ class Query:
     until: int  # µs since 1970, left out
     message_id: str = ""
     correlation_id: str = ""
+    matches: tuple[str, ...] | None = None  # for a wildcard, the destinations that it stands for
 
 
 class Slice(NamedTuple):

@@ -1,21 +1,27 @@
 """A node's archive: the archiver, the upkeep of partitions, and searches."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import structlog
 
 from broker.archive import reading, schema
 from broker.archive.archiver import Archiver
-from broker.archive.database import Pool
+from broker.archive.database import Connection, Pool
 from broker.archive.records import Lag, Position, Query, Slice, Unavailable
 from broker.config.archive import ArchiveTable
 from broker.delivery.broker import Broker
 from broker.model.destination import ARCHIVE_FEED
 from broker.model.message import now_ms
+from broker.model.pattern import Pattern
 from broker.store import State
 
 log = structlog.get_logger()
+
+T = TypeVar("T")
 
 _READERS = 4
 _UPKEEP_PERIOD, _UPKEEP_RETRY = 3600, 10  # seconds
@@ -42,10 +48,19 @@ class Archive:
         self, query: Query, after: Position | None, limit: int, most_bytes: int | None = None
     ) -> Slice:
         """Large messages make a slice shorter than `limit`. Raises Unavailable."""
+        return await self._read(
+            partial(reading.read, query=query, after=after, limit=limit, most_bytes=most_bytes)
+        )
+
+    async def expand(self, query: Query) -> Query:
+        """The query, ready to search with even if it has a wildcard."""
+        if Pattern(query.destination).is_literal:
+            return query
+        return replace(query, matches=await self._read(partial(reading.matches, query=query)))
+
+    async def _read(self, work: Callable[[Connection], T]) -> T:
         try:
-            return await self._readers.run(
-                partial(reading.read, query=query, after=after, limit=limit, most_bytes=most_bytes)
-            )
+            return await self._readers.run(work)
         except Unavailable as trouble:
             log.warning("a search of the archive failed", cause=str(trouble))
             raise

@@ -17,11 +17,13 @@ _SECTIONS = {
     "Send and receive": [send, receive],
     "Look": [
         *(listings.queues, listings.topics, listings.streams, listings.durables, listings.connections),
+        *(listings.attention, listings.subscribers, listings.holders, messages.dead_letters),
         *(listings.nodes, listings.exists, messages.browse, messages.scheduled, transfer.export),
     ],
     "Change": [
         *(changes.create, changes.pause, changes.resume, changes.purge, changes.delete),
         *(messages.remove, messages.move, messages.retry, transfer.import_),
+        *(messages.release, changes.trim, changes.rewind),
         *(changes.discard_page, changes.close),
     ],
     "Archive": [history, replay],

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
@@ -103,6 +104,21 @@ class Api:
         given = {name: value for name, value in fields.items() if value is not None}
         return self.progress(path, json.dumps(given).encode())
 
+    def note_on(self, target: str) -> str:
+        """What to tell someone who is about to send messages there, if that makes a new queue."""
+        if target.startswith(("/topic/", "topic://", "/stream/", "/durable/", "/group/")):
+            return ""
+        exists, guess = self._guess(segment(target.removeprefix("queue://")))
+        return "" if exists else f"{harmless(target)} is a new queue{guess or '.'}"
+
+    def _guess(self, encoded_name: str) -> tuple[bool, str]:
+        """Whether it exists, and if not, words that suggest other names. They are only a courtesy."""
+        with contextlib.suppress(click.ClickException):
+            found = self.call("GET", f"queues/{encoded_name}/similar")
+            names = harmless(" or ".join(found["similar"]))
+            return found["exists"], names and f"; did you mean {names}?"
+        return True, ""
+
     @contextlib.contextmanager
     def _open(
         self, method: str, path: str, query: dict[str, object], body: bytes | None = None
@@ -122,12 +138,16 @@ class Api:
             opener.add_handler(handler)
         if not self._is_local:
             opener.add_handler(request.ProxyHandler())
-        timeout = _SEARCH_TIMEOUT if body or "selector" in given or path.endswith("/count") else _TIMEOUT
+        may_search = given.keys() & {"selector", "contains"} or path.endswith(("/count", "/dead-letters"))
+        timeout = _SEARCH_TIMEOUT if body or may_search else _TIMEOUT
         response = None
         try:
             with opener.open(request.Request(url, body, headers, method=method), timeout=timeout) as response:
                 if response.status != 200:
-                    raise self._refusal(response)
+                    refusal = self._refusal(response)
+                    if response.status == 404 and re.fullmatch(r"queues/[^/]+(?:/(?!similar)[\w-]+)?", path):
+                        refusal = Refusal(404, refusal.message + self._guess(path.split("/")[1])[1])
+                    raise refusal
                 yield response
         except (OSError, IncompleteRead) as error:
             cause = getattr(error, "reason", error)

@@ -1,10 +1,12 @@
 """The admin commands that change a queue as a whole, or a connection."""
 
+from urllib.parse import quote
+
 import click
 
 from broker.cli.api import Api, segment, with_api
 from broker.cli.display import confirm, count_of_messages, harmless, report
-from broker.cli.options import json_option, yes_option
+from broker.cli.options import TIME_FORMS, json_option, with_zone, yes_option
 
 
 @click.command()
@@ -54,7 +56,7 @@ def _contents(api: Api, queue: str) -> str:
 @json_option
 @with_api
 def purge(api: Api, queue: str, yes: bool, as_json: bool) -> None:
-    """Drop QUEUE's ready and delayed messages."""
+    """Drop QUEUE's ready and delayed messages, or a stream's entries."""
     confirm(f"Drop {_contents(api, queue)} from {queue}?", yes)
     report(api.progress(f"queues/{segment(queue)}/purge", b""), "purged", as_json=as_json)
 
@@ -62,15 +64,59 @@ def purge(api: Api, queue: str, yes: bool, as_json: bool) -> None:
 @click.command()
 @click.argument("name")
 @click.option("--durable", is_flag=True, help="NAME is the id of a durable subscription.")
+@click.option("--group", help="Delete only this group of the stream NAME.")
 @yes_option
 @with_api
-def delete(api: Api, name: str, durable: bool, yes: bool) -> None:
-    """Delete the queue NAME and its messages.
+def delete(api: Api, name: str, durable: bool, group: str | None, yes: bool) -> None:
+    """Delete the queue or stream NAME and its messages.
 
-    It must have no consumers.
+    It must have no consumers. A stream's groups go with it.
     """
-    confirm(f"Delete {name} and its {'messages' if durable else _contents(api, name)}?", yes)
-    api.call("DELETE", f"{'durables' if durable else 'queues'}/{segment(name)}")
+    name = f"/durable/{name.removeprefix('/durable/')}" if durable else _group_address(name, group)
+    confirm(f"Delete {name} and its {_contents(api, name)}?", yes)
+    api.call("DELETE", f"queues/{segment(name)}")
+
+
+def _stream_address(name: str) -> str:
+    return f"/stream/{name.removeprefix('/stream/')}"
+
+
+def _group_address(name: str, group: str | None) -> str:
+    if group is None:
+        return name
+    return f"/group/{name.removeprefix('/stream/')}/{quote(group, safe='', errors='replace')}"
+
+
+@click.command(epilog=TIME_FORMS)
+@click.argument("stream")
+@click.option("--keep", type=click.IntRange(0), help="Keep so many of the newest.")
+@click.option("--before", metavar="ID|TIME", callback=with_zone, help="Drop those before it.")
+@yes_option
+@json_option
+@with_api
+def trim(api: Api, stream: str, keep: int | None, before: str | None, yes: bool, as_json: bool) -> None:
+    """Drop STREAM's oldest entries, whether or not its groups have read them."""
+    if (keep is None) == (not before):
+        raise click.UsageError("give either --keep or --before")
+    stream = _stream_address(stream)
+    which = f"those before {before}" if before else f"all but {keep:,}"
+    confirm(f"Of the {_contents(api, stream)} in {stream}, drop {which}?", yes)
+    counts = api.progress_with(f"queues/{segment(stream)}/trim", {"keep": keep, "before": before})
+    report(counts, "trimmed", as_json=as_json)
+
+
+@click.command(epilog=TIME_FORMS)
+@click.argument("stream")
+@click.option("--group", help="Unless STREAM is written /group/STREAM/GROUP.")
+@click.option("--to", required=True, callback=with_zone, help="first, last, next, an entry id or a TIME.")
+@yes_option
+@with_api
+def rewind(api: Api, stream: str, group: str | None, to: str, yes: bool) -> None:
+    """Move a group's place in STREAM, back or forward."""
+    address = _group_address(stream, group)
+    confirm(f"Make {address} read on from {to}?", yes)
+    ready = api.call("POST", f"queues/{segment(address)}/rewind", {"to": to})["ready"]
+    click.echo(f"{count_of_messages(ready)} to read")
 
 
 @click.command("discard-page")

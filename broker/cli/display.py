@@ -80,6 +80,12 @@ def _width(text: str) -> int:
     )
 
 
+def remark(text: str) -> None:
+    """It goes to standard error, so that a script's input stays clean."""
+    if text:
+        click.echo(harmless(text), err=True)
+
+
 def confirm(question: str, yes: bool) -> None:
     if yes:
         return

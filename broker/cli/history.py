@@ -6,7 +6,17 @@ from operator import itemgetter
 import click
 
 from broker.cli.api import Api, with_api
-from broker.cli.display import PREVIEW, Columns, confirm, count_of_messages, moment, preview, report, show
+from broker.cli.display import (
+    PREVIEW,
+    Columns,
+    confirm,
+    count_of_messages,
+    moment,
+    preview,
+    remark,
+    report,
+    show,
+)
 from broker.cli.options import TIME_FORMS, again_option, json_option, limit_option, with_zone, yes_option
 
 _until_option = click.option("--until", metavar="TIME", callback=with_zone, help="[default: now]")
@@ -26,12 +36,13 @@ _correlation_option = click.option("--correlation-id", help="Only those that hav
 def history(api: Api, limit: int, as_json: bool, **search: str | None) -> None:
     """Search the archive for what was sent to DESTINATION.
 
-    The oldest come first. --json has their headers and whole bodies.
+    It may have wildcards. The oldest come first. --json has their headers and whole bodies.
     """
     found = list(api.items("history", limit + 1, most_bytes=None if as_json else PREVIEW, **search))
     columns: Columns = {
         "ID": itemgetter("id"),
         "SENT": lambda message: moment(message["enqueued"]),
+        **({"TO": itemgetter("destination")} if len({each["destination"] for each in found}) > 1 else {}),
         "USER": lambda message: message["user"] or None,
         "CORRELATION": lambda message: message["headers"].get("correlation-id"),
         "SIZE": itemgetter("size"),
@@ -59,11 +70,14 @@ def replay(api: Api, again: bool, yes: bool, as_json: bool, **choice: str | None
     Run with the same arguments, it finishes what an earlier run began, and sends nothing twice.
     """
     job = json.dumps(choice, sort_keys=True)
+    note = api.note_on(choice["to"]) if choice["to"] else ""
     if not yes:
+        remark(note)
         span = api.call("GET", "history/count", job=job, again=str(again).lower(), **choice)
         choice |= {"since": span["since"], "until": span["until"]}  # 2h would slide while the user thinks
         source, target = choice["destination"], choice["to"] or choice["destination"]
         confirm(f"Send {count_of_messages(span['count'])} of {source} again, to {target}?", yes)
     report(api.progress_with("replay", {**choice, "job": job, "again": again}), "replayed", as_json=as_json)
+    remark(note if yes else "")
     if api.last_report.get("was_done"):
         click.echo("This replay had already finished. Add --again to send it afresh.", err=True)

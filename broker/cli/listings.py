@@ -1,13 +1,14 @@
 """The admin commands that list things."""
 
+import json
 from operator import itemgetter
 from typing import Any
 
 import click
 
 from broker.cli.api import Api, Refusal, segment, with_api
-from broker.cli.display import Columns, duration, moment, show
-from broker.cli.options import json_option
+from broker.cli.display import Columns, duration, harmless, moment, remark, show
+from broker.cli.options import json_option, limit_option
 
 _glob_argument = click.argument("glob", default="*")
 
@@ -16,20 +17,96 @@ def _fields(*names: str) -> Columns:
     return {name.upper(): itemgetter(name) for name in names}
 
 
+_QUEUE_FIGURES: Columns = {
+    **_fields("ready", "pending", "delayed", "consumers"),
+    "IN/S": lambda queue: float(queue["enqueue_rate"]),
+    "ACK/S": lambda queue: float(queue["ack_rate"]),
+    "OLDEST": lambda queue: duration(queue["oldest_age"]),
+    "HELD": lambda queue: duration(queue["oldest_pending"]),
+}
+_SORTS = (
+    "name",
+    "ready",
+    "pending",
+    "delayed",
+    "consumers",
+    "enqueue_rate",
+    "ack_rate",
+    "oldest_age",
+    "oldest_pending",
+)
+_LARGEST_PAGE = 10_000
+
+
 @click.command()
 @_glob_argument
+@click.option("--sort", type=click.Choice(_SORTS), help="The greatest first, with totals.")
+@click.option("--limit", type=click.IntRange(1), help="The most to show.")
 @json_option
 @with_api
-def queues(api: Api, glob: str, as_json: bool) -> None:
+def queues(api: Api, glob: str, sort: str | None, limit: int | None, as_json: bool) -> None:
     """List queues, or those that match GLOB."""
     columns: Columns = {
-        **_fields("name", "ready", "pending", "delayed", "consumers"),
-        "IN/S": lambda queue: float(queue["enqueue_rate"]),
-        "ACK/S": lambda queue: float(queue["ack_rate"]),
-        "OLDEST": lambda queue: duration(queue["oldest_age"]),
+        **_fields("name"),
+        **_QUEUE_FIGURES,
         "": lambda queue: "paused" if queue["paused"] else "rate limited" if queue["rate_limited"] else "",
     }
-    show(api.items("queues", glob=glob), columns, as_json=as_json)
+    if not sort:
+        show(api.items("queues", limit, glob=glob), columns, as_json=as_json)
+        return
+    page = api.call("GET", "queues", glob=glob, sort=sort, limit=limit or _LARGEST_PAGE)
+    show(page["items"], columns, as_json=as_json)
+    sums = ", ".join(f"{page['sums'][name]:,} {name}" for name in ("ready", "pending", "delayed"))
+    remark(f"{len(page['items']):,} of {page['total']:,} queues; in all {sums}")
+
+
+@click.command()
+@limit_option
+@json_option
+@with_api
+def attention(api: Api, limit: int, as_json: bool) -> None:
+    """List what needs attention, the most urgent first."""
+    found = api.call("GET", "attention", limit=limit)
+    if as_json:
+        click.echo(json.dumps(found, indent=2))
+        return
+    for warning in found["warnings"]:
+        click.echo(f"warning: {harmless(warning)}")
+    why: Columns = {"WHY": lambda queue: ", ".join(queue["attention"]).replace("_", " ")}
+    show(found["items"], {**_fields("address"), **_QUEUE_FIGURES, **why}, as_json=False)
+    remark(
+        f"These are {len(found['items']):,} of {found['total']:,}."
+        if found["total"] > len(found["items"])
+        else ""
+    )
+
+
+@click.command()
+@click.argument("queue")
+@json_option
+@with_api
+def holders(api: Api, queue: str, as_json: bool) -> None:
+    """List who holds QUEUE's pending messages, and for how long."""
+    columns: Columns = {
+        **_fields("connection", "client_id", "user", "peer", "count"),
+        "HELD": lambda holder: duration(holder["seconds"]),
+    }
+    show(api.items(f"queues/{segment(queue)}/holders"), columns, as_json=as_json)
+
+
+@click.command()
+@click.argument("topic")
+@json_option
+@with_api
+def subscribers(api: Api, topic: str, as_json: bool) -> None:
+    """List whatever takes TOPIC's messages."""
+    columns: Columns = {
+        **_fields("kind", "name", "client_id"),
+        "TOPICS": lambda subscriber: ",".join(subscriber["topics"]),
+        "READY": lambda subscriber: subscriber["queue"] and subscriber["queue"]["ready"],
+        **_fields("selector"),
+    }
+    show(api.items(f"topics/{segment(topic)}/subscribers"), columns, as_json=as_json)
 
 
 @click.command()
@@ -95,9 +172,10 @@ def durables(api: Api, glob: str, as_json: bool) -> None:
 
 @click.command()
 @click.option("--queue", metavar="QUEUE", help="Only its consumers.")
+@click.option("--search", metavar="TEXT", help="In the id, address, user, client id or destinations.")
 @json_option
 @with_api
-def connections(api: Api, queue: str | None, as_json: bool) -> None:
+def connections(api: Api, queue: str | None, search: str | None, as_json: bool) -> None:
     """List the connections to all nodes."""
     columns: Columns = {
         **_fields("id", "peer", "user", "client_id"),
@@ -105,7 +183,7 @@ def connections(api: Api, queue: str | None, as_json: bool) -> None:
         "SUBSCRIPTIONS": itemgetter("subscription_count"),
         "UNACKED": lambda connection: sum(each["unacked"] for each in connection["subscriptions"]),
     }
-    show(api.items("connections", queue=queue), columns, as_json=as_json)
+    show(api.items("connections", queue=queue, search=search), columns, as_json=as_json)
 
 
 @click.command()

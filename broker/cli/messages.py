@@ -1,13 +1,25 @@
 """The admin commands that look at messages, or pick some out."""
 
-import json
 import time
+from collections.abc import Callable
 from operator import itemgetter
+from typing import Any
 
 import click
 
 from broker.cli.api import Api, segment, with_api
-from broker.cli.display import PREVIEW, Columns, confirm, count_of_messages, moment, preview, report, show
+from broker.cli.display import (
+    PREVIEW,
+    Columns,
+    confirm,
+    count_of_messages,
+    duration,
+    moment,
+    preview,
+    remark,
+    report,
+    show,
+)
 from broker.cli.options import TIME_FORMS, json_option, limit_option, with_zone, yes_option
 from broker.model.errors import ClientError
 
@@ -30,10 +42,31 @@ def _time_in_ms(context: click.Context, parameter: click.Parameter, text: str | 
         raise click.BadParameter(str(error)) from None
 
 
-_selector_option = click.option(
-    "--selector", callback=_not_blank, help="Only those that this JMS selector fits."
-)
+def _filter_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, text in {
+        "--reason": "Only dead letters with this reason.",
+        "--origin": "Only dead letters from there.",
+        "--contains": "Only those with this text in the body.",
+        "--selector": "Only those that this JMS selector fits.",
+    }.items():
+        command = click.option(name, callback=_not_blank, help=text)(command)
+    return command
+
+
 _id_option = click.option("--id", "message_id", callback=_not_blank, help="Only this one, by handle or id.")
+
+
+def _time_of_death(message: Any) -> str | None:
+    text = message["headers"].get("dead-lettered-at", "")
+    return moment(int(text)) if text.isdecimal() and len(text) < 16 else None
+
+
+def _count(api: Api, queue: str, **filters: object) -> int:
+    """Also passes on any hints about a selector that matches nothing."""
+    counted = api.call("GET", f"queues/{segment(queue)}/count", **filters)
+    for hint in counted.get("hints", ()):
+        remark(f"hint: {hint}")
+    return int(counted["count"])
 
 
 @click.command(epilog=TIME_FORMS)
@@ -42,19 +75,23 @@ _id_option = click.option("--id", "message_id", callback=_not_blank, help="Only 
     "--state", type=click.Choice(["ready", "pending", "delayed"]), default="ready", show_default=True
 )
 @click.option("--since", metavar="TIME", callback=_time_in_ms, help="Only those sent from then on.")
-@_selector_option
+@_filter_options
 @limit_option
 @json_option
 @with_api
 def browse(api: Api, queue: str, limit: int, as_json: bool, **filters: object) -> None:
     """Show QUEUE's messages without taking them.
 
-    --json has their headers and whole bodies.
+    --json has their headers and whole bodies. A search also says how many match in all.
     """
     most_bytes = None if as_json else PREVIEW
     found = list(api.items(f"queues/{segment(queue)}/messages", limit, most_bytes=most_bytes, **filters))
     optional: Columns = {
         "DUE": lambda message: moment(message["due"]),
+        "HOLDER": lambda message: message["holder"] and message["holder"]["connection"],
+        "CLIENT_ID": lambda message: message["holder"] and message["holder"]["client_id"],
+        "HELD": lambda message: message["holder"] and duration(message["holder"]["seconds"]),
+        "DIED": _time_of_death,
         "ORIGIN": lambda message: message["headers"].get("original-destination"),
         "REASON": lambda message: message["headers"].get("dlqDeliveryFailureCause"),
     }
@@ -67,20 +104,25 @@ def browse(api: Api, queue: str, limit: int, as_json: bool, **filters: object) -
         "BODY": preview,
     }
     show(found, columns, as_json=as_json)
+    if any(value for name, value in filters.items() if name != "state"):
+        total = len(found) if 0 < len(found) < limit else _count(api, queue, **filters)
+        remark(f"{count_of_messages(total)} matched")
 
 
 def _which(
-    api: Api, queue: str, message_id: str | None, selector: str | None, *searches: dict[str, str]
+    api: Api, queue: str, message_id: str | None, filters: dict[str, str | None], *searches: dict[str, str]
 ) -> str:
     """The words for what a command would take, which is the sum of the searches' counts."""
     if message_id:
         return f"message {message_id}"
-    path = f"queues/{segment(queue)}/count"
-    count = sum(api.call("GET", path, selector=selector, **search)["count"] for search in searches)
-    return count_of_messages(count) + (f" with {selector}" if selector else "")
+    count = sum(_count(api, queue, **filters, **search) for search in searches)
+    terms = [text if name == "selector" else f"{name} {text!r}" for name, text in filters.items() if text]
+    return count_of_messages(count) + (f" with {' and '.join(terms)}" if terms else "")
 
 
-def _relocate(api: Api, queue: str, action: str, done: str, as_json: bool, **choice: str | None) -> None:
+def _relocate(
+    api: Api, queue: str, action: str, done: str, as_json: bool, choice: dict[str, str | None]
+) -> None:
     missing = choice["id"] and f"{queue} has no message {choice['id']} that can be {done}"
     counts = api.progress_with(f"queues/{segment(queue)}/{action}", choice)
     report(counts, done, as_json=as_json, missing=missing)
@@ -90,7 +132,7 @@ def _relocate(api: Api, queue: str, action: str, done: str, as_json: bool, **cho
 @click.argument("queue")
 @click.argument("given_id", metavar="[ID]", required=False, callback=_not_blank)
 @_id_option
-@_selector_option
+@_filter_options
 @yes_option
 @json_option
 @with_api
@@ -99,67 +141,118 @@ def remove(
     queue: str,
     given_id: str | None,
     message_id: str | None,
-    selector: str | None,
     yes: bool,
     as_json: bool,
+    **filters: str | None,
 ) -> None:
     """Drop some ready or delayed messages from QUEUE.
 
     ID is a message's handle, as `browse` shows it, or its id.
     """
-    if not ((message_id := given_id or message_id) or selector):
-        raise click.UsageError("give an ID or --selector; `purge` drops them all")
+    if not ((message_id := given_id or message_id) or any(filters.values())):
+        raise click.UsageError("give an ID, or a filter such as --selector; `purge` drops them all")
     if not yes:
-        which = _which(api, queue, message_id, selector, {"state": "ready"}, {"state": "delayed"})
+        which = _which(api, queue, message_id, filters, {"state": "ready"}, {"state": "delayed"})
         confirm(f"Drop {which} from {queue}?", yes)
-    _relocate(api, queue, "remove", "removed", as_json, id=message_id, selector=selector)
+    _relocate(api, queue, "remove", "removed", as_json, {"id": message_id, **filters})
 
 
 @click.command()
 @click.argument("queue")
 @click.argument("to")
 @_id_option
-@_selector_option
+@_filter_options
 @yes_option
 @json_option
 @with_api
 def move(
-    api: Api, queue: str, to: str, message_id: str | None, selector: str | None, yes: bool, as_json: bool
+    api: Api, queue: str, to: str, message_id: str | None, yes: bool, as_json: bool, **filters: str | None
 ) -> None:
     """Move QUEUE's ready messages to the back of TO."""
+    note = api.note_on(to)
     if not yes:
-        which = _which(api, queue, message_id, selector, {"state": "ready"})
+        remark(note)
+        which = _which(api, queue, message_id, filters, {"state": "ready"})
         confirm(f"Move {which} from {queue} to {to}?", yes)
-    _relocate(api, queue, "move", "moved", as_json, to=to, id=message_id, selector=selector)
+    _relocate(api, queue, "move", "moved", as_json, {"to": to, "id": message_id, **filters})
+    remark(note if yes else "")
 
 
 @click.command()
 @click.argument("queue", default="ActiveMQ.DLQ")
 @_id_option
-@_selector_option
+@_filter_options
 @yes_option
 @json_option
 @with_api
 def retry(
-    api: Api, queue: str, message_id: str | None, selector: str | None, yes: bool, as_json: bool
+    api: Api, queue: str, message_id: str | None, yes: bool, as_json: bool, **filters: str | None
 ) -> None:
     """Send dead letters back to their queues.
 
     QUEUE is ActiveMQ.DLQ unless it is given.
     """
     if not yes:
-        which = _which(api, queue, message_id, selector, {"retry": "true"})
+        which = _which(api, queue, message_id, filters, {"retry": "true"})
         confirm(f"Retry {which} in {queue}?", yes)
-    _relocate(api, queue, "retry", "retried", as_json, id=message_id, selector=selector)
+    _relocate(api, queue, "retry", "retried", as_json, {"id": message_id, **filters})
+
+
+@click.command("dead-letters")
+@click.argument("queue", default="ActiveMQ.DLQ")
+@json_option
+@with_api
+def dead_letters(api: Api, queue: str, as_json: bool) -> None:
+    """Count dead letters by origin and reason.
+
+    QUEUE is ActiveMQ.DLQ unless it is given. `retry` and `remove` take a group by --origin and --reason.
+    """
+    columns: Columns = {
+        **{name.upper(): itemgetter(name) for name in ("origin", "count", "retryable")},
+        "FIRST DIED": lambda group: moment(group["first_died"]),
+        "LAST DIED": lambda group: moment(group["last_died"]),
+        "REASON": itemgetter("reason"),
+    }
+    show(api.items(f"queues/{segment(queue)}/dead-letters"), columns, as_json=as_json)
 
 
 @click.command()
+@click.argument("queue")
+@_id_option
+@click.option("--connection", callback=_not_blank, help="Only what this one holds.")
+@yes_option
+@json_option
+@with_api
+def release(
+    api: Api, queue: str, message_id: str | None, connection: str | None, yes: bool, as_json: bool
+) -> None:
+    """Take QUEUE's pending messages back from their consumers.
+
+    With --id, it is the consumer that holds that message. A consumer loses all that it holds, and gets
+    nothing more until it next answers.
+    """
+    who = (
+        f"the holder of {message_id}"
+        if message_id
+        else f"connection {connection}"
+        if connection
+        else "every consumer"
+    )
+    confirm(f"Requeue all that {who} holds of {queue}?", yes)
+    choice = {name: text for name, text in (("id", message_id), ("connection", connection)) if text}
+    report(
+        [api.call("POST", f"queues/{segment(queue)}/release", choice)["count"]], "released", as_json=as_json
+    )
+
+
+@click.command()
+@click.option("--search", metavar="TEXT", help="In the id, destination, cron entry or body.")
 @click.option("--cancel", "job", metavar="JOB", callback=_not_blank, help="Cancel this job.")
 @limit_option
 @yes_option
 @json_option
 @with_api
-def scheduled(api: Api, job: str | None, limit: int, yes: bool, as_json: bool) -> None:
+def scheduled(api: Api, search: str | None, job: str | None, limit: int, yes: bool, as_json: bool) -> None:
     """List scheduled jobs, or cancel one.
 
     Jobs are repeating messages, and delayed ones for topics and streams. For a queue's delayed
@@ -172,12 +265,14 @@ def scheduled(api: Api, job: str | None, limit: int, yes: bool, as_json: bool) -
     columns: Columns = {
         "JOB": lambda message: message["headers"].get("scheduledJobId"),
         "DUE": lambda message: moment(message["due"]),
-        "TO": lambda message: ",".join(json.loads(message["headers"]["hoofbeat-job"])["destinations"]),
+        "TO": lambda message: message["job"] and ",".join(message["job"]["destinations"]),
+        "CRON": lambda message: (message["job"] and message["job"]["cron"]) or None,
+        "PERIOD MS": lambda message: (message["job"] and message["job"]["period"]) or None,
         "BODY": preview,
         "REFUSED": lambda message: message["headers"].get("scheduledJobRefusal"),
     }
     show(
-        api.items("scheduled", limit=limit, most_bytes=None if as_json else PREVIEW),
+        api.items("scheduled", limit=limit, search=search, most_bytes=None if as_json else PREVIEW),
         columns,
         as_json=as_json,
     )

@@ -1,5 +1,6 @@
 """The options that several commands have."""
 
+import re
 from collections.abc import Callable, Collection
 from datetime import datetime
 from pathlib import Path
@@ -38,7 +39,7 @@ def from_environment(command: _Command, **options: dict[str, Any]) -> _Command:
 
 def with_zone(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
     """Times are shown in this machine's zone, so they are read in it too. Other forms pass unchanged."""
-    if text is None or text.isdigit():
+    if text is None or re.fullmatch(r"[0-9]+(?:-[0-9]+)?", text):  # ms, or a stream entry's id
         return text
     try:
         return datetime.fromisoformat(text).astimezone().isoformat()

@@ -12,7 +12,7 @@ from typing import BinaryIO, cast
 import click
 
 from broker.cli.api import Api, segment, with_api
-from broker.cli.display import count_of_messages, follow, harmless, report
+from broker.cli.display import count_of_messages, follow, harmless, remark, report
 from broker.cli.options import again_option, json_option
 
 _REQUEST_SIZE = 2**19  # bytes of lines, well under the broker's cap
@@ -67,7 +67,9 @@ def import_(api: Api, queue: str, file: BinaryIO, again: bool, as_json: bool) ->
     with contextlib.ExitStack() as stack:
         with _file_trouble("read"):
             job, done, rest = _find_job(api, path, file, again, stack)
+        note = api.note_on(queue)
         report(send(), "imported", as_json=as_json)
+    remark(note)
     if done:
         click.echo(
             f"Skipped up to line {done:,}, as imported before. --again imports it all afresh.", err=True

@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 JOBS = Destination(Kind.SYSTEM, "scheduler")
 _JOB_HEADER, JOB_ID_HEADER = "hoofbeat-job", "scheduledJobId"
-_REFUSAL_HEADER = "scheduledJobRefusal"
+REFUSAL_HEADER = "scheduledJobRefusal"
 _PREFETCH = 500
 _RESTART_DELAY = 1  # seconds
 _SHORTEST_WAIT_MS, _LONGEST_WAIT_MS = 250, 5000  # for a job that was refused
@@ -138,11 +138,11 @@ class Scheduler(InternalConsumer):
         except (ValueError, KeyError, TypeError):
             refusal, wait = "the job is malformed", _LONGEST_WAIT_MS
         if refusal:
-            if message.headers.get(_REFUSAL_HEADER) != refusal:
+            if message.headers.get(REFUSAL_HEADER) != refusal:
                 log.warning(
                     "a scheduled job must wait", job=message.headers.get(JOB_ID_HEADER), cause=refusal
                 )
-            message.headers[_REFUSAL_HEADER] = refusal
+            message.headers[REFUSAL_HEADER] = refusal
             await store.perform(Dispose(pending, stored.item, envelope.pack(message, stored.id), wait))
 
     async def _fire(self, job: _Job, message: Message, dispose: Dispose) -> str | None:
@@ -186,7 +186,7 @@ def _turns(job: _Job, stored: Message) -> list[Message]:
     """What to send now that a job is due: a copy, its next turn, or both."""
     now, schedule = now_ms(), Schedule(**job.schedule)  # type: ignore[arg-type]
     headers = {
-        name: text for name, text in stored.headers.items() if name not in (_JOB_HEADER, _REFUSAL_HEADER)
+        name: text for name, text in stored.headers.items() if name not in (_JOB_HEADER, REFUSAL_HEADER)
     }
     if job.replace_id:
         headers[REPLACE_HEADER] = job.replace_id
@@ -207,15 +207,21 @@ def _turns(job: _Job, stored: Message) -> list[Message]:
     return [replace(_copy_for(now, message, job.lifetime), schedule=turn) for turn in turns]
 
 
+def terms_of(stored: Envelope) -> tuple[list[Destination], Schedule] | None:
+    """A job's destinations and schedule, unless it is malformed."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        job = json.loads(stored.headers()[_JOB_HEADER])
+        return list(map(Destination.at, job["destinations"])), Schedule(**job["schedule"])
+    return None
+
+
 def _longest_wait(stored: Envelope) -> int:
     """In ms. A job for a fixed time has no limit."""
-    headers = stored.headers()
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        schedule = Schedule(**json.loads(headers[_JOB_HEADER])["schedule"])
-        if _REFUSAL_HEADER in headers:
+    if terms := terms_of(stored):
+        if REFUSAL_HEADER in stored.headers():
             return _LONGEST_WAIT_MS
-        if not (schedule.at or schedule.cron):
-            return schedule.delay
+        if not (terms[1].at or terms[1].cron):
+            return terms[1].delay
     return LATEST_TIME
 
 

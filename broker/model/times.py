@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
+from zoneinfo import ZoneInfo
 
 from pydantic import TypeAdapter
 
@@ -13,12 +14,19 @@ _DURATION: TypeAdapter[float] = TypeAdapter(Duration)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def past_time(text: str, now: int) -> int:
+def zone_named(name: str) -> tzinfo:
+    try:
+        return ZoneInfo(name) if name else UTC
+    except (KeyError, ValueError, OSError):
+        raise ClientError(f"{quoted(name)} is not a time zone, such as Europe/Paris") from None
+
+
+def past_time(text: str, now: int, zone: tzinfo = UTC) -> int:
     """Both `now` and the result are in µs since 1970. The result is never before 1970 or after `now`."""
-    return min(max(0, _read(text.strip(), now)), now)
+    return min(max(0, _read(text.strip(), now, zone)), now)
 
 
-def _read(text: str, now: int) -> int:
+def _read(text: str, now: int, zone: tzinfo) -> int:
     # Shorter numbers are more likely seconds, or a duration without its unit, than a time in 1970.
     if re.fullmatch(r"0|[0-9]{12,16}", text):
         return 1000 * int(text)
@@ -27,7 +35,7 @@ def _read(text: str, now: int) -> int:
             return now - round(1_000_000 * _DURATION.validate_python(text))
         with contextlib.suppress(ValueError):
             time = datetime.fromisoformat(text)
-            return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
+            return (time.replace(tzinfo=time.tzinfo or zone) - _EPOCH) // timedelta(microseconds=1)
     raise ClientError(
         f"{quoted(text)} is not a time; write how long ago (2h), a date and time (2025-03-04T09:30,"
         " in UTC unless it has an offset), or ms since 1970"

@@ -18,6 +18,10 @@ def segment(text):
     return quote(text, safe="")
 
 
+def at(address, rest=""):
+    return f"queues/{segment(address)}{rest}"
+
+
 @dataclass
 class Answer:
     status: int

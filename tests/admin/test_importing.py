@@ -2,7 +2,7 @@
 
 import json
 
-from tests.admin.calls import Api, segment
+from tests.admin.calls import Api, at
 from tests.support.wire import now_ms, texts
 
 
@@ -12,10 +12,6 @@ def lines(*objects):
 
 def numbered(numbers):
     return lines(*({"body": str(number)} for number in numbers))
-
-
-def at(address, rest=""):
-    return f"queues/{segment(address)}{rest}"
 
 
 def test_a_mended_file_goes_on_and_only_again_repeats_it(api, name, tmp_path):

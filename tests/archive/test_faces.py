@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from playwright.sync_api import expect
 
+from tests.archive.site import replay, search
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.servers import HOOFBEAT
 from tests.support.wire import texts
@@ -59,6 +60,32 @@ def test_replay_asks_first_and_reports_its_count(shared_site, node, url, topic, 
     assert texts(shared_site.subscriber(node, queue).gather()) == sent
     assert hoofbeat(url, *arguments, "--yes").stdout == "replayed 0 messages\n"
     assert hoofbeat(url, *arguments, "--yes", "--again").stdout == "replayed 60 messages\n"
+
+
+def test_wildcards_and_zones(shared_site, node, url, queue, name):
+    client = shared_site.connect(node)
+    for suffix in ("a", "a.deep", "b"):
+        client.send(f"{queue}.{suffix}", suffix)
+    shared_site.wait_for(f"{queue}.b", 1)
+    since = (datetime.now(ZoneInfo(ZONE)).replace(tzinfo=None) - timedelta(minutes=10)).isoformat()
+    _, found = search(node, f"{name}.*", since=since, zone=ZONE)
+    assert [each["body"] for each in found["items"]] == ["a", "b"]
+    assert search(node, f"{name}.none.>")[1]["items"] == []
+    assert "not a time zone" in search(node, name, zone="Mars")[1]["error"]
+    assert hoofbeat(url, "replay", f"{name}.*", "--since", "1h", "-y").stdout == "replayed 2 messages\n"
+    assert texts(shared_site.subscriber(node, f"{queue}.b").gather()) == ["b", "b"]
+
+
+def test_an_interrupted_replay_is_finished(shared_site, name):
+    node = shared_site.node(f'[[queues]]\nmatch = "{name}.to"\nmax_length = 600')
+    bodies = list(map(str, range(900)))
+    shared_site.connect(node).send_all(name, bodies)
+    shared_site.wait_for(f"/queue/{name}", 900)
+    assert replay(node, name, to=f"{name}.to", job="j")[1]["count"] == 500
+    consumer = shared_site.subscriber(node, f"{name}.to")
+    first = texts(consumer.messages(500))
+    assert replay(node, name, to=f"{name}.to", job="j") == (200, {"count": 400})
+    assert first + texts(consumer.gather()) == bodies
 
 
 def test_the_console_searches_and_replays(page, shared_site, node, url, topic, sent):  # noqa: F811

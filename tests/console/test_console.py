@@ -166,13 +166,16 @@ def test_a_reader_is_offered_no_changes_and_is_told_when_the_broker_goes(browser
     config = f'[[users]]\nname = "guest"\npassword_hash = {password_hash}\nread = [">"]\nwrite = [">"]'
     with (
         Broker(tmp_path, config, http_port=free_port()) as broker,
-        browser.new_context(http_credentials={"username": "guest", "password": "guest"}) as context,
+        browser.new_context() as context,
     ):
         client = Client(broker.port).connect()
         client.send("/queue/..", "bale")
         client.disconnect()
         page = context.new_page()
-        page.goto(f"http://127.0.0.1:{broker.settings['http_port']}/#/queues/..")
+        origin = f"http://127.0.0.1:{broker.settings['http_port']}"
+        credentials = {"login": "guest", "passcode": "guest"}
+        context.request.post(f"{origin}/api/v1/session", data=credentials, headers={"Origin": origin})
+        page.goto(f"{origin}/#/queues/..")
 
         expect(page.get_by_text("Signed in as guest (not an admin)")).to_be_visible()
         expect(page.get_by_role("link", name="Export")).to_be_visible()

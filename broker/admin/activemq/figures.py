@@ -47,12 +47,7 @@ def backlog_counts(queue: QueueView) -> dict[str, int]:
 
 
 async def topics(listings: Listings) -> list[TopicView]:
-    """A topic exists while a durable subscription waits on it, though nobody is connected."""
-    found = {topic.name: topic for topic in (await listings.topics(limit=_ALL)).items}
-    for durable in (await listings.durables(limit=_ALL)).items:
-        for name in _topic_names(durable.topics):
-            found.setdefault(name, TopicView(name))
-    return [found[name] for name in sorted(found)]
+    return (await listings.topics(limit=_ALL)).items
 
 
 async def subscribers(listings: Listings, topic: str | None = None) -> list[Subscriber]:

@@ -129,7 +129,11 @@ class MBeans:
     async def _queue_spelt(self, value: str) -> MBean:
         listings, name = self._request.listings, plainest_reading(value)
         with contextlib.suppress(NotFound):
-            return self._queue(await listings.queue(name))
+            return self._queue(
+                await listings.queue(
+                    f"/queue/{name}" if name.startswith(("/durable/", "/group/", "/stream/")) else name
+                )
+            )
         if "_" in value and (others := (await listings.queues(glob_of_readings(value), limit=2)).items):
             if len(others) > 1:
                 raise Conflict(f"several queues are spelt {quoted(value)}")

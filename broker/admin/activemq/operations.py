@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 
 from broker.admin.activemq.mbeans import MBean
+from broker.admin.operations.browsing import Filter
 from broker.admin.operations.changes import Changes, Progress
 from broker.admin.web import Request, Unfinished
 from broker.model.errors import ClientError, NotFound, quoted
@@ -56,8 +57,10 @@ _OF_A_QUEUE: dict[str, _Operation] = {
     "retryMessage": _retry_message,
     "moveMessageTo": _move_message,
     "retryMessages": lambda changes, queue: _count(changes.retry(queue)),
-    "removeMatchingMessages": lambda changes, queue, text: _count(changes.remove(queue, selector=text)),
-    "moveMatchingMessagesTo": lambda changes, queue, text, to: _count(changes.move(queue, to, selector=text)),
+    "removeMatchingMessages": lambda changes, queue, text: _count(changes.remove(queue, wanted=Filter(text))),
+    "moveMatchingMessagesTo": lambda changes, queue, text, to: _count(
+        changes.move(queue, to, wanted=Filter(text))
+    ),
 }
 _OF_THE_BROKER: dict[str, _Operation] = {"addQueue": Changes.create, "removeQueue": Changes.delete}
 

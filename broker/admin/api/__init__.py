@@ -1,6 +1,6 @@
 """The JSON API, which docs/operating.rst introduces. Importing a module of handlers adds their routes."""
 
-from broker.admin.api import history, messaging, openapi, queues, surroundings  # noqa: F401
+from broker.admin.api import history, messaging, openapi, queues, session, surroundings  # noqa: F401
 from broker.admin.api.endpoints import ENDPOINTS
 
 ROUTES = [each.route for each in ENDPOINTS]

@@ -7,6 +7,7 @@ from typing import Any
 
 from broker.admin.operations.browsing import Rows
 from broker.admin.operations.changes import Progress
+from broker.admin.operations.ranking import Ranking
 from broker.admin.operations.views import Page
 from broker.admin.web import Request, Response, explain, json_response, to_json
 
@@ -29,13 +30,13 @@ def paging(request: Request) -> tuple[str, str, int]:
     return request.query.get("glob") or "*", request.query.get("after", ""), page_size(request)
 
 
-def page_response(page: Page[Any]) -> Response:
+def page_response(page: Page[Any] | Ranking) -> Response:
     async def pieces() -> Pieces:
         yield b'{"items":['
         for index, item in enumerate(page.items):
             for piece in _json_pieces(item, b"," if index else b""):
                 yield piece
-        yield b'],"next":%b}\n' % to_json(page.next)
+        yield b"],%b\n" % to_json(page, without={"items"})[1:]
 
     return Response(_chunks(pieces()), "application/json")
 

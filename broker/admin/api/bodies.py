@@ -5,11 +5,14 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from broker.admin.operations.browsing import Filter
 from broker.admin.operations.records import first_problem
 from broker.admin.web import Request
 from broker.model.errors import ClientError
 from broker.model.text import unmarked
 from broker.store import State
+
+ZONE = "The zone of times that have no offset, such as `Europe/Paris`. The default is UTC."
 
 
 class Body(BaseModel):
@@ -27,10 +30,35 @@ class Body(BaseModel):
 
 
 class Choice(Body):
-    """With neither field, it chooses every message."""
+    """With no field, it chooses every message."""
 
     id: str = Field("", min_length=1, description="A message's handle, or its id if no copy shares it.")
     selector: str = ""
+    contains: str = Field("", description="A text in the body, letter for letter.")
+    origin: str | None = Field(None, description="Of dead letters, as their group has it.")
+    reason: str | None = Field(None, description="Likewise.")
+
+    @property
+    def filter(self) -> Filter:
+        return Filter(self.selector, self.contains, origin=self.origin, reason=self.reason)
+
+
+class Releasing(Body):
+    """With neither field, it chooses every consumer of the queue."""
+
+    id: str = Field("", min_length=1, description="The handle or id of a message that the consumer holds.")
+    connection: str = Field("", min_length=1)
+
+
+class Trimming(Body):
+    keep: int | None = Field(None, ge=0, le=2**53, description="How many of the newest entries stay.")
+    before: str = Field("", description="An entry id or a time, in place of `keep`.")
+    zone: str = Field("", description=ZONE)
+
+
+class Rewinding(Body):
+    to: str = Field(description="`first`, `last`, `next`, an entry id or a time.")
+    zone: str = Field("", description=ZONE)
 
 
 class Removal(Choice):

@@ -29,11 +29,12 @@ def endpoint(
     *,
     body: Any = None,
     large_body: bool = False,
+    anonymous: bool = False,
 ) -> Callable[[Handler], Handler]:
     method, path = request_line.split()
 
     def register(handler: Handler) -> Handler:
-        route = Route(method, _PREFIX + path, handler, large_body=large_body)
+        route = Route(method, _PREFIX + path, handler, large_body=large_body, anonymous=anonymous)
         ENDPOINTS.append(Endpoint(route, summary, answer, query, body, inspect.getdoc(handler) or ""))
         return handler
 

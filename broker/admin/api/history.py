@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from broker.admin.api import answers
-from broker.admin.api.bodies import Body, Count
+from broker.admin.api.bodies import ZONE, Body, Count
 from broker.admin.api.endpoints import endpoint
 from broker.admin.operations.changes import Progress
 from broker.admin.operations.history import ArchivedView, History, Replay, Search, Span
@@ -15,9 +15,9 @@ from broker.admin.web import Request, Response, json_response
 from broker.admin.web.failures import HttpError
 from broker.archive.records import Unavailable
 
-TIME_FORMS = "How long ago (`2h`), an ISO 8601 time (in UTC unless it has an offset), or ms since 1970."
+TIME_FORMS = "How long ago (`2h`), an ISO 8601 time (in `zone` unless it has an offset), or ms since 1970."
 _LARGEST_PAGE = 1000
-_CHOOSING = ("destination", "history.since", "until", "id", "correlation_id")
+_CHOOSING = ("destination", "history.since", "until", "id", "correlation_id", "zone")
 _SEARCHING = (*_CHOOSING, "after", "limit", "most_bytes")
 
 
@@ -28,6 +28,7 @@ class Replaying(Body):
     id: str = Field("", min_length=1)
     correlation_id: str = Field("", min_length=1)
     to: str = Field("", min_length=1, description="The default is where the messages were first sent.")
+    zone: str = Field("", description=ZONE)
     job: str = Field("", description="Any name. A replay with an earlier one's job and target finishes that.")
     again: bool = Field(False, description="Starts the job afresh if it has finished.")
 
@@ -39,6 +40,7 @@ def _search(query: dict[str, str]) -> Search:
         query.get("until", ""),
         query.get("id", ""),
         query.get("correlation_id", ""),
+        query.get("zone", ""),
     )
 
 
@@ -64,9 +66,9 @@ async def count_archived(request: Request) -> Response:
 @endpoint("POST /replay", "Send archived messages again", Count, body=Replaying)
 async def replay(request: Request) -> Response:
     """The answer has `was_done` if its job had finished before, and so nothing was sent."""
-    request.permissions.check_admin()
+    _ = request.changes  # which refuses all but an admin
     history, body = History(request.listings, request.backend.archive), Replaying.of(request)
-    wanted = Search(body.destination, body.since, body.until, body.id, body.correlation_id)
+    wanted = Search(body.destination, body.since, body.until, body.id, body.correlation_id, body.zone)
 
     async def progress() -> Progress:
         with _needing_mysql():

@@ -11,6 +11,7 @@ from broker.admin.api import bodies
 from broker.admin.api.answers import JSON_LINES
 from broker.admin.api.endpoints import ENDPOINTS, Endpoint, endpoint
 from broker.admin.api.history import TIME_FORMS
+from broker.admin.operations.ranking import SORTS
 from broker.admin.operations.records import ExportedMessage
 from broker.admin.operations.views import MessageView
 from broker.admin.web import Request, Response, json_response
@@ -24,13 +25,20 @@ _PARAMETERS: dict[str, tuple[dict[str, Any], str]] = {
     "state": ({"enum": ["ready", "pending", "delayed"], "default": "ready"}, "Which messages."),
     "since": (_TEXT, f"Keeps messages sent from this time on. {TIME_FORMS}"),
     "selector": (_TEXT, "A JMS selector."),
+    "contains": (_TEXT, "Keeps messages with this text in the body, letter for letter."),
+    "origin": (_TEXT, "Keeps dead letters from here, as their group has it."),
+    "reason": (_TEXT, "Keeps dead letters with this reason."),
+    "zone": (_TEXT, bodies.ZONE),
+    "sort": ({"enum": list(SORTS)}, "The greatest figure comes first."),
+    "search": (_TEXT, "Keeps those with this text in a name, an id or the like, in any case."),
+    "attention": ({"type": "boolean"}, "Keeps those that need attention."),
     "retry": ({"type": "boolean"}, "Keeps only the dead letters that can be sent back."),
     "most_bytes": (_NUMBER, "Cuts each body to this size."),
     "first_line": (_NUMBER, "The number that errors give the body's first line."),
     "job": (_TEXT, "Any name for the job, by which a later run finishes it and doubles nothing."),
     "to": (_TEXT, "As for a replay."),
     "again": ({"type": "boolean"}, "As for a replay."),
-    "destination": (_TEXT, "A queue, topic or stream. It is required."),
+    "destination": (_TEXT, "A queue, topic or stream, which may have wildcards. It is required."),
     "history.since": (_TEXT | {"default": "1h"}, TIME_FORMS),
     "until": (_TEXT, "Written as `since` is. The default is now."),
     "id": (_TEXT, "Keeps messages with this message-id."),
@@ -84,7 +92,11 @@ def _describe(operation: Endpoint, schemas: dict[Any, Any]) -> dict[str, Any]:
         return {JSON_LINES if is_lines else "application/json": {"schema": schemas[kind]}}
 
     answer = content(operation.answer)
-    if operation.route.method == "POST" and operation.answer is bodies.Count:
+    if (
+        operation.route.method == "POST"
+        and operation.answer is bodies.Count
+        and operation.body is not bodies.Releasing
+    ):
         answer[JSON_LINES] = {"schema": _PROGRESS}
     responses: dict[str, Any] = {
         "200": {"description": "Done", "content": answer},
@@ -107,6 +119,6 @@ def _describe(operation: Endpoint, schemas: dict[Any, Any]) -> dict[str, Any]:
         "responses": responses,
     }
     if operation.body:
-        required = operation.body not in (bodies.Choice, bodies.Removal)
+        required = operation.body not in (bodies.Choice, bodies.Removal, bodies.Releasing)
         described["requestBody"] = {"required": required, "content": content(operation.body)}
     return described

@@ -3,24 +3,40 @@
 import io
 
 from broker.admin.api import answers
-from broker.admin.api.bodies import Choice, Count, Removal, Transfer
+from broker.admin.api.bodies import Choice, Count, Releasing, Removal, Rewinding, Transfer, Trimming
 from broker.admin.api.endpoints import endpoint
+from broker.admin.operations import diagnosis
+from broker.admin.operations.browsing import Filter
 from broker.admin.operations.changes import Changes
+from broker.admin.operations.dead_letters import DeadLetters
 from broker.admin.operations.importing import Imported
+from broker.admin.operations.ranking import Ranking, rank
 from broker.admin.operations.records import ExportedMessage
-from broker.admin.operations.views import MessageView, Page, QueueView
+from broker.admin.operations.views import HolderView, MessageView, Page, QueueView
 from broker.admin.web import Request, Response, json_response
 from broker.model.errors import ClientError, NotFound, quoted
 from broker.model.message import now_ms
-from broker.model.times import past_time
+from broker.model.times import past_time, zone_named
 from broker.store import State
 
-_BROWSING = ("state", "since", "after", "limit", "selector", "most_bytes")
+_FILTERS = ("selector", "contains", "since", "zone", "origin", "reason")
+_BROWSING = ("state", *_FILTERS, "after", "limit", "most_bytes")
 
 
-@endpoint("GET /queues", "List queues", Page[QueueView], answers.PAGING)
+@endpoint("GET /queues", "List queues", Ranking, [*answers.PAGING, "sort", "search", "attention"])
 async def index(request: Request) -> Response:
-    return answers.page_response(await request.listings.queues(*answers.paging(request)))
+    """With `sort`, `search` or `attention` it reads every match, and only then gives `total` and `sums`."""
+    (glob, after, limit), query = answers.paging(request), request.query
+    sort, search, troubled = query.get("sort"), query.get("search", "").strip(), request.flag("attention")
+    if not (sort or search or troubled):
+        return answers.page_response(await request.listings.queues(glob, after, limit))
+    slices = request.listings.each_queue(glob, search=search)
+    return answers.page_response(await rank(slices, sort or "name", after, limit, troubled=troubled))
+
+
+@endpoint("GET /queues/{name}/similar", "Suggest names for one that may be mistyped", diagnosis.Similar)
+async def similar(request: Request) -> Response:
+    return json_response(await diagnosis.similar(request.listings, request.parts["name"]))
 
 
 @endpoint("GET /queues/{name}", "Describe a queue", QueueView)
@@ -34,7 +50,7 @@ async def create(request: Request) -> Response:
     return await describe(request)
 
 
-@endpoint("DELETE /queues/{name}", "Delete a queue that has no consumers")
+@endpoint("DELETE /queues/{name}", "Delete a queue, or a stream with its groups, if it has no consumers")
 async def delete(request: Request) -> Response:
     await request.changes.delete(request.parts["name"])
     return json_response({})
@@ -61,7 +77,7 @@ def _since(request: Request) -> int:
     """Any bare number is in ms, even one too short or too late for `past_time`."""
     if (text := request.query.get("since", "")).isdigit() or not text:
         return request.number("since", 0)
-    return past_time(text, 1000 * now_ms()) // 1000
+    return past_time(text, 1000 * now_ms(), zone_named(request.query.get("zone", ""))) // 1000
 
 
 def _state(request: Request) -> State:
@@ -70,27 +86,72 @@ def _state(request: Request) -> State:
     return State(state)
 
 
+def _filter(request: Request) -> Filter:
+    given = request.query.get
+    return Filter(
+        given("selector", ""), given("contains", ""), _since(request), given("origin"), given("reason")
+    )
+
+
 @endpoint("GET /queues/{name}/messages", "Browse, oldest first", Page[MessageView], _BROWSING)
 async def browse(request: Request) -> Response:
-    after, selector = request.query.get("after", ""), request.query.get("selector", "")
-    limit = request.number("limit", 100, least=1)
+    after, limit = request.query.get("after", ""), request.number("limit", 100, least=1)
     most_bytes = request.number("most_bytes", request.broker.settings.max_body_size)
     rows = await request.listings.messages(
-        request.parts["name"], [_state(request)], after, _since(request), selector
+        request.parts["name"], [_state(request)], after, _filter(request), with_holders=True
     )
     return answers.messages_response(rows, limit, most_bytes)
 
 
-@endpoint("GET /queues/{name}/count", "Count what a change would take", Count, ["state", "selector", "retry"])
+@endpoint("GET /queues/{name}/count", "Count messages", diagnosis.Counted, ["state", *_FILTERS, "retry"])
 async def count_chosen(request: Request) -> Response:
-    changes = Changes(request.listings)  # it changes nothing, so a GET's guards are enough
-    count = await changes.count(
+    """If a selector matches nothing, `hints` may say why."""
+    counted = await diagnosis.count(
+        request.listings,
         request.parts["name"],
         _state(request),
-        request.query.get("selector", ""),
+        _filter(request),
         to_retry=request.flag("retry"),
     )
-    return json_response(Count(count))
+    return json_response(counted if counted.hints else Count(counted.count))
+
+
+@endpoint(
+    "GET /queues/{name}/dead-letters", "Group dead letters by origin and reason", Page[DeadLetters], _FILTERS
+)
+async def dead_letter_groups(request: Request) -> Response:
+    """To retry, move, remove or browse a group, pass its `origin` and `reason` there."""
+    return answers.page_response(
+        await diagnosis.dead_letter_groups(request.listings, request.parts["name"], _filter(request))
+    )
+
+
+@endpoint(
+    "GET /queues/{name}/holders", "List who holds pending messages, the longest first", Page[HolderView]
+)
+async def holders(request: Request) -> Response:
+    return answers.page_response(Page(await request.listings.holders(request.parts["name"])))
+
+
+@endpoint("POST /queues/{name}/release", "Take pending messages back from consumers", Count, body=Releasing)
+async def release(request: Request) -> Response:
+    """All that a chosen consumer holds is requeued, and it gets nothing more until it next answers."""
+    changes, body = request.changes, Releasing.of(request)
+    return json_response(Count(await changes.release(request.parts["name"], body.id, body.connection)))
+
+
+@endpoint("POST /queues/{name}/trim", "Drop a stream's oldest entries", Count, body=Trimming)
+async def trim(request: Request) -> Response:
+    changes, body = request.changes, Trimming.of(request)
+    progress = changes.trim(request.parts["name"], body.keep, body.before, zone_named(body.zone))
+    return await answers.progress_response(request, progress)
+
+
+@endpoint("POST /queues/{name}/rewind", "Move a group's place in its stream", QueueView, body=Rewinding)
+async def rewind(request: Request) -> Response:
+    changes, body = request.changes, Rewinding.of(request)
+    await changes.rewind(request.parts["name"], body.to, zone_named(body.zone))
+    return await describe(request)
 
 
 @endpoint("DELETE /queues/{name}/messages/{id}", "Drop a ready or delayed message, by handle or id", Count)
@@ -106,29 +167,27 @@ async def remove_one(request: Request) -> Response:
 @endpoint("POST /queues/{name}/remove", "The same as purge", Count, body=Removal)
 async def remove(request: Request) -> Response:
     changes, choice = request.changes, Removal.of(request)
-    progress = changes.remove(
-        request.parts["name"], message_id=choice.id, selector=choice.selector, state=choice.state
-    )
+    progress = changes.remove(request.parts["name"], choice.id, choice.filter, state=choice.state)
     return await answers.progress_response(request, progress)
 
 
 @endpoint("POST /queues/{name}/move", "Move ready messages", Count, body=Transfer)
 async def move(request: Request) -> Response:
     changes, choice = request.changes, Transfer.of(request)
-    progress = changes.move(request.parts["name"], choice.to, message_id=choice.id, selector=choice.selector)
+    progress = changes.move(request.parts["name"], choice.to, choice.id, choice.filter)
     return await answers.progress_response(request, progress)
 
 
 @endpoint("POST /queues/{name}/retry", "Return dead letters", Count, body=Choice)
 async def retry(request: Request) -> Response:
     changes, choice = request.changes, Choice.of(request)
-    progress = changes.retry(request.parts["name"], message_id=choice.id, selector=choice.selector)
+    progress = changes.retry(request.parts["name"], choice.id, choice.filter)
     return await answers.progress_response(request, progress)
 
 
 @endpoint("GET /queues/{name}/export", "Copy out every message, one a line", MessageView)
 async def export(request: Request) -> Response:
-    return answers.export_response(await request.listings.messages(request.parts["name"], list(State)))
+    return answers.export_response(request.listings.export(request.parts["name"]))
 
 
 @endpoint(
@@ -150,7 +209,9 @@ async def import_(request: Request) -> Response:
     a `due` or a `schedule`.
     """
     importer = await request.changes.importer(request.parts["name"], request.query.get("job", ""))
-    progress = importer.run(io.BytesIO(request.body), request.number("first_line", 1))
+    progress = request.changes.import_lines(
+        importer, io.BytesIO(request.body), request.number("first_line", 1)
+    )
     return await answers.progress_response(request, progress, lambda: {"skipped": importer.skipped})
 
 

@@ -3,6 +3,7 @@
 from broker.admin.api.answers import PAGING, messages_response, page_response, page_size, paging
 from broker.admin.api.bodies import Me, Subscribing
 from broker.admin.api.endpoints import endpoint
+from broker.admin.operations import diagnosis
 from broker.admin.operations.names import stored_at
 from broker.admin.operations.views import (
     ConnectionView,
@@ -13,6 +14,7 @@ from broker.admin.operations.views import (
     Page,
     QueueView,
     StreamView,
+    SubscriberView,
     TopicView,
 )
 from broker.admin.web import Request, Response, json_response
@@ -23,6 +25,11 @@ async def overview(request: Request) -> Response:
     return json_response(await request.listings.overview())
 
 
+@endpoint("GET /attention", "What needs attention", diagnosis.Attention, ["limit"])
+async def attention(request: Request) -> Response:
+    return json_response(await diagnosis.attention(request.listings, min(page_size(request, 100), 1000)))
+
+
 @endpoint("GET /me", "Who is logged in", Me)
 async def me(request: Request) -> Response:
     return json_response(Me(request.permissions.name, request.permissions.admin))
@@ -31,6 +38,11 @@ async def me(request: Request) -> Response:
 @endpoint("GET /topics", "List topics", Page[TopicView], PAGING)
 async def topics(request: Request) -> Response:
     return page_response(await request.listings.topics(*paging(request)))
+
+
+@endpoint("GET /topics/{name}/subscribers", "List what takes a topic's messages", Page[SubscriberView])
+async def subscribers(request: Request) -> Response:
+    return page_response(Page(await request.listings.subscribers(request.parts["name"])))
 
 
 @endpoint("GET /streams", "List streams and their groups", Page[StreamView], PAGING)
@@ -57,9 +69,13 @@ async def delete_durable(request: Request) -> Response:
     return json_response({})
 
 
-@endpoint("GET /scheduled", "List scheduled jobs", Page[MessageView], ["after", "limit", "most_bytes"])
+@endpoint(
+    "GET /scheduled", "List scheduled jobs", Page[MessageView], ["after", "limit", "most_bytes", "search"]
+)
 async def scheduled(request: Request) -> Response:
-    jobs = request.listings.scheduled_jobs(request.query.get("after", ""))
+    jobs = request.listings.scheduled_jobs(
+        request.query.get("after", ""), request.query.get("search", "").strip()
+    )
     return messages_response(jobs, page_size(request, 100), request.number("most_bytes", 4096))
 
 
@@ -69,11 +85,12 @@ async def cancel_job(request: Request) -> Response:
     return json_response({})
 
 
-@endpoint("GET /connections", "List connections", Page[ConnectionView], ["after", "limit", "queue"])
+@endpoint("GET /connections", "List connections", Page[ConnectionView], ["after", "limit", "queue", "search"])
 async def connections(request: Request) -> Response:
     after, queue = request.query.get("after", ""), request.query.get("queue")
     of = stored_at(queue) if queue else None
-    return page_response(await request.listings.connections(after, min(page_size(request), 500), of))
+    limit, search = min(page_size(request), 500), request.query.get("search", "").strip()
+    return page_response(await request.listings.connections(after, limit, of, search))
 
 
 @endpoint("DELETE /connections/{id}", "Close a connection")

@@ -36,4 +36,4 @@ async def _serve(request: Request) -> Response:
     return Response(_FILES[name], _CONTENT_TYPES[PurePosixPath(name).suffix])
 
 
-ROUTES = [Route("GET", path, _serve, error=text_error) for path in ("/", "/console/{name*}")]
+ROUTES = [Route("GET", path, _serve, error=text_error, anonymous=True) for path in ("/", "/console/{name*}")]

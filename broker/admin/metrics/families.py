@@ -77,6 +77,7 @@ def _queues(kind: str, queues: dict[str, QueueView]) -> Iterator[Metric]:
     for suffix, field, text in (
         ("consumers", "consumers", "Its consumers, on all nodes."),
         ("oldest_age_seconds", "oldest_age", "The age of its next ready message, or 0."),
+        ("oldest_pending_seconds", "oldest_pending", "How long a consumer has held a message, or 0."),
         ("paged_messages", "paged", "Its ready messages that are in the page store."),
         ("paused", "paused", "Whether it is paused."),
         ("rate_limited", "rate_limited", "Whether messages are waiting for its max_rate."),

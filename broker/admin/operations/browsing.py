@@ -2,17 +2,59 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from broker.admin.operations.views import BAD_CURSOR, MessageView
-from broker.delivery.selector import parse_selector
+from broker.admin.operations import dead_letters
+from broker.admin.operations.views import BAD_CURSOR, HolderView, JobView, MessageView
+from broker.delivery.selector import Selector, parse_selector
 from broker.model.destination import Destination
+from broker.model.envelope import Envelope
 from broker.model.errors import ClientError
 from broker.store import FRONT, Catalogue, Found, Mark, State
 
 _CURSOR = re.compile(r"([a-z]+)\.([0-9a-f]{1,200})\.(-?[0-9]{1,14})\.([0-9]{1,14})")
 _LARGE = 2**18  # bytes of a message
+_LONGEST_TEXT = 256  # characters to search for; Redis's search takes time in proportion
+_TIME_SLICE = 0.005  # seconds
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Which messages are meant. With no field given, all are."""
+
+    selector: str = ""
+    contains: str = ""  # in the body, letter for letter
+    since: int = 0  # ms since 1970
+    origin: str | None = None  # of a dead letter, as its group has it
+    reason: str | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.contains) > _LONGEST_TEXT:
+            raise ClientError(f"the text to search for is over {_LONGEST_TEXT} characters")
+        _ = self._selector  # a mistake is refused even if there are no messages
+
+    @cached_property
+    def _selector(self) -> Selector | None:
+        return parse_selector(self.selector) if self.selector else None
+
+    def fits(self, stored: Envelope) -> bool:
+        body_start = len(stored.item) - stored.body_size
+        if stored.enqueued < self.since or stored.item.find(self.contains.encode(), body_start) < 0:
+            return False
+        if self.origin is not None or self.reason is not None:
+            origin, reason = dead_letters.cause_of(stored.headers())
+            if self.origin not in (None, origin, origin.removeprefix("/queue/")) or self.reason not in (
+                None,
+                reason,
+            ):
+                return False
+        return not self._selector or bool(self._selector(stored.all_headers()))
+
+
+ALL = Filter()
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +64,8 @@ class Row:
     found: Found
     state: State
     is_match: bool
+    holder: HolderView | None = None
+    job: JobView | None = None
 
     @property
     def cursor(self) -> str:
@@ -30,11 +74,18 @@ class Row:
 
     async def view(self, most_bytes: int | None = None) -> MessageView:
         if len(self.found.envelope.item) < _LARGE:
-            return MessageView.of(self.found, self.state, most_bytes)
-        # In a thread, the reactor gets a turn between one pass over the body and the next.
-        return await asyncio.to_thread(MessageView.of, self.found, self.state, most_bytes)
+            view = MessageView.of(self.found, self.state, most_bytes)
+        else:  # In a thread, the reactor gets a turn between one pass over the body and the next.
+            view = await asyncio.to_thread(MessageView.of, self.found, self.state, most_bytes)
+        return replace(view, holder=self.holder, job=self.job) if self.holder or self.job else view
 
 
+def pending_list_of(found: Found) -> str:
+    """The name of the one that a pending message is in."""
+    return found.mark[0].to_bytes((found.mark[0].bit_length() + 7) // 8).decode()
+
+
+Holds = Callable[[str, list[str]], Awaitable[dict[str, HolderView]]]  # as Census.holds, for one queue
 Rows = AsyncGenerator[Row, None]
 
 
@@ -51,16 +102,22 @@ async def rows(
     queue: Destination,
     states: Sequence[State],
     after: str = "",
-    since: int = 0,
-    selector_text: str = "",
+    wanted: Filter = ALL,
+    holds: Holds | None = None,
 ) -> Rows:
-    """Those that do not match come too, so that a full page can end without searching for another match."""
-    selector = parse_selector(selector_text) if selector_text else None
+    """Some that do not match come too, so that a full page can end without searching for another match."""
     for state in states:
-        async for page in catalogue.find(queue, state, _mark(after, state) if after else FRONT):
+        async for page in catalogue.find(
+            queue, state, _mark(after, state) if after else FRONT, wanted.contains
+        ):
+            holders: dict[str, HolderView] = {}
+            if holds and page and state is State.PENDING:
+                ids = [found.envelope.id.decode(errors="replace") for found in page]
+                holders = await holds(pending_list_of(page[0]), ids)
+            deadline = time.monotonic() + _TIME_SLICE
             for found in page:
-                stored = found.envelope
-                is_match = stored.enqueued >= since and (not selector or selector(stored.all_headers()))
-                yield Row(found, state, bool(is_match))
-                if selector:
-                    await asyncio.sleep(0)  # it can be slow, and others are waiting
+                holder = holders.get(found.envelope.id.decode(errors="replace")) if holders else None
+                yield Row(found, state, wanted.fits(found.envelope), holder)
+                if time.monotonic() > deadline:  # a selector can be slow, and others are waiting
+                    await asyncio.sleep(0)
+                    deadline = time.monotonic() + _TIME_SLICE

@@ -1,22 +1,28 @@
 """What only a node knows of itself, gathered from all of them."""
 
+import asyncio
 import heapq
+import itertools
 import os
 import socket
+import time
 from collections import Counter
+from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import Any
 
 from broker import __version__
-from broker.admin.operations.views import ConnectionView, NodeView, SubscriptionView, TopicView
+from broker.admin.operations.names import address_of
+from broker.admin.operations.views import ConnectionView, HolderView, NodeView, SubscriptionView, TopicView
 from broker.delivery.broker import Broker
 from broker.delivery.connection.client import Client
-from broker.delivery.consumer.subscription import Subscription
+from broker.delivery.consumer.subscription import Delivery, Subscription
 from broker.model.destination import Destination, Kind, group_of
 from broker.model.message import now_ms
-from broker.model.pattern import Pattern
+from broker.model.pattern import Pattern, PatternIndex
 
 _MOST_SUBSCRIPTIONS = 100
+_AT_ONCE = 250  # connections or topics, before others get a turn
 
 
 def _view(subscription: Subscription) -> SubscriptionView:
@@ -30,6 +36,7 @@ def _view(subscription: Subscription) -> SubscriptionView:
         options.selector_text,
         len(subscription.unacked),
         not subscription.active,
+        address_of(options.durable.queue) if options.durable else "",
     )
 
 
@@ -41,12 +48,31 @@ def _reads(subscription: Subscription, destination: Destination) -> bool:
     ) or bool(options.durable and options.durable.queue == destination)
 
 
+def _fits(client: Client, text: str) -> bool:
+    names = (name for each in client.subscriptions for name in _view(each).destinations)
+    facts = itertools.chain((client.id, client.peer, client.user, client.client_id), names)
+    return any(text in each.casefold() for each in facts)
+
+
+def _holder(client: Client, deliveries: list[Delivery]) -> dict[str, Any]:
+    seconds = round(time.monotonic() - deliveries[0].sent, 3)
+    facts = {"connection": client.id, "client_id": client.client_id, "user": client.user, "peer": client.peer}
+    return {"seconds": seconds, "count": len(deliveries), **facts}
+
+
 class Census:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._started = now_ms()
         broker.store.peers.answerers.update(
-            node=self._node, connections=self._connections, close=self._close, topics=self._topics
+            node=self._node,
+            connections=self._connections,
+            close=self._close,
+            topics=self._topics,
+            longest_holds=self._longest_holds,
+            holders=self._holders,
+            holds=self._holds,
+            release=self._release,
         )
 
     async def nodes(self) -> list[NodeView]:
@@ -55,11 +81,11 @@ class Census:
         return [answers.get(lease) or NodeView(lease, answering=False) for lease in leases]
 
     async def connections(
-        self, after: str, limit: int, user: str | None, of: str | None
+        self, after: str, limit: int, user: str | None, of: str | None, search: str
     ) -> list[ConnectionView]:
         """In order of id. `user` keeps one user's, and `of` the consumers of a destination, by its path."""
         answers = await self._broker.store.peers.ask_all(
-            "connections", after=after, limit=limit, user=user, of=of
+            "connections", after=after, limit=limit, user=user, of=of, search=search.casefold()
         )
         found = sorted((each for answer in answers for each in answer), key=lambda each: each["id"])[:limit]
         return [
@@ -73,14 +99,55 @@ class Census:
         return any(await self._broker.store.peers.ask_all("close", connection_id=connection_id))
 
     async def topics(self) -> list[TopicView]:
-        topics: dict[str, TopicView] = {}
-        for answer in await self._broker.store.peers.ask_all("topics"):
-            for name, (consumers, enqueued, dispatched) in answer.items():
+        """A wildcard is listed too, and its subscribers count for every topic that it matches."""
+        broker, topics = self._broker, dict[str, TopicView]()
+        subscribers = Counter[tuple[str, ...]]()  # by their topics
+        for traffic, subscriptions in await broker.store.peers.ask_all("topics"):
+            subscribers.update({tuple(names): count for names, count in subscriptions})
+            for name, (enqueued, dispatched) in traffic.items():
                 topic = topics.setdefault(name, TopicView(name))
-                topic.consumers += consumers
                 topic.enqueued += enqueued
                 topic.dispatched += dispatched
+        for routes in (broker.bindings.durables() | broker.bindings.of_kind(Kind.QUEUE)).values():
+            subscribers[tuple(each.pattern.name for each in routes if each.pattern.kind is Kind.TOPIC)] += 1
+        index = PatternIndex[tuple[str, ...]]()
+        for names in subscribers:
+            for name in names:
+                index.add(Destination(Kind.TOPIC, name), names)
+                topics.setdefault(name, TopicView(name))
+        for number, topic in enumerate(topics.values()):
+            topic.consumers = sum(
+                subscribers[each] for each in index.match(Destination(Kind.TOPIC, topic.name))
+            )
+            if number % _AT_ONCE == 0:
+                await asyncio.sleep(0)
         return [topics[name] for name in sorted(topics)]
+
+    async def longest_holds(self) -> dict[str, float]:
+        """The seconds for which each queue's oldest pending message has been held, by the queue's path."""
+        longest: dict[str, float] = {}
+        for answer in await self._broker.store.peers.ask_all("longest_holds"):
+            for path, seconds in answer.items():
+                longest[path] = max(seconds, longest.get(path, 0))
+        return longest
+
+    async def holders(self, queue: Destination) -> list[HolderView]:
+        """The longest first."""
+        answers = await self._broker.store.peers.ask_all("holders", path=queue.path)
+        return sorted(
+            (HolderView(**each) for answer in answers for each in answer), key=lambda each: -each.seconds
+        )
+
+    async def holds(self, queue: Destination, pending_list: str, ids: list[str]) -> dict[str, HolderView]:
+        """Of some messages in one pending list, by id."""
+        answers = await self._broker.store.peers.ask_all(
+            "holds", path=queue.path, holder=pending_list, ids=ids
+        )
+        return {name: HolderView(**each) for answer in answers for name, each in answer.items()}
+
+    async def release(self, queue: Destination, connection: str, pending_list: str, message_id: str) -> int:
+        terms = {"connection": connection, "holder": pending_list, "message_id": message_id}
+        return sum(await self._broker.store.peers.ask_all("release", path=queue.path, **terms))
 
     # This node's answers
 
@@ -100,7 +167,7 @@ class Census:
         )
 
     async def _connections(
-        self, after: str, limit: int, user: str | None, of: str | None
+        self, after: str, limit: int, user: str | None, of: str | None, search: str = ""
     ) -> list[dict[str, Any]]:
         destination = Destination.at(of) if of else None
 
@@ -112,6 +179,7 @@ class Census:
             for client in self._broker.connections()
             if client.id > after and user in (None, client.permissions.name)
             if not destination or subscriptions(client)
+            if not search or _fits(client, search)
         )
         return [
             asdict(
@@ -137,13 +205,63 @@ class Census:
                 return True
         return False
 
-    async def _topics(self) -> dict[str, tuple[int, int, int]]:
-        consumers = Counter(
-            destination.name
+    async def _topics(self) -> tuple[dict[str, tuple[int, int]], list[tuple[tuple[str, ...], int]]]:
+        """Each topic's traffic, and how many live subscriptions each set of topics has."""
+        subscribers = Counter(
+            tuple(each.name for each in subscription.options.destinations if each.kind is Kind.TOPIC)
             for client in self._broker.connections()
             for subscription in client.subscriptions
-            for destination in subscription.options.destinations
-            if destination.kind is Kind.TOPIC
+            if not subscription.options.durable
         )
-        traffic = self._broker.topics.traffic
-        return {name: (consumers[name], *traffic.get(name, (0, 0))) for name in {*consumers, *traffic}}
+        return dict(self._broker.topics.traffic), list(subscribers.items())
+
+    async def _holding(self) -> AsyncIterator[Client]:
+        weight = 0
+        for client in self._broker.connections():
+            if count := len(client.unacked.by_token):
+                if (weight := weight + 100 + count) > 100 * _AT_ONCE:
+                    weight = 0
+                    await asyncio.sleep(0)
+                yield client
+
+    async def _held_from(self, path: str, holder: str = "") -> AsyncIterator[tuple[Client, list[Delivery]]]:
+        """Each connection's, oldest first."""
+        queue = Destination.at(path)
+        async for client in self._holding():
+            if deliveries := [
+                each
+                for each in client.unacked.by_token.values()
+                if each.pending is not None
+                and each.pending.queue == queue
+                and holder in ("", each.pending.holder)
+            ]:
+                yield client, deliveries
+
+    async def _longest_holds(self) -> dict[str, float]:
+        since: dict[str, float] = {}
+        async for client in self._holding():
+            oldest = {each.pending: each.sent for each in reversed(client.unacked.by_token.values())}
+            for pending, sent in oldest.items():
+                if pending is not None and not pending.queue.kind.is_temporary:
+                    since[pending.queue.path] = min(sent, since.get(pending.queue.path, sent))
+        return {path: round(time.monotonic() - sent, 3) for path, sent in since.items()}
+
+    async def _holders(self, path: str) -> list[dict[str, Any]]:
+        return [_holder(client, deliveries) async for client, deliveries in self._held_from(path)]
+
+    async def _holds(self, path: str, holder: str, ids: list[str]) -> dict[str, dict[str, Any]]:
+        wanted = {each.encode() for each in ids}
+        return {
+            each.message_id.decode(): _holder(client, [each])
+            async for client, deliveries in self._held_from(path, holder)
+            for each in reversed(deliveries)
+            if each.message_id in wanted
+        }
+
+    async def _release(self, path: str, connection: str, holder: str, message_id: str) -> int:
+        count, wanted = 0, message_id.encode()
+        async for client, deliveries in self._held_from(path, holder):
+            if connection in ("", client.id) and client in self._broker.clients:
+                chosen = {each.subscription for each in deliveries if wanted in (b"", each.message_id)}
+                count += client.unacked.release(chosen)
+        return count

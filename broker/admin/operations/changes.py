@@ -1,27 +1,32 @@
-"""The operations that change something. All need an admin.
+"""The operations that change something. All need an admin, and each leaves an audit event.
 
 Those that can be long are generators of how many messages have been dealt with so far. They work in
 atomic slices, so one that is abandoned part of the way has lost nothing.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from dataclasses import asdict
+from datetime import tzinfo
 from functools import partial
 
 import structlog
 
 from broker.admin.operations import dead_letters
-from broker.admin.operations.browsing import rows
+from broker.admin.operations.browsing import ALL, Filter, pending_list_of, rows
 from broker.admin.operations.handles import handle_of, is_handle, is_named
 from broker.admin.operations.importing import Import, topic_header
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.names import address_of, destinations, stored_at
 from broker.delivery.consumer.options import Durable
 from broker.delivery.scheduler import JOB_ID_HEADER, JOBS
-from broker.delivery.selector import Selector, parse_selector
+from broker.delivery.selector import parse_selector
 from broker.model import envelope
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, group_of
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Conflict, NotFound, quoted
+from broker.model.message import now_ms
+from broker.model.times import past_time
 from broker.store import Decide, Move, Route, State, calls
 
 log = structlog.get_logger()
@@ -47,10 +52,33 @@ async def _running_total(slices: AsyncIterator[int]) -> Progress:
     yield total
 
 
+def _in_use(queue: Destination) -> Conflict:
+    name = queue.name if queue.kind is Kind.QUEUE else address_of(queue)
+    return Conflict(f"{quoted(name)} has consumers; close their connections first, or purge it")
+
+
+def _entry_id(text: str, zone: tzinfo) -> str:
+    """The first id that an entry at or after this id or time can have."""
+    if re.fullmatch(r"[0-9]{1,19}-[0-9]{1,19}", text := text.strip()):
+        return text
+    return f"{past_time(text, 1000 * now_ms(), zone) // 1000}-0"
+
+
+def _terms(message_id: str, wanted: Filter) -> dict[str, object]:
+    """For the audit event. The text that was searched for is a part of a message, and so is left out."""
+    return {
+        **asdict(wanted),
+        "id": message_id,
+        "since": wanted.since or None,
+        "contains": bool(wanted.contains) or None,
+    }
+
+
 class Changes:
     def __init__(self, listings: Listings) -> None:
         listings.permissions.check_admin()
         self._listings = listings
+        self._actor = listings.actor
         self._broker = listings.broker
         self._store = listings.broker.store
 
@@ -58,22 +86,69 @@ class Changes:
 
     async def create(self, name: str) -> None:
         """A created queue stays, however long it is empty and unused."""
-        queue = await self._listings.target(name)
-        await self._store.run(calls.mark(queue, "kept", True))
+        with self._actor.doing("create", name):
+            await self._store.run(calls.mark(await self._listings.target(name), "kept", True))
 
     async def set_paused(self, name: str, paused: bool) -> None:
         """A paused queue takes messages and hands none out."""
-        queue = (await self._listings.existing(name)).queue
-        await self._store.run(calls.mark(queue, "paused", paused))
+        with self._actor.doing("pause" if paused else "resume", name):
+            await self._store.run(calls.mark(await self._queue(name), "paused", paused))
 
-    async def purge(self, name: str) -> Progress:
-        """Drop what is ready or delayed."""
-        queue = (await self._listings.existing(name)).queue
-        async for total in _running_total(self._store.editor.purge(queue)):
-            yield total
+    async def _queue(self, name: str) -> Destination:
+        if (queue := (await self._listings.existing(name)).queue).kind is Kind.STREAM:
+            raise ClientError(
+                "a stream can be trimmed, purged or deleted; for anything else, name one of its groups"
+            )
+        return queue
+
+    def purge(self, name: str) -> Progress:
+        """Drop what is ready or delayed, or a stream's entries."""
+
+        async def slices() -> AsyncIterator[int]:
+            async for count in self._store.editor.purge((await self._listings.existing(name)).queue):
+                yield count
+
+        return self._actor.counting("purge", name, _running_total(slices()))
 
     async def delete(self, name: str) -> None:
-        await self._delete((await self._listings.existing(name)).queue)
+        """A stream's groups go with it."""
+        with self._actor.doing("delete", name) as noted:
+            view, queue = await self._listings.queue(name), stored_at(name)
+            _, lags = await self._store.catalogue.stream(queue) if queue.kind is Kind.STREAM else (0, {})
+            groups = [group_of(queue, group) for group in lags]
+            for figures in await self._store.catalogue.figures(groups):
+                if figures.consumers:
+                    raise _in_use(figures.queue)
+            for each in (*groups, queue):
+                if not await self._store.run(calls.delete(each)):
+                    raise _in_use(each)
+            noted["count"] = view.ready + view.delayed
+
+    def trim(self, name: str, keep: int | None, before: str, zone: tzinfo) -> Progress:
+        """Drop a stream's entries from before an id or a time, or all but the newest `keep`."""
+
+        async def slices() -> AsyncIterator[int]:
+            if (keep is None) == (not before):
+                raise ClientError("give either keep or before")
+            if stored_at(name).kind is not Kind.STREAM:
+                raise ClientError("only a stream can be trimmed; write /stream/NAME")
+            stream = (await self._listings.existing(name)).queue
+            async for count in self._store.editor.trim(
+                stream, keep=keep or 0, before=before and _entry_id(before, zone)
+            ):
+                yield count
+
+        return self._actor.counting("trim", name, _running_total(slices()), keep=keep, before=before)
+
+    async def rewind(self, name: str, to: str, zone: tzinfo) -> None:
+        """Make a group read on from "first", "last", "next", an entry id or a time."""
+        with self._actor.doing("rewind", name, to=to):
+            if stored_at(name).kind is not Kind.GROUP:
+                raise ClientError("only a stream's group can be rewound; write /group/STREAM/GROUP")
+            place = {"first": "0-0", "last": "last", "next": "next"}.get(to.strip().lower()) or _entry_id(
+                to, zone
+            )
+            await self._store.editor.rewind(await self._queue(name), place)
 
     async def create_durable(self, client_id: str, name: str, topics: str, selector: str, owner: str) -> str:
         """As its client's first SUBSCRIBE would. Returns its address. It never empties one that exists."""
@@ -88,45 +163,35 @@ class Changes:
         await self._store.run(calls.clock())  # any batch brings the bindings up to date
         if (old := self._broker.bindings.durables().get(queue)) and set(old) != set(routes):
             raise Conflict(f"{quoted(queue.name)} exists with another topic or selector; delete it first")
-        await self._store.run(calls.bind(queue, routes, user=owner, admin=True))
+        with self._actor.doing("create", address_of(queue)):
+            await self._store.run(calls.bind(queue, routes, user=owner, admin=True))
         return address_of(queue)
-
-    async def _delete(self, queue: Destination) -> None:
-        if not await self._store.run(calls.delete(queue)):
-            raise Conflict(f"{quoted(queue.name)} has consumers; close their connections first, or purge it")
 
     async def discard_page(self, page: str) -> int:
         """Give up the messages of a page that cannot be read, so that its queue goes on."""
-        queue, count = await self._store.discard_page(page)
+        with self._actor.doing("discard-page", page) as noted:
+            queue, count = await self._store.discard_page(page)
+            noted["count"] = count
         log.warning("a page was given up", page=page, queue=str(queue), messages=count)
         return count
 
-    # Messages. An empty `message_id` and `selector` choose all. A `message_id`, which may be a handle,
-    # chooses one at most.
-
-    async def count(self, name: str, state: State, selector: str = "", *, to_retry: bool = False) -> int:
-        """How many messages a change would take just now."""
-        if not (selector or to_retry):
-            figures = await self._listings.existing(name)
-            depths = {State.READY: figures.ready, State.DELAYED: figures.delayed}
-            return depths.get(state, figures.pending)
-        total = 0
-        async for row in await self._listings.messages(name, [state], selector=selector):
-            total += row.is_match and (
-                not to_retry or dead_letters.origin_of(row.found.envelope, self._broker.bindings) is not None
-            )
-        return total
+    # Messages. A `message_id`, which may be a handle, chooses one at most.
 
     def remove(
-        self, name: str, *, message_id: str = "", selector: str = "", state: State | None = None
+        self, name: str, message_id: str = "", wanted: Filter = ALL, state: State | None = None
     ) -> Progress:
         """Drop ready messages, and cancel delayed ones."""
-        if not (message_id or selector or state):
+        if wanted == ALL and not (message_id or state):
             return self.purge(name)  # which need not read them
-        return self._relocate(name, [state] if state else _WAITING, message_id, selector, lambda _: _DROP)
+        progress = self._relocate(name, [state] if state else _WAITING, message_id, wanted, lambda _: _DROP)
+        return self._actor.counting("remove", name, progress, **_terms(message_id, wanted))
 
-    async def move(self, name: str, to: str, *, message_id: str = "", selector: str = "") -> Progress:
+    def move(self, name: str, to: str, message_id: str = "", wanted: Filter = ALL) -> Progress:
         """Move ready messages to the back of another queue."""
+        progress = self._move(name, to, message_id, wanted)
+        return self._actor.counting("move", name, progress, to=to, **_terms(message_id, wanted))
+
+    async def _move(self, name: str, to: str, message_id: str, wanted: Filter) -> Progress:
         if (source := stored_at(name)) == stored_at(to):
             raise ClientError("a queue's messages cannot be moved to itself")
         target = await self._listings.target(to)
@@ -140,22 +205,41 @@ class Changes:
                 message.headers["destination"] = topic_header(self._broker, target, topic)
             return Move(target, envelope.pack(message, stored.id))
 
-        async for total in self._relocate(name, [State.READY], message_id, selector, decide):
+        async for total in self._relocate(name, [State.READY], message_id, wanted, decide):
             yield total
 
-    def retry(self, name: str, *, message_id: str = "", selector: str = "") -> Progress:
+    def retry(self, name: str, message_id: str = "", wanted: Filter = ALL) -> Progress:
         """Send dead letters back to their origins."""
         revival = partial(dead_letters.revival, bindings=self._broker.bindings)
-        return self._relocate(name, [State.READY], message_id, selector, revival)
+        progress = self._relocate(name, [State.READY], message_id, wanted, revival)
+        return self._actor.counting("retry", name, progress, **_terms(message_id, wanted))
+
+    async def release(self, name: str, message_id: str, connection: str) -> int:
+        """Requeue all that is held by the consumer of one message, by one connection, or by everyone.
+
+        Such a consumer gets nothing more until it answers, since it would only take the same messages again.
+        """
+        with self._actor.doing("release", name, id=message_id, connection=connection) as noted:
+            queue, pending_list, stored_id = await self._queue(name), "", ""
+            if message_id:
+                async for row in rows(self._store.catalogue, queue, [State.PENDING]):
+                    if is_named(row.found.envelope, message_id):
+                        pending_list, stored_id = pending_list_of(row.found), message_id.partition(".")[0]
+                        break
+                else:
+                    raise NotFound(f"no message {quoted(message_id)} is pending there")
+            noted["count"] = count = await self._listings.census.release(
+                queue, connection, pending_list, stored_id
+            )
+        return count
 
     async def _relocate(
-        self, name: str, states: Sequence[State], message_id: str, selector_text: str, decide: Decide
+        self, name: str, states: Sequence[State], message_id: str, wanted: Filter, decide: Decide
     ) -> Progress:
-        selector = parse_selector(selector_text) if selector_text else None
-        queue = (await self._listings.existing(name)).queue
+        queue = await self._queue(name)
 
         def if_chosen(stored: Envelope) -> Move | None:
-            return decide(stored) if not selector or selector(stored.all_headers()) else None
+            return decide(stored) if wanted.fits(stored) else None
 
         if not message_id:
             async for total in _running_total(self._store.editor.relocate(queue, states, if_chosen)):
@@ -163,17 +247,17 @@ class Changes:
         elif is_handle(message_id):
             yield await self._relocate_one(queue, states, message_id, if_chosen)
         else:
-            handle = await self._only_handle(queue, states, message_id, selector)
+            handle = await self._only_handle(queue, states, message_id, wanted)
             yield await self._relocate_one(queue, states, handle, decide) if handle else 0
 
     async def _only_handle(
-        self, queue: Destination, states: Sequence[State], message_id: str, selector: Selector | None
+        self, queue: Destination, states: Sequence[State], message_id: str, wanted: Filter
     ) -> str | None:
         """Raises Conflict if unlike messages have the id. Only reading the whole queue can tell."""
         origins: dict[str, str] = {}
         async for row in rows(self._store.catalogue, queue, states):
             stored = row.found.envelope
-            if is_named(stored, message_id) and (not selector or selector(stored.all_headers())):
+            if is_named(stored, message_id) and wanted.fits(stored):
                 origins[handle_of(stored)] = stored.headers().get("original-destination", "")
                 if len(origins) > _MOST_HANDLES:
                     break
@@ -203,8 +287,9 @@ class Changes:
         def decide(stored: Envelope) -> Move | None:
             return _DROP if stored.headers().get(JOB_ID_HEADER) == job_id else None
 
-        if not sum([count async for count in self._store.editor.relocate(JOBS, _WAITING, decide)]):
-            raise NotFound(f"no scheduled job {quoted(job_id)} is waiting")
+        with self._actor.doing("cancel", job_id):
+            if not sum([count async for count in self._store.editor.relocate(JOBS, _WAITING, decide)]):
+                raise NotFound(f"no scheduled job {quoted(job_id)} is waiting")
 
     async def importer(self, name: str, job: str = "") -> Import:
         """A topic or stream takes only scheduled jobs."""
@@ -214,8 +299,12 @@ class Changes:
                     return Import(self._broker, target, job)
         return Import(self._broker, await self._listings.target(name), job)
 
+    def import_lines(self, importer: Import, lines: Iterable[bytes], first_number: int) -> Progress:
+        return self._actor.counting("import", importer.address, importer.run(lines, first_number))
+
     # Connections
 
     async def close_connection(self, connection_id: str) -> None:
-        if not await self._listings.census.close_connection(connection_id):
-            raise NotFound(f"there is no connection {quoted(connection_id)}")
+        with self._actor.doing("close", connection_id):
+            if not await self._listings.census.close_connection(connection_id):
+                raise NotFound(f"there is no connection {quoted(connection_id)}")

@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from broker.admin.operations.names import address_of
 from broker.delivery.publishing.bindings import Bindings
 from broker.model import envelope
 from broker.model.destination import Destination, Kind
@@ -26,6 +27,32 @@ def named_origin(headers: Mapping[str, str]) -> Destination | None:
             if shown.startswith(prefix) and shown != prefix:
                 return Destination(kind, shown.removeprefix(prefix))
     return None
+
+
+def cause_of(headers: Mapping[str, str]) -> tuple[str, str]:
+    """The address of its origin, and the reason. Either may be empty."""
+    origin = named_origin(headers)
+    shown = "" if not origin else f"/{origin.kind}/" if origin.kind.is_temporary else address_of(origin)
+    return shown, headers.get(REASON_HEADER, "")
+
+
+@dataclass(slots=True)
+class DeadLetters:
+    """Those with one origin and reason."""
+
+    origin: str
+    reason: str
+    count: int = 0
+    retryable: int = 0
+    first_died: int | None = None  # ms since 1970
+    last_died: int | None = None
+
+    def add(self, died: str, *, is_retryable: bool) -> None:
+        self.count += 1
+        self.retryable += is_retryable
+        if died.isascii() and died.isdigit() and len(died) < 16:
+            self.first_died = min(self.first_died or int(died), int(died))
+            self.last_died = max(self.last_died or 0, int(died))
 
 
 def origin_of(stored: Envelope, bindings: Bindings) -> Destination | None:

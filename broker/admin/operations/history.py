@@ -18,7 +18,7 @@ from broker.delivery.publishing.publisher import Sender
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, NotFound, quoted
 from broker.model.message import USER_HEADER, Message
-from broker.model.times import past_time
+from broker.model.times import past_time, zone_named
 from broker.store import calls
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class Search:
     until: str = ""  # now
     id: str = ""
     correlation_id: str = ""
+    zone: str = ""  # of times with no offset; UTC
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +127,9 @@ class History:
             # The cursor fixes the span, which would otherwise slide if it was given as "2h".
             position = Position(int(cursor[1]), cursor[2])
             query = replace(query, since=position.time, until=int(cursor[3]))
-        records, last = await self._archive.search(query, position, limit, most_bytes)
+        records, last = await self._archive.search(
+            await self._archive.expand(query), position, limit, most_bytes
+        )
         following = f"{last.time}.{last.id}.{query.until}" if last else None
         return Page([ArchivedView.of(record) for record in records], following)
 
@@ -140,7 +143,13 @@ class History:
         since, until = (f"{to_datetime(time).isoformat()}Z" for time in (query.since, query.until))
         return Span(total, since, until)
 
-    async def replay(self, search: Search, replay: Replay) -> Progress:
+    def replay(self, search: Search, replay: Replay) -> Progress:
+        terms = {"since": search.since, "until": search.until, "id": search.id, "to": replay.to}
+        return self._listings.actor.counting(
+            "replay", search.destination, self._replay(search, replay), **terms
+        )
+
+    async def _replay(self, search: Search, replay: Replay) -> Progress:
         """Send the messages again, in order and in atomic slices.
 
         The span ends no later than now, so a replay never meets the messages that it has sent.
@@ -158,7 +167,8 @@ class History:
                     # The expiry is left out, since it has most likely passed.
                     headers = {**record.headers, REPLAY_HEADER: record.id}
                     message = Message(headers, record.body, record.priority, flags=record.flags)
-                    self._send(Sender(lane), target, message, record)
+                    own = Destination(target.kind, record.destination.split("/", 2)[2])
+                    self._send(Sender(lane), target if replay.to else own, message, record)
             yield (total := total + len(records))
         yield total
 
@@ -176,7 +186,8 @@ class History:
         place = _Place(**json.loads(text)) if (text := await checkpoint.load()) else None
         if not place or (place.is_done and replay.again):
             place = _Place(query.since, query.until)
-        return replace(query, since=place.since, until=place.until), target, checkpoint, place
+        query = await self._archive.expand(replace(query, since=place.since, until=place.until))
+        return query, target, checkpoint, place
 
     async def _target(self, text: str) -> Destination:
         if text.startswith(("/durable/", "/group/")) or self._destination(text).kind is Kind.QUEUE:
@@ -187,7 +198,11 @@ class History:
         destination = self._destination(search.destination)
         self._permissions.check_read(destination)
         now = await self._broker.store.run(calls.clock())  # Redis's, which also dates the messages
-        since, until = past_time(search.since, now), past_time(search.until, now) if search.until else now
+        zone = zone_named(search.zone)
+        since, until = (
+            past_time(search.since, now, zone),
+            past_time(search.until, now, zone) if search.until else now,
+        )
         if since > until:
             raise ClientError("since is later than until")
         return Query(destination, since, until, search.id, search.correlation_id)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from broker.admin.operations.checkpoints import Checkpoint
 from broker.admin.operations.dead_letters import named_origin
+from broker.admin.operations.names import address_of
 from broker.admin.operations.records import ExportedMessage
 from broker.delivery.broker import Broker
 from broker.delivery.publishing.broadcast import objection
@@ -55,6 +56,7 @@ def topic_header(broker: Broker, durable: Destination, given: str) -> str:
 class Import:
     def __init__(self, broker: Broker, target: Destination, job: str) -> None:
         self.skipped = 0  # lines that had been imported before
+        self.address = address_of(target)
         self._broker = broker
         self._target = target
         self._checkpoint = Checkpoint(broker.store, target, job and f"import {job}")

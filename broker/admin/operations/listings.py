@@ -1,4 +1,4 @@
-"""The operations that only look. A user sees what they may read."""
+"""The operations that only look. A user sees what they may read, and a monitor every figure."""
 
 import contextlib
 from collections import Counter
@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 from urllib.parse import unquote
 
-from broker.access import Permissions
-from broker.admin.operations.browsing import Rows, rows
+from broker.access import Actor, Permissions
+from broker.admin.operations.browsing import ALL, Filter, Rows, rows
 from broker.admin.operations.census import Census
 from broker.admin.operations.names import address_of, check_prefix, new_queue, stored_at
 from broker.admin.operations.views import (
@@ -16,11 +16,14 @@ from broker.admin.operations.views import (
     ConnectionView,
     DurableView,
     GroupView,
+    HolderView,
+    JobView,
     NodeView,
     Overview,
     Page,
     QueueView,
     StreamView,
+    SubscriberView,
     TopicView,
 )
 from broker.delivery.broker import Broker
@@ -28,6 +31,7 @@ from broker.delivery.scheduler import JOBS
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.errors import ClientError, Forbidden, NotFound, quoted
 from broker.model.glob import Glob
+from broker.model.pattern import Pattern
 from broker.store import Figures, Route, State, calls
 
 T = TypeVar("T", QueueView, StreamView, TopicView)
@@ -39,11 +43,11 @@ def _page(items: list[T], limit: int) -> Page[T]:
     return Page(items[:limit], items[limit - 1].name if len(items) > limit else None)
 
 
-def _durable_view(figures: Figures, routes: Sequence[Route]) -> DurableView:
-    spelling, *parts = map(unquote, figures.queue.name.split("/"))
+def _durable_view(queue: QueueView, routes: Sequence[Route]) -> DurableView:
+    spelling, *parts = map(unquote, queue.name.split("/"))
     client_id, name = parts if spelling == "client" else ("", parts[0])
     topics = [str(route.pattern) for route in routes]
-    return DurableView(figures.queue.name, client_id, name, topics, routes[0].selector, QueueView.of(figures))
+    return DurableView(queue.name, client_id, name, topics, routes[0].selector, queue)
 
 
 @dataclass(slots=True)
@@ -51,6 +55,8 @@ class Listings:
     broker: Broker
     census: Census
     permissions: Permissions
+    actor: Actor
+    _longest_holds: dict[str, float] | None = None  # The nodes are asked once, when first needed.
 
     # Queues
 
@@ -63,22 +69,28 @@ class Listings:
                     break
         return _page(found, limit)
 
-    async def each_queue(self, glob: str = "*", after: str = "") -> AsyncGenerator[list[QueueView], None]:
-        """Every match, in order of name, a slice at a time."""
-        async for names in self._names(Kind.QUEUE, glob.removeprefix("/queue/"), after):
+    async def each_queue(
+        self, glob: str = "*", after: str = "", search: str = ""
+    ) -> AsyncGenerator[list[QueueView], None]:
+        """Every match, in order of name, a slice at a time. `search` is a part of the name, in any case."""
+        async for names in self.names(Kind.QUEUE, glob.removeprefix("/queue/"), after):
+            wanted = (
+                [each for each in names if search.casefold() in str(each).casefold()] if search else names
+            )
             yield [
-                self._view(each) for each in await self.broker.store.catalogue.figures(names) if each.exists
+                await self._view(each)
+                for each in await self.broker.store.catalogue.figures(wanted)
+                if each.exists
             ]
 
     async def queue(self, name: str) -> QueueView:
         """Of any kind. A group's `ready` includes the entries that it has yet to read. Raises NotFound."""
         figures = await self.existing(name, figures_only=True)
-        view, (stream, group) = self._view(figures), stream_and_group(figures.queue)
         if figures.queue.kind not in (Kind.STREAM, Kind.GROUP):
-            return view
+            return await self._view(figures)
+        stream, group = stream_and_group(figures.queue)
         length, lags = await self.broker.store.catalogue.stream(stream)
-        unread = lags.get(group) if group else length
-        return replace(view, ready=view.ready + (length if unread is None else unread))
+        return await self._view(figures, length if (lag := lags.get(group)) is None else lag)
 
     async def existing(self, name: str, *, figures_only: bool = False) -> Figures:
         """Of something whose messages the user may read, or with `figures_only` may count."""
@@ -118,20 +130,24 @@ class Listings:
                 raise ClientError(f"{quoted(name)} is a durable subscription's id; put /durable/ before it")
         return queue
 
-    def _view(self, figures: Figures) -> QueueView:
+    async def _view(self, figures: Figures, unread: int = 0) -> QueueView:
+        if self._longest_holds is None and figures.pending:
+            self._longest_holds = await self.census.longest_holds()
         return QueueView.of(
-            figures, dead_letters=self.broker.policies.of(figures.queue).retry.dead_letters is None
+            replace(figures, ready=figures.ready + unread) if unread else figures,
+            dead_letters=self.broker.policies.of(figures.queue).retry.dead_letters is None,
+            oldest_pending=self._longest_holds.get(figures.queue.path) if self._longest_holds else None,
         )
 
-    async def _names(self, kind: Kind, text: str, after: str) -> AsyncIterator[list[Destination]]:
+    async def names(self, kind: Kind, text: str = "*", after: str = "") -> AsyncIterator[list[Destination]]:
         glob = Glob(text)
         async for page in self.broker.store.catalogue.queues(glob.prefix, after, kind):
-            yield [each for each in page if glob.matches(each.name) and self.permissions.may_read(each)]
+            yield [each for each in page if glob.matches(each.name) and self.permissions.may_watch(each)]
 
     async def overview(self, visit: Callable[[list[QueueView]], None] | None = None) -> Overview:
         """It reads every queue, so it takes time in proportion to their number. `visit` sees each slice."""
         catalogue = self.broker.store.catalogue
-        totals = Counter(await catalogue.past_totals() if self.permissions.admin else {})
+        totals = Counter(await catalogue.past_totals() if self.permissions.monitor else {})
         sums, rates = Counter[str](), [0.0, 0.0]
         async for views in self.each_queue():
             if visit:
@@ -154,22 +170,59 @@ class Listings:
     # Messages
 
     async def messages(
-        self, name: str, states: Sequence[State], after: str = "", since: int = 0, selector: str = ""
+        self,
+        name: str,
+        states: Sequence[State],
+        after: str = "",
+        wanted: Filter = ALL,
+        *,
+        with_holders: bool = False,
     ) -> Rows:
         """A queue's messages, oldest first in each state."""
         queue = (await self.existing(name)).queue
-        return rows(self.broker.store.catalogue, queue, states, after, since, selector)
 
-    def scheduled_jobs(self, after: str = "") -> Rows:
-        """Repeating messages, and delayed ones for topics and streams. `scheduledJobId` names each."""
+        async def holds(pending_list: str, ids: list[str]) -> dict[str, HolderView]:
+            found = await self.census.holds(queue, pending_list, ids)
+            return {message_id: self._masked(holder) for message_id, holder in found.items()}
+
+        return rows(
+            self.broker.store.catalogue, queue, states, after, wanted, holds if with_holders else None
+        )
+
+    async def export(self, name: str) -> Rows:
+        with self.actor.doing("export", name, count=(count := 0)) as noted:
+            async for row in await self.messages(name, list(State)):
+                yield row
+                noted["count"] = count = count + 1
+
+    async def holders(self, name: str) -> list[HolderView]:
+        queue = (await self.existing(name, figures_only=True)).queue
+        return list(map(self._masked, await self.census.holders(queue)))
+
+    def _masked(self, holder: HolderView) -> HolderView:
+        may_see = self.permissions.monitor or holder.user == self.permissions.name
+        return holder if may_see else HolderView(holder.seconds, holder.count)
+
+    async def scheduled_jobs(self, after: str = "", search: str = "") -> Rows:
+        """Repeating messages, and delayed ones for topics and streams, the soonest first.
+
+        `search` is a part of a job's id, destination, cron entry or body, in any case.
+        """
         self.permissions.check_admin()
-        return rows(self.broker.store.catalogue, JOBS, [State.DELAYED], after)
+        async for row in rows(self.broker.store.catalogue, JOBS, [State.DELAYED], after):
+            job, stored = JobView.of(row.found.envelope), row.found.envelope
+            facts = [job.id, job.cron, *job.destinations] if job else []
+            is_match = not search or any(
+                search.casefold() in each.casefold()
+                for each in (*facts, stored.body().decode(errors="replace"))
+            )
+            yield replace(row, job=job, is_match=is_match)
 
     # Other destinations
 
     async def streams(self, glob: str = "*", after: str = "", limit: int = 1000) -> Page[StreamView]:
         found: list[StreamView] = []
-        async for names in self._names(Kind.STREAM, glob.removeprefix("/stream/"), after):
+        async for names in self.names(Kind.STREAM, glob.removeprefix("/stream/"), after):
             found += [await self._stream(name) for name in names[: limit + 1 - len(found)]]
             if len(found) > limit:
                 break
@@ -179,56 +232,89 @@ class Listings:
         catalogue = self.broker.store.catalogue
         length, lags = await catalogue.stream(stream)
         own, *groups = await catalogue.figures([stream, *(group_of(stream, name) for name in lags)])
-        views = [
-            GroupView(
-                name,
-                address_of(each.queue),
-                None if lag is None else lag + each.ready,
-                each.pending,
-                each.delayed,
-                each.consumers,
+        views = []
+        for (name, lag), figures in zip(lags.items(), groups, strict=True):
+            view = await self._view(figures, length if lag is None else lag)
+            known = None if lag is None else view.ready
+            views.append(
+                GroupView(name, view.address, known, view.pending, view.delayed, view.consumers, view)
             )
-            for (name, lag), each in zip(lags.items(), groups, strict=True)
-        ]
         return StreamView(stream.name, length, own.total("enqueued"), own.total("trimmed"), views)
 
     async def topics(self, glob: str = "*", after: str = "", limit: int = 1000) -> Page[TopicView]:
+        await self.broker.store.run(calls.clock())  # any batch brings the bindings up to date
         wanted = Glob(glob.removeprefix("/topic/"))
         found = [
             topic
             for topic in await self.census.topics()
             if topic.name > after and wanted.matches(topic.name)
-            if self.permissions.may_read(Destination(Kind.TOPIC, topic.name))
+            if self.permissions.may_watch(Destination(Kind.TOPIC, topic.name))
         ]
         return _page(found, limit)
 
-    async def durables(self, glob: str = "*", after: str = "", limit: int = 1000) -> Page[DurableView]:
-        """`glob` is matched against the id."""
+    async def subscribers(self, name: str) -> list[SubscriberView]:
+        """Whatever takes a topic's messages, by name or by wildcard. It lists 500 connections at most."""
+        topic = Destination(Kind.TOPIC, name.removeprefix("/topic/"))
+        if not self.permissions.monitor:
+            self.permissions.check_read(topic)
+        found = [
+            SubscriberView("live", connection.id, each.destinations, each.selector, connection.client_id)
+            for connection in (await self.connections(of=topic)).items
+            for each in connection.subscriptions
+            if not each.durable
+        ]
+        bound = await self.bound(Kind.DURABLE) | await self.bound(Kind.QUEUE)
+        queues = [
+            queue
+            for queue, routes in bound.items()
+            if any(Pattern(each.pattern).matches(topic) for each in routes)
+        ]
+        for queue, view in zip(queues, await self._views(queues), strict=True):
+            topics = [str(route.pattern) for route in bound[queue]]
+            if queue.kind is Kind.DURABLE:
+                durable = _durable_view(view, bound[queue])
+                found.append(
+                    SubscriberView("durable", view.address, topics, durable.selector, durable.client_id, view)
+                )
+            else:
+                found.append(SubscriberView("virtual", view.address, topics, "", queue=view))
+        return found
+
+    async def bound(self, kind: Kind) -> dict[Destination, list[Route]]:
+        """The durable subscriptions, or the virtual-topic queues, in order of name."""
         await self.broker.store.run(calls.clock())  # any batch brings the bindings up to date
-        wanted, readable = Glob(glob), self.permissions.may_read
-        routes = {
+        may_watch = self.permissions.may_watch
+        return {
             queue: routes
-            for queue, routes in sorted(self.broker.bindings.durables().items())
-            if queue.name > after
-            and wanted.matches(queue.name)
-            and all(readable(each.pattern) for each in routes)
+            for queue, routes in sorted(self.broker.bindings.of_kind(kind).items())
+            if all(may_watch(each.pattern) for each in routes) and (kind is Kind.DURABLE or may_watch(queue))
         }
-        queues, views = list(routes)[:limit], []
-        for start in range(0, len(queues), _DESCRIBED_AT_ONCE):
+
+    async def _views(self, queues: list[Destination]) -> list[QueueView]:
+        return [
+            await self._view(figures)
+            for start in range(0, len(queues), _DESCRIBED_AT_ONCE)
             for figures in await self.broker.store.catalogue.figures(
                 queues[start : start + _DESCRIBED_AT_ONCE]
-            ):
-                views.append(_durable_view(figures, routes[figures.queue]))
-        return Page(views, queues[-1].name if len(routes) > limit else None)
+            )
+        ]
+
+    async def durables(self, glob: str = "*", after: str = "", limit: int = 1000) -> Page[DurableView]:
+        """`glob` is matched against the id."""
+        wanted, routes = Glob(glob.removeprefix("/durable/")), await self.bound(Kind.DURABLE)
+        queues = [queue for queue in routes if queue.name > after and wanted.matches(queue.name)]
+        views = await self._views(queues[:limit])
+        items = [_durable_view(view, routes[queue]) for queue, view in zip(queues, views, strict=False)]
+        return Page(items, items[-1].id if len(queues) > limit else None)
 
     # Connections and nodes
 
     async def connections(
-        self, after: str = "", limit: int = 500, of: Destination | None = None
+        self, after: str = "", limit: int = 500, of: Destination | None = None, search: str = ""
     ) -> Page[ConnectionView]:
-        """An admin sees everyone's, and others their own. `of` keeps only its consumers."""
-        user = None if self.permissions.admin else self.permissions.name
-        found = await self.census.connections(after, limit + 1, user, of.path if of else None)
+        """An admin or monitor sees everyone's, and others their own. `of` keeps only its consumers."""
+        user = None if self.permissions.monitor else self.permissions.name
+        found = await self.census.connections(after, limit + 1, user, of.path if of else None, search)
         return Page(found[:limit], found[limit - 1].id if len(found) > limit else None)
 
     async def nodes(self) -> list[NodeView]:

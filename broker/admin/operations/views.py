@@ -6,10 +6,15 @@ from typing import Generic, TypeVar
 
 from broker.admin.operations.handles import handle_of
 from broker.admin.operations.names import address_of
+from broker.delivery.scheduler import JOB_ID_HEADER, REFUSAL_HEADER, terms_of
+from broker.model.envelope import Envelope
 from broker.model.message import Flag, now_ms
 from broker.store import Figures, Found, State
 
 T = TypeVar("T")
+
+_LONG_HELD, _LONG_WAITED = 300, 600  # seconds
+_BACKLOG = 100  # ready messages; fewer come and go in any busy queue
 
 BAD_CURSOR = "after must be the `next` of an earlier page"
 TOTALS = (
@@ -49,10 +54,15 @@ class QueueView:
     ack_rate: float
     totals: dict[str, int]  # since the queue was created
     address: str = ""  # names it in any route, whatever its kind
+    oldest_pending: float | None = None  # seconds for which a consumer has held a message
+    # What is amiss: dead_letters, paused, no_consumers, growing, behind or held_too_long.
+    attention: list[str] = field(default_factory=list)
 
     @staticmethod
-    def of(figures: Figures, *, dead_letters: bool = False) -> "QueueView":
-        return QueueView(
+    def of(
+        figures: Figures, *, dead_letters: bool = False, oldest_pending: float | None = None
+    ) -> "QueueView":
+        view = QueueView(
             name=figures.queue.name,
             ready=figures.ready,
             pending=figures.pending,
@@ -67,6 +77,57 @@ class QueueView:
             ack_rate=figures.rate("acked"),
             totals={name: figures.total(name) for name in TOTALS},
             address=address_of(figures.queue),
+            oldest_pending=oldest_pending,
+        )
+        view.attention.extend(view._troubles() if view.ready or view.pending else ())
+        return view
+
+    def _troubles(self) -> list[str]:
+        is_live = self.ready and not self.dead_letters
+        troubles = {
+            "dead_letters": self.ready and self.dead_letters,
+            "paused": self.ready and self.paused,
+            "no_consumers": is_live and not self.consumers,
+            "growing": self.ready >= _BACKLOG and self.enqueue_rate > 1.1 * self.ack_rate,
+            "behind": is_live and self.consumers and (self.oldest_age or 0) > _LONG_WAITED,
+            "held_too_long": (self.oldest_pending or 0) > _LONG_HELD,
+        }
+        return [name for name, is_so in troubles.items() if is_so]
+
+
+@dataclass(frozen=True, slots=True)
+class HolderView:
+    """A connection that holds messages. A user who may not see that connection gets only the figures."""
+
+    seconds: float  # for which it has held the message, or the oldest of them
+    count: int
+    connection: str = ""
+    client_id: str = ""
+    user: str = ""
+    peer: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class JobView:
+    id: str
+    destinations: list[str]
+    cron: str
+    period: int  # ms
+    repeat: int  # turns after the next, or -1 for ever
+    refusal: str  # why it has to wait
+
+    @staticmethod
+    def of(stored: Envelope) -> "JobView | None":
+        if not (terms := terms_of(stored)):
+            return None
+        (destinations, schedule), headers = terms, stored.headers()
+        return JobView(
+            headers.get(JOB_ID_HEADER, ""),
+            [f"/{each.kind}/" if each.kind.is_temporary else address_of(each) for each in destinations],
+            schedule.cron,
+            schedule.period,
+            schedule.repeat,
+            headers.get(REFUSAL_HEADER, ""),
         )
 
 
@@ -84,6 +145,8 @@ class MessageView:
     encoding: str  # of `body`: "text" or "base64"
     truncated: bool
     dead: bool  # the broker dead-lettered it, so its origin can be believed
+    holder: HolderView | None = None  # when browsing pending messages, if its node answers
+    job: JobView | None = None  # when listing scheduled jobs
 
     @staticmethod
     def of(found: Found, state: State, most_bytes: int | None = None) -> "MessageView":
@@ -114,6 +177,7 @@ class GroupView:
     pending: int
     delayed: int
     consumers: int
+    queue: QueueView  # Its `ready` is the lag, or if that is unknown the stream's length.
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,12 +201,25 @@ class DurableView:
 
 @dataclass(slots=True)
 class TopicView:
-    """A topic that has subscribers or has lately had messages. Its totals restart with each node."""
+    """A topic that has subscribers or has lately had messages. Its totals restart with each node.
+
+    Durable subscriptions, virtual-topic queues and wildcards count, among both consumers and dispatches.
+    """
 
     name: str
     consumers: int = 0
     enqueued: int = 0
     dispatched: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class SubscriberView:
+    kind: str  # "live", "durable" or "virtual"
+    name: str  # a live one's connection, or else its queue's address
+    topics: list[str]
+    selector: str
+    client_id: str = ""
+    queue: QueueView | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +230,7 @@ class SubscriptionView:
     selector: str
     unacked: int
     draining: bool
+    durable: str  # its address, if it is one
 
 
 @dataclass(frozen=True, slots=True)

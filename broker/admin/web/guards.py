@@ -57,6 +57,18 @@ def check_changing(headers: Headers, settings: Settings) -> None:
         raise Forbidden(_FOREIGN)
 
 
+def check_own_page(headers: Headers) -> None:
+    """For a change that a cookie vouches for. A cookie goes to every port, so no other origin will do."""
+    site = headers.get("sec-fetch-site")
+    if not (site == "same-origin" if site else _is_from_own_page(headers)):
+        raise Forbidden(_FOREIGN)
+
+
+def is_from_script(headers: Headers) -> bool:
+    """Whether a browser asks for a page's script, and not to show the answer."""
+    return _is_browser(headers) and "text/html" not in headers.get("accept", "")
+
+
 def _is_browser(headers: Headers) -> bool:
     """Every browser claims to be Gecko or like it, and a page cannot change that across origins."""
     return "Gecko" in headers.get("user-agent", "")

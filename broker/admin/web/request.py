@@ -2,18 +2,20 @@
 
 import base64
 import re
+import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import parse_qsl
 
-from broker.access import Permissions
+from broker.access import Actor, Permissions
+from broker.admin.operations import logins
 from broker.admin.operations.backend import Backend
 from broker.admin.operations.changes import Changes
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.local import LocalConnection
 from broker.admin.web import guards
 from broker.admin.web.failures import HttpError
-from broker.model.errors import BadLogin, ClientError
+from broker.model.errors import BadLogin, ClientError, Forbidden
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +28,7 @@ class Head:
 
 
 class Request:
-    permissions: Permissions  # unless the route is public
+    permissions: Permissions  # unless the route is public or anonymous
 
     def __init__(self, backend: Backend, head: Head) -> None:
         self.backend = backend
@@ -36,17 +38,54 @@ class Request:
         self.headers = head.headers
         self.parts: dict[str, str] = {}  # those that the route's path names, decoded
         self.body = b""
+        self.by_cookie = False  # the user was known by it
         self._head = head
 
-    async def admit(self, *, changes: bool) -> None:
+    async def admit(self, *, changes: bool, anonymous: bool) -> None:
         """The guards come before the login, so that a foreign page can neither guess nor prompt."""
         needs_login = self.broker.accounts.has_users
         guards.check_host(self.headers, self.broker.settings, has_users=needs_login)
         guards.check_reading(self.headers, self.path)
         if changes:
             guards.check_changing(self.headers, self.broker.settings)
-        name, password = self._credentials() if needs_login else ("", "")
-        self.permissions = await self.broker.accounts.log_in(name, (password,), self._head.address)
+        if anonymous:
+            return
+        if needs_login and self.token and (permissions := await logins.find(self.broker, self.token)):
+            self.permissions, self.by_cookie = permissions, True
+            if changes:
+                self._check_changing()
+        else:
+            await self.log_in(*(self._credentials() if needs_login else ("", "")))
+
+    async def log_in(self, name: str, password: str) -> None:
+        self.permissions = await self.broker.accounts.log_in(
+            name, (password,), self._head.address, self._face
+        )
+
+    @property
+    def cookie_name(self) -> str:
+        """Cookies ignore ports, so two brokers on one host need a name each."""
+        return f"hoofbeat-{zlib.crc32(self.headers.get('host', '').lower().encode()):08x}"
+
+    @property
+    def token(self) -> str:
+        found = re.search(
+            rf"(?:^|[;, ]){self.cookie_name}=([\w-]+)", self.headers.get("cookie", ""), re.ASCII
+        )
+        return found[1] if found else ""
+
+    @property
+    def _face(self) -> str:
+        return "api" if self.path.startswith(("/api/v1/", "/metrics")) else "activemq"
+
+    @property
+    def actor(self) -> Actor:
+        return Actor(self.permissions.name, self._head.address, self._face)
+
+    def _check_changing(self) -> None:
+        guards.check_changing(self.headers, self.broker.settings)
+        if self.by_cookie:
+            guards.check_own_page(self.headers)
 
     def _credentials(self) -> tuple[str, str]:
         scheme, _, encoded = self.headers.get("authorization", "").partition(" ")
@@ -85,17 +124,21 @@ class Request:
     @property
     def listings(self) -> Listings:
         self._check_available()
-        return Listings(self.broker, self.backend.census, self.permissions)
+        return Listings(self.broker, self.backend.census, self.permissions, self.actor)
 
     @property
     def changes(self) -> Changes:
         """Raises Forbidden for a user who is no admin, and for a foreign page, whatever the method."""
-        guards.check_changing(self.headers, self.broker.settings)
-        return Changes(self.listings)
+        self._check_changing()
+        try:
+            return Changes(self.listings)
+        except Forbidden as error:
+            self.actor.record("change", f"{self.method} {self.path[:256]}", "refused", cause=str(error))
+            raise
 
     def connect(self) -> LocalConnection:
         """A STOMP connection as this user, which the caller must close. It is guarded as a change is."""
-        guards.check_changing(self.headers, self.broker.settings)
+        self._check_changing()
         self._check_available()
         peer = f"{self._head.address}:{self._head.port}"
         return LocalConnection(self.broker, self.backend.sessions, self.permissions, peer)

@@ -22,6 +22,7 @@ class Route:
     error: Callable[[int, str], Response] = json_error  # shapes a status and its explanation
     large_body: bool = False  # it carries messages, so its cap follows max_body_size
     may_only_read: bool = False  # though it is no GET; `changes` and `connect` still guard themselves
+    anonymous: bool = False  # no login, but the guards
     public: bool = False  # no login and no guards
 
     @property

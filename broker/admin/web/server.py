@@ -15,6 +15,7 @@ from broker.delivery.broker import Broker
 
 _IDLE_TIMEOUT, _READER_PATIENCE, _LINGER = 30, 60, 2  # seconds
 _SMALL_BODY = 2**20
+_STRANGERS_BODY = 2**13  # enough to log in with
 _IN_MEMORY = 2**16  # bytes of a body; the rest waits on disk until the user is known
 _HEADERS = {
     "Server": "Hoofbeat",
@@ -74,7 +75,7 @@ class Exchange(http.Request):
 
     def gotLength(self, length: int | None) -> None:
         self.content = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
-        has_login = self.requestHeaders.hasHeader("authorization")
+        has_login = self.requestHeaders.hasHeader("authorization") or self.requestHeaders.hasHeader("cookie")
         self._is_stranger = self._site.broker.accounts.has_users and not has_login
         if length and length > self._site.largest_body:
             self.requestHeaders.removeHeader("expect")
@@ -84,8 +85,12 @@ class Exchange(http.Request):
         self._received += len(data)
         if self._received > self._site.largest_body:
             self._refuse_body()
-        if not (self._refused or self._is_stranger):
+        if not (self._refused or self._is_discarded):
             self.content.write(data)
+
+    @property
+    def _is_discarded(self) -> bool:
+        return self._is_stranger and self._received > _STRANGERS_BODY
 
     def _refuse_body(self) -> None:
         """Input is discarded for a moment, since closing with some unread would lose the answer."""
@@ -119,7 +124,9 @@ class Exchange(http.Request):
     def read_body(self, *, large: bool) -> bytes:
         if self._received > _SMALL_BODY and not large:
             raise HttpError(413, "the request's body is too large")
-        if self._received and self._is_stranger:  # it was discarded, and then the users were reloaded
+        if self._is_discarded and self._site.broker.accounts.has_users:
+            raise HttpError(413, "the request's body is too large")
+        if self._is_discarded:  # the users were reloaded meanwhile
             raise HttpError(503, "the broker's users have just changed; try again")
         return bytes(self.content.read())
 

@@ -213,6 +213,21 @@ class Unacked:
         if isinstance(fate, DeadLetter):
             fate = replace(fate, reason=f"held past the ack timeout, and so {fate.reason}")
         self._settle_now(overdue, fate, promised=False)
+        self._stall(hung)
+        if overdue.subscription.is_spent:
+            self._wind_up(overdue.subscription)
+
+    def release(self, subscriptions: set[Subscription]) -> int:
+        """For an operator: requeue what they hold, as if they had hung. Returns how many messages that is."""
+        before = len(self.by_token)
+        for subscription in subscriptions:
+            subscription.set_stalled(True)
+        self._stall(subscriptions)
+        if self._clock:
+            self._clock.lost += before - len(self.by_token)
+        return before - len(self.by_token)
+
+    def _stall(self, hung: set[Subscription]) -> None:
         for delivery, transaction in [*self._transactions.deciding.items()] if hung else ():
             if delivery.subscription in hung:
                 transaction.stray = delivery.token  # So its COMMIT fails.
@@ -222,8 +237,6 @@ class Unacked:
             self._give_back(subscription)
             self._stalled.append(subscription)
             self._wind_up(subscription)
-        if overdue.subscription.is_spent:
-            self._wind_up(overdue.subscription)
 
     # Answering
 

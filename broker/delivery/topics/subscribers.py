@@ -175,7 +175,7 @@ class Topics:
         subscriber.clear()
 
     def published(self, topic: Destination, items: list[bytes], origin: str, copied: int) -> None:
-        """By a connection of this node. Durable subscriptions and virtual-topic queues got `copied` copies."""
+        """By a connection of this node. `copied` counts the copies that bound queues got."""
         self._count(topic, len(items), copied)
         if subscribers := self._index.match(topic):
             self.fan_out(subscribers, topic, list(map(envelope.unpack, items)), origin)

@@ -73,20 +73,23 @@ function streams.top_up(queue, claim, bytes_left)
   if more and (#items > 0 or size <= 0) then queue:report_filled() end
 end
 
+-- Removes a slice of the oldest entries, as XTRIM's MAXLEN or MINID would. Returns whether more may be left, and how many.
+function streams.cut(queue, strategy, threshold)
+  local stream = streams.key(queue)
+  -- The approximate form does a bounded amount of work, and the exact one then has little left.
+  local trimmed = call('XTRIM', stream, strategy, '~', threshold, 'LIMIT', 20 * batch.SLICE_ITEMS)
+  local unfinished = trimmed >= 10 * batch.SLICE_ITEMS
+  if not unfinished then trimmed = trimmed + call('XTRIM', stream, strategy, threshold) end
+  if trimmed > 0 then queue:count('trimmed', trimmed) end
+  return unfinished, trimmed
+end
+
 -- Applies the stream's retention, and returns when its oldest entry will be too old, if ever.
 function streams.trim(queue)
   local stream, policy = streams.key(queue), queue.policy
-  local function trim(strategy, threshold)
-    -- The approximate form does a bounded amount of work, and the exact one then has little left.
-    local trimmed = call('XTRIM', stream, strategy, '~', threshold, 'LIMIT', 20 * batch.SLICE_ITEMS)
-    local unfinished = trimmed >= 10 * batch.SLICE_ITEMS
-    if not unfinished then trimmed = trimmed + call('XTRIM', stream, strategy, threshold) end
-    if trimmed > 0 then queue:count('trimmed', trimmed) end
-    return unfinished
-  end
-  if policy.keep_length and trim('MAXLEN', integer(policy.keep_length)) then return now end
+  if policy.keep_length and streams.cut(queue, 'MAXLEN', integer(policy.keep_length)) then return now end
   if not policy.keep_ms then return end
-  if trim('MINID', integer(math.max(0, now - policy.keep_ms))) then return now end
+  if streams.cut(queue, 'MINID', integer(math.max(0, now - policy.keep_ms))) then return now end
   local oldest = call('XRANGE', stream, '-', '+', 'COUNT', 1)[1]
   return oldest and math.max(now + 100, math.min(string.match(oldest[1], '^%d+') + policy.keep_ms + 1, 2 ^ 53))
 end

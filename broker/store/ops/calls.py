@@ -196,3 +196,16 @@ class Advance(Guarded):
 
     def guard(self, batch: Batch) -> Op:
         return {**self._terms, "checkpoints": _checkpoints(batch)}
+
+
+def _login(token: str) -> Callable[[Batch], int]:
+    return lambda batch: batch.key(f"{batch.names.in_slot(batch.slot, 'login')}:{digest(token)}")
+
+
+def keep_login(token: str, record: str, lifetime_ms: int = 0) -> Call[bool]:
+    """An empty record forgets it."""
+    return Call("keep_login", bool, key=_login(token), record=record or False, lifetime=lifetime_ms)
+
+
+def find_login(token: str) -> Call[str]:
+    return Call("find_login", bytes.decode, key=_login(token))

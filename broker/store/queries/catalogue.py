@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from broker.model import envelope
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, stream_and_group
 from broker.model.envelope import Envelope
 from broker.model.message import HIGHEST_PRIORITY, now_ms
 from broker.model.pattern import Pattern
@@ -17,7 +17,7 @@ from broker.store.client.link import Argument, masking_trouble
 from broker.store.client.server import as_dict
 from broker.store.cluster.slots import Slots
 from broker.store.keys import Place, queue_of, tag_of
-from broker.store.ops.calls import Call, Key
+from broker.store.ops.calls import Call, Key, locate, read_stream
 from broker.store.paging.loader import Loader
 from broker.store.queries import lag
 
@@ -26,6 +26,8 @@ _PAGE = 125  # queues; a page is one batch, which other clients have to wait for
 WAYS_OUT = ("acked", "dead_lettered", "expired", "dropped", "moved", "replaced")
 _EXITS = (*WAYS_OUT, "returned", "retried")
 _TEXTS = ("owner", "dead_letters", "declared")  # The other fields of a meta hash are numbers.
+_ENTRIES, _ENTRY_BYTES = 512, 2**20  # in a slice of a stream
+_AFTER_LISTS = HIGHEST_PRIORITY + 1  # A group's unread entries are marked as coming after its ready lists.
 _STALE_SAMPLE_MS, _HELD_LATELY_MS = 10_000, 500
 
 
@@ -88,6 +90,16 @@ def _figures(
     return Figures(queue, ready, delayed, consumers, oldest, fields, stored.get("owner", b"").decode())
 
 
+def entry_number(text: str) -> int:
+    """A stream entry's id as one number, which keeps their order."""
+    time, _, sequence = text.partition("-")
+    return (int(time) << 64) + int(sequence or 0)
+
+
+def entry_id(number: int) -> str:
+    return "{}-{}".format(*divmod(min(max(0, number), 2**128 - 1), 2**64))
+
+
 class Catalogue:
     def __init__(self, slots: Slots, loader: Loader) -> None:
         self._loader = loader
@@ -128,19 +140,30 @@ class Catalogue:
         await self._slots.perform(*calls)
         return [_figures(queue, *call.result) for queue, call in zip(queues, calls, strict=True)]
 
-    async def find(self, queue: Destination, state: State, first: Mark = FRONT) -> AsyncIterator[list[Found]]:
-        """Slices of a queue's messages, from `first` on. A list is read up to where it ended at the start."""
+    async def find(
+        self, queue: Destination, state: State, first: Mark = FRONT, contains: str = ""
+    ) -> AsyncIterator[list[Found]]:
+        """Slices of a queue's messages, from `first` on. A list is read up to where it ended at the start.
+
+        A stream's entries count as ready, as do those that a group has yet to read. Redis may leave out the
+        messages that have `contains` nowhere in them, which spares sending them.
+        """
         holders, lists = await self._slots.call("outline", queue=queue)
         if state is State.PENDING:
             for order, holder in sorted((int.from_bytes(holder), holder) for holder in holders):
                 if order >= first[0]:
                     key = Key(self._keys.pending(queue, holder.decode()))
                     start, end = first[1] if order == first[0] else 0, await self._read(queue, "LLEN", key)
-                    async for found in self._slices(start, end, 0, order, queue=queue, pending=key):
+                    async for found in self._slices(
+                        start, end, 0, order, queue=queue, pending=key, contains=contains or False
+                    ):
                         yield found
         elif state is State.READY:
-            async for found in self.find_ready(queue, lists, first):
+            async for found in self.find_ready(queue, lists, first, contains):
                 yield found
+            if queue.kind in (Kind.STREAM, Kind.GROUP):
+                async for found in self._find_entries(queue, first):
+                    yield found
         else:
             place = {"due": first[0], "sequence": first[1] - 1}
             while members := await self._slots.call("browse_delayed", queue=queue, **place):
@@ -152,14 +175,41 @@ class Catalogue:
                 place = found[-1].place
 
     async def find_ready(
-        self, queue: Destination, lists: list[list[int]], first: Mark
+        self, queue: Destination, lists: list[list[int]], first: Mark, contains: str = ""
     ) -> AsyncIterator[list[Found]]:
         """`lists` are as the `outline` op gave them."""
         for rank, front, end in lists:
             if (order := HIGHEST_PRIORITY - rank) >= first[0]:
                 start = first[1] if order == first[0] else front
-                async for found in self._slices(start, end, rank, order, queue=queue):
+                async for found in self._slices(
+                    start, end, rank, order, queue=queue, contains=contains or False
+                ):
                     yield found
+
+    async def _find_entries(self, queue: Destination, first: Mark) -> AsyncIterator[list[Found]]:
+        stream, group = stream_and_group(queue)
+        after, end = first[0] - _AFTER_LISTS - 1, entry_number(await self._slots.run(locate(stream, "next")))
+        for each in map(
+            as_dict,
+            await self._read(stream, "XINFO", "GROUPS", self._keys.stream(stream)) if group and end else (),
+        ):
+            if each["name"] == group.encode():
+                after = max(after, entry_number(each["last-delivered-id"].decode()))
+        while max(0, after) < end:
+            entries = await self._slots.run(read_stream(stream, entry_id(after), _ENTRIES, _ENTRY_BYTES))
+            # Each begins with the header `offset`.
+            offsets = (
+                each.item[envelope.FIXED_SIZE : envelope.FIXED_SIZE + 64] for each in entries.envelopes
+            )
+            numbers = (
+                entry_number(each.partition(b"\n")[0].decode().removeprefix("offset:")) for each in offsets
+            )
+            yield [
+                Found(each, {}, (_AFTER_LISTS + number, 0, 0))
+                for each, number in zip(entries.envelopes, numbers, strict=True)
+                if number <= end
+            ]
+            after = entry_number(entries.last) if entries.more else end
 
     async def _slices(
         self, start: int, end: int, rank: int, order: int, **where: object

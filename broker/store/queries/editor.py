@@ -6,17 +6,19 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple
 
 from broker.config import Policies
-from broker.model.destination import Destination
+from broker.model.destination import Destination, Kind, stream_and_group
 from broker.model.envelope import Envelope
 from broker.model.errors import Conflict, Refused
+from broker.model.message import DEFAULT_PRIORITY, HIGHEST_PRIORITY
 from broker.store.cluster.slots import Slots
 from broker.store.ops import calls, claims
 from broker.store.ops.batch import Batch, Op, Step
 from broker.store.ops.publishing import Append
 from broker.store.paging.loader import Loader
-from broker.store.queries.catalogue import FRONT, Catalogue, Found, State
+from broker.store.queries.catalogue import FRONT, Catalogue, Found, Mark, State, entry_id, entry_number
 
 _TIME_SLICE = 0.005  # seconds
+_WHOLE_TRIM = 5120  # entries; a slice of fewer was the last (see `cut` in lua/streams.lua)
 
 
 class Move(NamedTuple):
@@ -76,6 +78,11 @@ async def _decide_on(page: list[Found], decide: Decide) -> list[tuple[Found, Mov
     return moves
 
 
+def _needing_room(batch: Batch) -> bool:
+    batch.grows |= not batch.full
+    return True
+
+
 class Editor:
     """Each generator yields how many messages a slice dealt with. Pending messages are left alone."""
 
@@ -85,7 +92,16 @@ class Editor:
         self._catalogue = catalogue
 
     async def purge(self, queue: Destination) -> AsyncIterator[int]:
-        """What is sent meanwhile stays."""
+        """What is sent meanwhile stays. A group passes over its unread entries, which stay in the stream."""
+        stream, group = stream_and_group(queue)
+        if queue.kind is Kind.STREAM:
+            last = entry_number(await self._slots.run(calls.locate(stream, "next")))
+            async for count in self.trim(stream, before=entry_id(last + 1)):
+                yield count
+        elif queue.kind is Kind.GROUP:
+            length, lags = await self._catalogue.stream(stream)
+            await self._slots.call("rewind", queue=queue, after="$")
+            yield length if (unread := lags.get(group)) is None else unread
         (figures,) = await self._catalogue.figures([queue])
         _, lists = await self._slots.call("outline", queue=queue)
         for rank, _, end in lists:
@@ -99,6 +115,28 @@ class Editor:
             left -= dropped
             yield dropped
 
+    async def trim(self, stream: Destination, *, keep: int = 0, before: str = "") -> AsyncIterator[int]:
+        """Drop the entries before an id, or else all but the newest `keep`."""
+        strategy, threshold = ("MINID", before) if before else ("MAXLEN", str(keep))
+        while count := await self._slots.call("trim", queue=stream, strategy=strategy, threshold=threshold):
+            yield count
+            if count < _WHOLE_TRIM:  # or a busy stream would never let it end
+                break
+
+    async def rewind(self, group: Destination, to: str) -> None:
+        """Make it read on from an entry id, or "next" or "last". It forgets the entries that wait in it."""
+        after = to if to in ("next", "last") else entry_id(entry_number(to) - 1)
+        after = await self._slots.run(calls.locate(stream_and_group(group)[0], after))
+
+        def if_from_stream(stored: Envelope) -> Move | None:
+            return Move(None) if "offset" in stored.headers() else None
+
+        async for _ in self._relocate_ready(group, if_from_stream):
+            pass
+        async for _ in self.relocate(group, [State.DELAYED], if_from_stream):
+            pass
+        await self._slots.call("rewind", queue=group, after=after)
+
     async def relocate(
         self, queue: Destination, states: Sequence[State], decide: Decide
     ) -> AsyncIterator[int]:
@@ -106,15 +144,35 @@ class Editor:
             if state is State.READY:
                 async for count in self._relocate_ready(queue, decide):
                     yield count
+                if queue.kind is Kind.GROUP:
+                    async for count in self._relocate_unread(queue, decide):
+                        yield count
                 continue
             async for page in self._catalogue.find(queue, state):
                 async for count, _ in self._carry_out(queue, await _decide_on(page, decide)):
                     yield count
 
-    async def _relocate_ready(self, queue: Destination, decide: Decide) -> AsyncIterator[int]:
+    async def _relocate_unread(self, group: Destination, decide: Decide) -> AsyncIterator[int]:
+        """A group has only one place in its stream, so the entries that are passed over wait in its queue."""
+        stream, name = stream_and_group(group)
+        length, lags = await self._catalogue.stream(stream)
+        left = length if (unread := lags.get(name)) is None else unread
+        while left > 0:
+            _, [(_, _, end), *_] = await self._slots.call("outline", queue=group)
+            if not (pulled := await self._slots.call("pull", queue=group, grows=_needing_room)):
+                return
+            left -= pulled
+            async for count in self._relocate_ready(
+                group, decide, (HIGHEST_PRIORITY - DEFAULT_PRIORITY, end, 0)
+            ):
+                yield count
+
+    async def _relocate_ready(
+        self, queue: Destination, decide: Decide, first: Mark = FRONT
+    ) -> AsyncIterator[int]:
         """A slice ends at a message that has gone, moved far or been paged out. Reading again tells which."""
         _, lists = await self._slots.call("outline", queue=queue)
-        pages = self._catalogue.find_ready(queue, lists, FRONT)
+        pages = self._catalogue.find_ready(queue, lists, first)
         while (page := await anext(pages, None)) is not None:
             async for count, missed in self._carry_out(queue, await _decide_on(page, decide)):
                 yield count

@@ -41,7 +41,7 @@ function ops.outline.run(op, scope)
 end
 
 -- browse: read a slice of a ready list, by bookmarks, or of a pending list, by positions.
--- op: queue and priority, or pending; from; to.
+-- op: queue and priority, or pending; from; to; contains, a text without which a message reads as a blank.
 -- Returns {where the next slice begins, the list's shift, the first one's position, envelopes or "" for blanks}, or the
 -- name of a page that has to be fetched first.
 ops.browse = {check = lifecycle.check_op}
@@ -59,7 +59,7 @@ function ops.browse.run(op, scope)
   end
   local items = slice.items
   for i, item in ipairs(items) do
-    items[i] = item == blank and '' or envelope.view(item)
+    items[i] = (item == blank or op.contains and not string.find(item, op.contains, 1, true)) and '' or envelope.view(item)
   end
   return slice.page or {#items > 0 and shift + slice.from + #items or op.to, shift, slice.from, items}
 end

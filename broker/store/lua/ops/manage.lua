@@ -42,13 +42,23 @@ function ops.purge.run(op, scope)
   return count
 end
 
--- delete: remove a queue, its bindings and what it holds.
--- Returns 0, having done nothing, if it has consumers.
+-- delete: remove a queue, its bindings and what it holds; or a stream, or a group and its place.
+-- Returns 0, having done nothing, if it has consumers or is a stream with groups.
 ops.delete = {check = lifecycle.check_op}
 
 function ops.delete.run(op, scope)
   local queue = Queue.open(scope, op.queue)
   if redis.call('EXISTS', queue.holders) == 1 then return 0 end
+  local stream = queue.policy.stream and require('streams').key(queue)
+  if stream and redis.call('TYPE', stream).ok == 'stream' then
+    if queue.policy.group then
+      batch.write('XGROUP', 'DESTROY', stream, queue.policy.group)
+    elseif #redis.call('XINFO', 'GROUPS', stream) > 0 then
+      return 0
+    else
+      batch.write('UNLINK', stream)
+    end
+  end
   require('home').save_routes(queue:tag(), {})
   lifecycle.delete(queue)
   return 1

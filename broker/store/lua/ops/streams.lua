@@ -81,4 +81,44 @@ function ops.read.run(op, scope)
   return {items, last or op.after, more and 1 or 0}
 end
 
+-- trim: remove a slice of a stream's oldest entries.
+-- op: strategy and threshold, as for XTRIM.
+-- Returns how many.
+ops.trim = {check = check}
+
+function ops.trim.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  lifecycle.enrol(queue)
+  queue:tend_by(batch.now + batch.settings().idle_ms)
+  return (select(2, streams.cut(queue, op.strategy, op.threshold)))
+end
+
+-- rewind: move a group's place in its stream, either way.
+-- op: after, the id after which it is to read.
+ops.rewind = {check = check}
+
+function ops.rewind.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  write('XGROUP', 'SETID', streams.key(queue), queue.policy.group, op.after)
+  queue:report_filled()
+  redis.pcall('PUBLISH', batch.settings().channels.wake, queue:tag())
+end
+
+-- pull: bring a slice of a group's unread entries into its queue, where they can be picked out.
+-- Returns how many.
+ops.pull = {}
+
+function ops.pull.check(op, scope, plan)
+  return batch.request.full or check(op, scope, plan)
+end
+
+function ops.pull.run(op, scope)
+  local queue, waiting = Queue.open(scope, op.queue), require('waiting')
+  local before = waiting.length(queue)
+  local count = before + batch.SLICE_ITEMS
+  streams.top_up(queue, {takers = {{0, count}}, count = count, size = batch.SLICE_BYTES / 4}, batch.SLICE_BYTES)
+  queue:report_filled()
+  return waiting.length(queue) - before
+end
+
 return ops

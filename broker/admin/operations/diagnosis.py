@@ -1,0 +1,125 @@
+"""The operations that look for what is wrong. Like the listings, they show a user what they may see."""
+
+import difflib
+import heapq
+import sys
+from dataclasses import dataclass, field
+
+from broker.admin.operations import dead_letters, hints
+from broker.admin.operations.browsing import ALL, Filter
+from broker.admin.operations.dead_letters import DEATH_HEADER, DeadLetters
+from broker.admin.operations.listings import Listings
+from broker.admin.operations.names import address_of, stored_at
+from broker.admin.operations.views import Page, QueueView
+from broker.model.destination import Destination, Kind, group_of, stream_and_group
+from broker.model.errors import NotFound
+from broker.store import State
+
+_SAMPLED = 1000  # messages whose headers a hint is drawn from
+_MOST_GROUPS = 1000
+_SUGGESTIONS, _LIKENESS = 3, 0.7
+_URGENCY = ("held_too_long", "growing", "behind", "dead_letters", "no_consumers", "paused")
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    warnings: list[str]  # about the broker: its memory, its disk and its nodes
+    items: list[QueueView]  # queues, durable subscriptions and groups, the most urgent first
+    total: int  # of those, shown or not
+
+
+@dataclass(slots=True)
+class Counted:
+    count: int = 0
+    hints: list[str] = field(default_factory=list)  # if a selector has matched nothing
+
+
+@dataclass(frozen=True, slots=True)
+class Similar:
+    exists: bool
+    similar: list[str]  # addresses, the nearest first, if it does not
+
+
+async def attention(listings: Listings, limit: int) -> Attention:
+    items, total = list[QueueView](), 0
+
+    def keep(views: list[QueueView]) -> None:
+        nonlocal total
+        troubled = [view for view in views if view.attention]
+        total += len(troubled)
+        items[:] = heapq.nsmallest(
+            limit, items + troubled, lambda view: (min(map(_URGENCY.index, view.attention)), -view.ready)
+        )
+
+    async for views in listings.each_queue():
+        keep(views)
+    keep([each.queue for each in (await listings.durables(limit=sys.maxsize)).items])
+    for stream in (await listings.streams(limit=sys.maxsize)).items:
+        keep([group.queue for group in stream.groups])
+    silent = [f"node {node.id} does not answer" for node in await listings.nodes() if not node.answering]
+    return Attention([*listings.broker.store.health.warnings.values(), *silent], items, total)
+
+
+async def count(listings: Listings, name: str, state: State, wanted: Filter, *, to_retry: bool) -> Counted:
+    """How many messages a browse would show, or a change would take, just now."""
+    if wanted == ALL and not to_retry:
+        return Counted(getattr(await listings.queue(name), state))
+    counted, examples, sampled = Counted(), dict[str, str](), 0
+    async for row in await listings.messages(name, [state], wanted=wanted):
+        stored = row.found.envelope
+        if row.is_match:
+            counted.count += (
+                not to_retry or dead_letters.origin_of(stored, listings.broker.bindings) is not None
+            )
+        elif wanted.selector and max(sampled := sampled + 1, len(examples)) <= _SAMPLED:
+            examples.update(stored.all_headers())
+    if wanted.selector and not counted.count:
+        counted.hints = hints.explain(wanted.selector, examples)
+    return counted
+
+
+async def dead_letter_groups(listings: Listings, name: str, wanted: Filter) -> Page[DeadLetters]:
+    """The largest first. Groups that first appear after a thousand others are left out."""
+    groups: dict[tuple[str, str], DeadLetters] = {}
+    async for row in await listings.messages(name, [State.READY], wanted=wanted):
+        stored = row.found.envelope
+        cause = dead_letters.cause_of(headers := stored.headers())
+        if row.is_match and (cause in groups or len(groups) < _MOST_GROUPS):
+            is_retryable = dead_letters.origin_of(stored, listings.broker.bindings) is not None
+            groups.setdefault(cause, DeadLetters(*cause)).add(
+                headers.get(DEATH_HEADER, ""), is_retryable=is_retryable
+            )
+    return Page(sorted(groups.values(), key=lambda group: -group.count))
+
+
+async def similar(listings: Listings, name: str) -> Similar:
+    try:
+        await listings.existing(name, figures_only=True)
+    except NotFound:
+        pass
+    else:
+        return Similar(True, [])
+    wanted, nearest = stored_at(name), list[tuple[float, str]]()
+    matcher = difflib.SequenceMatcher(b=wanted.name.lower())
+
+    def consider(candidates: list[Destination]) -> None:
+        for each in candidates:
+            matcher.set_seq1(each.name.lower())
+            if all(
+                measure() >= _LIKENESS
+                for measure in (matcher.real_quick_ratio, matcher.quick_ratio, matcher.ratio)
+            ):
+                nearest.append((-matcher.ratio(), address_of(each)))
+        nearest[:] = heapq.nsmallest(_SUGGESTIONS, nearest)
+
+    if wanted.kind is Kind.GROUP:
+        stream = stream_and_group(wanted)[0]
+        consider(
+            [group_of(stream, group) for group in (await listings.broker.store.catalogue.stream(stream))[1]]
+        )
+    for kind in (Kind.QUEUE, Kind.STREAM):
+        async for names in listings.names(kind):
+            consider(names)
+    if wanted.kind is Kind.DURABLE or "/" in wanted.name:
+        consider(list(await listings.bound(Kind.DURABLE)))
+    return Similar(False, [address for _, address in nearest])

@@ -1,0 +1,34 @@
+"""The console's logins. Redis has them, so each holds at every node and can be ended at any."""
+
+import hmac
+import secrets
+
+from broker.access import Permissions
+from broker.delivery.broker import Broker
+from broker.store import calls
+
+LIFETIME = 12 * 3600  # seconds
+
+
+async def begin(broker: Broker, user: str) -> str:
+    """Returns the token, of which Redis has only a digest."""
+    token = secrets.token_urlsafe(32)
+    await broker.store.run(
+        calls.keep_login(token, f"{broker.accounts.seal(user, token)} {user}", 1000 * LIFETIME)
+    )
+    return token
+
+
+async def find(broker: Broker, token: str) -> Permissions | None:
+    """None if it has ended, as it does when its user is changed or removed."""
+    seal, _, user = (await broker.store.run(calls.find_login(token))).partition(" ")
+    if not seal:
+        return None
+    if hmac.compare_digest(seal, broker.accounts.seal(user, token)):
+        return broker.accounts.named(user)
+    await end(broker, token)
+    return None
+
+
+async def end(broker: Broker, token: str) -> None:
+    await broker.store.run(calls.keep_login(token, ""))

@@ -1,0 +1,79 @@
+"""Browsing and mending streams and their groups."""
+
+import pytest
+
+from tests.admin.calls import at
+from tests.support.wire import texts
+
+
+@pytest.fixture
+def stream(name):
+    return f"/stream/{name}"
+
+
+@pytest.fixture
+def group(subscriber, stream, name):
+    subscriber(stream, "auto", {"group": "g"}).disconnect()
+    return f"/group/{name}/g"
+
+
+def test_a_stream_is_browsed_trimmed_purged_and_deleted(api, producer, subscriber, stream, group, name):
+    producer.send_all(stream, map(str, range(12_000)))
+    page = api.do("GET", at(stream, "/messages"), limit=600)
+    assert api.bodies(stream, after=page["next"], limit=2) == ["600", "601"]
+    assert api.bodies(stream, contains="11999") == ["11999"]
+    assert (
+        api.output("trim", name, "--before", page["items"][5]["headers"]["offset"], "-y")
+        == "trimmed 5 messages\n"
+    )
+    assert api.output("trim", stream, "--keep", "2", "-y") == "trimmed 11,993 messages\n"
+    assert [each["body"] for each in api.ask("GET", at(stream, "/export")).lines] == ["11998", "11999"]
+    assert "groups" in api.ask("POST", at(stream, "/move"), {"to": name}).json["error"]
+    assert api.output("purge", stream, "-y") == "purged 2 messages\n"
+    member = subscriber(stream, "auto", {"group": "busy"})
+    assert api.ask("DELETE", at(stream)).status == 409
+    member.disconnect()
+    api.output("delete", stream, "--group", "busy", "-y")
+    assert [each["address"] for each in api.items("streams", glob=name)[0]["groups"]] == [group]
+    api.output("delete", stream, "-y")
+    assert api.items("streams", glob=name) == []
+    assert api.ask("GET", at(group)).status == 404
+
+
+def test_a_groups_backlog_is_browsed_moved_and_purged(api, producer, subscriber, stream, group, name):
+    producer.send_all(stream, map(str, range(1200)))
+    assert api.depths(group) == (1200, 0, 0)
+    assert api.do("POST", at(group, "/move"), {"to": name, "contains": "111"}) == {"count": 11}
+    assert api.bodies(name)[:2] == ["111", "1110"]
+    producer.send(stream, "new")
+    assert api.bodies(group, limit=2000) == [*(str(n) for n in range(1200) if "111" not in str(n)), "new"]
+    assert api.do("POST", at(group, "/purge")) == {"count": 1190}
+    producer.send(stream, "after")
+    assert texts(subscriber(stream, "auto", {"group": "g"}).gather()) == ["after"]
+    assert api.depths(stream)[0] == 1202
+
+
+def test_a_group_is_rewound_under_its_consumer(api, other_api, producer, subscriber, stream, group):
+    producer.send_all(stream, "abc")
+    member = subscriber(stream, "auto", {"group": "g"})
+    offsets = [each["offset"] for each in member.messages(3)]
+    for each, to, expected in (
+        (api, "first", "abc"),
+        (other_api, offsets[1], "bc"),
+        (api, "1h", "abc"),
+        (api, "last", "c"),
+    ):
+        each.output("rewind", stream, "--group", "g", "--to", to, "-y")
+        assert texts(member.messages(len(expected))) == list(expected)
+    member.expect_silence()
+    assert api.ask("POST", at(group, "/rewind"), {"to": "whenever"}).status == 400
+
+
+def test_a_rewind_keeps_what_did_not_come_from_the_stream(api, producer, subscriber, stream, group):
+    producer.send(stream, "returned")
+    member = subscriber(stream, "client-individual", {"group": "g"})
+    member.message()
+    member.disconnect()
+    api.do("POST", at(group, "/import"), {"body": "imported"})
+    assert api.do("POST", at(group, "/rewind"), {"to": "first"})["ready"] == 2
+    assert api.bodies(group) == ["imported", "returned"]
