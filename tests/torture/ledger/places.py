@@ -45,8 +45,7 @@ class Places:
             "destination": self.destination(queue),
             "ack": "client" if queue in CUMULATIVE else "client-individual",
             "prefetch-count": 200,
-            "activemq.prefetchSize": 200,
-            **(durable if queue in DURABLES else {}),
+            **(durable if queue in DURABLES else {"activemq.prefetchSize": 200}),
         }
 
     def key(self, queue):
