@@ -5,9 +5,12 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from broker.access.passwords import is_password
 from broker.config import Policies, Settings, load_settings
 from broker.model.destination import Destination, Kind
 from broker.model.errors import StartupError
+from tests.security.users import cheap_hash, user_table
+from tests.support.links import docker_link, service_link
 
 
 @pytest.fixture
@@ -222,3 +225,157 @@ def test_another_scheme_is_not_taken_for_a_queues_name(refusal, lines):
 
 def test_a_certificate_may_be_in_the_home_folder():
     assert Settings(tls_cert="~/hay.pem", tls_port=61614).tls_cert == Path.home() / "hay.pem"
+
+
+# Service links
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "hoofbeat",
+        *(
+            f"hoofbeat-{word}"
+            for word in ["redis", "http", "ws", "tls", "broker", "server", "archive", "admin", "2"]
+        ),
+    ],
+)
+def test_what_a_container_engine_says_of_a_neighbour_is_ignored(load, name):
+    for links in (
+        service_link(name, {"stomp": 61613, "web-ui": 8161, "file": 21}),
+        service_link(name, {"stomp": 61613}, "fd00::7", "sctp"),
+        docker_link(name, [61613, 8161], {"LANG": "C", "HOOFBEAT_REDIS_FILE": "/absent"}),
+    ):
+        assert load("port = 1\nhttp_port = 2", **links) == Settings(port=1, http_port=2)
+
+
+def test_settings_and_typos_still_count_among_links(load, refusal):
+    links = service_link("hoofbeat", {"stomp": 61613}) | service_link("hoofbeat-redis", {"redis": 6379})
+    assert load(**links | {"HOOFBEAT_PORT": "5", "HOOFBEAT_SERVER_NAME": "/a/b"}) == Settings(
+        port=5, server_name="/a/b"
+    )
+    assert refusal(**links, HOOFBEAT_HTP_PORT="1").endswith("(did you mean 'http_port'?)")
+    assert "unknown setting 'redis_port'" in refusal(HOOFBEAT_REDIS_PORT="6379")
+    assert "unknown setting 'service_name'" in refusal(HOOFBEAT_SERVICE_NAME="hay")
+
+
+@pytest.mark.parametrize("text", ["tcp://0.0.0.0:61614", "tcp://[::]:61614", "tcp://localhost:61614"])
+def test_a_listening_address_is_not_taken_for_a_link(refusal, text):
+    assert "for 'port' from HOOFBEAT_PORT" in refusal(HOOFBEAT_PORT=text)
+
+
+# Values from files
+
+
+@pytest.fixture
+def secret(tmp_path):
+    def secret(content):
+        (tmp_path / "secret").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(tmp_path / "secret")
+
+    return secret
+
+
+@pytest.mark.parametrize("form", ["{}", "{}\n", "{}\r\n", "\ufeff{}\r\n", " {} \n\n"])
+def test_any_setting_may_come_from_a_file(load, secret, form):
+    url = "redis://:h\xe4y@127.0.0.1"
+    assert load(HOOFBEAT_REDIS_FILE=secret(form.format(url))).redis.get_secret_value() == url
+    assert load("port = 1", HOOFBEAT_PORT_FILE=secret(form.format(2))).port == 2
+
+
+def test_an_empty_variable_or_a_link_gives_way_to_the_other_form(load, secret):
+    assert load(HOOFBEAT_PORT="", HOOFBEAT_PORT_FILE=secret("2")).port == 2
+    assert load(HOOFBEAT_PORT="tcp://127.0.0.7:1", HOOFBEAT_PORT_FILE=secret("2")).port == 2
+    assert load(HOOFBEAT_PORT="3", HOOFBEAT_PORT_FILE="").port == 3
+
+
+def test_a_key_of_a_table_may_come_from_a_variable(load, refusal, secret):
+    url = "mysql://hoofbeat:hunter2@127.0.0.1/history"
+    archive = load('[archive]\nmatch = ["/queue/a"]', HOOFBEAT_ARCHIVE_URL_FILE=secret(url)).archive
+    assert (archive.url.get_secret_value(), archive.match) == (url, ("/queue/a",))
+    assert load(HOOFBEAT_ARCHIVE_URL=url, HOOFBEAT_ARCHIVE_MATCH="/queue/a").archive == archive
+    assert "'archive.match' from HOOFBEAT_ARCHIVE_* is missing" in refusal(HOOFBEAT_ARCHIVE_URL=url)
+    assert "from HOOFBEAT_ARCHIVE_KEPE (did you mean 'keep'?)" in refusal(HOOFBEAT_ARCHIVE_KEPE="1d")
+
+
+def test_a_setting_that_names_a_file_is_not_read_from_it(load, refusal, secret):
+    pem = secret("-----BEGIN PRIVATE KEY-----")
+    settings = load("tls_port = 1", HOOFBEAT_TLS_CERT_FILE=pem, HOOFBEAT_TLS_KEY_FILE=pem)
+    assert settings.tls_cert == settings.tls_key == Path(pem)
+    assert "not both" in refusal(HOOFBEAT_TLS_KEY=pem, HOOFBEAT_TLS_KEY_FILE=pem)
+
+
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        ("\n", "is empty"),
+        ("1".encode("utf-16"), "UTF-8"),
+        (b"\xff", "UTF-8"),
+        ("1" * 70_000, "too large"),
+        ("hunter2", "bad value for"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_file_is_explained_and_not_echoed(refusal, secret, content, advice):
+    message = refusal(HOOFBEAT_PORT_FILE=secret(content))
+    assert advice in message
+    assert "HOOFBEAT_PORT_FILE" in message
+    assert "hunter2" not in message
+
+
+def test_a_misused_file_variable_is_explained(refusal, secret):
+    assert refusal(HOOFBEAT_REDIS_FILE="redis://:hunter2@127.0.0.1") == (
+        "cannot read the file that HOOFBEAT_REDIS_FILE names: No such file or directory"
+    )
+    assert "not both" in refusal(HOOFBEAT_PORT="1", HOOFBEAT_PORT_FILE=secret("2"))
+    assert "from HOOFBEAT_REDDIS_FILE (did you mean 'redis'?)" in refusal(HOOFBEAT_REDDIS_FILE=secret("2"))
+
+
+def test_the_broker_does_not_open_a_clients_file(load):
+    assert load(HOOFBEAT_PASSCODE_FILE="/absent", HOOFBEAT_CONFIG_FILE="/absent") == Settings()
+
+
+# The first admin
+
+
+def test_a_password_makes_an_admin_who_lets_the_broker_listen_widely(load):
+    settings = load(HOOFBEAT_HOST="0.0.0.0", HOOFBEAT_ADMIN_PASSWORD="hunter2\n")
+    (user,) = settings.users
+    assert (user.name, user.admin) == ("admin", True)
+    assert is_password(user.password_hash.get_secret_value(), ("hunter2",))
+    assert "hunter2" not in repr(settings)
+
+
+def test_the_same_password_always_gives_the_same_admin(load):
+    first, other, again = (load(HOOFBEAT_ADMIN_PASSWORD=text).users for text in ("hay", "straw", "hay"))
+    assert first == again != other
+
+
+def test_the_first_admin_joins_the_files_users(load, refusal, secret):
+    variables = {
+        "HOOFBEAT_ADMIN_USER": "root",
+        "HOOFBEAT_ADMIN_PASSWORD_HASH_FILE": secret(cheap_hash("hay") + "\n"),
+    }
+    shop, root = load(user_table("shop"), **variables).users
+    assert (shop.name, shop.admin, root.name, root.admin) == ("shop", False, "root", True)
+    assert root.password_hash.get_secret_value() == cheap_hash("hay")
+    assert "and HOOFBEAT_ADMIN_*: there are 2 users named 'root'" in refusal(user_table("root"), **variables)
+
+
+@pytest.mark.parametrize(
+    ("variables", "advice"),
+    [
+        ({"USER": "root"}, "has no password"),
+        ({"PASSWORD": ""}, "has no password"),
+        ({"PASSWORD": "hunter2", "PASSWORD_HASH": "hunter2"}, "not both"),
+        ({"PASSWORD": "hunter2\nhunter2"}, "one line"),
+        ({"PASSWORD": "hunter2\udcff"}, "UTF-8"),
+        ({"PASSWORD_HASH": "hunter2"}, "HOOFBEAT_ADMIN_PASSWORD_HASH: it must be the whole line"),
+        ({"USER": "root:hunter2", "PASSWORD": "hay"}, "bad value for HOOFBEAT_ADMIN_USER"),
+        ({"PASWORD": "hunter2"}, "did you mean the variable HOOFBEAT_ADMIN_PASSWORD?"),
+    ],
+)
+def test_a_bad_first_admin_is_explained(refusal, variables, advice):
+    message = refusal(**{f"HOOFBEAT_ADMIN_{name}": text for name, text in variables.items()})
+    assert advice in message
+    assert "hunter2" not in message

@@ -1,5 +1,6 @@
 """The options that several commands have."""
 
+import os
 import re
 from collections.abc import Callable, Collection
 from datetime import datetime
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from broker.model.errors import quoted
+from broker.model.errors import StartupError, quoted
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
@@ -18,7 +19,10 @@ LOGIN_OPTIONS = {"login": {"help": "A user name."}, "passcode": {"help": "That u
 _OWN_HEADERS = ("destination", "receipt", "content-length")
 
 config_option = click.option(
-    "--config", type=click.Path(path_type=Path), envvar="HOOFBEAT_CONFIG", help="A TOML file."
+    "--config",
+    type=click.Path(path_type=Path),
+    envvar=["HOOFBEAT_CONFIG", "HOOFBEAT_CONFIG_FILE"],
+    help="A TOML file.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
@@ -28,11 +32,30 @@ limit_option = click.option(
 )
 
 
+class _VariableOption(click.Option):
+    """An option whose variable is read as the broker reads its own."""
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        variable, text = str(self.envvar), super().resolve_envvar_value(ctx)
+        may_be_link = self.name == "port" and text and not text.isdigit()
+        if not (may_be_link or f"{variable}_FILE" in os.environ):
+            return text
+        from broker.config.variables import read_variable  # it brings pydantic, which is slow to import
+
+        try:
+            found = read_variable(os.environ, variable)
+        except StartupError as error:
+            raise click.ClickException(str(error)) from None
+        return (found[0] or None) if found else None
+
+
 def from_environment(command: _Command, **options: dict[str, Any]) -> _Command:
     """Add options that HOOFBEAT_* variables can also set."""
     for name, details in reversed(options.items()):
         variable = f"HOOFBEAT_{name.upper()}"
-        option = click.option(f"--{name}", envvar=variable, show_envvar=True, show_default=True, **details)
+        option = click.option(
+            f"--{name}", cls=_VariableOption, envvar=variable, show_envvar=True, show_default=True, **details
+        )
         command = option(command)
     return command
 

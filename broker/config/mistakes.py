@@ -5,50 +5,41 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Iterable, Mapping
-from typing import get_args
 
 from pydantic_core import ErrorDetails
 
-from broker.config.archive import ArchiveTable
-from broker.config.policy import PolicyTable
+from broker.config.first_admin import ADMIN_VARIABLES
 from broker.config.settings import Settings
-from broker.config.table import Table
-from broker.config.users import UserTable
+from broker.config.shape import SECRETS, TABLES
+from broker.config.variables import FILE_SUFFIX, PREFIX
 from broker.model.errors import quoted
-
-_SECRETS = frozenset({"redis", "url", "users"})
-# By the setting that holds them, with their headings in the file.
-_TABLES: dict[str, tuple[type[Table], str]] = {
-    "queues": (PolicyTable, "[[queues]]"),
-    "users": (UserTable, "[[users]]"),
-    "archive": (ArchiveTable, "[archive]"),
-}
 
 
 def explain(error: ErrorDetails, origins: Mapping[str, str]) -> str:
-    """`origins` says where each top-level setting came from."""
+    """`origins` says where each top-level setting came from, and any key of a table that came alone."""
     problem = error["msg"].removeprefix("Value error, ")
     if not (place := error["loc"]):
         return problem
     top, name = str(place[0]), str(place[-1])
     path = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in place)[1:]
-    setting = f"{quoted(path)} {origins[top]}"
-    table, heading = _TABLES.get(top, (Settings, ""))
+    origin = origins.get(path, origins[top])
+    setting = f"{quoted(path)} {origin}"
+    table, heading = TABLES.get(top, (Settings, ""))
     match error["type"]:
         case "extra_forbidden":
-            advice = _rightful_place(name) or _suggestion(name, table.model_fields)
+            advice = _admin_variable(name) or _rightful_place(name) or _suggestion(name, table.model_fields)
             return f"unknown setting {setting}{advice}"
         case "missing":
             return f"setting {setting} is missing"
         case "literal_error":
-            problem += _suggestion(error["input"], get_args(table.model_fields[name].annotation))
+            problem += _suggestion(error["input"], re.findall(r"'([^']+)'", error["ctx"]["expected"]))
         case "tuple_type" | "model_type" if heading and len(place) == 1:
             problem = f"write it in the file as {heading}"
     value = error["input"]
     if problem.startswith(repr(value)):
         problem = "it" + problem.removeprefix(repr(value))
-    is_shown = isinstance(value, str | int | float) and _SECRETS.isdisjoint(place) and "://" not in str(value)
-    shown = f" {quoted(str(value))}" if is_shown else ""
+    is_secret = not SECRETS.isdisjoint(place) or origin.endswith(FILE_SUFFIX) or "://" in str(value)
+    shown = f" {quoted(str(value))}" if isinstance(value, str | int | float) and not is_secret else ""
     return f"bad value{shown} for {setting}: {problem[0].lower()}{problem[1:]}"
 
 
@@ -61,11 +52,17 @@ def explain_syntax(error: tomllib.TOMLDecodeError, text: str) -> str:
     return str(error)
 
 
+def _admin_variable(name: str) -> str:
+    known = [variable.removeprefix(PREFIX).lower() for variable in ADMIN_VARIABLES]
+    nearest = difflib.get_close_matches(name, known, n=1) if name.startswith("admin_") else []
+    return f" (did you mean the variable {PREFIX}{nearest[0].upper()}?)" if nearest else ""
+
+
 def _rightful_place(name: str) -> str:
     """In TOML, a line added at the end of a file lands in the last table."""
     if name in Settings.model_fields:
         return " (it belongs above the first table)"
-    headings = [heading for table, heading in _TABLES.values() if name in table.model_fields]
+    headings = [heading for table, heading in TABLES.values() if name in table.model_fields]
     return f" (it belongs in {' or '.join(headings)})" if headings else ""
 
 
