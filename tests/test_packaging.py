@@ -1,12 +1,17 @@
 """The wheel holds all that a broker needs."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import textwrap
 from pathlib import Path
 
+import pytest
+
+from tests.support.application import Application
 from tests.support.rig import Rig
 from tests.support.servers import Server, is_listening
 
@@ -20,6 +25,10 @@ def pip(*arguments):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def search_path(target):
+    return os.pathsep.join([str(target), sysconfig.get_path("purelib"), sysconfig.get_path("platlib")])
+
+
 class Installed(Server):
     """The `hoofbeat` command in `target`, with this environment's libraries."""
 
@@ -28,12 +37,11 @@ class Installed(Server):
         self._target = target
 
     def start(self):
-        paths = [str(self._target), sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
         # -S skips the .pth files, through which an editable install would supply what the wheel lacks.
         command = [sys.executable, "-S", self._target / "bin" / "hoofbeat", "serve"]
         self.launch(
             [*command, "--port", str(self.port), "--http-port", "0"],
-            {"PATH": os.environ["PATH"], "PYTHONPATH": os.pathsep.join(paths)},
+            {"PATH": os.environ["PATH"], "PYTHONPATH": search_path(self._target)},
         )
         return self.wait_until(lambda: is_listening(self.port))
 
@@ -43,8 +51,19 @@ def files_of_packages(root):
     return {path.relative_to(root) for path in paths if path.is_file() and "__pycache__" not in path.parts}
 
 
-def test_a_wheel_installed_outside_the_checkout_serves_a_message(tmp_path):
-    source, wheels, target = tmp_path / "source", tmp_path / "wheels", tmp_path / "target"
+def run_pytest(folder, target, tests):
+    with Application(folder, tests) as application:
+        environment = {"PATH": os.environ["PATH"], "PYTHONPATH": search_path(target)}
+        application.launch([sys.executable, "-S", "-B", "-m", "pytest", "--strict-markers"], environment)
+        assert application.process.wait(120) == 0, application.log
+        return application.log
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    """A folder into which the wheel is installed."""
+    folder = tmp_path_factory.mktemp("packaging")
+    source, wheels, target = folder / "source", folder / "wheels", folder / "target"
     shutil.copytree(CHECKOUT, source, ignore=NOT_SOURCE)
     pip("wheel", "--no-deps", "--wheel-dir", wheels, source)
     (wheel,) = wheels.glob("hoofbeat-*.whl")
@@ -52,10 +71,31 @@ def test_a_wheel_installed_outside_the_checkout_serves_a_message(tmp_path):
     assert files_of_packages(target) == files_of_packages(source)
     assert not (target / "tests").exists()
     shutil.rmtree(source)
+    return target
 
+
+def test_a_wheel_installed_outside_the_checkout_serves_a_message(tmp_path, target):
     with Rig(tmp_path) as rig:
         broker = rig.enter_context(Installed(tmp_path / "run", target))
         rig.connect(broker).send("/queue/hay", "bale")
 
         assert rig.subscriber(broker, "/queue/hay").message().text == "bale"
         assert broker.terminate() == 0
+
+
+def test_the_wheel_gives_pytest_the_fixture_that_the_manual_shows(tmp_path, target):
+    page = (CHECKOUT / "docs" / "testing.rst").read_text()
+    examples = [textwrap.dedent(each) for each in re.findall(r"code:: python\n((?:\n| {4}.*\n)+)", page)]
+    assert "2 passed" in run_pytest(tmp_path, target, "".join(examples))
+
+
+def test_the_plugin_does_not_hide_an_applications_own_broker_module(tmp_path, target):
+    (tmp_path / "broker.py").write_text("OWNER = 'the application'")
+    tests = """
+        import broker, stomp
+
+        def test_it(stomp_broker):
+            assert broker.OWNER == "the application"
+            stomp.Connection([(stomp_broker.host, stomp_broker.port)]).connect(wait=True)
+    """
+    assert "1 passed" in run_pytest(tmp_path, target, tests)

@@ -1,0 +1,1 @@
+"""A broker for an application's own tests. See docs/testing.rst."""
