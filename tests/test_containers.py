@@ -182,3 +182,19 @@ def test_every_worker_knows_the_first_admin(rig):
     for client in clients:
         client.send("/queue/hay", "bale")
     assert [event["users"] for event in broker.events("reloaded")] == [1, 1]
+
+
+def test_the_first_admins_console_login_holds_at_every_node(rig):
+    url, ports = rig.redis().url, [free_port(), free_port()]
+    for port in ports:
+        rig.broker(redis=url, http_port=port, admin_password="hay")
+
+    def session(port, body=None, **headers):
+        site = {"Host": "localhost", "Origin": "http://localhost", "Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/api/v1/session", body, site | headers)
+        with urllib.request.urlopen(request, timeout=30) as response:
+            return response.headers, json.load(response)
+
+    headers, _ = session(ports[0], json.dumps(ADMIN).encode())
+    _, seen = session(ports[1], Cookie=headers["Set-Cookie"].partition(";")[0])
+    assert (seen["name"], seen["admin"]) == ("admin", True)
