@@ -33,8 +33,8 @@ class PagingPlaces(Places):
         self.consumers = dict.fromkeys(self.queues, 1)
 
     def subscription(self, queue, rng):
-        prefetch = dict.fromkeys(("prefetch-count", "activemq.prefetchSize"), _PREFETCH)
-        return super().subscription(queue, rng) | prefetch
+        headers = super().subscription(queue, rng)
+        return headers | {name: _PREFETCH for name in headers if "prefetch" in name}
 
     def queue_of(self, page):
         tags = {queue: self.key(queue).partition("{")[2][:-1] for queue in self.queues}
