@@ -48,7 +48,7 @@ def test_an_absent_queue_is_empty_to_keda_and_absent_to_nagios(admin, name):
 
 @pytest.mark.parametrize("ending", ["", "/with/slashes", ":colon", "=a?b*c", "[1]_'x"])
 def test_nagios_follows_the_brokers_list_to_each_queue(admin, producer, queue, name, ending):
-    producer.send(queue + ending)
+    producer.send(f"/amq/queue/{name}{ending}")
 
     queues = admin.value(f"read/{BROKER}")["Queues"]
     (own,) = (each["objectName"] for each in queues if name in each["objectName"])

@@ -61,8 +61,15 @@ def test_receive_ends_when_browsing_does(api, nodes, producer, queue, name):
     assert api.bodies(name) == ["a", "b"]
 
 
+def test_a_queue_with_a_question_mark_is_a_target_only_if_it_exists(api, producer, name):
+    assert "plain name" in failure(api.command("create", f"{name}?a"))
+    producer.send(f"/amq/queue/{name}?a", "sent")
+    api.output("import", f"{name}?a", feed=b'{"body": "imported"}')
+    assert api.bodies(f"{name}?a") == ["sent", "imported"]
+
+
 def test_a_queues_life(api, name):
-    name += "/é ?#"
+    name += "/é %#"
     api.output("create", name)
     api.output("exists", name)
     api.output("pause", name)

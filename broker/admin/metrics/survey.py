@@ -28,8 +28,9 @@ class Survey:
     nodes: list[NodeView]
 
 
-def _importance(queue: QueueView) -> tuple[bool, int, int]:
-    return queue.dead_letters, queue.ready + queue.pending + queue.delayed, queue.consumers
+def _importance(queue: QueueView) -> tuple[bool, bool, int, int]:
+    is_stuck = "held_too_long" in queue.attention
+    return queue.dead_letters, is_stuck, queue.ready + queue.pending + queue.delayed, queue.consumers
 
 
 async def _take(listings: Listings) -> Survey:

@@ -120,11 +120,12 @@ class Listings:
 
     async def target(self, name: str) -> Destination:
         """Where messages may be put: any queue, or a durable subscription or group that exists."""
-        if stored_at(name).kind in (Kind.DURABLE, Kind.GROUP):
+        if (queue := stored_at(name)).kind in (Kind.DURABLE, Kind.GROUP):
             return (await self.existing(name)).queue
-        queue = new_queue(name, self.broker.settings)
         (figures,) = await self.broker.store.catalogue.figures([queue])
-        if name == queue.name and not figures.exists:
+        if figures.exists and queue.kind is Kind.QUEUE and not name.startswith("/topic/"):
+            return queue  # however odd its name
+        if name == new_queue(name, self.broker.settings).name:
             check_prefix(name)
             if await self._sources_of(Destination(Kind.DURABLE, name)):
                 raise ClientError(f"{quoted(name)} is a durable subscription's id; put /durable/ before it")

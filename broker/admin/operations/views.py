@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from broker.admin.operations.handles import handle_of
 from broker.admin.operations.names import address_of
 from broker.delivery.scheduler import JOB_ID_HEADER, REFUSAL_HEADER, terms_of
+from broker.model.destination import Kind
 from broker.model.envelope import Envelope
 from broker.model.message import Flag, now_ms
 from broker.store import Figures, Found, State
@@ -79,7 +80,8 @@ class QueueView:
             address=address_of(figures.queue),
             oldest_pending=oldest_pending,
         )
-        view.attention.extend(view._troubles() if view.ready or view.pending else ())
+        if (view.ready or view.pending) and figures.queue.kind is not Kind.STREAM:
+            view.attention.extend(view._troubles())
         return view
 
     def _troubles(self) -> list[str]:
