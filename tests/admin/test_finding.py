@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.admin.calls import at
-from tests.support.servers import eventually
+from tests.admin.calls import Api, at
+from tests.support.servers import eventually, free_port
 from tests.support.wire import DLQ, now_ms, texts
 
 
@@ -148,3 +148,18 @@ def test_mistyped_names_get_suggestions(api, producer, queue, name):
     note = api.command("move", f"{name}.held", f"{name}.hled", "-y").stderr.decode()
     assert f"is a new queue; did you mean {queue}.held" in note
     assert api.command("move", f"{name}.hled", f"{name}.held", "-y").stderr == b""
+
+
+def test_a_search_reads_pages_too(rig, tmp_path):
+    node = rig.broker(
+        redis=rig.redis().url,
+        http_port=free_port(),
+        page_store=tmp_path / "pages",
+        page_above=0,
+        page_size="64KB",
+    )
+    api = Api(node)
+    rig.connect(node).send_all("deep", [f"<{number}>{'x' * 1000}" for number in range(3000)])
+    eventually(lambda: api.do("GET", "queues/deep")["paged"] > 1000)
+    assert api.do("GET", "queues/deep/count", contains="00>") == {"count": 29}
+    assert [body[:5] for body in api.bodies("deep", contains="<777>")] == ["<777>"]
