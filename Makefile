@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run bench test test-cluster test-lowest test-peers test-s3 test-redis8 test-valkey torture lint format redis mariadb programs browser clean
+.PHONY: run bench test test-cluster test-haproxy test-lowest test-peers test-s3 test-redis8 test-valkey torture lint format redis mariadb programs browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
@@ -25,6 +25,10 @@ test-cluster: .venv/installed-dev redis mariadb
 test-peers: .venv/installed-dev redis .servers/rabbitmq/bin/rabbitmq-server
 	@sh scripts/install activemq
 	PEERS=1 PATH="$$PATH:$(CURDIR)/.servers/rabbitmq/bin" $(BIN)/pytest tests/peers $(ARGS)
+
+test-haproxy: .venv/installed-dev redis
+	@sh scripts/install haproxy
+	$(BIN)/pytest --haproxy tests/transports/test_proxies.py $(ARGS)
 
 test-s3: .venv/installed-dev redis .servers/seaweedfs/bin/weed
 	PATH="$(CURDIR)/.servers/seaweedfs/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadfile --s3 \

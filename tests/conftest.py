@@ -14,6 +14,7 @@ from tests.support.wire import DLQ, Client
 def pytest_addoption(parser):
     parser.addoption("--cluster", action="store_true", help="make the Redis that tests share a Cluster")
     parser.addoption("--s3", action="store_true", help="have tests/paging use SeaweedFS as the page store")
+    parser.addoption("--haproxy", action="store_true", help="run the tests that need HAProxy")
 
 
 @pytest.fixture(scope="session")

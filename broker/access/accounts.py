@@ -1,25 +1,32 @@
-"""Checks passwords: cheaply for a client that reconnects, and slowly for one that guesses."""
+"""Checks logins: cheaply for a client that reconnects, and slowly for one that guesses."""
 
 import asyncio
+import contextlib
 import hmac
+import re
 import secrets
 import weakref
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from broker.access.audit import Actor
 from broker.access.passwords import is_password
 from broker.access.permissions import ANYONE, Permissions
+from broker.config import Settings
 from broker.config.users import UserTable
-from broker.model.errors import BadLogin
+from broker.model.errors import BadLogin, quoted
+
+if TYPE_CHECKING:
+    from broker.access.tokens import Tokens
 
 _REMEMBERED = 10_000
 _FIRST_DELAY, _LONGEST_DELAY, _LONGEST_WAIT, _FORGIVEN_AFTER = 0.125, 4, 8, 600  # seconds
 _MOST_WAITING = 32  # different attempts from one address
 _WRONG = "the login or passcode is wrong"
 _TOO_MANY = "there have been too many failed logins; try again later"
+_JWT = re.compile(r"\s*(?:Bearer +)?(eyJ[\w-]*\.[\w-]+\.[\w-]*)\s*", re.ASCII | re.IGNORECASE)
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -48,8 +55,9 @@ def _remember(memory: OrderedDict[K, V], key: K, value: V) -> V:
 
 
 class Accounts:
-    def __init__(self, users: tuple[UserTable, ...]) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._users: dict[str, Permissions] = {}
+        self._tokens: Tokens | None = None
         self._key = secrets.token_bytes(32)
         self._hasher = ThreadPoolExecutor(1, "passwords")  # each hash takes 64 MiB
         self._hashing = asyncio.Lock()
@@ -57,14 +65,17 @@ class Accounts:
         self._failures: OrderedDict[tuple[str, str], _Failures] = OrderedDict()  # by address and name
         self._checks: dict[tuple[bytes, str], asyncio.Task[None]] = {}
         self._queues: weakref.WeakValueDictionary[str, _Queue] = weakref.WeakValueDictionary()
-        self.replace(users)
+        self.replace(settings)
 
-    def replace(self, users: tuple[UserTable, ...]) -> None:
-        self._users = {user.name: Permissions(user) for user in users}
+    def replace(self, settings: Settings) -> None:
+        self.needs_login = settings.needs_login
+        self._users = {user.name: Permissions(user) for user in settings.users}
+        if not settings.tokens:
+            self._tokens = None
+        elif not (self._tokens and self._tokens.table == settings.tokens):
+            from broker.access import tokens  # Only a node that takes them pays for importing their library.
 
-    @property
-    def has_users(self) -> bool:
-        return bool(self._users)
+            self._tokens = tokens.Tokens(settings.tokens)
 
     def name_among(self, readings: tuple[str, ...]) -> str:
         """The first that is a user's, or else the first."""
@@ -72,15 +83,20 @@ class Accounts:
 
     def current(self, earlier: Permissions) -> Permissions | None:
         """What someone who logged in earlier may do now, or None if they must log in again."""
-        if not self._users:
+        if not self.needs_login:
             return ANYONE
         now = self._users.get(earlier.name)
+        if token := earlier.token:
+            if not now and self._tokens and self._tokens.table.verifies_as(token.table):
+                with contextlib.suppress(BadLogin):
+                    return self._tokens.permissions_of(token.subject, token)
+            return None
         same = now and now.user and earlier.user and now.user.password_hash == earlier.user.password_hash
         return now if same else None
 
     def recognise(self, name: str, passwords: tuple[str, ...], address: str) -> Permissions | None:
         """At once, if there are no users or this address has already proved these credentials."""
-        if not self._users:
+        if not self.needs_login:
             return ANYONE
         return self._users.get(name) if (self._digest(name, passwords), address) in self._proven else None
 
@@ -98,16 +114,40 @@ class Accounts:
 
     def seal(self, name: str, token: str) -> str:
         """Ties a token to a user as they are now. Any node gives the same, until the user changes."""
-        user = self.named(name).user if name in self._users else None
+        user = self._users.get(name, ANYONE).user
         facts = user and (user.model_dump_json(), user.password_hash.get_secret_value())
         return hmac.new(token.encode(), repr(facts).encode(), "sha256").hexdigest()
 
     def named(self, name: str) -> Permissions:
         return self._users[name]
 
+    def of_absent(self, name: str) -> Permissions | None:
+        """What may still be done for someone who left work behind, or None if they are no longer a user."""
+        if not (name and self.needs_login):  # It keeps the name, since there may be users again.
+            return Permissions(UserTable.without_password(name, admin=True))
+        if name not in self._users and self._tokens:
+            with contextlib.suppress(BadLogin):
+                return self._tokens.permissions_of(name)
+        return self._users.get(name)
+
+    async def _log_in_with_token(self, tokens: "Tokens", text: str) -> Permissions:
+        token = await tokens.verify(text)
+        if token.subject in self._users:  # It would own that user's durable subscriptions.
+            raise BadLogin(
+                f"the token's subject {quoted(token.subject)} is the name of a user with a password"
+            )
+        # Asked again, because the settings may have been reloaded meanwhile.
+        if permissions := self.current(tokens.permissions_of(token.subject, token)):
+            return permissions
+        raise BadLogin("the broker's settings for tokens have just changed; try again")
+
     async def _log_in(self, name: str, passwords: tuple[str, ...], address: str) -> Permissions:
         if known := self.recognise(name, passwords, address):
             return known
+        if self._tokens and (token := _JWT.fullmatch(passwords[0])):
+            return await self._log_in_with_token(self._tokens, token[1])
+        if not self._users:
+            raise BadLogin("the passcode is not a token, and the broker has no users with passwords")
         attempt = self._digest(name, passwords), address
         if attempt not in self._checks:  # a storm of equal attempts shares one check
             self._checks[attempt] = asyncio.create_task(self._check(name, passwords, address))

@@ -1,7 +1,9 @@
 """What one user may read and write."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
+from broker.config.tokens import TokensTable
 from broker.config.users import UserTable
 from broker.model.destination import STATISTICS_PREFIX, Destination, Kind, virtual_topic_of
 from broker.model.errors import Forbidden, quoted
@@ -28,10 +30,17 @@ def _topics_behind(queues: Destination) -> Destination | None:
     return Destination(Kind.TOPIC, ".".join(["VirtualTopic", *segments(rest)]))
 
 
+class Token(NamedTuple):
+    subject: str
+    expires: float  # seconds since 1970
+    table: TokensTable  # by which it was verified
+
+
 class Permissions:
-    def __init__(self, user: UserTable | None) -> None:
+    def __init__(self, user: UserTable | None, token: Token | None = None) -> None:
         """With no user, everything is allowed."""
         self.user = user
+        self.token = token  # if the user came with one
         self.name = user.name if user else ""
         self.admin = not user or user.admin
         self.monitor = not user or user.admin or user.monitor

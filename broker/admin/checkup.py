@@ -31,11 +31,11 @@ def _of_settings(settings: Settings) -> Iterator[Finding]:
     if settings.tls_cert:
         Certificates(settings)
         yield "ok", "the certificate and its key load"
-    if settings.is_exposed and not settings.users:
+    if settings.is_exposed and not settings.needs_login:
         yield "warning", f"there are no users, so anyone who can reach {settings.host} is an admin"
     elif settings.is_exposed and (settings.port or settings.http_port or settings.ws_port):
         yield "warning", "port, http_port and ws_port carry passwords unencrypted; prefer their TLS forms"
-    if settings.users and not any(user.admin for user in settings.users):
+    if settings.needs_login and not any(user.admin for user in settings.users):
         yield "warning", "no user is an admin, so nobody can purge a queue or retry a dead letter"
 
 

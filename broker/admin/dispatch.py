@@ -30,6 +30,8 @@ class Dispatcher:
             route, request.parts = router.find(request.method, request.path)
             if not route.public:
                 await request.admit(changes=route.changes_things, anonymous=route.anonymous)
+            if not (route.public or route.anonymous):
+                exchange.note_admitted()
             request.body = exchange.read_body(large=route.large_body)
             await exchange.respond(await route.handler(request))
         except Exception as error:

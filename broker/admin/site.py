@@ -22,7 +22,7 @@ class LazySite(ServerFactory):
         from broker.admin.dispatch import Dispatcher
         from broker.admin.web.server import Site
 
-        return Site(Dispatcher(self._backend).answer, self._backend.broker)
+        return Site(Dispatcher(self._backend).answer, self._backend)
 
     def buildProtocol(self, addr: IAddress | None) -> Any:
         return self._site.buildProtocol(addr)

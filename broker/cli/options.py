@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from broker.model.errors import StartupError, quoted
+from broker.model.variables import read_variable
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
@@ -36,14 +37,8 @@ class _VariableOption(click.Option):
     """An option whose variable is read as the broker reads its own."""
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
-        variable, text = str(self.envvar), super().resolve_envvar_value(ctx)
-        may_be_link = self.name == "port" and text and not text.isdigit()
-        if not (may_be_link or f"{variable}_FILE" in os.environ):
-            return text
-        from broker.config.variables import read_variable  # it brings pydantic, which is slow to import
-
         try:
-            found = read_variable(os.environ, variable)
+            found = read_variable(os.environ, str(self.envvar))
         except StartupError as error:
             raise click.ClickException(str(error)) from None
         return (found[0] or None) if found else None

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pydantic import ValidationError
 
 from broker.config.users import UserTable
-from broker.config.variables import read_variable
 from broker.model.errors import StartupError
+from broker.model.variables import read_variable
 
 _USER, _PASSWORD, _HASH = ADMIN_VARIABLES = (
     "HOOFBEAT_ADMIN_USER",

@@ -10,8 +10,8 @@ from broker.config.first_admin import ADMIN_VARIABLES, first_admin
 from broker.config.mistakes import explain, explain_syntax
 from broker.config.settings import Settings
 from broker.config.shape import SINGLE_TABLES
-from broker.config.variables import FILE_SUFFIX, PREFIX, is_link, read_variable
 from broker.model.errors import StartupError
+from broker.model.variables import FILE_SUFFIX, PREFIX, is_link, read_variable
 
 # Variables that the command line reads for itself.
 _NOT_SETTINGS = frozenset({"HOOFBEAT_CONFIG", "HOOFBEAT_LOGIN", "HOOFBEAT_PASSCODE", "HOOFBEAT_URL"})

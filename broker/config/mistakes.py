@@ -11,8 +11,8 @@ from pydantic_core import ErrorDetails
 from broker.config.first_admin import ADMIN_VARIABLES
 from broker.config.settings import Settings
 from broker.config.shape import SECRETS, TABLES
-from broker.config.variables import FILE_SUFFIX, PREFIX
 from broker.model.errors import quoted
+from broker.model.variables import FILE_SUFFIX, PREFIX
 
 
 def explain(error: ErrorDetails, origins: Mapping[str, str]) -> str:

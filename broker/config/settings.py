@@ -18,7 +18,9 @@ from pydantic import (
 from broker.config.archive import ArchiveTable
 from broker.config.policy import PolicyTable
 from broker.config.table import AnyCase, CommaSeparated, Table
+from broker.config.tokens import TokensTable
 from broker.config.users import UserTable
+from broker.model.hosts import Network
 from broker.model.units import Count, Duration, Size
 
 MOST_PREFETCH = 32_767  # ActiveMQ's limit
@@ -49,6 +51,8 @@ class Settings(Table):
     shutdown_notice: Duration = 0
     allow_anonymous: bool = False
     users: tuple[UserTable, ...] = ()
+    tokens: TokensTable | None = None
+    trusted_proxies: tuple[Network, ...] = ()
     broker_name: str = Field("localhost", pattern=r"^[\w.-]+$")
     server_name: Annotated[str, Field(pattern=r"^[ -~]+$")] | None = None  # the dialect's
 
@@ -107,11 +111,23 @@ class Settings(Table):
         return not ipaddress.ip_address(self.host).is_loopback
 
     @property
+    def needs_login(self) -> bool:
+        return bool(self.users or self.tokens)
+
+    @property
     def page_store_address(self) -> str:
         """It is empty if there is none."""
         if self.page_store is None:
             return "" if self.redis else str(self.data_dir / "pages")
         return "" if self.page_store.lower() == "off" else self.page_store
+
+    @field_validator("trusted_proxies", mode="before")
+    @classmethod
+    def _check_proxies(cls, texts: object) -> object:
+        listed = texts.split(",") if isinstance(texts, str) else texts
+        if not isinstance(listed, list | tuple):
+            return texts
+        return [ipaddress.ip_network(str(text).strip(), strict=False) for text in listed if str(text).strip()]
 
     @field_validator("page_store")
     @classmethod
@@ -176,9 +192,10 @@ class Settings(Table):
 
     @model_validator(mode="after")
     def _check_exposure(self) -> Self:
-        if self.is_exposed and not (self.users or self.allow_anonymous):
+        if self.is_exposed and not (self.needs_login or self.allow_anonymous):
             raise ValueError(
                 f"host {self.host} lets other machines in with no password; "
-                "add [[users]], or set allow_anonymous = true if that is what you want"
+                "set HOOFBEAT_ADMIN_PASSWORD, add [[users]], "
+                "or set allow_anonymous = true if that is what you want"
             )
         return self

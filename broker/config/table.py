@@ -8,7 +8,7 @@ from broker.model.pattern import THE_REST, GlobPattern
 
 
 def _split(value: object) -> object:
-    return [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
+    return [each.strip() for each in value.split(",") if each.strip()] if isinstance(value, str) else value
 
 
 def _check_patterns(texts: tuple[str, ...]) -> tuple[str, ...]:

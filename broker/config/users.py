@@ -1,6 +1,7 @@
 """The `[[users]]` tables."""
 
 import re
+from typing import Any, Self
 
 from pydantic import Field, SecretStr, field_validator
 
@@ -16,6 +17,11 @@ class UserTable(Table):
     write: Patterns = ()
     admin: bool = False
     monitor: bool = False  # sees every figure, and no message that `read` does not grant
+
+    @classmethod
+    def without_password(cls, name: str, **grants: Any) -> Self:
+        """A user who is not in the file."""
+        return cls.model_construct(name=name, password_hash=SecretStr(""), **grants)
 
     @field_validator("password_hash")
     @classmethod

@@ -28,7 +28,7 @@ class Broker:
         self.settings = settings
         self.policies = policies
         self.store = store
-        self.accounts = Accounts(settings.users)
+        self.accounts = Accounts(settings)
         self.dispatchers = Dispatchers(store)
         self.topics = Topics(policies)
         self.wildcards = Wildcards(store)
@@ -63,7 +63,7 @@ class Broker:
     def reload(self, settings: Settings) -> None:
         """Take new users and policies. Connections that they no longer allow are closed."""
         self.policies.replace(settings.queues)
-        self.accounts.replace(settings.users)
+        self.accounts.replace(settings)
         self.publisher.epoch += 1
         for dispatcher in self.dispatchers.of.values():
             dispatcher.review()

@@ -16,6 +16,7 @@ from typing import Protocol
 
 import structlog
 
+from broker.access import Accounts
 from broker.delivery.connection.client import Client
 from broker.delivery.consumer.connection import Connection, InternalConsumer
 from broker.delivery.consumer.options import AckMode, SubscriptionOptions
@@ -24,8 +25,8 @@ from broker.delivery.publishing.publisher import Publisher, Sender
 from broker.model import envelope
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import Envelope
-from broker.model.errors import ClientError, Refused
-from broker.model.message import LATEST_TIME, REPLACE_HEADER, Flag, Message, now_ms
+from broker.model.errors import ClientError, Refused, quoted
+from broker.model.message import LATEST_TIME, REPLACE_HEADER, USER_HEADER, Flag, Message, now_ms
 from broker.model.schedule import FOREVER, Schedule, next_cron_time
 from broker.store import Dispose, PendingList, Publish, Store
 
@@ -48,10 +49,12 @@ class _Job:
     retain: bool
     flags: int
     replace_id: str = ""  # The job's own has the destinations in it too.
+    user: str | None = None  # who scheduled it, if anyone did; in format 1, only a header says
 
 
 class Host(Protocol):
     store: Store
+    accounts: Accounts
     publisher: Publisher
 
     def admit(self, connection: Connection) -> Client: ...
@@ -89,7 +92,8 @@ class Scheduler(InternalConsumer):
         else:
             paths = [destination.path for destination in destinations]
             replace_id = message.headers.get(REPLACE_HEADER, "") if schedule.is_once else ""
-            job = _Job(paths, asdict(schedule), due, lifetime, message.retain, message.flags, replace_id)
+            terms = lifetime, message.retain, message.flags, replace_id, sender.permissions.name
+            job = _Job(paths, asdict(schedule), due, *terms)
             message.headers[_JOB_HEADER] = json.dumps(asdict(job))
             message.expires, message.flags, destinations = 0, Flag.REPLACEABLE if replace_id else 0, [JOBS]
             if replace_id:
@@ -150,15 +154,22 @@ class Scheduler(InternalConsumer):
         store, destinations = self._host.store, [Destination.at(path) for path in job.destinations]
         if any(map(store.is_on_slow_shard, destinations)):
             return "its destination's shard does not answer"
+        user = message.headers.get(USER_HEADER, "") if job.user is None else job.user
+        if not (permissions := self._host.accounts.of_absent(user)):
+            return f"its sender, {quoted(user)}, is no longer a user"
         try:
             async with store.internal_lane() as lane:
                 try:
+                    for destination in destinations:
+                        permissions.check_write(destination)
                     with lane.atomic():
                         lane.add(dispose)
                         for turn in (turns := _turns(job, message)):
                             if turn is turns[-1]:  # It takes the job's room.
                                 lane.allowance = dispose.weight
-                            self._host.publisher.send(Sender(lane), destinations, turn)
+                            self._host.publisher.send(
+                                Sender(lane, permissions=permissions), destinations, turn
+                            )
                 except ClientError as misfit:
                     return str(misfit)
         except Refused as refusal:

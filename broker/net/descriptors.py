@@ -5,6 +5,7 @@ import math
 import os
 import resource
 import time
+from collections.abc import Callable
 
 import structlog
 
@@ -20,13 +21,17 @@ def raise_limit() -> None:
 
 
 class Descriptors:
-    def __init__(self) -> None:
+    def __init__(self, make_room: Callable[[], bool]) -> None:
+        """`make_room` closes a connection that matters less than a new one, if there is any."""
+        self._make_room = make_room
         self._warned_at = -math.inf
 
     def admit_client(self) -> bool:
         """Whether a socket that was just accepted may stay open."""
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if limit == resource.RLIM_INFINITY or _lowest_free() < limit - _SPARE:
+        if limit == resource.RLIM_INFINITY or (free := limit - _lowest_free()) > _SPARE:
+            return True
+        if self._make_room() and free > _SPARE // 2:  # A socket that is closed lingers for a moment.
             return True
         if time.monotonic() - self._warned_at >= _WARNING_INTERVAL:
             self._warned_at = time.monotonic()

@@ -8,6 +8,7 @@ from twisted.internet.interfaces import IAddress
 from twisted.internet.protocol import Factory, ServerFactory
 
 from broker.config import Settings
+from broker.model.hosts import is_among
 from broker.net.descriptors import Descriptors
 from broker.net.sockets import Sockets, addresses
 from broker.net.tls.certificates import Certificates
@@ -23,7 +24,6 @@ class Listeners:
         self._reactor = reactor
         self._settings = settings
         self._certificates = Certificates(settings) if settings.tls_cert else None
-        self._descriptors = Descriptors()
         self._ports: dict[str, Any] = {}  # by scheme
 
     def open(self, listening: Sockets, sessions: Sessions, site: Callable[[], Factory[Any]]) -> None:
@@ -32,11 +32,11 @@ class Listeners:
         stomp, websocket = partial(StompFactory, sessions), partial(_websocket, sessions, settings)
         plain: dict[str, Callable[[], Factory[Any]]] = {"stomp": stomp, "ws": websocket, "http": site}
         secure: dict[str, Callable[[], Factory[Any]]] = {"tls": stomp, "wss": websocket, "https": site}
-        self.addresses = addresses(listening)
+        self.addresses, descriptors = addresses(listening), Descriptors(sessions.strangers.make_room)
         for scheme, each in listening.items():
             factory = (plain | secure)[scheme]()
             tls = certificates if scheme in secure else None
-            entrance = _Entrance(factory, self._descriptors, tls, settings.connect_timeout)
+            entrance = _Entrance(factory, descriptors, tls, settings)
             with each:  # Twisted keeps a copy
                 each.setblocking(False)
                 self._ports[scheme] = self._reactor.adoptStreamPort(each.fileno(), each.family, entrance)
@@ -60,7 +60,7 @@ def _websocket(sessions: Sessions, settings: Settings) -> Factory[Any]:
 
 
 class _Entrance(ServerFactory):
-    """Turns clients away while descriptors are short, and puts the others behind TLS if asked to."""
+    """Turns clients away while descriptors are short, and reads a proxy's header and TLS if asked to."""
 
     noisy = False
 
@@ -69,12 +69,12 @@ class _Entrance(ServerFactory):
         inner: Factory[Any],
         descriptors: Descriptors,
         certificates: Certificates | None,
-        handshake_timeout: float,
+        settings: Settings,
     ) -> None:
         self._inner = inner
         self._descriptors = descriptors
         self._certificates = certificates
-        self._handshake_timeout = handshake_timeout
+        self._settings = settings
 
     def startFactory(self) -> None:
         self._inner.doStart()
@@ -82,10 +82,17 @@ class _Entrance(ServerFactory):
     def stopFactory(self) -> None:
         self._inner.doStop()
 
-    def buildProtocol(self, addr: IAddress | None) -> Any:
+    def buildProtocol(self, addr: Any) -> Any:
         if not self._descriptors.admit_client():
             return None
+        if not is_among(addr.host, self._settings.trusted_proxies):
+            return self._build(addr)
+        from broker.net.proxy import FromProxy  # Only a node behind a proxy pays for importing its library.
+
+        return FromProxy(partial(self._build, addr), self._settings.connect_timeout)
+
+    def _build(self, addr: IAddress) -> Any:
         protocol = self._inner.buildProtocol(addr)
         if self._certificates:
-            return TlsLayer(protocol, self._certificates.context, self._handshake_timeout)
+            return TlsLayer(protocol, self._certificates.context, self._settings.connect_timeout)
         return protocol

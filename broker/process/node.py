@@ -29,7 +29,7 @@ from broker.store import DiskWatch, PrivateRedis, Store
 log = structlog.get_logger()
 
 _DRAIN_PATIENCE, _GOODBYE_PATIENCE = 10, 0.5  # seconds
-_RELOADED = ("users", "queues", "tls_cert", "tls_key", "tls_client_ca")
+_RELOADED = ("users", "tokens", "queues", "tls_cert", "tls_key", "tls_client_ca")
 
 
 def run(settings: Settings, load: Callable[[], Settings], assignment: Assignment | None = None) -> int:
@@ -53,6 +53,7 @@ class Node:
         self._jobs: set[asyncio.Task[None]] = set()
         self._takes_jobs = True
         self._stop = asyncio.Event()
+        self._reloading = asyncio.Lock()
         self._orphaned = asyncio.Event()
         self._status = 0
 
@@ -125,8 +126,10 @@ class Node:
             sessions,
             partial(LazySite, backend),
         )
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload, broker)
-        if not settings.users:
+        asyncio.get_running_loop().add_signal_handler(
+            signal.SIGHUP, lambda: self._spawn(self._reload(broker))
+        )
+        if not settings.needs_login:
             self._report_no_users()
         memory.tune_for_messages()
         self._spawn(memory.keep_trimming())
@@ -152,18 +155,19 @@ class Node:
         report = log.warning if self._settings.is_exposed else log.info
         report("no users are configured", effect=f"{reach} may connect, with no password")
 
-    def _reload(self, broker: Broker) -> None:
+    async def _reload(self, broker: Broker) -> None:
         running = self._settings
         try:
-            new = self._load()
-            if running.is_exposed and not (new.users or new.allow_anonymous):
+            async with self._reloading:  # So two signals take effect in their order.
+                new = await asyncio.to_thread(self._load)
+            if running.is_exposed and not (new.needs_login or new.allow_anonymous):
                 raise StartupError(f"it has no users, and the broker is listening on {running.host}")
             self._listeners.reload_certificates(new)
         except StartupError as error:
             log.error("not reloaded", cause=str(error), effect="the old settings stay in force")
             return
         broker.reload(new)
-        if not new.users:
+        if not new.needs_login:
             self._report_no_users()
         waiting = [name for name, value in new if name not in _RELOADED and value != getattr(running, name)]
         log.info("reloaded", users=len(new.users), policies=len(new.queues), need_a_restart=waiting)

@@ -71,16 +71,17 @@ class Session:
         broker: Broker,
         budget: Budget,
         departures: Departures,
+        on_login: Callable[["Session"], None],
         on_end: Callable[["Session"], None],
     ) -> None:
         settings = self._settings = broker.settings
         self.client = broker.admit(self)
-        self.peer = wire.peer
         self.vouched_for: Permissions | None = None  # by a carrier that has already checked the password
         self._broker = broker
         self._wire = wire
         self._budget = budget
         self._departures = departures
+        self._on_login = on_login
         self._on_end = on_end
         self._parser = Parser(Limits(_STRANGERS_BODY_SIZE, settings.max_header_size, settings.max_headers))
         self._buffer = WriteBuffer(wire, self.client.outflow, partial(broker.flush_soon, self))
@@ -100,6 +101,14 @@ class Session:
         self._timer = asyncio.get_running_loop().call_later(
             settings.connect_timeout, self.fail, f"no CONNECT came within {settings.connect_timeout:g} s"
         )
+
+    @property
+    def peer(self) -> str:
+        return self._wire.peer
+
+    @property
+    def has_ended(self) -> bool:
+        return self._state in _CLOSED
 
     def _enter(self, state: State) -> bool:
         """Returns False, and stays as it is, if the state cannot follow the present one."""
@@ -244,6 +253,10 @@ class Session:
     def _open(self, handshake: Handshake, permissions: Permissions) -> None:
         settings, frame_number = self._settings, self._lane.frame
         self._timer.cancel()
+        if token := permissions.token:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(token.expires - time.time(), self.fail, "the token has expired")
+        self._on_login(self)
         self.client.introduce(permissions, handshake.logins[0], handshake.client_id, self.peer)
         self._parser.limits = Limits(settings.max_body_size, settings.max_header_size, settings.max_headers)
         self._parser.version = self._buffer.version = handshake.version
@@ -339,11 +352,12 @@ class Session:
 
     def _close(self, reason: str) -> None:
         """Take no more frames. Those already read are finished, and then what is held is requeued."""
+        is_probe = self._state is CONNECTING and not (self._lane.frame or self._error)  # a health check
         if not self._enter(CLOSING):
             return
         self._parser = self.commands.parser = Parser()  # This frees an unfinished frame.
         self._budget.forget(self)
-        report = log.warning if self._error else log.info
+        report = log.warning if self._error else log.debug if is_probe else log.info
         lost = {"lost_to_lag": dropped} if (dropped := self.client.lag.dropped) else {}
         report(
             "connection closed",

@@ -6,6 +6,7 @@ from broker.delivery.broker import Broker
 from broker.stomp.budget import Budget
 from broker.stomp.departures import Departures
 from broker.stomp.session import Session
+from broker.stomp.strangers import Strangers
 from broker.stomp.write_buffer import Wire
 
 
@@ -17,14 +18,43 @@ class Sessions:
         # A session can outlive its socket, finishing its frames, and a socket its session, lingering.
         self._sessions: set[Session] = set()
         self._wires: set[Wire] = set()
+        self._unknown = Strangers()
+        self.strangers = Strangers()  # It also has HTTP's, which take descriptors and are not sessions.
 
     def open(self, wire: Wire) -> Session:
-        session = Session(wire, self._broker, self._budget, self._departures, self._sessions.discard)
+        session = Session(
+            wire, self._broker, self._budget, self._departures, self._note_login, self._note_end
+        )
+        limit = self._broker.settings.max_connections
+        has_room = len(self._sessions) < limit or self._unknown.make_room()
         self._sessions.add(session)
         self._wires.add(wire)
-        if len(self._sessions) > (limit := self._broker.settings.max_connections):
+        if has_room:
+            self.note_address(session, wire)
+        else:
             session.fail(f"the broker has its limit of {limit} connections (max_connections)")
         return session
+
+    def note_address(self, session: Session, wire: Wire) -> None:
+        """Of a session that has not logged in."""
+        if session.has_ended:
+            return
+
+        def turn_away() -> None:
+            self._note_end(session)
+            session.fail("the broker is short of connections, and this one has not logged in")
+            wire.abort()
+
+        for strangers in self._unknown, self.strangers:
+            strangers.add(session, wire.peer.rpartition(":")[0], turn_away)
+
+    def _note_login(self, session: Session) -> None:
+        self._unknown.discard(session)
+        self.strangers.discard(session)
+
+    def _note_end(self, session: Session) -> None:
+        self._note_login(session)
+        self._sessions.discard(session)
 
     def socket_closed(self, wire: Wire) -> None:
         self._wires.discard(wire)

@@ -26,6 +26,9 @@ class Wire(Protocol):
     def finish(self) -> None:
         """Close, after what has been sent."""
 
+    def abort(self) -> None:
+        """Close at once."""
+
 
 class WriteBuffer:
     def __init__(self, wire: Wire, outflow: Outflow, flush_soon: Callable[[], None]) -> None:

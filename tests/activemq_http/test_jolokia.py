@@ -203,3 +203,16 @@ def test_neither_a_foreign_page_nor_a_reader_can_purge(admin, watcher, mbean):
         assert admin.get(target, headers).status == 403
     assert watcher.get(target).status == 403
     assert admin.value(f"read/{mbean}/QueueSize") == 2
+
+
+def test_ignore_errors_reads_the_attributes_that_there_are(admin, mbean):
+    call = {"type": "read", "mbean": mbean, "attribute": ["QueueSize", "Colour"]}
+    assert admin.post_jolokia(call)["status"] == 404
+    assert admin.jolokia(f"read/{mbean}/Colour?ignoreErrors=true")["status"] == 404
+
+    for values in (
+        admin.value(f"read/{mbean}/QueueSize,Colour?ignoreErrors=true"),
+        admin.post_jolokia({**call, "config": {"ignoreErrors": True}})["value"],
+    ):
+        assert values["QueueSize"] == 2
+        assert re.fullmatch(r"ERROR: .*Colour.*AttributeNotFoundException\)", values["Colour"])

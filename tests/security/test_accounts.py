@@ -7,6 +7,7 @@ import pytest
 
 from broker.access import Accounts, accounts
 from broker.access.passwords import is_password
+from broker.config import Settings
 from broker.config.users import UserTable
 from broker.model.errors import BadLogin
 from tests.security.users import cheap_hash
@@ -15,7 +16,7 @@ HERE, THERE = "127.0.0.1", "127.0.0.2"
 
 
 def users(password="right"):
-    return (UserTable(name="worker", password_hash=cheap_hash(password)),)
+    return Settings(users=[UserTable(name="worker", password_hash=cheap_hash(password))])
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import subprocess
+import threading
 
 import pytest
 import redis
@@ -125,3 +126,27 @@ def test_health_tells_of_a_node_that_may_not_subscribe(rig):
     rig.connect(broker).send("/queue/hay")
 
     assert "other nodes" in page(broker, "/readyz")
+
+
+def test_a_server_that_limits_requests_is_refused(rig, tmp_path):
+    """The proxy hangs up on a long request, as a managed service may."""
+    proxy = rig.proxy(server := rig.redis())
+    url = f"redis://127.0.0.1:{proxy.port}"
+    assert check(url, tmp_path).returncode == 0
+
+    trap = proxy.catch_request(b"*1000")
+    threading.Thread(target=lambda: (trap.wait(), trap.cut()), daemon=True).start()
+    checked = check(url, tmp_path)
+
+    assert checked.returncode == 1
+    assert "will not do, since it refuses a request with 10,000 arguments" in checked.stderr
+    assert server.keys() == []
+
+
+def test_a_server_that_keeps_scripts_from_undeclared_keys_is_refused(rig, tmp_path):
+    server = rig.redis()
+    server.client.execute_command("ACL", "SETUSER", "narrow", "on", ">oats", "+@all", "~hb:format")
+    url = server.url.replace("//", "//narrow:oats@")
+
+    assert "a key which it has not declared" in check(url, tmp_path).stderr
+    assert "will not do" in refusal(tmp_path / "node", redis=url)

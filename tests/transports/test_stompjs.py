@@ -1,9 +1,17 @@
 """@stomp/stompjs in a real browser."""
 
+import re
 import sys
+import textwrap
+import time
+import tomllib
 from pathlib import Path
 
+import jwt
 import pytest
+
+from tests.security.users import as_user, user_table
+from tests.support.servers import eventually, free_port
 
 STOMPJS = Path(sys.prefix, "stompjs/node_modules/@stomp/stompjs/bundles/stomp.umd.js")
 
@@ -42,3 +50,34 @@ def test_stompjs_sends_receives_and_acknowledges_text_and_binary(page, broker, c
     reader.send(queue, "end")
     reader.subscribe(queue)
     assert reader.until("end") == []
+
+
+def test_the_recipe_for_notifications_outlives_its_tokens(page, rig):
+    recipes = (Path(__file__).parents[2] / "docs" / "recipes.rst").read_text()
+    config, script = (
+        textwrap.dedent(re.search(rf"Notify one user.*?:: {language}\n(.*?)\n\n\S", recipes, re.S)[1])
+        for language in ("toml", "javascript")
+    )
+    secret, issued = tomllib.loads(config)["tokens"]["secret"], []
+    broker = rig.broker(
+        config=f"{config}\n{user_table('shop', write=['>'])}", ws_port=free_port(), http_port=free_port()
+    )
+    shop = rig.connect(broker, headers=as_user("shop"))
+
+    def issue(route):
+        issued.append(jwt.encode({"sub": "ann", "exp": time.time() + (900 if issued else 2)}, secret))
+        route.fulfill(body=issued[-1])
+
+    def is_shown_after_renewal():
+        for user in "bob", "ann":
+            shop.send(f"/topic/users.{user}", f"{user} {len(issued)}")
+        return "ann 2" in page.evaluate("shown")
+
+    page.route("**/token", issue)
+    page.goto(f"http://127.0.0.1:{broker.settings['http_port']}/healthz")
+    page.evaluate(STOMPJS.read_text())
+    url = f"ws://127.0.0.1:{broker.settings['ws_port']}"
+    page.evaluate(f"() => {{ window.shown = []; {script} notify('{url}', 'ann', text => shown.push(text)) }}")
+
+    eventually(is_shown_after_renewal, 30)
+    assert {text.split()[0] for text in page.evaluate("shown")} == {"ann"}

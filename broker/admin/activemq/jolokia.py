@@ -82,7 +82,9 @@ class _Agent:
     async def _perform(self, call: Call) -> object:
         match call.type:
             case "read":
-                value = await self._read(ObjectName.parse(call.mbean), call.attribute)
+                value = await self._read(
+                    ObjectName.parse(call.mbean), call.attribute, self._ignores_errors(call)
+                )
                 return _follow(value, jolokia_calls.segments(call.path or ""))
             case "exec":
                 return await self._execute(ObjectName.parse(call.mbean), call)
@@ -92,7 +94,12 @@ class _Agent:
                 return _VERSION
         raise ClientError(f"the type must be read, exec, search or version, not {quoted(call.type)}")
 
-    async def _read(self, name: ObjectName, attribute: str | list[str] | None) -> object:
+    def _ignores_errors(self, call: Call) -> bool:
+        setting = (call.config or {}).get("ignoreErrors", self._request.query.get("ignoreErrors"))
+        return str(setting).lower() in ("true", "yes", "on", "1")
+
+    async def _read(self, name: ObjectName, attribute: str | list[str] | None, is_lenient: bool) -> object:
+        """If it is lenient, an unknown attribute in a list gets an error for its value."""
         wanted = [attribute] if attribute and isinstance(attribute, str) else list(attribute or ())
         if name.is_pattern:
             found = {
@@ -107,9 +114,12 @@ class _Agent:
         # Nagios reads it whole to learn if it exists. KEDA reads QueueSize, and needs 0 to scale down.
         if not (mbean.exists or wanted):
             raise absent(name)
-        if unknown := [each for each in wanted if each not in mbean.attributes]:
-            raise _NoAttribute(f"there is no attribute {quoted(unknown[0])} on {name}")
         values = await _values(mbean, wanted)
+        for unknown in (each for each in wanted if each not in values):
+            error = _NoAttribute(f"there is no attribute {quoted(unknown)} on {name}")
+            if not is_lenient or isinstance(attribute, str):
+                raise error
+            values[unknown] = f"ERROR: {error} (class {error.java_name})"
         return values[attribute] if attribute and isinstance(attribute, str) else values
 
     async def _execute(self, name: ObjectName, call: Call) -> object:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from broker.model.errors import ClientError
 
@@ -24,6 +24,7 @@ class Call(BaseModel):
     path: str | None = None
     operation: str = ""
     arguments: list[str | None] | None = None
+    config: dict[str, Any] | None = Field(default=None, exclude=True)
 
     @field_validator("type")
     @classmethod

@@ -6,6 +6,7 @@ from broker.admin.api.bodies import Body
 from broker.admin.api.endpoints import endpoint
 from broker.admin.operations import logins
 from broker.admin.web import Request, Response, json_response
+from broker.model.errors import BadLogin
 
 
 class Credentials(Body):
@@ -49,6 +50,8 @@ async def log_in(request: Request) -> Response:
     await request.log_in(given.login.strip(), given.passcode)
     if not request.permissions.user:
         return _session(request)
+    if request.permissions.token:
+        raise BadLogin("a token gives no session; send it with each request, as a Bearer token")
     if request.token:
         await logins.end(request.broker, request.token)
     token, request.by_cookie = await logins.begin(request.broker, request.permissions.name), True

@@ -135,6 +135,9 @@ class LocalConnection:
     def set_reading(self, reading: bool) -> None:
         """Each frame waits for its receipt, so there is nothing to hold back."""
 
+    def abort(self) -> None:
+        self.finish()
+
     def finish(self) -> None:
         self._ended = True
         self._messages.clear()  # they have been requeued

@@ -43,7 +43,7 @@ class Request:
 
     async def admit(self, *, changes: bool, anonymous: bool) -> None:
         """The guards come before the login, so that a foreign page can neither guess nor prompt."""
-        needs_login = self.broker.accounts.has_users
+        needs_login = self.broker.accounts.needs_login
         guards.check_host(self.headers, self.broker.settings, has_users=needs_login)
         guards.check_reading(self.headers, self.path)
         if changes:
@@ -89,6 +89,8 @@ class Request:
 
     def _credentials(self) -> tuple[str, str]:
         scheme, _, encoded = self.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            return "", encoded
         if scheme.lower() != "basic":
             raise BadLogin("a login and passcode are needed")
         try:

@@ -8,10 +8,11 @@ from typing import Any
 
 from twisted.web import http
 
+from broker.admin.operations.backend import Backend
 from broker.admin.web.failures import HttpError
 from broker.admin.web.request import Head
 from broker.admin.web.responses import Response
-from broker.delivery.broker import Broker
+from broker.model.hosts import client_behind
 
 _IDLE_TIMEOUT, _READER_PATIENCE, _LINGER = 30, 60, 2  # seconds
 _SMALL_BODY = 2**20
@@ -32,14 +33,31 @@ _HEADERS = {
 _TOO_LARGE = b'{"error":"the request\'s body is too large"}\n'
 
 
+class _Channel(http.HTTPChannel):
+    """A connection. It is a stranger's until one of its requests is admitted."""
+
+    factory: Any
+    transport: Any
+
+    def connectionMade(self) -> None:
+        super().connectionMade()  # type: ignore[no-untyped-call]
+        self.factory.strangers.add(self, self.transport.getPeer().host, self.transport.abortConnection)
+
+    def connectionLost(self, reason: Any = None) -> None:
+        self.factory.strangers.discard(self)
+        super().connectionLost(reason)  # type: ignore[no-untyped-call]
+
+
 class Site(http.HTTPFactory):
     noisy = False
+    protocol: Any = _Channel
 
-    def __init__(self, answer: Callable[["Exchange"], Coroutine[Any, Any, None]], broker: Broker) -> None:
+    def __init__(self, answer: Callable[["Exchange"], Coroutine[Any, Any, None]], backend: Backend) -> None:
         super().__init__(timeout=_IDLE_TIMEOUT)
         self.answer = answer
-        self.broker = broker
-        self.largest_body = 2 * broker.settings.max_body_size + _SMALL_BODY  # room for Base64 or escapes
+        self.broker = backend.broker
+        self.strangers = backend.sessions.strangers
+        self.largest_body = 2 * self.broker.settings.max_body_size + _SMALL_BODY  # room for Base64 or escapes
 
     def buildProtocol(self, addr: Any) -> Any:
         channel: Any = super().buildProtocol(addr)
@@ -76,7 +94,7 @@ class Exchange(http.Request):
     def gotLength(self, length: int | None) -> None:
         self.content = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         has_login = self.requestHeaders.hasHeader("authorization") or self.requestHeaders.hasHeader("cookie")
-        self._is_stranger = self._site.broker.accounts.has_users and not has_login
+        self._is_stranger = self._site.broker.accounts.needs_login and not has_login
         if length and length > self._site.largest_body:
             self.requestHeaders.removeHeader("expect")
             self._refuse_body()
@@ -119,12 +137,17 @@ class Exchange(http.Request):
             for name, values in self.requestHeaders.getAllRawHeaders()
         }
         target = self.uri.decode(errors="replace")
-        return Head(self.method.decode(), target, headers, self.client.host, self.client.port)
+        proxies = self._site.broker.settings.trusted_proxies
+        address = client_behind(self.client.host, headers.get("x-forwarded-for", ""), proxies)
+        return Head(self.method.decode(), target, headers, address, self.client.port)
+
+    def note_admitted(self) -> None:
+        self._site.strangers.discard(self.channel)
 
     def read_body(self, *, large: bool) -> bytes:
         if self._received > _SMALL_BODY and not large:
             raise HttpError(413, "the request's body is too large")
-        if self._is_discarded and self._site.broker.accounts.has_users:
+        if self._is_discarded and self._site.broker.accounts.needs_login:
             raise HttpError(413, "the request's body is too large")
         if self._is_discarded:  # the users were reloaded meanwhile
             raise HttpError(503, "the broker's users have just changed; try again")

@@ -105,6 +105,9 @@ class StompProtocol(Protocol):
             self._end_output()
             self._linger = asyncio.get_running_loop().call_later(_LINGER, self.transport.abortConnection)
 
+    def abort(self) -> None:
+        self.transport.abortConnection()
+
     def _end_output(self) -> None:
         """Close the writing side only: a full close with unread input would discard the last frames."""
         self.transport.loseWriteConnection()

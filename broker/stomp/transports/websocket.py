@@ -11,6 +11,7 @@ from wsproto.events import CloseConnection, Event, Message, Ping
 from wsproto.frame_protocol import CloseReason
 
 from broker.config import Settings
+from broker.model.hosts import client_behind
 from broker.stomp.heartbeat import Watchdog
 from broker.stomp.sessions import Sessions
 from broker.stomp.transports.origins import Origins
@@ -25,10 +26,10 @@ _PROMISED_BEAT = re.compile(rb"CONNECTED\n(?:.+\n)*?heart-beat:[0-9]+,([0-9]+)\n
 class WebSocketProtocol(StompProtocol):
     """Input is one stream of bytes, passed on as it arrives. STOMP frames may span messages or share one."""
 
-    def __init__(self, sessions: Sessions, origins: Origins, handshake_timeout: float) -> None:
+    def __init__(self, sessions: Sessions, origins: Origins, settings: Settings) -> None:
         super().__init__(sessions)
         self._handshake: Handshake | None = Handshake(origins)  # until it is over
-        self._handshake_timeout = handshake_timeout
+        self._settings = settings
         self._payload = RawPayload()
         self._framing = Connection(ConnectionType.SERVER, [self._payload])
         self._refusal = ""  # why the handshake failed
@@ -45,7 +46,7 @@ class WebSocketProtocol(StompProtocol):
 
     def connectionMade(self) -> None:
         loop = asyncio.get_running_loop()
-        self._deadline = loop.call_later(self._handshake_timeout, self.transport.abortConnection)
+        self._deadline = loop.call_later(self._settings.connect_timeout, self.transport.abortConnection)
         super().connectionMade()
 
     def dataReceived(self, data: bytes) -> None:
@@ -69,6 +70,11 @@ class WebSocketProtocol(StompProtocol):
         elif self._refusal:
             self._session.lost(f"WebSocket refused: {self._refusal}")
         else:
+            host, _, port = self.peer.rpartition(":")
+            self.peer = (
+                f"{client_behind(host, handshake.forwarded_for, self._settings.trusted_proxies)}:{port}"
+            )
+            self._sessions.note_address(self._session, self)
             self._unframe(rest)
 
     def _unframe(self, data: bytes) -> None:
@@ -140,7 +146,7 @@ class WebSocketFactory(ServerFactory):
     def __init__(self, sessions: Sessions, settings: Settings) -> None:
         self._sessions = sessions
         self._origins = Origins(settings.ws_origins)
-        self._handshake_timeout = settings.connect_timeout
+        self._settings = settings
 
     def buildProtocol(self, addr: IAddress | None) -> WebSocketProtocol:
-        return WebSocketProtocol(self._sessions, self._origins, self._handshake_timeout)
+        return WebSocketProtocol(self._sessions, self._origins, self._settings)

@@ -26,6 +26,7 @@ class Refusal(Exception):
 
 class Handshake:
     def __init__(self, origins: Origins) -> None:
+        self.forwarded_for = ""  # the header X-Forwarded-For
         self._origins = origins
         self._input = b""  # gathered here, since wsproto gathers only 16 KiB and cookies can be longer
 
@@ -50,6 +51,8 @@ class Handshake:
         for origin in (value.decode("latin-1") for name, value in request.extra_headers if name == b"origin"):
             if len(origin) > _LONGEST_ORIGIN or not self._origins.allow(origin):
                 raise Refusal(403, f"origin {quoted(origin)} is not in ws_origins")
+        hops = (value for name, value in request.extra_headers if name == b"x-forwarded-for")
+        self.forwarded_for = b",".join(hops).decode("latin-1")
         subprotocol = next((name for name in _SUBPROTOCOLS if name in request.subprotocols), None)
         return handshake.send(AcceptConnection(subprotocol))
 

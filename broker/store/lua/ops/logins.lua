@@ -10,7 +10,7 @@ ops.keep_login = {}
 
 function ops.keep_login.run(op, scope)
   local key = scope.keys[op.key]
-  if op.record then batch.write('SET', key, op.record, 'PX', op.lifetime) else batch.write('DEL', key) end
+  if op.record then batch.write('SET', key, op.record, 'PX', op.lifetime) else batch.write('UNLINK', key) end
 end
 
 -- find_login: read one.

@@ -1,0 +1,100 @@
+"""Checks JSON Web Tokens, which a web page can hold where it could not hold a password."""
+
+import asyncio
+import itertools
+import math
+import re
+import time
+from typing import Any
+
+import jwt
+import structlog
+
+from broker.access.permissions import Permissions, Token
+from broker.config.tokens import SUBJECT, TokensTable
+from broker.config.users import UserTable
+from broker.model.errors import BadLogin, quoted
+
+log = structlog.get_logger()
+
+# These are seconds. A token that names an unknown key has the keys fetched early, but not each time.
+_KEYS_LAST, _LEAST_BETWEEN_FETCHES, _FETCH_TIMEOUT = 300, 5, 5
+_CLOCK_SKEW = 30  # for when a token was issued, and never for when it ends
+_UNFIT_FOR_A_NAME = re.compile(r"[*>#?\[\],\x00-\x1f\x7f-\x9f\ud800-\udfff]|^$|^\s|\s$|^.{257}", re.S)
+
+
+class Tokens:
+    def __init__(self, table: TokensTable) -> None:
+        self.table = table
+        self._keys: list[jwt.PyJWK] = []
+        self._fetched_at = -math.inf
+        self._fetch: asyncio.Task[None] | None = None
+
+    async def verify(self, text: str) -> Token:
+        """Raises BadLogin."""
+        table = self.table
+        try:
+            key = table.secret.get_secret_value() if table.secret else await self._key_for(text)
+            claims = jwt.decode(
+                text,
+                key,
+                algorithms=list(table.allowed_algorithms),
+                issuer=table.issuer,
+                audience=table.audience,
+                leeway=_CLOCK_SKEW,
+                options={"require": ["exp", "sub"]},
+            )
+            expires = float(claims["exp"])
+        except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
+            raise BadLogin(f"the token is not valid: {quoted(str(error))}") from None
+        if expires <= time.time():
+            raise BadLogin("the token has expired")
+        return Token(claims["sub"], expires, table)
+
+    def permissions_of(self, subject: str, token: Token | None = None) -> Permissions:
+        """Raises BadLogin if the name could reach into another's."""
+        table = self.table
+        if _UNFIT_FOR_A_NAME.search(subject) or (
+            "." in subject and not _takes_dots({*table.read, *table.write})
+        ):
+            raise BadLogin(f"the token's subject {quoted(subject)} cannot be part of a destination's name")
+        read, write = (
+            tuple(grant.replace(SUBJECT, subject) for grant in each) for each in (table.read, table.write)
+        )
+        return Permissions(UserTable.without_password(subject, read=read, write=write), token)
+
+    async def _key_for(self, text: str) -> Any:
+        header = jwt.get_unverified_header(text)
+        age = time.monotonic() - self._fetched_at
+        if age > (_KEYS_LAST if self._known(header) else _LEAST_BETWEEN_FETCHES):
+            self._fetched_at, self._fetch = time.monotonic(), asyncio.create_task(self._fetch_keys())
+        if self._fetch and not self._known(header):
+            await asyncio.shield(self._fetch)
+        if not (key := self._known(header)):
+            raise BadLogin(
+                "the token's key is not one of jwks_url's" if self._keys else "jwks_url gives no keys"
+            )
+        return key.key
+
+    def _known(self, header: dict[str, Any]) -> jwt.PyJWK | None:
+        """A token need not name its key if there is only one."""
+        if "kid" not in header and len(self._keys) == 1:
+            return self._keys[0]
+        return next((key for key in self._keys if key.key_id == header.get("kid", "")), None)
+
+    async def _fetch_keys(self) -> None:
+        """If that fails, the old ones stay good."""
+        client = jwt.PyJWKClient(self.table.jwks_url or "", cache_jwk_set=False, timeout=_FETCH_TIMEOUT)
+        try:
+            async with asyncio.timeout(2 * _FETCH_TIMEOUT):
+                keys = (await asyncio.to_thread(client.get_jwk_set)).keys
+            self._keys = [key for key in keys if key.public_key_use in ("sig", None)]
+        except Exception as error:  # The library lets many kinds through.
+            log.warning("cannot fetch the tokens' keys", cause=str(error) or "no answer")
+
+
+def _takes_dots(grants: set[str]) -> bool:
+    """A dot begins a new segment. That is harmless only at the end of a name that no other grant shares."""
+    starts = {grant.removesuffix(SUBJECT) for grant in grants if SUBJECT in grant}
+    is_nested = any(one.startswith(other) for one, other in itertools.permutations(starts, 2))
+    return not (is_nested or any(SUBJECT in start for start in starts))
