@@ -56,6 +56,10 @@ TAILS = {
     "torn block": MULTI + PUSH + PUSH[:-8] + ZEROS,
     "torn EXEC": MULTI + PUSH + EXEC[:-3] + ZEROS,
     "zeros and the end of a command": ZEROS + PUSH[-8:],
+    "command cut short": PUSH[:-8],
+    "block cut between commands": MULTI + PUSH,
+    # Redis itself would keep this block's start, and run it with the next block when it next starts.
+    **{f"block cut {count} bytes short": (MULTI + PUSH + PUSH + EXEC)[:-count] for count in range(1, 62, 3)},
     "stale blocks": b"chaff\r\n" * 100,
 }
 

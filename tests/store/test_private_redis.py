@@ -210,16 +210,6 @@ def test_an_old_version_is_named(private, tmp_path, monkeypatch):
     assert "is version 6.0.16; install Redis 7.0 or later" in private.refusal()
 
 
-def test_a_truncated_aof_loads_with_a_warning(private, logs):
-    client = private.start()
-    client.lpush("hay", "whole")
-    client.pipeline().lpush("hay", "cut").lpush("hay", "short").execute()
-    private.stop()
-    private.aof.write_bytes(private.aof.read_bytes()[:-20])
-    assert private.start().lrange("hay", 0, -1) == ["whole"]
-    private.until(lambda: "truncated" in str(logs))
-
-
 def test_a_corrupt_aof_is_refused_in_the_words_of_redis(private):
     private.start().lpush("hay", "bale")
     private.stop()

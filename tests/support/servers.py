@@ -54,6 +54,18 @@ def is_listening(port):
     return False
 
 
+def mend_append_only_file(folder):
+    """What the manual asks for when a crash has torn Redis's last write."""
+    for file in Path(folder).glob("appendonlydir/*.incr.aof"):
+        subprocess.run(
+            ["redis-check-aof", "--fix", file],
+            executable=REDIS_SERVER,
+            input=b"y\n",
+            capture_output=True,
+            check=True,
+        )
+
+
 class Server:
     """A process in a group of its own, with its output in `folder`/log."""
 
@@ -141,6 +153,10 @@ class Redis(Server):
             command += [f"--{name.replace('_', '-')}", str(value)]
         self.launch(command)
         return self.wait_until(self._answers)
+
+    def kill(self):
+        super().kill()
+        mend_append_only_file(self.folder)
 
     def _answers(self):
         with contextlib.suppress(redis.RedisError):

@@ -65,7 +65,7 @@ def prepare(data_dir: Path) -> None:
 
 
 def cut_torn_tail(data_dir: Path) -> bool:
-    """Cut off an end that holds no whole command, as a power cut leaves. Returns whether there was one.
+    """Cut off an end that holds no whole command, as a crash may leave. Returns whether there was one.
 
     Raises StartupError if there is damage before the end. It reads every command, which is slow.
     """

@@ -104,7 +104,7 @@ class RedisProcess:
         finally:
             notice.cancel()
         self._is_ready = True
-        for complaint in self._complaints:  # such as a truncated AOF
+        for complaint in self._complaints:
             self._hear(complaint)
 
     async def wait(self) -> str:

@@ -1,6 +1,7 @@
 """The Redis that a node runs for itself when it is given no other."""
 
 import asyncio
+import re
 import time
 from contextlib import AsyncExitStack, closing
 
@@ -19,6 +20,7 @@ log = structlog.get_logger()
 # In seconds. A Redis that has answered for the longest delay counts as healthy, and restarts with none.
 _FIRST_RESTART_DELAY = 0.05
 _LONGEST_RESTART_DELAY = 2.0
+_MAY_BE_TORN = re.compile("Bad file format|Unexpected end of file")
 
 
 class PrivateRedis:
@@ -75,7 +77,7 @@ class PrivateRedis:
 
     async def _mend(self, failure: StartupError) -> None:
         """Cut off a torn tail that has kept Redis from starting. Raises if that was not the cause."""
-        if "Bad file format" not in str(failure):
+        if not _MAY_BE_TORN.search(str(failure)):
             raise failure
         try:
             has_cut = await asyncio.to_thread(aof.cut_torn_tail, self._folder.path)
@@ -130,7 +132,8 @@ def _arguments(settings: Settings) -> list[str]:
         "appendfsync": [settings.fsync],
         # The default, but unknown before 7.0: an older Redis exits rather than start with no messages.
         "appenddirname": [aof.AOF_FOLDER],
-        "aof-load-truncated": ["yes"],
+        # Redis would leave the start of a torn script in the file, and replay it at the start after.
+        "aof-load-truncated": ["no"],
         "repl-diskless-sync-delay": [0],  # A backup need not wait for replicas, since there are none.
         # The other half is for the node, and for the pages that an AOF rewrite copies.
         "maxmemory": [settings.max_memory or usable_memory() // 2],

@@ -1,11 +1,13 @@
 """Injects one fault, and checks that service and held messages come back in time."""
 
 import asyncio
+import itertools
 import os
 import random
 import signal
 from time import monotonic as now
 
+from tests.support.servers import mend_append_only_file
 from tests.torture.ledger import shards
 from tests.torture.ledger.link import BROKEN, Link
 from tests.torture.ledger.processes import signal_all
@@ -154,4 +156,7 @@ class Faults:
             self.book.flag("crashed", f"{victim.name} would not stop")
             signal_all(victim.family(), signal.SIGKILL)
         await asyncio.sleep(self.opt.down)
+        if victim is self.store:
+            folder = dict(itertools.pairwise(victim.argv)).get("--dir", ".")
+            await asyncio.to_thread(mend_append_only_file, folder)
         victim.start()
