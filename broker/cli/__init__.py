@@ -7,6 +7,7 @@ from broker.cli import changes, listings, messages, transfer
 from broker.cli.backup import backup, restore
 from broker.cli.check import check
 from broker.cli.history import history, replay
+from broker.cli.migrate.command import migrate
 from broker.cli.passwd import passwd
 from broker.cli.receive import receive
 from broker.cli.send import send
@@ -22,7 +23,7 @@ _SECTIONS = {
     ],
     "Change": [
         *(changes.create, changes.pause, changes.resume, changes.purge, changes.delete),
-        *(messages.remove, messages.move, messages.retry, transfer.import_),
+        *(messages.remove, messages.move, messages.retry, transfer.import_, migrate),
         *(messages.release, changes.trim, changes.rewind),
         *(changes.discard_page, changes.close),
     ],

@@ -1,0 +1,1 @@
+"""`hoofbeat migrate`, which moves messages in from another broker."""

@@ -1,0 +1,153 @@
+"""The command's options, questions and report."""
+
+import os
+import signal
+
+import click
+
+from broker.cli.api import Api, segment, with_api
+from broker.cli.display import confirm, count_of_messages, follow, harmless
+from broker.cli.migrate.link import Address
+from broker.cli.migrate.run import Run, destination_of
+from broker.cli.migrate.source import Backlog, Durable, Product, Source
+from broker.cli.options import check_text, yes_option
+from broker.model.destination import Kind
+from broker.model.pattern import Pattern
+
+_PASSCODE_VARIABLE = "MIGRATE_PASSCODE"
+_FILE = click.Path(exists=True, dir_okay=False)
+_STARTS_AFRESH = (
+    "The source discards a subscription's backlog unless the topic and selector are exactly its client's,"
+    " and that client does not use no-local."
+)
+_UNSEEN = {
+    Product.ACTIVEMQ: "ActiveMQ does not list a job whose `expires` has passed, though it will fire it.",
+    Product.RABBITMQ: "Messages in a delayed exchange come only once they are due, so use --follow for them.",
+    Product.ARTEMIS: "Scheduled messages come only once they are due, so use --follow for them.",
+    Product.HOOFBEAT: "Delayed messages come only once they are due, so use --follow or `export` for them.",
+}
+
+
+@click.command()
+@click.argument("url_of_source", metavar="SOURCE")
+@click.argument("names", metavar="DEST...", nargs=-1, required=True)
+@click.option("--follow", "follows", is_flag=True, help="Go on moving what arrives, until interrupted.")
+@click.option("--dry-run", is_flag=True, help="List what would move and what cannot, and take nothing.")
+@click.option(
+    "--durable", metavar="NAME", callback=check_text, help="Move this subscription to the topic DEST."
+)
+@click.option("--client-id", callback=check_text, help="The subscription's client.")
+@click.option("--selector", callback=check_text, help="The subscription's selector, or '' if it has none.")
+@click.option("--to", metavar="QUEUE", help="Put one queue's messages here, such as in /durable/ID.")
+@click.option("--no-scheduled", is_flag=True, help="Leave ActiveMQ's scheduled jobs.")
+@click.option(
+    "--idle",
+    type=click.FloatRange(0, min_open=True),
+    default=3,
+    show_default=True,
+    metavar="SECONDS",
+    help="The silence after which a queue counts as empty.",
+)
+@click.option("--source-ca", type=_FILE, help="A PEM file with the CA of the source's certificate.")
+@click.option("--source-cert", type=_FILE, help="A PEM file with a client certificate and its key.")
+@yes_option
+@with_api
+def migrate(
+    api: Api,
+    url_of_source: str,
+    names: tuple[str, ...],
+    *,
+    follows: bool,
+    dry_run: bool,
+    durable: str | None,
+    client_id: str | None,
+    selector: str | None,
+    to: str | None,
+    no_scheduled: bool,
+    idle: float,
+    source_ca: str | None,
+    source_cert: str | None,
+    yes: bool,
+) -> None:
+    """Move messages in from ActiveMQ, RabbitMQ or Artemis.
+
+    SOURCE is stomp://USER:PASSWORD@HOST:PORT, or stomp+ssl://... for TLS, with /VHOST after it for RabbitMQ.
+    MIGRATE_PASSCODE may give the password instead. Each DEST is a queue, or a wildcard such as 'orders.>'.
+    ActiveMQ's scheduled jobs for a DEST come too, and for them it may be a topic.
+
+    A message leaves the source only once Hoofbeat has it. If the command is killed, run it again.
+    """
+    _check_names(names, to)
+    subscription = _subscription(names, durable, client_id, selector, to)
+    address = Address.parse(url_of_source, os.environ.get(_PASSCODE_VARIABLE, ""), source_ca, source_cert)
+    source = Source.identify(address, api)
+    run = Run(source, api, names, subscription, to, with_jobs=not no_scheduled)
+    backlogs = run.backlogs()
+    for name in run.unmatched(backlogs):
+        click.echo(f"No queue fits {harmless(name)}. Listing them needs the source's advisories.", err=True)
+    if dry_run:
+        _show_survey(run, backlogs)
+        return
+
+    what = f"the subscription {durable} to {names[0]}" if subscription else ", ".join(names)
+    warning = f"{_STARTS_AFRESH} " if subscription else ""
+    confirm(f"{warning}Take the messages of {what} out of {source.product} at {address}?", yes)
+    if subscription:
+        topic = str(destination_of(names[0])._replace(kind=Kind.TOPIC))
+        fields = {"client_id": client_id, "name": durable, "topic": topic, "selector": selector}
+        run.to = api.call("POST", "durables", fields)["address"]
+        backlogs = run.backlogs()
+    for backlog in backlogs:  # A target that is wrong or forbidden is found before anything is taken.
+        api.call("GET", f"queues/{segment(backlog.target)}/import")
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: _wind_down(run))
+    try:
+        count = follow(run.move(backlogs, None if follows else idle), "moved")
+    finally:
+        run.tally.show()
+    click.echo(f"moved {count_of_messages(count)}")
+    if run.stop.is_set() and not follows:
+        raise click.ClickException("interrupted; run it again to move the rest")
+    if not run.tally.is_complete:
+        raise click.ClickException("not everything could be moved")
+
+
+def _wind_down(run: Run) -> None:
+    """The batches under way are finished. A second signal ends the command at once."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    run.stop.set()
+
+
+def _check_names(names: tuple[str, ...], to: str | None) -> None:
+    for name in names:
+        if "@" in name and ":" in name.partition("@")[0].replace("::", "").replace("queue://", ""):
+            raise click.UsageError("a DEST looks like a broker's URL; SOURCE comes first, and only once")
+        if not name.isprintable() or not destination_of(name).name or "," in name:
+            raise click.UsageError(f"'{harmless(name)}' is not one destination's name; give each as a DEST")
+    if to is not None and (len(names) > 1 or not Pattern(destination_of(names[0])).is_literal):
+        raise click.UsageError("--to takes one DEST, with no wildcard")
+
+
+def _subscription(
+    names: tuple[str, ...], name: str | None, client_id: str | None, selector: str | None, to: str | None
+) -> Durable | None:
+    if name is None and client_id is None and selector is None:
+        return None
+    if not (name and client_id) or len(names) > 1 or to is not None:
+        raise click.UsageError("a subscription takes --durable, --client-id and one topic, and no --to")
+    if selector is None:
+        raise click.UsageError(f"give --selector too, as '' if there is none. {_STARTS_AFRESH}")
+    return Durable(client_id, name, selector)
+
+
+def _show_survey(run: Run, backlogs: list[Backlog]) -> None:
+    product = run.source.product
+    uncounted = run.survey(backlogs)
+    click.echo(f"The source is {product} at {run.source.address}.")
+    run.tally.show()
+    for backlog in uncounted:
+        click.echo(harmless(f"{backlog}: {product} cannot show its messages without handing them out"))
+    click.echo(_STARTS_AFRESH if run.durable else _UNSEEN[product])
+    click.echo("Nothing was moved.")

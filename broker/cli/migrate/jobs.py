@@ -1,0 +1,217 @@
+"""Moves ActiveMQ's scheduled jobs.
+
+Its scheduler lists jobs without their due times, but can list just those that are due within a span.
+So the times are found by splitting spans.
+"""
+
+import statistics
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from broker.cli.api import Api, Refusal, segment
+from broker.cli.display import moment
+from broker.cli.migrate.cron import standard_cron
+from broker.cli.migrate.keys import job_key
+from broker.cli.migrate.lines import AS_JSON, Line, line_of, may_hide_its_body, shortfalls, store
+from broker.cli.migrate.link import Link
+from broker.cli.migrate.source import Product
+from broker.cli.migrate.tally import Tally
+from broker.model.message import LATEST_TIME, now_ms
+from frames import Frame
+
+_MANAGEMENT, _REPLIES = "/topic/ActiveMQ.Scheduler.Management", "/temp-queue/jobs"
+_PRECISION = 500  # ms, to which ActiveMQ itself rounds a job's start
+_IMMINENT = 2000  # ms; a repeating job that is due so soon could fire at both brokers
+_MOST_PASSES = 40
+_TERMS = ("DELAY", "PERIOD", "REPEAT", "CRON")
+
+
+class _Job(NamedTuple):
+    frame: Frame
+    id: str
+    destination: str
+    sent: int  # ms since 1970, by its producer's clock
+    wait: int  # ms before its first turn, or between a cron time and the turn
+    period: int
+    repeat: int
+    cron: str
+
+    @staticmethod
+    def of(frame: Frame) -> "_Job":
+        headers = frame.headers
+        delay, period, repeat = (int(headers.get(f"AMQ_SCHEDULED_{name}", 0)) for name in _TERMS[:3])
+        return _Job(
+            frame,
+            id=headers["scheduledJobId"],
+            destination=headers.get("original-destination", ""),
+            sent=int(headers.get("timestamp", 0)),
+            wait=max(0, delay if delay > 0 else period),
+            period=max(0, period),
+            repeat=max(-1, repeat),
+            cron=headers.get("AMQ_SCHEDULED_CRON", "").strip(),
+        )
+
+    def __str__(self) -> str:
+        return f"the job {self.id} for {self.destination}"
+
+    @property
+    def place(self) -> str:
+        return f"scheduled for {self.destination}"
+
+
+class Jobs:
+    """`target_of` says where the jobs for a destination go here, or None if they are not wanted."""
+
+    def __init__(self, link: Link, api: Api, tally: Tally, target_of: Callable[[str], str | None]) -> None:
+        self._link = link
+        self._api = api
+        self._tally = tally
+        self._target_of = target_of
+        self._refused: set[str] = set()
+        self._is_converting = False
+        link.call("SUBSCRIBE", {"id": "jobs", "destination": _REPLIES})
+
+    def survey(self) -> None:
+        for job in self._list():
+            try:
+                self._tally.add(job.place, 1, _shortfalls(job, _line(job, now_ms())))
+            except ValueError as reason:
+                self._tally.leave(str(job), str(reason))
+
+    def move(self, stop: threading.Event) -> None:
+        """Move those that exist now. One that fires during the search for its time needs another pass."""
+        wanted = {job.id for job in self._list()}
+        for _ in range(_MOST_PASSES):
+            wanted -= self._refused
+            if not (jobs := [job for job in self._list() if job.id in wanted]):
+                return
+            for due, found in self._by_due_time(jobs, 0, LATEST_TIME):
+                self._move(due, found)
+                if stop.is_set():
+                    return
+            if stop.wait(_PRECISION / 2000):
+                return
+        for job in self._list():
+            if job.id in wanted and job.id not in self._refused:
+                self._tally.leave(str(job), "it fires too often for its next time to be found")
+
+    def _list(self, span: tuple[int, int] | None = None) -> list[_Job]:
+        """In the order in which they are due. A span includes both its ends."""
+        request = {"destination": _MANAGEMENT, "AMQ_SCHEDULER_ACTION": "BROWSE", "reply-to": _REPLIES}
+        if span:
+            request |= {"ACTION_START_TIME": str(span[0]), "ACTION_END_TIME": str(span[1])}
+        self._link.post("SEND", request)
+        self._link.post("SEND", {"destination": _REPLIES})  # It comes back behind the answers.
+        jobs = []
+        while "scheduledJobId" in (frame := self._link.expect("jobs")).headers:
+            if self._target_of(frame.headers.get("original-destination", "")):
+                jobs.append(_Job.of(frame))
+        if not self._is_converting and any(may_hide_its_body(job.frame, Product.ACTIVEMQ) for job in jobs):
+            self._is_converting = True
+            self._link.call("UNSUBSCRIBE", {"id": "jobs"})
+            self._link.call("SUBSCRIBE", {"id": "jobs", "destination": _REPLIES, "transformation": AS_JSON})
+            return self._list(span)
+        return jobs
+
+    def _by_due_time(self, jobs: list[_Job], first: int, last: int) -> Iterator[tuple[int, list[_Job]]]:
+        """Yields jobs that were just now seen to be due shortly before a time, and that time."""
+        if not jobs:
+            return
+        ids = {job.id for job in jobs}
+        if last - first < _PRECISION:
+            yield last, [job for job in self._list((first, last)) if job.id in ids]
+            return
+        # Most jobs are due just after the wait that they asked for, or very soon, so those splits come first.
+        likely = {job.sent + job.wait for job in jobs} | {now_ms()}
+        splits = [at + more for at in likely for more in (0, _PRECISION) if first <= at + more < last]
+        split = statistics.median_low(splits) if splits else (first + last) // 2
+        early = {job.id for job in self._list((first, split))}
+        yield from self._by_due_time([job for job in jobs if job.id in early], first, split)
+        yield from self._by_due_time([job for job in jobs if job.id not in early], split + 1, last)
+
+    def _move(self, due: int, jobs: list[_Job]) -> None:
+        for job in jobs:
+            can_wait = job.cron or (job.repeat and job.period > 2 * _IMMINENT)
+            if can_wait and abs(due - now_ms()) < _IMMINENT:
+                continue
+            try:
+                line = _line(job, due)
+                if job.cron:
+                    self._store_cron(job, line, due)
+                else:
+                    self._store(job, line | {"key": job_key(job.id, job.frame.body)})
+            except (ValueError, Refusal) as reason:
+                self._refused.add(job.id)
+                self._tally.leave(str(job), str(reason))
+                continue
+            removal = {"AMQ_SCHEDULER_ACTION": "REMOVE", "scheduledJobId": job.id}
+            self._link.call("SEND", {"destination": _MANAGEMENT, **removal})
+            self._tally.add(job.place, 1, _shortfalls(job, line))
+
+    def _store(self, job: _Job, line: Line) -> None:
+        for _ in store(self._api, self._target_of(job.destination) or "", [line]):
+            pass
+
+    def _store_cron(self, job: _Job, line: Line, due: int) -> None:
+        """Neither broker tells its time zone, so the job is kept only if it comes due when it would have."""
+        if not self._find_here(job):
+            self._store(job, line)
+        if not (here := self._find_here(job)):
+            return  # It is firing.
+        # ActiveMQ adds the wait to a job's first time, and older ones count `* * * * *` from any second.
+        slack = (job.wait if job.repeat else 0) + (60_000 if job.cron == "* * * * *" else 0) + _IMMINENT
+        if not due - slack <= here["due"] <= due:
+            self._api.call("DELETE", f"scheduled/{segment(job.id)}")
+            raise ValueError(
+                f"{job.cron!r} is next due at {moment(due)} there, and at {moment(here['due'])} here."
+                " Set `timezone` to ActiveMQ's; or if the job has yet to fire, run this again after it"
+            )
+
+    def _find_here(self, job: _Job) -> Any:
+        jobs = self._api.items("scheduled", most_bytes=1)
+        return next((each for each in jobs if each["headers"].get("scheduledJobId") == job.id), None)
+
+
+def _line(job: _Job, due: int) -> Line:
+    """Raises ValueError, with the reason, for a job that cannot come across."""
+    line = line_of(job.frame, Product.ACTIVEMQ)
+    headers = line["headers"]
+    # The listing overwrites these, as it does `persistent`.
+    for name in (
+        "type",
+        "original-destination",
+        "original-message-id",
+        *(f"AMQ_SCHEDULED_{x}" for x in _TERMS),
+    ):
+        headers.pop(name, None)
+    headers["persistent"] = "true"
+    if expires := int(headers.get("expires", 0)):  # Both brokers count a lifetime from each turn.
+        headers["expires"] = str(now_ms() + expires - job.sent)
+    if not job.cron:
+        return line | {"due": due, "schedule": {"period": job.period, "repeat": _repeats_left(job, due)}}
+    if job.id.count(":") < 3:  # The scheduler made it, with its parent's headers. A producer's id is longer.
+        raise ValueError("it is the repeats of a cron job's last turn, which end by themselves")
+    try:
+        cron = standard_cron(job.cron)
+    except ValueError as reason:
+        raise ValueError(f"no standard cron entry fires as {job.cron!r} does, since {reason}") from None
+    repeats = {"delay": job.wait, "period": job.period, "repeat": job.repeat} if job.repeat else {}
+    return line | {"schedule": {"cron": cron, **repeats}}
+
+
+def _repeats_left(job: _Job, due: int) -> int:
+    """ActiveMQ shows only how many were asked for, so the turns that it has had are told from the time."""
+    if job.repeat <= 0 or not job.period:
+        return job.repeat
+    elapsed = due - (job.sent + job.wait) - 2 * _PRECISION
+    return max(0, job.repeat - max(0, round(elapsed / job.period)))
+
+
+def _shortfalls(job: _Job, line: Line) -> Iterator[str]:
+    yield from shortfalls(line)
+    yield "without any `type` or JMSXGroupID, which ActiveMQ does not list"
+    if job.repeat > 0 and not job.cron:
+        yield "whose remaining repeats are worked out from the time, which ActiveMQ's downtime makes too few"
+    if job.cron and (cron := line["schedule"]["cron"]) != job.cron:
+        yield f"with {job.cron!r}, which is {cron!r} in standard cron"

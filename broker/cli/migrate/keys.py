@@ -1,0 +1,135 @@
+"""Gives each message a key that it gets again if the source redelivers it, so that it is stored once.
+
+A run that is killed leaves a batch that may be stored here and is not acknowledged there. Hoofbeat
+remembers the keys of many more lines than that, and skips a line whose key it has had.
+"""
+
+import hashlib
+import json
+import uuid
+from collections import OrderedDict
+from typing import Protocol
+
+from broker.cli.migrate.link import Link
+from broker.cli.migrate.source import Backlog
+from frames import Frame
+
+_OF_THE_DELIVERY = frozenset(
+    {"message-id", "ack", "subscription", "redelivered"}
+    | {"delivery-count", "x-delivery-count", "x-acquired-count"}
+)
+_IDS_KEPT = 20_000  # more than Hoofbeat keeps keys
+_NOTE_LIFETIME_MS = 7 * 86_400_000  # as long as Hoofbeat keeps keys
+
+
+def job_key(job_id: str, body: bytes) -> str:
+    """For one of ActiveMQ's jobs, and for its message in case it fires there before it has been removed."""
+    return f"{job_id} {hashlib.sha256(body).hexdigest()}"
+
+
+class Keys(Protocol):
+    def give(self, batch: list[Frame]) -> list[str]: ...
+
+    def acknowledge(self, stored: list[Frame]) -> None:
+        """They are the first so many of the last batch. It returns once the source has taken the ACKs."""
+
+    def finish(self) -> None: ...
+
+
+class KeysFromIds:
+    """For a source whose message ids last."""
+
+    def __init__(self, link: Link, backlog: Backlog) -> None:
+        self._link = link
+        self._prefix = backlog.own_name
+        self._times_seen: OrderedDict[str, int] = OrderedDict()
+
+    def give(self, batch: list[Frame]) -> list[str]:
+        return list(map(self._key_of, batch))
+
+    def _key_of(self, frame: Frame) -> str:
+        headers = frame.headers
+        message_id, job_id = headers["message-id"], headers.get("scheduledJobId", "")
+        # Only a job that fires once gives its message an id from the producer that the job's own id is from.
+        is_only_turn = job_id and job_id.rpartition(":")[0] == message_id.rpartition(":")[0]
+        if is_only_turn and "original-destination" not in headers:
+            key = job_key(job_id, frame.body)
+        else:
+            key = f"{self._prefix} {message_id} {headers.get('dlqDeliveryFailureCause', '')}"
+        # A connection is never given a message twice, so an id that comes again is another copy's.
+        times = self._times_seen[key] = self._times_seen.pop(key, 0) + 1
+        if len(self._times_seen) > _IDS_KEPT:
+            self._times_seen.popitem(last=False)
+        return key if times == 1 else f"{key} {times}"
+
+    def acknowledge(self, stored: list[Frame]) -> None:
+        for frame in stored[:-1]:
+            self._link.post("ACK", {"id": frame.headers["ack"]})
+        self._link.call("ACK", {"id": stored[-1].headers["ack"]})
+
+    def finish(self) -> None:
+        pass
+
+
+class KeysInANote:
+    """For a source whose messages can be told apart only by their content, which two may share.
+
+    The keys are random. Before a batch is stored, they are put in a note, each beside its message's digest.
+    The note is a message in a queue at the source, so one transaction there can acknowledge the batch and
+    strike it from the note. Whatever the note lists is therefore still at the source, and gets its key again.
+    """
+
+    def __init__(self, link: Link, backlog: Backlog) -> None:
+        self._link = link
+        self._queue = f"/amq/queue/{backlog.own_name}"
+        self._held: list[Frame] = []  # what we have taken from the note's queue
+        self._awaited: dict[str, list[str]] = {}  # by digest, an earlier run's keys that we have yet to give
+        self._given: list[tuple[str, str]] = []  # the digests and keys of the batch
+        declaration = {"x-expires": str(_NOTE_LIFETIME_MS), "x-queue-type": "classic"}
+        subscription = {"id": "note", "destination": f"/queue/{backlog.own_name}", "ack": "client-individual"}
+        link.call("SUBSCRIBE", subscription | declaration)
+        self._read()
+
+    def _read(self) -> None:
+        """Only a message of our own, coming back, can show that there is no note ahead of it."""
+        probe = uuid.uuid4().hex
+        self._link.post("SEND", {"destination": self._queue, "probe": probe})
+        while not self._held or self._held[-1].headers.get("probe") != probe:
+            self._held.append(self._link.expect("note"))
+        for note in (frame for frame in self._held if "probe" not in frame.headers):
+            for digest, key in json.loads(note.body):
+                self._awaited.setdefault(digest, []).append(key)
+
+    def give(self, batch: list[Frame]) -> list[str]:
+        prefix = uuid.uuid4().hex[:16]
+        for number, frame in enumerate(batch):
+            digest = _digest(frame)
+            earlier = frame.headers.get("redelivered") == "true" and self._awaited.get(digest)
+            self._given.append((digest, earlier.pop(0) if earlier else f"{prefix}.{number}"))
+        self._rewrite([])
+        return [key for _, key in self._given]
+
+    def acknowledge(self, stored: list[Frame]) -> None:
+        del self._given[: len(stored)]
+        self._rewrite(stored)
+
+    def _rewrite(self, stored: list[Frame]) -> None:
+        link, transaction = self._link, {"transaction": uuid.uuid4().hex}
+        entries = [*self._given, *((digest, key) for digest, keys in self._awaited.items() for key in keys)]
+        link.post("BEGIN", transaction)
+        for frame in (*stored, *self._held):
+            link.post("ACK", {"id": frame.headers["ack"], **transaction})
+        note = {"destination": self._queue, "persistent": "true", **transaction}
+        link.post("SEND", note, json.dumps(entries).encode())
+        link.call("COMMIT", transaction)
+        self._held = [link.expect("note")]
+
+    def finish(self) -> None:
+        if not any(self._awaited.values()):
+            for frame in self._held:
+                self._link.call("ACK", {"id": frame.headers["ack"]})
+
+
+def _digest(frame: Frame) -> str:
+    headers = sorted(item for item in frame.headers.items() if item[0] not in _OF_THE_DELIVERY)
+    return hashlib.blake2b(json.dumps(headers).encode() + frame.body, digest_size=12).hexdigest()

@@ -1,0 +1,200 @@
+"""A STOMP connection to the broker that messages are moved from. Every failure is a ClickException."""
+
+import contextlib
+import re
+import selectors
+import socket
+import ssl
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+from urllib.parse import unquote
+
+import click
+
+from broker.cli.display import harmless
+from frames import Frame, FrameError, Limits, Parser, encode
+
+_URL = re.compile(
+    r"(?:(?P<scheme>[a-z+]+)://)?(?:(?P<login>[^:]*)(?::(?P<passcode>.*))?@)?"
+    r"(?P<host>\[[0-9a-f:.]+\]|[\w.-]+)(?::(?P<port>[0-9]{1,5}))?(?:/(?P<vhost>[^?]*))?",
+    re.IGNORECASE,
+)
+_PLAIN, _SECURE = ("stomp", "stomp+nio", "tcp"), ("stomp+ssl", "stomp+nio+ssl", "stomp+tls", "stomps", "ssl")
+_LIMITS = Limits(body_size=2**30, header_size=2**24, header_count=2**16)  # Hoofbeat applies its own.
+_CONNECT_TIMEOUT, _TIMEOUT, _FAREWELL_TIMEOUT = 10, 120, 2  # seconds of silence
+_BEAT = 10  # seconds; we promise a sixth of that rate, since nothing beats while Hoofbeat stores a batch
+_CHUNK = 2**18
+
+
+class SourceError(click.ClickException):
+    """The source sent an ERROR frame."""
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str
+    port: int
+    vhost: str
+    login: str
+    passcode: str = field(repr=False)
+    tls: ssl.SSLContext | None
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @staticmethod
+    def parse(url: str, passcode: str, ca_file: str | None, cert_file: str | None) -> "Address":
+        """No error repeats the URL, which may hold the password. That may have a bare `@`, `/` or `#`."""
+        match = _URL.fullmatch(url.strip())
+        scheme = ((match and match["scheme"]) or "stomp").lower()
+        if not match or scheme not in _PLAIN + _SECURE or not 0 < int(match["port"] or 1) < 2**16:
+            raise click.UsageError("write SOURCE as stomp://USER:PASSWORD@HOST:PORT, or stomp+ssl://...")
+        if scheme in _PLAIN and (ca_file or cert_file):
+            raise click.UsageError("certificates need a stomp+ssl:// SOURCE")
+        vhost, login, given = (unquote(match[part] or "") for part in ("vhost", "login", "passcode"))
+        if not (vhost + login + (given or passcode)).isprintable():
+            raise click.UsageError("the source's user, password and virtual host must be printable text")
+        tls = _tls_context(ca_file, cert_file) if scheme in _SECURE else None
+        port = int(match["port"] or (61614 if tls else 61613))
+        return Address(match["host"].strip("[]"), port, vhost or "/", login, given or passcode, tls)
+
+
+def _tls_context(ca_file: str | None, cert_file: str | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+        if cert_file:
+            context.load_cert_chain(cert_file)
+    except OSError as error:
+        raise click.ClickException(f"cannot load the certificates, which must be PEM: {error}") from None
+    return context
+
+
+class Link:
+    """It belongs to one thread. It reads while it writes, so that neither side can stall the other."""
+
+    def __init__(self, address: Address, client_id: str = "") -> None:
+        self.server = ""  # as CONNECTED names it
+        self._address = address
+        self._client_id = client_id
+        self._parser = Parser(_LIMITS)
+        self._unsent = bytearray()
+        self._inboxes: defaultdict[str, deque[Frame]] = defaultdict(deque)  # by subscription; "" has replies
+        self._last_write = time.monotonic()
+
+    def __enter__(self) -> Self:
+        address = self._address
+        try:
+            self._socket = socket.create_connection((address.host, address.port), _CONNECT_TIMEOUT)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if address.tls:
+                self._socket = address.tls.wrap_socket(self._socket, server_hostname=address.host)
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "verify_message", None) or getattr(error, "strerror", None) or error
+            raise click.ClickException(f"cannot reach the source at {address}: {reason}") from None
+        self._socket.setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._socket, selectors.EVENT_READ)
+        names = {"login": address.login, "passcode": address.passcode, "client-id": self._client_id}
+        terms = {"accept-version": "1.2", "host": address.vhost, "heart-beat": f"{6000 * _BEAT},0"}
+        self.post("CONNECT", terms | {name: value for name, value in names.items() if value})
+        try:
+            self.server = self.expect("", _CONNECT_TIMEOUT).headers.get("server", "")
+        except BaseException:
+            self._close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(click.ClickException):
+            self.post("DISCONNECT", {"receipt": "bye"})
+            deadline = time.monotonic() + _FAREWELL_TIMEOUT
+            while not self._inboxes[""] and time.monotonic() < deadline:
+                self._inboxes.clear()  # What is still coming stays at the source.
+                self._exchange(deadline - time.monotonic())
+        self._close()
+
+    def _close(self) -> None:
+        self._selector.close()
+        self._socket.close()
+
+    def post(self, command: str, headers: Mapping[str, str], body: bytes = b"") -> None:
+        """The frame leaves when something is next waited for."""
+        self._unsent += encode(Frame(command, dict(headers), body))
+
+    def call(self, command: str, headers: Mapping[str, str], body: bytes = b"") -> None:
+        self.post(command, {**headers, "receipt": "done"}, body)
+        self.expect("")
+
+    def take(self, subscription: str, patience: float) -> Frame | None:
+        """Its next message, or None once the source has been silent for `patience` seconds."""
+        inbox = self._inboxes[subscription]
+        deadline = time.monotonic() + patience
+        while not inbox:
+            if self._exchange(min(deadline - time.monotonic(), _BEAT)):
+                deadline = time.monotonic() + patience
+            elif time.monotonic() >= deadline:
+                return None
+        return inbox.popleft()
+
+    def expect(self, subscription: str, patience: float = _TIMEOUT) -> Frame:
+        if frame := self.take(subscription, patience):
+            return frame
+        raise click.ClickException(f"no STOMP answer from {self._address} in {patience} s")
+
+    def browse(self, destination: str, selector: str = "") -> Iterator[Frame]:
+        """A queue's messages, which stay in it. RabbitMQ and Artemis would consume them instead."""
+        headers = {"id": "browse", "destination": destination, "browser": "true"}
+        self.post("SUBSCRIBE", headers | ({"selector": selector} if selector else {}))
+        while (frame := self.expect("browse")).headers.get("browser") != "end":
+            yield frame
+        self.call("UNSUBSCRIBE", {"id": "browse"})
+
+    def _exchange(self, timeout: float) -> bool:
+        """Write and read what can be, and wait if that is nothing. Returns whether anything came."""
+        if not self._unsent and time.monotonic() > self._last_write + _BEAT:
+            self._unsent += b"\n"
+        would_block = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+        for is_last_try in (False, True):
+            # After a failed write there may be an ERROR to read, which explains more.
+            with contextlib.suppress(OSError):
+                while self._unsent:
+                    del self._unsent[: self._socket.send(self._unsent[:_CHUNK])]
+                    self._last_write = time.monotonic()
+            try:
+                data = self._socket.recv(_CHUNK)
+            except would_block:
+                if not is_last_try:
+                    writing = selectors.EVENT_WRITE if self._unsent else 0
+                    self._selector.modify(self._socket, selectors.EVENT_READ | writing)
+                    self._selector.select(max(0, timeout))
+                continue
+            except OSError:
+                data = b""
+            if not data:
+                raise click.ClickException(f"lost the connection to the source at {self._address}")
+            self._sort(data)
+            return True
+        return False
+
+    def _sort(self, data: bytes) -> None:
+        try:
+            for frame in self._parser.feed(data):
+                if frame.command == "ERROR":
+                    raise SourceError(f"the source says: {self._explain(frame)}")
+                self._inboxes[frame.headers.get("subscription", "")].append(frame)
+        except FrameError as error:
+            raise click.ClickException(
+                f"cannot read what {self._address} sent as STOMP: {self._fit_to_show(str(error))}"
+            ) from None
+
+    def _explain(self, error: Frame) -> str:
+        """RabbitMQ gives the cause in the body, where ActiveMQ repeats it above a stack trace."""
+        summary = error.headers.get("message", "")
+        detail = error.body.decode(errors="replace").strip().partition("\n")[0]
+        return self._fit_to_show(summary if summary in detail or not detail else f"{summary}: {detail}")
+
+    def _fit_to_show(self, text: str) -> str:
+        return harmless(text.replace(self._address.passcode, "***") if self._address.passcode else text)

@@ -1,0 +1,148 @@
+"""Which broker the source is, and how a backlog is asked for there."""
+
+import contextlib
+import hashlib
+import json
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+import click
+
+from broker.cli.api import Api
+from broker.cli.migrate.link import Address, Link, SourceError
+from broker.model.destination import Destination, Kind
+
+OWN_PREFIX = "hoofbeat-migrate."  # of the client ids and queues that the command uses at the source
+BATCH = 500  # messages that may be stored here and not yet acknowledged there
+_LOCK_WAIT = 10  # seconds for the source to notice that an earlier run has died
+_LISTING_PAUSE = 1  # seconds of silence that end a list of queues
+
+
+class Product(StrEnum):
+    ACTIVEMQ = "ActiveMQ"
+    RABBITMQ = "RabbitMQ"
+    ARTEMIS = "Artemis"
+    HOOFBEAT = "Hoofbeat"
+
+    @staticmethod
+    def of(server: str) -> "Product":
+        """Only a Hoofbeat can be given a name that is none of these."""
+        if not server.startswith("Hoofbeat"):
+            for product in (Product.ARTEMIS, Product.ACTIVEMQ, Product.RABBITMQ):
+                if product.lower() in server.lower():
+                    return product
+        return Product.HOOFBEAT
+
+    @property
+    def can_browse(self) -> bool:
+        """It can also list its queues, by advisories."""
+        return self in (Product.ACTIVEMQ, Product.HOOFBEAT)
+
+    @property
+    def has_lasting_ids(self) -> bool:
+        """RabbitMQ numbers each delivery afresh, and a Hoofbeat's copies of a message share its id."""
+        return self in (Product.ACTIVEMQ, Product.ARTEMIS)
+
+
+@dataclass(frozen=True, slots=True)
+class Durable:
+    client_id: str
+    name: str
+    selector: str
+
+
+@dataclass(frozen=True, slots=True)
+class Backlog:
+    """A queue or durable subscription at the source."""
+
+    destination: str  # as the source spells it
+    target: str  # where its messages go here
+    durable: Durable | None = None
+
+    def __str__(self) -> str:
+        return f"{self.destination} for {self.durable.name}" if self.durable else self.destination
+
+    @property
+    def own_name(self) -> str:
+        """For what the command keeps at the source about this backlog. It is the same in every run."""
+        return OWN_PREFIX + hashlib.sha256(f"{self.destination} {self.durable}".encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    address: Address
+    product: Product
+
+    @staticmethod
+    def identify(address: Address, api: Api) -> "Source":
+        """Addresses cannot show that two brokers are one, but finding our own connection at Hoofbeat does."""
+        client_id = OWN_PREFIX + uuid.uuid4().hex
+        with Link(address, client_id) as link:
+            if any(each["client_id"] == client_id for each in api.items("connections")):
+                raise click.ClickException(
+                    f"the source at {address} is the Hoofbeat that --url names; use `hoofbeat move` there"
+                )
+            return Source(address, Product.of(link.server))
+
+    def spell(self, queue: Destination, typed: str) -> str:
+        if self.product is Product.ARTEMIS:  # Its prefixes, if any, are whatever its acceptor was given.
+            return typed
+        # RabbitMQ's /queue/ would declare the queue, and fail if that has arguments.
+        return (
+            f"/amq/queue/{queue.name.replace('/', '%2F')}" if self.product is Product.RABBITMQ else str(queue)
+        )
+
+    def queues(self) -> list[Destination]:
+        """A new subscriber to this advisory is told of every queue that exists."""
+        names = set()
+        with Link(self.address) as link:
+            link.call("SUBSCRIBE", {"id": "queues", "destination": "/topic/ActiveMQ.Advisory.Queue"})
+            while frame := link.take("queues", _LISTING_PAUSE):
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    names.add(str(json.loads(frame.body)["DestinationInfo"]["destination"]["string"]))
+        return [Destination(Kind.QUEUE, name) for name in sorted(names) if not name.startswith(OWN_PREFIX)]
+
+    @contextlib.contextmanager
+    def lock(self, name: str, client_id: str = "") -> Iterator[Link]:
+        """A connection that only one run can have. By then, what an earlier run held has been requeued."""
+        deadline = time.monotonic() + _LOCK_WAIT
+        while True:
+            with contextlib.ExitStack() as stack:
+                try:
+                    link = stack.enter_context(Link(self.address, client_id or name))
+                    if self.product is Product.RABBITMQ:  # It takes no notice of client ids.
+                        queue = {"exclusive": "true", "durable": "false", "x-queue-type": "classic"}
+                        link.call("SUBSCRIBE", {"id": "lock", "destination": f"/queue/{name}.lock", **queue})
+                except SourceError as error:
+                    if not re.search("already connected|in use|locked", error.message, re.IGNORECASE):
+                        raise
+                    if time.monotonic() > deadline:
+                        holder = (
+                            "the subscription's own client" if client_id else "another `hoofbeat migrate`"
+                        )
+                        raise click.ClickException(f"{holder} is at work there; {error.message}") from None
+                else:
+                    yield link
+                    return
+            time.sleep(0.2)
+
+    def subscription(self, backlog: Backlog) -> dict[str, str]:
+        """The headers of the SUBSCRIBE that takes it."""
+        headers = {"destination": backlog.destination, "ack": "client-individual"}
+        if durable := backlog.durable:
+            headers["activemq.subscriptionName"] = durable.name
+            headers |= {"selector": durable.selector} if durable.selector else {}
+        match self.product:
+            case Product.ACTIVEMQ:
+                # It puts requeued messages behind any that were requeued before and still wait. So the order
+                # survives a kill only if we hold all of those, which takes the largest prefetch, at once.
+                return headers | {"activemq.prefetchSize": "32766", "activemq.dispatchAsync": "true"}
+            case Product.ARTEMIS if "::" in backlog.destination:
+                return headers
+            case Product.ARTEMIS:
+                return headers | {"subscription-type": "MULTICAST" if durable else "ANYCAST"}
+        return headers | {"prefetch-count": str(2 * BATCH)}

@@ -1,0 +1,221 @@
+"""`hoofbeat migrate`, with a second Hoofbeat as the source. tests/peers has the real ones."""
+
+import signal
+
+import pytest
+from argon2 import PasswordHasher
+
+from broker.cli.migrate.cron import standard_cron
+from broker.cli.migrate.lines import line_of
+from broker.cli.migrate.link import Address
+from broker.cli.migrate.source import Product
+from frames import Frame
+from tests.support.migration import Migration
+from tests.support.servers import eventually, free_port
+from tests.support.wire import DLQ, texts
+from tests.transports.identity import Identity
+
+HASHER = PasswordHasher(time_cost=1, memory_cost=64, parallelism=1)
+
+
+@pytest.fixture
+def source(rig):
+    return rig.broker()
+
+
+@pytest.fixture
+def migration(rig, source):
+    return Migration(rig, source)
+
+
+def left_in(rig, source, queue):
+    browser = rig.subscriber(source, queue, headers={"browser": "true"})
+    return texts(iter(lambda: (frame := browser.message()).get("browser") != "end" and frame, False))
+
+
+def test_bodies_and_headers_come_across_and_leave_the_source(rig, source, migration, queue):
+    producer = rig.connect(source)
+    headers = {"note": "a:b\nc é", "priority": "7", "expires": "4102444800000", "JMSXGroupID": "g"}
+    producer.send(queue, "text", headers)
+    producer.send(queue, b"\0\xff", {"content-length": 2, "persistent": "true"})
+    before = rig.subscriber(source, queue, headers={"browser": "true"}).messages(2)
+
+    assert f"{queue}: 2 messages\nmoved 2 messages" in migration.run(queue)
+
+    after = rig.subscriber(migration.target, queue).messages(2)
+    for old, new in zip(before, after, strict=True):
+        assert (new.body, new.headers) == (old.body, {**old.headers, "subscription": new["subscription"]})
+    assert left_in(rig, source, queue) == []
+
+
+@pytest.mark.parametrize("server_name", ["Hoofbeat", "ActiveMQ/5"], ids=["keys in a note", "keys from ids"])
+def test_kills_lose_double_and_reorder_nothing(rig, queue, server_name):
+    source = rig.broker(server_name=server_name)
+    migration, arguments = Migration(rig, source), (queue, "--no-scheduled")
+    bodies = [f"m{n}" if n % 400 == 0 else "alike" for n in range(1201)]
+    rig.connect(source).send_all(queue, bodies, {"timestamp": 1})
+
+    migration.kill_at('"m400"', *arguments)
+    migration.kill_at('"m1200"', *arguments)
+    migration.run(*arguments)
+
+    assert migration.bodies(queue) == bodies
+    assert left_in(rig, source, queue) == []
+
+
+def test_a_dry_run_counts_by_wildcard_and_a_move_takes_just_those(rig, source, migration):
+    producer = rig.connect(source)
+    producer.send_all("/queue/orders.eu", ["1", "2"], {"reply-to": "/temp-queue/r"})
+    producer.send("/queue/orders.us.west", "3")
+    producer.send("/queue/other", "4")
+
+    listing = migration.run("orders.>", "none.*", "--dry-run")
+    assert "/queue/orders.eu: 2 messages\n  2 with a temporary reply-to" in listing
+    assert "/queue/orders.us.west: 1 message\n" in listing
+    assert "No queue fits none.*" in listing
+    assert "orders" not in migration.output("queues")
+
+    assert "moved 3 messages" in migration.run("orders.>")
+    assert migration.bodies("orders.eu") == ["1", "2"]
+    assert left_in(rig, source, "/queue/other") == ["4"]
+
+
+def test_follow_takes_new_messages_and_new_queues_until_it_is_interrupted(rig, source, migration):
+    producer, consumer = rig.connect(source), rig.subscriber(migration.target, "/queue/live.*")
+    producer.send("/queue/live.a", "1")
+    process = migration.start("live.*", "--follow")
+    assert consumer.message().text == "1"
+    for name, body in (("a", "2"), ("b", "3")):
+        producer.send(f"/queue/live.{name}", body)
+        assert consumer.message().text == body
+
+    process.send_signal(signal.SIGINT)
+    assert "moved 3 messages" in process.communicate(timeout=30)[0]
+    assert process.returncode == 0
+
+
+def test_a_durable_backlog_goes_to_that_subscription_alone(rig, source, migration, topic):
+    terms = {"activemq.subscriptionName": "audit", "selector": "n > 0"}
+    for broker, client_id in ((source, "app"), (migration.target, "other")):
+        client = rig.connect(broker, headers={"client-id": client_id})
+        client.subscribe(topic, headers=terms)
+        client.disconnect()
+    rig.connect(source).send_all(topic, ["1", "2"], {"n": 1})
+    arguments = topic, "--durable", "audit", "--client-id", "app"
+
+    assert "give --selector too" in migration.run(*arguments, status=2)
+    assert "moved 2 messages" in migration.run(*arguments, "--selector", "n > 0")
+
+    rig.connect(migration.target).send(topic, "new", {"n": 1})
+    for client_id, backlog in (("app", ["1", "2"]), ("other", [])):
+        client = rig.connect(migration.target, headers={"client-id": client_id})
+        client.subscribe(topic, headers=terms)
+        assert texts(client.until("new")) == backlog
+
+
+def test_a_virtual_topics_queue_goes_on_collecting(rig, source, migration):
+    queue, topic = "/queue/Consumer.A.VirtualTopic.t", "/topic/VirtualTopic.t"
+    rig.subscriber(source, queue).disconnect()
+    rig.connect(source).send(topic, "old")
+    migration.run(">")
+    rig.connect(migration.target).send(topic, "new")
+    assert migration.bodies(queue) == ["old", "new"]
+
+
+def test_dead_letters_can_be_retried(rig, source, migration, queue):
+    consumer, (message,) = rig.holder(source, queue, ["bad"])
+    consumer.nack(message, {"requeue": "false"})
+    migration.run(DLQ)
+    migration.output("retry", "--yes")
+    assert migration.bodies(queue) == ["bad"]
+
+
+def test_a_message_that_is_refused_stays_at_the_source_with_those_behind_it(rig, source, queue):
+    migration = Migration(rig, source, max_body_size=100)
+    rig.connect(source).send_all(queue, ["small", "x" * 101, "last"])
+    assert "stays at the source: its body is over max_body_size" in migration.run(queue, status=1)
+    assert migration.bodies(queue) == ["small"]
+    assert left_in(rig, source, queue) == ["x" * 101, "last"]
+
+
+def test_messages_that_another_consumer_holds_are_reported(rig, source, migration, queue):
+    rig.holder(source, queue, ["held"])
+    assert "another consumer holds messages" in migration.run(queue, status=1)
+
+
+def test_the_target_is_refused_as_its_own_source_under_any_address(rig, migration, queue):
+    migration.source_url = f"stomp://127.0.0.1:{rig.proxy(migration.target).port}"
+    assert "is the Hoofbeat that --url names" in migration.run(queue, status=1)
+
+
+def test_nothing_moves_unconfirmed(rig, source, migration, queue):
+    rig.connect(source).send(queue, "stays")
+    assert "add --yes" in migration.output("migrate", migration.source_url, queue, status=1)
+    assert left_in(rig, source, queue) == ["stays"]
+
+
+def test_tls_and_a_password_that_is_never_shown(rig, tmp_path, queue):
+    identity, port, secret = Identity(tmp_path / "tls"), free_port(), "s3cr@t/#:x"
+    users = "".join(
+        f'[[users]]\nname = "{name}"\npassword_hash = "{HASHER.hash(password)}"\nadmin = true\n'
+        for name, password in (("guest", "guest"), ("mover", secret))
+    )
+    source = rig.broker(config=users, tls_port=port, tls_cert=identity.cert, tls_key=identity.key)
+    migration, trust = Migration(rig, source), ("--source-ca", str(identity.root))
+    rig.connect(source).send(queue, "sealed")
+
+    migration.source_url = f"stomp+ssl://mover:{secret}@127.0.0.1:{port}"
+    untrusted = migration.run(queue, status=1)
+    assert "certificate" in untrusted
+    swapped = migration.output("migrate", queue, migration.source_url, status=2)
+    migration.source_url = f"stomp+ssl://mover:{secret}-wrong@127.0.0.1:{port}"
+    refused = migration.run(queue, *trust, status=1)
+    assert "the source says" in refused
+    migration.source_url = f"amqp://mover:{secret}@127.0.0.1:{port}"
+    assert "s3cr" not in untrusted + swapped + refused + migration.run(queue, status=2)
+
+    migration.source_url = f"stomp+ssl://mover@127.0.0.1:{port}"
+    migration.run(queue, *trust, MIGRATE_PASSCODE=secret)
+    assert eventually(lambda: migration.bodies(queue)) == ["sealed"]
+
+
+@pytest.mark.parametrize(
+    ("url", "parts"),
+    [
+        ("old", ("old", 61613, "/", "", "")),
+        ("stomp://me:p%40ss@[::1]:7/%2Fprod", ("::1", 7, "/prod", "me", "p@ss")),
+        (" STOMP+SSL://me@corp:a@b/c#d@old/ ", ("old", 61614, "/", "me@corp", "a@b/c#d")),
+    ],
+)
+def test_a_source_url_is_read_as_people_write_it(url, parts):
+    address = Address.parse(url, "", None, None)
+    assert (address.host, address.port, address.vhost, address.login, address.passcode) == parts
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("0 12 * * ?", "0 12 * * *"),
+        ("5-50/10 9-17 * * 1-5", "10,20,30,40,50 9-17 * * 1-5"),
+        ("0 0 */10 */4 *", "0 0 10,20,30 4,8,12 *"),
+        ("0 0 1-31 * 1", "0 0 * * 1"),
+    ],
+)
+def test_activemq_cron_entries_are_rewritten(theirs, ours):
+    assert standard_cron(theirs) == ours
+
+
+@pytest.mark.parametrize("entry", ["0 12 13 * 5", "0 12 * * 7", "0 0 29 2 *", "5/10 * * * *", "0 0 * * MON"])
+def test_a_cron_entry_with_no_standard_twin_is_refused(entry):
+    with pytest.raises(ValueError, match=r"ActiveMQ|cannot be read"):
+        standard_cron(entry)
+
+
+@pytest.mark.parametrize(
+    ("queue_name", "routing", "origin"),
+    [("sales", "1", "/queue/sales"), ("other", "1", "/queue/sales"), ("bills", "0", "/queue/sales::bills")],
+)
+def test_an_artemis_dead_letter_names_its_origin(queue_name, routing, origin):
+    headers = {"_AMQ_ORIG_ADDRESS": "sales", "_AMQ_ORIG_QUEUE": queue_name, "_AMQ_ORIG_ROUTING_TYPE": routing}
+    line = line_of(Frame("MESSAGE", {"message-id": "7", **headers}), Product.ARTEMIS)
+    assert line["headers"]["original-destination"] == origin

@@ -1,0 +1,243 @@
+"""`hoofbeat migrate` from the real brokers, killed on the way."""
+
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from tests.support.migration import Migration
+from tests.support.wire import DLQ, now_ms, texts
+
+PERSISTENT = {"persistent": "true"}
+HOUR = 3_600_000
+
+
+@pytest.fixture
+def activemq(real):
+    return real("activemq")
+
+
+@pytest.fixture
+def rabbitmq(real):
+    return real("rabbitmq")
+
+
+def fill(client, destination, bodies, headers=PERSISTENT):
+    """In transactions, so that the peer does not sync for each."""
+    for start in range(0, len(bodies), 1000):
+        transaction = client.begin()
+        for body in bodies[start : start + 1000]:
+            client.post("SEND", {"destination": destination, **headers, **transaction}, body)
+        client.commit(transaction)
+
+
+def assert_empty(rig, peer, queue):
+    rig.connect(peer).send(queue, "end")
+    assert texts(rig.subscriber(peer, queue).until("end")) == []
+
+
+def jobs_at(rig, activemq, destination):
+    client = rig.subscriber(activemq, "/temp-queue/jobs")
+    request = {"AMQ_SCHEDULER_ACTION": "BROWSE", "reply-to": "/temp-queue/jobs"}
+    client.send("/topic/ActiveMQ.Scheduler.Management", "", request)
+    client.send("/temp-queue/jobs", "end")
+    return [job.text for job in client.until("end") if job["original-destination"] == destination]
+
+
+def test_activemq_100_000_messages(rig, activemq, queue):
+    migration, bodies = Migration(rig, activemq), [f"m{n}" for n in range(100_000)]
+    # Consumers that have left make a line of requeued messages, which ActiveMQ would put ours behind.
+    earlier = rig.subscriber(
+        activemq, queue, "client", {"activemq.prefetchSize": 5000, "activemq.dispatchAsync": "true"}
+    )
+    fill(rig.connect(activemq), queue, bodies)
+    earlier.messages(5000)
+    earlier.disconnect()
+    assert f"{queue}: 100,000 messages" in migration.run(queue, "--dry-run")
+
+    migration.kill_at('"m1200"', queue)
+    migration.kill_at('"m2400"', queue, stored=False)
+    migration.kill_at('"m60000"', queue)
+    migration.run(queue, "--idle", "3")
+
+    assert migration.bodies(queue) == bodies
+    assert_empty(rig, activemq, queue)
+
+
+def test_activemq_durable(rig, activemq, topic, name):
+    migration, bodies = Migration(rig, activemq), [f"m{n}" for n in range(3000)]
+    terms = {"activemq.subscriptionName": "audit", "selector": "kind = 'a'"}
+    client = rig.connect(activemq, headers={"client-id": name})
+    client.subscribe(topic, headers=terms)
+    client.disconnect()
+    fill(rig.connect(activemq), topic, bodies, {**PERSISTENT, "kind": "a"})
+    bystander = rig.subscriber(migration.target, topic)
+    arguments = topic, "--durable", "audit", "--client-id", name, "--selector", "kind = 'a'"
+
+    migration.kill_at('"m700"', *arguments)
+    migration.kill_at('"m2100"', *arguments)
+    migration.run(*arguments, "--idle", "3")
+
+    for broker, backlog in ((migration.target, bodies), (activemq, [])):
+        rig.connect(broker).send(topic, "end", {**PERSISTENT, "kind": "a"})
+        client = rig.connect(broker, headers={"client-id": name})
+        client.subscribe(topic, headers=terms)
+        assert texts(client.until("end")) == backlog
+    assert bystander.until("end") == []
+
+
+def test_activemq_dead_letters(rig, activemq, queue):
+    migration, bodies = Migration(rig, activemq), [f"m{n}" for n in range(1200)]
+    fill(rig.connect(activemq), queue, bodies)
+    consumer = rig.subscriber(activemq, queue, "client-individual")
+    for _ in bodies:
+        consumer.nack(consumer.message())
+
+    migration.kill_at('"m100"', DLQ)
+    migration.kill_at('"m1100"', DLQ)
+    migration.run(DLQ)
+    migration.output("retry", "--yes")
+
+    assert migration.bodies(queue) == bodies
+
+
+def test_activemq_scheduled_jobs(rig, activemq, queue, topic):
+    migration, producer, start = Migration(rig, activemq), rig.connect(activemq), now_ms()
+    delayed = [f"later{n}" for n in range(20)]
+    producer.send_all(queue, delayed, {"AMQ_SCHEDULED_DELAY": HOUR, "expires": start + 5 * HOUR})
+    producer.send(queue, "skewed", {"AMQ_SCHEDULED_DELAY": 2 * HOUR, "timestamp": 1000})
+    producer.send(topic, "repeating", {"AMQ_SCHEDULED_PERIOD": 3 * HOUR, "AMQ_SCHEDULED_REPEAT": 4})
+    producer.send(topic, "cron", {"AMQ_SCHEDULED_CRON": "0 12 */2 * ?", "colour": "red"})
+    producer.send(f"{queue}-other", "unasked", {"AMQ_SCHEDULED_DELAY": HOUR})
+    end = now_ms()
+    assert f"scheduled for {queue}: 21 messages" in migration.run(queue, topic, "--dry-run")
+
+    migration.kill_at('"later7"', queue, topic)
+    migration.kill_at('"cron"', queue, topic)
+    migration.run(queue, topic)
+
+    messages, jobs = migration.messages(queue), migration.jobs()
+    assert [each["body"] for each in messages] == [*delayed, "skewed"]
+    assert sorted(each["body"] for each in jobs) == ["cron", "repeating"]
+    here = {each["body"]: each for each in messages + jobs}
+    for body, wait in (("later0", HOUR), ("skewed", 2 * HOUR), ("repeating", 3 * HOUR)):
+        assert start + wait <= here[body]["due"] <= end + wait + 1000
+    assert int(here["later0"]["headers"]["expires"]) > start + 5.9 * HOUR
+    due = datetime.fromtimestamp(here["cron"]["due"] / 1000, UTC)
+    assert (due.day % 2, due.hour, due.minute, here["cron"]["headers"]["colour"]) == (0, 12, 0, "red")
+    assert jobs_at(rig, activemq, queue) == jobs_at(rig, activemq, topic) == []
+    assert jobs_at(rig, activemq, f"{queue}-other") == ["unasked"]
+
+
+def test_activemq_job_that_fires_between_a_kill_and_the_next_run(rig, activemq, queue):
+    migration = Migration(rig, activemq)
+    rig.connect(activemq).send(queue, "once", {**PERSISTENT, "AMQ_SCHEDULED_DELAY": 6000})
+    migration.kill_at('"once"', queue)
+    watcher = rig.subscriber(activemq, queue, "client")
+    watcher.message()
+    watcher.disconnect()
+
+    migration.run(queue)
+
+    assert migration.bodies(queue) == ["once"]
+    assert_empty(rig, activemq, queue)
+
+
+def test_activemq_job_that_repeats_quickly(rig, activemq, topic):
+    migration = Migration(rig, activemq)
+    rig.connect(activemq).send(topic, "tick", {"AMQ_SCHEDULED_PERIOD": 200, "AMQ_SCHEDULED_REPEAT": 1000})
+    migration.run(topic)
+    assert texts(rig.subscriber(migration.target, topic).messages(3)) == ["tick"] * 3
+    assert jobs_at(rig, activemq, topic) == []
+
+
+def test_activemq_cron_jobs_that_would_fire_at_other_times_stay(rig, activemq, topic):
+    migration, producer = Migration(rig, activemq, timezone="Pacific/Chatham"), rig.connect(activemq)
+    producer.send(topic, "zone", {"AMQ_SCHEDULED_CRON": "0 12 * * *"})
+    producer.send(topic, "days", {"AMQ_SCHEDULED_CRON": "0 12 13 * 5"})
+
+    report = migration.run(topic, status=1)
+
+    assert "Set `timezone`" in report
+    assert "follows neither rule" in report
+    assert migration.jobs() == []
+    assert sorted(jobs_at(rig, activemq, topic)) == ["days", "zone"]
+
+
+def test_activemq_wildcards_groups_and_maps(rig, activemq, name):
+    migration, producer = Migration(rig, activemq), rig.connect(activemq)
+    producer.send(f"/queue/{name}.a", "grouped", {"JMSXGroupID": "g", "type": "t", "note": "a:b"})
+    a_map = "<map><entry><string>hay</string><string>dry</string></entry></map>"
+    producer.send(f"/queue/{name}.b", a_map, {"transformation": "jms-map-xml"})
+    producer.send(f"/queue/{name}.b", "")
+
+    producer.send(f"/queue/{name}.c.*", "sent to a wildcard")
+    assert "its name is a wildcard" in (listing := migration.run(f"{name}.>", "--dry-run"))
+    assert f"/queue/{name}.a: 1 message\n  1 with a JMSXGroupID" in listing
+    assert "moved 3 messages" in migration.run(f"{name}.>", status=1)
+
+    (grouped,), (mapped, empty) = (migration.messages(f"{name}.{each}") for each in "ab")
+    assert {"type": "t", "note": "a:b"}.items() <= grouped["headers"].items()
+    assert json.loads(mapped["body"])["map"]["entry"] == {"string": ["hay", "dry"]}
+    assert (empty["body"], empty["headers"].get("transformation")) == ("", None)
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_rabbitmq_queue_of_messages_that_are_nearly_all_alike(rig, rabbitmq, queue, kind):
+    migration, producer = Migration(rig, rabbitmq), rig.connect(rabbitmq)
+    bodies = [f"m{n}" if n % 2500 == 0 else "alike" for n in range(10_001)]
+    producer.send_all(queue, bodies, {**PERSISTENT, "x-queue-type": kind})
+
+    migration.kill_at('"m2500"', queue)
+    migration.kill_at('"alike"', queue)
+    migration.kill_at('"m5000"', queue, stored=False)
+    # These two kills come just before and just after the source takes a batch's ACKs.
+    proxy = rig.proxy(rabbitmq)
+    migration.source_url = f"stomp://guest:guest@127.0.0.1:{proxy.port}"
+    for catch in (proxy.catch_request, proxy.catch_reply):
+        proxy.catch_request(b"COMMIT").release()
+        migration.kill_in(catch(b"COMMIT"), queue)
+    migration.run(queue, "--idle", "3")
+
+    assert migration.bodies(queue) == bodies
+    assert_empty(rig, rabbitmq, queue.replace("/queue/", "/amq/queue/"))
+
+
+def test_rabbitmq_dead_letters(rig, rabbitmq, name):
+    migration, producer = Migration(rig, rabbitmq), rig.connect(rabbitmq)
+    producer.send(f"/queue/{name}.dead", "made the queue", {"expires": "soon"})
+    declared = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": f"{name}.dead"}
+    consumer = rig.subscriber(rabbitmq, f"/queue/{name}", "client-individual", declared)
+    producer.send(f"/amq/queue/{name}", "bad")
+    consumer.nack(consumer.message(), {"requeue": "false"})
+
+    assert "cannot show its messages" in migration.run(f"{name}.dead", "--dry-run")
+    assert "cannot list its queues" in migration.run(f"{name}.*", status=2)
+    assert "no queue" in migration.run(f"{name}.misspelt", status=1)
+    migration.run(f"{name}.dead")
+    migration.output("retry", f"{name}.dead", "--yes")
+
+    assert migration.bodies(name) == ["bad"]
+    assert migration.bodies(f"{name}.dead") == ["made the queue"]
+
+
+def test_rabbitmq_durable_subscription(rig, rabbitmq, topic, name):
+    migration = Migration(rig, rabbitmq, dialect="rabbitmq")
+    terms = {"durable": "true", "auto-delete": "false", "x-queue-name": name}
+    for broker in (rabbitmq, migration.target):
+        rig.subscriber(broker, topic, headers=terms).disconnect()
+    rig.connect(rabbitmq).send(topic, "kept")
+    (durable,) = json.loads(migration.output("durables", "--json"))
+
+    migration.run(name, "--to", durable["queue"]["address"])
+
+    message = rig.subscriber(migration.target, topic, headers=terms).message()
+    assert (message.text, message["destination"]) == ("kept", topic)
+
+
+def test_rabbitmq_queue_is_moved_by_one_run_at_a_time(rig, rabbitmq, queue):
+    migration = Migration(rig, rabbitmq)
+    rig.connect(rabbitmq).send(queue, "first")
+    migration.start(queue, "--follow")
+    rig.subscriber(migration.target, queue).message()
+    assert "another `hoofbeat migrate` is at work" in migration.run(queue, status=1)

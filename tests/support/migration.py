@@ -1,0 +1,69 @@
+"""Runs `hoofbeat migrate` into a broker of its own, and kills it at chosen moments."""
+
+import json
+import os
+import subprocess
+from subprocess import PIPE
+
+from tests.support.proxy import Proxy
+from tests.support.servers import HOOFBEAT, eventually, free_port
+
+
+class Migration:
+    def __init__(self, rig, source, **settings):
+        self.source_url = f"stomp://guest:guest@127.0.0.1:{source.port}"
+        self.target = rig.broker(http_port=(port := free_port()), **settings)
+        self._rig = rig
+        self._proxy = rig.enter_context(Proxy(port))
+
+    def hoofbeat(self, *arguments, **variables):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HOOFBEAT_")}
+        environment = {**inherited, "HOOFBEAT_URL": f"http://127.0.0.1:{self._proxy.port}", **variables}
+        process = subprocess.Popen(
+            [*HOOFBEAT, *arguments],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=PIPE,
+            stderr=PIPE,
+            text=True,
+        )
+        self._rig.enter_context(process)
+        self._rig.callback(process.kill)
+        return process
+
+    def output(self, *arguments, status=0, **variables):
+        process = self.hoofbeat(*arguments, **variables)
+        text = "".join(process.communicate(timeout=300))
+        assert process.returncode == status, text
+        assert "Traceback" not in text, text
+        return text
+
+    def start(self, *arguments):
+        return self.hoofbeat("migrate", self.source_url, *arguments, "--yes")
+
+    def run(self, *arguments, **options):
+        return self.output("migrate", self.source_url, "--idle", "0.7", *arguments, "--yes", **options)
+
+    def kill_at(self, text, *arguments, stored=True):
+        """Run until the request that holds `text` has been answered, or only sent, and SIGKILL."""
+        trap = (self._proxy.catch_reply if stored else self._proxy.catch_request)(text.encode())
+        self.kill_in(trap, *arguments)
+
+    def kill_in(self, trap, *arguments):
+        process = self.start(*arguments)
+        eventually(lambda: trap._sprung or process.poll() is not None, timeout=200)
+        assert process.poll() is None, process.communicate()
+        process.kill()
+        process.wait()
+        trap.cut()
+
+    def messages(self, queue):
+        return [
+            json.loads(line) for line in self.output("export", queue).splitlines() if line.startswith("{")
+        ]
+
+    def bodies(self, queue):
+        return [message["body"] for message in self.messages(queue)]
+
+    def jobs(self):
+        return json.loads(self.output("scheduled", "--json"))
