@@ -86,7 +86,7 @@ class Jobs:
             wanted -= self._refused
             if not (jobs := [job for job in self._list() if job.id in wanted]):
                 return
-            for due, found in self._by_due_time(jobs, 0, LATEST_TIME):
+            for due, found in self._by_due_time(jobs, 0, LATEST_TIME, now_ms()):
                 self._move(due, found)
                 if stop.is_set():
                     return
@@ -114,7 +114,9 @@ class Jobs:
             return self._list(span)
         return jobs
 
-    def _by_due_time(self, jobs: list[_Job], first: int, last: int) -> Iterator[tuple[int, list[_Job]]]:
+    def _by_due_time(
+        self, jobs: list[_Job], first: int, last: int, now: int
+    ) -> Iterator[tuple[int, list[_Job]]]:
         """Yields jobs that were just now seen to be due shortly before a time, and that time."""
         if not jobs:
             return
@@ -123,12 +125,12 @@ class Jobs:
             yield last, [job for job in self._list((first, last)) if job.id in ids]
             return
         # Most jobs are due just after the wait that they asked for, or very soon, so those splits come first.
-        likely = {job.sent + job.wait for job in jobs} | {now_ms()}
+        likely = {job.sent + job.wait for job in jobs} | {now}
         splits = [at + more for at in likely for more in (0, _PRECISION) if first <= at + more < last]
         split = statistics.median_low(splits) if splits else (first + last) // 2
         early = {job.id for job in self._list((first, split))}
-        yield from self._by_due_time([job for job in jobs if job.id in early], first, split)
-        yield from self._by_due_time([job for job in jobs if job.id not in early], split + 1, last)
+        yield from self._by_due_time([job for job in jobs if job.id in early], first, split, now)
+        yield from self._by_due_time([job for job in jobs if job.id not in early], split + 1, last, now)
 
     def _move(self, due: int, jobs: list[_Job]) -> None:
         for job in jobs:
