@@ -1,7 +1,9 @@
 import pytest
 
+from tests.console.gestures import address
 from tests.support.browser import browser, page  # noqa: F401
-from tests.support.servers import free_port
+from tests.support.servers import Broker, free_port
+from tests.support.wire import DLQ
 
 CONFIG = """
 [[queues]]
@@ -11,12 +13,17 @@ max_message_size = 1
 [[queues]]
 match = "/queue/*.short"
 max_length = 2
+
+[[queues]]
+match = "/queue/*.paced"
+max_rate = "1/m"
 """
 
 
-@pytest.fixture(scope="module")
-def broker_settings():
-    return {"config": CONFIG, "http_port": free_port()}
+@pytest.fixture(scope="package")
+def broker(tmp_path_factory):
+    with Broker(tmp_path_factory.mktemp("console"), CONFIG, http_port=free_port()) as node:
+        yield node
 
 
 @pytest.fixture
@@ -31,8 +38,24 @@ def visit(page, broker):
     page.on("console", lambda line: "Content Security Policy" in line.text and blocked.append(line.text))
 
     def visit(place=""):
-        page.goto(f"http://127.0.0.1:{broker.settings['http_port']}/#/{place}")
+        page.goto(address(broker, place))
         return page
 
     yield visit
     assert not blocked
+
+
+@pytest.fixture
+def kill(producer, subscriber, drain):
+    """kill(queue, bodies) makes dead letters. The dead-letter queue has no others."""
+
+    def kill(queue, bodies):
+        producer.send_all(queue, bodies)
+        worker = subscriber(queue, "client-individual")
+        for message in worker.messages(len(bodies)):
+            worker.nack(message, {"requeue": "false"})
+        worker.disconnect()
+
+    drain(DLQ)
+    yield kill
+    drain(DLQ)

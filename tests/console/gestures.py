@@ -2,9 +2,50 @@
 
 import contextlib
 
+from playwright.sync_api import expect
+
+
+def address(broker, place=""):
+    return f"http://127.0.0.1:{broker.settings['http_port']}/#/{place}"
+
 
 def press(within, label):
     within.get_by_role("button", name=label, exact=True).click()
+
+
+def agree(page, saying, verb):
+    expect(page.get_by_role("dialog")).to_contain_text(saying)
+    press(page.get_by_role("dialog"), verb)
+
+
+def search(page, label, text):
+    page.get_by_label(label, exact=True).fill(text)
+    page.keyboard.press("Enter")
+
+
+def move_to_new(page, name):
+    """Answers a question about where to move messages with a queue that does not exist yet."""
+    page.get_by_label("To the queue").fill(name)
+    agree(page, f"{name} is a new queue", "Move")
+
+
+def row(page, text):
+    return page.get_by_role("row").filter(has_text=text)
+
+
+def bodies(page):
+    return page.locator("summary code")
+
+
+def figure(page, title):
+    """The value under a title, among a page's totals."""
+    return page.locator(".facts div").filter(has=page.get_by_text(title, exact=True)).locator("dd")
+
+
+def log_in(page, user, password="secret"):
+    page.get_by_label("User").fill(user)
+    page.get_by_label("Password").fill(password)
+    press(page, "Log in")
 
 
 @contextlib.contextmanager

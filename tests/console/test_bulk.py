@@ -5,9 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.archive.site import Site
-from tests.console.gestures import press, stalled
-from tests.support.mariadb import MariaDB
+from tests.console.gestures import agree, move_to_new, press, stalled
 from tests.support.wire import DLQ, texts
 
 LATER = {"AMQ_SCHEDULED_DELAY": 600_000}
@@ -24,11 +22,6 @@ def regions(visit, producer, queue, name):
     page.keyboard.press("Enter")
     expect(page.locator("summary code")).to_have_text(["eu"])
     return page
-
-
-def agree(page, saying, verb):
-    expect(page.get_by_role("dialog")).to_contain_text(saying)
-    press(page.get_by_role("dialog"), verb)
 
 
 def test_a_selector_counts_without_enter(regions, drain, queue, name):
@@ -74,8 +67,7 @@ def test_a_move_that_stops_says_how_many_moved(regions, name):
     regions.get_by_label("Selector").fill("")
     regions.keyboard.press("Enter")
     press(regions, "Move all")
-    regions.get_by_label("To the queue").fill(f"{name}.short")
-    regions.keyboard.press("Enter")
+    move_to_new(regions, f"{name}.short")
 
     expect(regions.locator(".toast.failed")).to_contain_text(re.compile("Moved 2 messages, .*full"))
 
@@ -112,29 +104,6 @@ def test_short_pages_are_followed(visit, page, producer, name, kind):
         lambda route: route.continue_(url=re.sub(r"limit=\d+", "limit=2", route.request.url)),
     )
 
-    visit(f"queues/{name}" if kind == "queue" else "scheduled")
+    visit(f"queues/{name}" if kind == "queue" else f"scheduled?filter={name}")
 
     expect(page.locator("summary code", has_text=name)).to_have_count(5)
-
-
-def test_a_replay_takes_the_form_as_it_stands(page, tmp_path, rig, topic):
-    (folder := tmp_path / "mariadb").mkdir()
-    (own := tmp_path / "site").mkdir()
-    with MariaDB(folder) as mariadb, Site(own, mariadb, rig.redis()) as site:
-        node = site.node()
-        producer = site.connect(node)
-        producer.send_all(topic, ["bulk"] * 120)
-        producer.send(topic, "wanted", {"correlation-id": "one"})
-        site.wait_for(topic, 121)
-        listener = site.subscriber(node, topic)
-        page.goto(f"http://127.0.0.1:{node.settings['http_port']}/#/history?destination={topic}")
-
-        press(page, "Replay all")
-        agree(page, "121 messages", "Cancel")
-        page.get_by_label("Correlation id").fill("one")
-        press(page, "Replay all")
-        agree(page, re.compile(r"(?<!\d)1 message\b"), "Replay")
-
-        expect(page.get_by_text("Replayed 1 message")).to_be_visible()
-        expect(page.locator("summary code").first).to_have_text("wanted")
-        assert texts(listener.gather()) == ["wanted"]

@@ -1,16 +1,13 @@
 """The console in headless Chromium."""
 
-import json
 import re
 from urllib.parse import quote
 
 import pytest
-from argon2 import PasswordHasher
 from playwright.sync_api import expect
 
-from tests.console.gestures import press
-from tests.support.servers import Broker, free_port
-from tests.support.wire import Client, texts
+from tests.console.gestures import agree, move_to_new, press
+from tests.support.wire import texts
 
 
 def test_a_poisoned_message_is_found_and_retried(visit, producer, subscriber, queue, name):
@@ -19,7 +16,7 @@ def test_a_poisoned_message_is_found_and_retried(visit, producer, subscriber, qu
     worker.nack(worker.message())
 
     page = visit()
-    page.get_by_role("link", name="Dead letters").click()
+    page.get_by_role("link", name="Dead letters", exact=True).click()
     letter = page.get_by_role("listitem").filter(has_text=f"poison {name}")
     expect(letter).to_contain_text("NACKed")
     expect(letter.get_by_role("link")).to_have_text(name)
@@ -44,7 +41,7 @@ def test_markup_in_names_headers_and_bodies_is_shown_as_text(visit, connect, nam
     expect(page.get_by_role("heading", level=1)).to_have_text(markup)
     expect(page.locator("pre")).to_have_text(markup)
     expect(page.locator("dt", has_text="<b>note</b>").locator("+ dd")).to_have_text(markup)
-    expect(page.locator("td .name")).to_have_text(markup)
+    expect(page.locator("td .name")).to_have_text([markup, markup])  # as a holder, and as a consumer
     expect(page.locator("main").locator("script, img, b")).to_have_count(0)
 
 
@@ -90,8 +87,7 @@ def test_a_selector_chooses_what_is_shown_and_moved(visit, producer, drain, queu
     page.get_by_label("Selector").fill("region = 'eu'")
     page.keyboard.press("Enter")
     press(page, "Move matching")
-    page.get_by_label("To the queue").fill(f"{name}.eu")
-    page.keyboard.press("Enter")
+    move_to_new(page, f"{name}.eu")
 
     expect(page.get_by_text("Moved 1 message")).to_be_visible()
     assert (texts(drain(f"{queue}.eu")), texts(drain(queue))) == (["eu"], ["us"])
@@ -114,7 +110,7 @@ def test_the_form_sends_and_explains_a_refusal(visit, subscriber, queue):
 
 def test_queues_are_filtered_and_paged_and_keep_the_focus_as_they_update(visit, producer, queue, name):
     producer.send(",".join(f"{queue}.{number:02}" for number in range(60)))
-    page = visit()
+    page = visit("queues?sort=name")
 
     page.get_by_label("Filter queues").fill(name)
     expect(page.locator("tbody tr").first).to_contain_text(f"{name}.00")
@@ -136,11 +132,11 @@ def test_each_section_lists_its_own_and_a_connection_can_be_closed(visit, durabl
 
     for section in ("topics", "streams", "durables", "scheduled"):
         expect(visit(section).get_by_role("heading", level=1)).to_have_text(section.title())
-        expect(visit(section).locator("main .card")).to_contain_text(name)
+        expect(visit(f"{section}?filter={name}").locator("main .card")).to_contain_text(name)
     expect(visit("nodes").get_by_text("answering")).to_be_visible()
     page = visit("connections")
     press(page.get_by_role("row").filter(has_text=name), "Close")
-    press(page, "Close connection")
+    agree(page, f"Close the connection of {name}?", "Close connection")
 
     assert client.until_closed()[-1].command == "ERROR"
 
@@ -159,31 +155,6 @@ def test_a_hidden_tab_stops_asking(visit, page):
     assert page.evaluate("asked") == 0
     page.evaluate("delete document.hidden; document.dispatchEvent(new Event('visibilitychange'))")
     assert page.evaluate("asked") > 0
-
-
-def test_a_reader_is_offered_no_changes_and_is_told_when_the_broker_goes(browser, tmp_path):
-    password_hash = json.dumps(PasswordHasher(1, 8, 1).hash("guest"))
-    config = f'[[users]]\nname = "guest"\npassword_hash = {password_hash}\nread = [">"]\nwrite = [">"]'
-    with (
-        Broker(tmp_path, config, http_port=free_port()) as broker,
-        browser.new_context() as context,
-    ):
-        client = Client(broker.port).connect()
-        client.send("/queue/..", "bale")
-        client.disconnect()
-        page = context.new_page()
-        origin = f"http://127.0.0.1:{broker.settings['http_port']}"
-        credentials = {"login": "guest", "passcode": "guest"}
-        context.request.post(f"{origin}/api/v1/session", data=credentials, headers={"Origin": origin})
-        page.goto(f"{origin}/#/queues/..")
-
-        expect(page.get_by_text("Signed in as guest (not an admin)")).to_be_visible()
-        expect(page.get_by_role("link", name="Export")).to_be_visible()
-        expect(page.locator("summary")).to_contain_text("bale")
-        expect(page.get_by_role("button")).to_have_text(["Refresh"])
-        broker.kill()
-        press(page, "Refresh")
-        expect(page.get_by_text("The broker is not answering").first).to_be_visible()
 
 
 def test_the_form_takes_any_spelling_of_a_destination(visit, subscriber, topic, name):
@@ -222,11 +193,11 @@ def test_the_form_says_how_far_a_broadcast_got(visit, producer, queue):
     expect(page.locator(".problem")).to_contain_text("1 matching queue had no room")
 
 
-@pytest.mark.parametrize("typed", ["{name}[1]", "/queue/{name}", "{name}[[]*"])
+@pytest.mark.parametrize("typed", ["{name}[1]", "/queue/{name}", "{name}[[]*", "{shouted}"])
 def test_the_filter_finds_a_queue_by_what_its_clients_call_it(visit, producer, queue, name, typed):
     producer.send(f"{queue}[1]")
 
-    page = visit(f"queues?filter={quote(typed.format(name=name))}")
+    page = visit(f"queues?filter={quote(typed.format(name=name, shouted=name.upper()))}")
 
     expect(page.locator("td .name")).to_have_text([f"{name}[1]"])
 

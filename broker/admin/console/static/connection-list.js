@@ -5,7 +5,7 @@ import { attempt, confirmed } from "./dialogs.js";
 import { h } from "./dom.js";
 import { bytes, count, since } from "./format.js";
 import { listing } from "./listing.js";
-import { actions, column, numeric } from "./table.js";
+import { actions, column, numeric, table } from "./table.js";
 import { badge, changeButton, number } from "./widgets.js";
 
 const MOST_SUBSCRIPTIONS = 5;
@@ -28,34 +28,30 @@ function subscription({ destinations, ack, prefetch, selector, unacked, draining
   );
 }
 
-function subscriptions(connection, queue) {
+function subscriptions(connection, isOfOneQueue) {
   const shown = connection.subscriptions.slice(0, MOST_SUBSCRIPTIONS);
-  const others = (queue ? connection.subscriptions.length : connection.subscription_count) - shown.length;
+  const others = (isOfOneQueue ? connection.subscriptions.length : connection.subscription_count) - shown.length;
   if (!shown.length) return number(null);
   return [shown.map(subscription), others > 0 && h("small", {}, `and ${count(others)} more`)];
 }
 
-export function connectionList(visit, nothing, queue) {
-  async function close({ id, peer }) {
+/** `options` are those of a listing. With no filter box, the list is of one queue's consumers. */
+export function connectionList(visit, options) {
+  async function close({ id, client_id, peer }) {
     const consequence = `The client at ${peer} is disconnected, and what it has not acknowledged is delivered again.`;
-    if (!(await confirmed("Close this connection?", consequence, "Close connection"))) return;
+    if (!(await confirmed(`Close the connection of ${client_id || peer}?`, consequence, "Close connection"))) return;
     await attempt(() => change("DELETE", `connections/${encodeURIComponent(id)}`).then(() => "Closed the connection"));
     list.refresh();
   }
 
-  const list = listing(visit, {
-    path: "connections",
-    parameters: { queue },
-    keyOf: (connection) => connection.id,
-    nothing,
-    columns: [
-      column("Client", client),
-      column("Subscriptions", (connection) => subscriptions(connection, queue)),
-      column("Node", (connection) => h("code", {}, connection.node)),
-      numeric("Memory", (connection) => connection.memory, bytes),
-      numeric("Open for", (connection) => connection.opened, since),
-      actions((connection) => changeButton("Close", () => close(connection), "small danger")),
-    ],
-  });
+  const columns = [
+    column("Client", client),
+    column("Subscriptions", (connection) => subscriptions(connection, !options.noun), "long"),
+    column("Node", (connection) => h("code", {}, connection.node)),
+    numeric("Memory", (connection) => connection.memory, bytes),
+    numeric("Open for", (connection) => connection.opened, since),
+    actions((connection) => changeButton("Close", () => close(connection), "small danger")),
+  ];
+  const list = listing(visit, { path: "connections", rows: table(columns, (connection) => connection.id), ...options });
   return list.element;
 }

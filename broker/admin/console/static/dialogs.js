@@ -3,6 +3,7 @@
 import { changeMany } from "./api.js";
 import { h } from "./dom.js";
 import { plural, sentence } from "./format.js";
+import { targetNote } from "./target.js";
 import { button, field, submitButton } from "./widgets.js";
 
 const TOAST_LIFE = { done: 5000, failed: 12000 }; // ms
@@ -38,22 +39,27 @@ export function attemptOnMessages(path, choice, done, ifNone) {
 }
 
 /**
- * `consequence` is a sentence, or a function of an abort signal that counts messages and resolves to one.
- * Until it has, the question can only be declined.
+ * Resolves to whether the user agreed. `consequence` is a sentence, or a function of an abort signal that counts
+ * messages and resolves to one; until it has, the question can only be declined. `fields` go beneath it. If there
+ * is a `mayGoOn`, agreeing counts only when that resolves to true.
  */
-function modal(title, consequence, verb, tone, label, input) {
+export function confirmed(title, consequence, verb, tone = "primary danger", fields = [], mayGoOn = null) {
   const dialog = h("dialog", { "aria-labelledby": "question" });
   const closing = new AbortController();
   const isKnown = typeof consequence === "string";
   const text = h("p", { "aria-live": "polite" }, isKnown ? consequence : "Counting…");
-  const agree = submitButton(verb, { class: tone, value: "yes" });
+  const agree = submitButton(verb, { class: tone });
   // Cancel comes first and so has the focus: a stray Enter destroys nothing.
   const choices = h("div", { class: "actions" }, button("Cancel", () => dialog.close()), agree);
-  dialog.append(
-    h("form", { method: "dialog" }, h("h2", { id: "question" }, title), text, input && field(label, input), choices),
-  );
+  dialog.append(h("form", { onsubmit: submit }, h("h2", { id: "question" }, title), text, fields, choices));
+
+  async function submit(event) {
+    event.preventDefault();
+    if (!mayGoOn || (await mayGoOn())) dialog.close("yes");
+  }
 
   async function count() {
+    const input = dialog.querySelector("input");
     const controls = input ? [input, agree] : [agree];
     for (const control of controls) control.disabled = true;
     try {
@@ -81,12 +87,24 @@ export function dismissDialog() {
   document.querySelector("dialog")?.close();
 }
 
-export function confirmed(title, consequence, verb, tone = "primary danger") {
-  return modal(title, consequence, verb, tone);
-}
+const textBox = () => h("input", { required: true, pattern: ".*\\S.*", spellcheck: "false", autocapitalize: "none" });
 
 /** Resolves to what was typed, or to null. */
-export async function ask(title, explanation, label, verb) {
-  const input = h("input", { required: true, spellcheck: "false" });
-  return (await modal(title, explanation, verb, "primary", label, input)) ? input.value : null;
+export async function ask(title, explanation, label, verb, hint) {
+  const input = textBox();
+  return (await confirmed(title, explanation, verb, "primary", field(label, input, hint))) ? input.value.trim() : null;
+}
+
+/** Asks for a destination. A new one is taken only once the user has been told that it is new. */
+export async function askForTarget(title, explanation, label, verb) {
+  const input = textBox();
+  const note = targetNote(input);
+
+  async function mayGoOn() {
+    const typed = input.value;
+    return note.hasWarned() || (!(await note.check()) && input.value === typed);
+  }
+
+  const agreed = await confirmed(title, explanation, verb, "primary", [field(label, input), note.element], mayGoOn);
+  return agreed ? input.value.trim() : null;
 }

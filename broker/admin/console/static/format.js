@@ -2,7 +2,6 @@
 
 const WHOLE = new Intl.NumberFormat(undefined, { maximumFractionDigits: 0 });
 const TENTHS = new Intl.NumberFormat(undefined, { maximumFractionDigits: 1 });
-const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 const DURATIONS = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]];
 const SIZES = [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [2 ** 10, "KiB"], [1, "B"]];
 
@@ -12,9 +11,27 @@ export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "
 export const hex = (value, digits) => value.toString(16).padStart(digits, "0");
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
+const ZONE = new Intl.DateTimeFormat().resolvedOptions().timeZone;
+const LOCAL_TIME = /^(\d{4}-\d\d-\d\d)(?:[Tt ]+(\d\d?)(:\d\d(?::\d\d(?:\.\d+)?)?)?)?$/;
+
+export const TIMES = `Write a time as how long ago (2h), or as 2025-03-04 09:30 in your time zone, ${ZONE}.`;
+
+const twoDigits = (value) => String(value).padStart(2, "0");
+
+/** In local time, and in a form that can be typed back in. */
 export function moment(ms) {
-  const date = new Date(ms);
-  return Number.isNaN(date.getTime()) ? String(ms) : MOMENT.format(date);
+  const shifted = new Date(ms - 60_000 * new Date(ms).getTimezoneOffset());
+  return Number.isNaN(shifted.getTime()) ? String(ms) : shifted.toISOString().replace("T", " ").slice(0, -5);
+}
+
+/** The broker takes a time with no offset for UTC, so this adds the local one. Other text is only trimmed. */
+export function withOffset(text) {
+  const [, day, hour = 0, rest = ":00"] = LOCAL_TIME.exec(text.trim()) ?? [];
+  const local = `${day}T${twoDigits(hour)}${rest}`;
+  const ahead = day ? -new Date(local).getTimezoneOffset() : NaN; // minutes
+  if (Number.isNaN(ahead)) return text.trim();
+  const minutes = Math.round(Math.abs(ahead));
+  return `${local}${ahead < 0 ? "-" : "+"}${twoDigits(Math.floor(minutes / 60))}:${twoDigits(minutes % 60)}`;
 }
 
 export function duration(seconds) {

@@ -1,70 +1,53 @@
-// A live table of one of the API's lists. The broker filters and pages it, so its length does not matter.
+// A live view of one of the API's lists. The broker filters, sorts and pages it, so its length does not matter.
 
-import { get } from "./api.js";
+import { globAround } from "./addresses.js";
+import { getPage } from "./api.js";
 import { h } from "./dom.js";
+import { pager } from "./place.js";
 import { poll } from "./poll.js";
-import { table } from "./table.js";
-import { button, empty } from "./widgets.js";
+import { user } from "./session.js";
+import { afterTyping, empty } from "./widgets.js";
 
 const PAGE_SIZE = 50;
 const EVERY = 2; // seconds
-const TYPING_PAUSE = 200; // ms
 
-/** Text with a * is a glob already. Other text is part of a name, in which a [ is only a bracket. */
-function nameGlob(text) {
-  const name = text.replace(/^\/(queue|topic|stream)\//, "");
-  return name.includes("*") ? text : `*${name.replaceAll("[", "[[]")}*`;
-}
+/** A filter box for names. Text with a * is a glob, and other text is part of a name. */
+const BY_NAME = {
+  hint: "part of a name, or a glob such as orders.*",
+  advice: "A glob must match the whole name, capitals included.",
+  query: (text) => ({ glob: text.includes("*") ? text : globAround(text.replace(/^\/(queue|topic|stream)\//, "")) }),
+};
+
+/** A filter box for a route that takes `search`. */
+export const bySearch = (hint) => ({ hint, advice: `The filter looks in each one's ${hint}.`, query: (search) => ({ search }) });
 
 /**
- * `noun` names what the filter box looks for; with none there is no box. `globFor` turns what is typed there
- * into the API's glob. `seen` gets each item fetched.
+ * `rows` is a table, or anything else with its `show`. `noun` names what the box looks for, and `filter` says how;
+ * with no noun there is no box. `parameters()` gives the rest of the query, and `seen` gets each page before it is
+ * shown. `tools` go beside the box.
  */
-export function listing(visit, { path, parameters, noun, globFor = nameGlob, columns, keyOf, nothing, seen }) {
-  const rows = table(columns, keyOf);
-  const filter = h("input", {
+export function listing(visit, { path, rows, nothing, noun, filter = BY_NAME, parameters, seen, tools }) {
+  const box = h("input", {
     type: "search",
     "aria-label": `Filter ${noun}`,
-    placeholder: `Filter ${noun}: part of a name, or a glob such as orders.*`,
+    placeholder: `Filter by ${filter.hint}`,
     spellcheck: "false",
-    value: noun && visit.parameters.get("filter"),
+    value: visit.recall("filter"),
+    oninput: () => visit.remember({ filter: box.value || null, after: null }),
   });
-  let cursors = [""]; // where each page starts, up to the one shown
-  let following, typing;
-
-  const previous = button("Previous", () => turnTo(cursors.slice(0, -1)));
-  const next = button("Next", () => following && turnTo([...cursors, following]));
-  const place = h("span");
-  const pager = h("div", { class: "pager", hidden: true }, place, previous, next);
+  const pages = pager(visit, () => refresh());
 
   const { refresh, problem } = poll(visit.signal, EVERY, async (signal) => {
-    const typed = filter.value.trim();
-    const wanted = { ...parameters, glob: typed && globFor(typed), after: cursors.at(-1), limit: PAGE_SIZE };
-    const page = await get(path, wanted, signal);
-    if (!page.items.length && cursors.length > 1) return turnTo(cursors.slice(0, -1));
-    if (seen) page.items.forEach(seen);
-    const noMatch = wanted.glob && empty(`No ${noun} match`, "Capitals count, and a glob must match the whole name.");
-    rows.show(page.items, noMatch || nothing);
-    following = page.next;
-    place.textContent = `Page ${cursors.length}`;
-    previous.disabled = cursors.length === 1;
-    next.disabled = !following;
-    pager.hidden = previous.disabled && next.disabled;
+    const typed = box.value.trim();
+    const wanted = { ...parameters?.(), ...(typed && filter.query(typed)), after: pages.after() };
+    const page = await getPage(path, wanted, PAGE_SIZE, signal);
+    if (!pages.accept(page)) return;
+    seen?.(page);
+    const noMatch = empty(`No ${noun} ${user.monitor ? "" : "that you may read "}match`, filter.advice);
+    rows.show(page.items, typed ? noMatch : nothing());
   });
+  afterTyping(box, pages.restart);
 
-  function turnTo(wanted) {
-    cursors = wanted.length ? wanted : [""];
-    following = null;
-    refresh();
-  }
-
-  filter.addEventListener("input", () => {
-    // Kept in the address, so that Back and a reload return to the same list.
-    history.replaceState(null, "", `#/${path}?${new URLSearchParams({ filter: filter.value })}`);
-    clearTimeout(typing);
-    typing = setTimeout(() => turnTo([""]), TYPING_PAUSE);
-  });
-
-  const toolbar = h("div", { class: "toolbar" }, noun && filter, pager);
-  return { element: h("section", {}, toolbar, problem, rows.element), refresh };
+  const toolbar = h("div", { class: "toolbar" }, noun && box, tools, pages.element);
+  return { element: h("section", {}, toolbar, problem, rows.element), refresh, restart: pages.restart };
 }

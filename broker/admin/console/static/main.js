@@ -1,81 +1,111 @@
 // Shows the page that the address names: #/section, or #/section/name, and then any ?parameters.
 
-import { get } from "./api.js";
-import { dismissDialog } from "./dialogs.js";
-import { h } from "./dom.js";
+import { answers, change, get } from "./api.js";
+import { attempt, dismissDialog } from "./dialogs.js";
+import { fill, h } from "./dom.js";
 import { connectionsPage } from "./pages/connections.js";
 import { deadLettersPage } from "./pages/dead-letters.js";
 import { durablesPage } from "./pages/durables.js";
 import { historyPage } from "./pages/history.js";
+import { loginPage } from "./pages/login.js";
 import { nodesPage } from "./pages/nodes.js";
+import { overviewPage } from "./pages/overview.js";
 import { queuePage } from "./pages/queue.js";
 import { queuesPage } from "./pages/queues.js";
 import { scheduledPage } from "./pages/scheduled.js";
 import { sendPage } from "./pages/send.js";
-import { streamsPage } from "./pages/streams.js";
-import { topicsPage } from "./pages/topics.js";
+import { streamPage, streamsPage } from "./pages/streams.js";
+import { topicPage, topicsPage } from "./pages/topics.js";
+import { restoreScroll, visitHere } from "./place.js";
 import { poll } from "./poll.js";
-import { empty, heading } from "./widgets.js";
+import { user } from "./session.js";
+import { button, empty, heading } from "./widgets.js";
 
+const SESSION_EVERY = 5; // seconds; this is also how a page with no figures notices a stall
+
+// For each section: its page, and the page of one thing in it.
 const PAGES = new Map([
-  ["queues", (visit) => (visit.name ? queuePage(visit) : queuesPage(visit))],
-  ["dead-letters", deadLettersPage],
-  ["topics", topicsPage],
-  ["streams", streamsPage],
-  ["durables", durablesPage],
-  ["scheduled", scheduledPage],
-  ["history", historyPage],
-  ["connections", connectionsPage],
-  ["nodes", nodesPage],
-  ["send", sendPage],
+  ["overview", [overviewPage]],
+  ["queues", [queuesPage, queuePage]],
+  ["dead-letters", [deadLettersPage]],
+  ["topics", [topicsPage, topicPage]],
+  ["streams", [streamsPage, streamPage]],
+  ["groups", [streamsPage, queuePage]],
+  ["durables", [durablesPage, queuePage]],
+  ["scheduled", [scheduledPage]],
+  ["history", [historyPage]],
+  ["connections", [connectionsPage]],
+  ["nodes", [nodesPage]],
+  ["send", [sendPage]],
 ]);
 
 const main = document.querySelector("main");
 let leaving = new AbortController();
+const signingOut = new AbortController();
 
 function missingPage() {
   return [heading("No such page"), empty("The address names nothing here", "Choose a section from the menu.")];
 }
 
-function decoded(text) {
-  try {
-    return decodeURIComponent(text);
-  } catch {
-    return text; // typed by hand, with a bare %
-  }
+function replacePage(build) {
+  leaving.abort();
+  dismissDialog(); // Back works behind one, and its question was about the last page
+  leaving = new AbortController();
+  main.replaceChildren(h("div", { class: "page" }, build(leaving.signal)));
+  document.title = `${main.querySelector("h1").textContent} · Hoofbeat`;
 }
 
 function show() {
-  leaving.abort();
-  dismissDialog(); // Back works behind one, and its question was about the last page
-  const { signal } = (leaving = new AbortController());
-  const [, section, name, query] = /^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/.exec(location.hash);
-  const current = section || "queues";
-  const visit = {
-    name: decoded(name),
-    parameters: new URLSearchParams(query),
-    signal,
-    goTo(address) {
-      if (!signal.aborted) location.hash = address; // a slow change can end after the user has moved on
-    },
-  };
-  main.replaceChildren(h("div", { class: "page" }, (PAGES.get(current) ?? missingPage)(visit)));
-  document.title = `${main.querySelector("h1").textContent} · Hoofbeat`;
-  for (const link of document.querySelectorAll("nav a")) {
-    link.ariaCurrent = link.hash === `#/${current}` ? "page" : null;
-  }
+  replacePage((signal) => {
+    const visit = visitHere(signal);
+    const current = `#/${visit.section === "groups" ? "streams" : visit.section}`;
+    for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === current ? "page" : null;
+    return (PAGES.get(visit.section)?.[visit.name ? 1 : 0] ?? missingPage)(visit);
+  });
+  restoreScroll(main, leaving.signal);
+}
+
+/** The address stays as it is, so logging in leads back to the same place. */
+function showLogin() {
+  if (signingOut.signal.aborted) return;
+  signingOut.abort();
+  document.body.className = "anonymous";
+  const hadSession = "name" in user && user.can_sign_out;
+  // A reload leaves nothing of the last user's in memory.
+  replacePage(() => loginPage(hadSession && "Your session has ended.", () => location.reload()));
+  main.querySelector("input").focus();
+}
+
+function signOut() {
+  return attempt(async () => {
+    await change("DELETE", "session");
+    history.replaceState(null, "", "#/");
+    location.reload();
+    return "Signed out";
+  });
+}
+
+function admit(session) {
+  if ("name" in user) return JSON.stringify(session) === JSON.stringify(user) || location.reload();
+  Object.assign(user, session);
+  document.body.classList.remove("anonymous");
+  document.body.classList.toggle("admin", user.admin);
+  document.body.classList.toggle("writer", user.admin || user.write.length > 0);
+  const role = user.admin ? "" : user.monitor ? " (monitor)" : " (not an admin)";
+  fill(document.querySelector("#user"), user.name && [
+    h("span", {}, `Signed in as ${user.name}${role}`),
+    // A browser cannot be made to forget Basic auth, but a session takes precedence over it.
+    user.can_sign_out ? button("Sign out", signOut, "small") : button("Switch user", showLogin, "small"),
+  ]);
+  show();
 }
 
 addEventListener("hashchange", () => {
+  if (document.body.classList.contains("anonymous")) return;
   show();
-  scrollTo(0, 0);
   main.focus({ preventScroll: true });
 });
+answers.addEventListener("unauthorized", showLogin);
 
-poll(new AbortController().signal, 60, async (signal) => {
-  const { name, admin } = await get("me", {}, signal);
-  document.body.classList.toggle("admin", admin);
-  document.querySelector("#user").textContent = name && `Signed in as ${name}${admin ? "" : " (not an admin)"}`;
-});
-
-show();
+const watchSession = async (signal) => admit(await get("session", {}, signal));
+main.append(poll(signingOut.signal, SESSION_EVERY, watchSession, { dated: false }).problem);

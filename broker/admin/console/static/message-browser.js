@@ -1,148 +1,161 @@
-// A queue's messages and what can be done to them. It is a snapshot, so nothing moves while it is being read.
+// A queue's messages: searching them, and what can be done to those that are found.
 
-import { get, getItems, queuePath } from "./api.js";
-import { ask, attemptOnMessages, confirmed } from "./dialogs.js";
+import { kindOf, labelOf } from "./addresses.js";
+import { get, getPage, queuePath } from "./api.js";
 import { fill, h } from "./dom.js";
-import { plural, sentence } from "./format.js";
-import { MOST_BYTES, isDeadLetter, messageItem } from "./message.js";
-import { poll } from "./poll.js";
+import { count, plural, sentence } from "./format.js";
+import { MOST_BYTES, isDeadLetter, messageList } from "./message.js";
+import { pager } from "./place.js";
+import { follow } from "./poll.js";
+import { describeFilter, messageChanges, release } from "./queue-changes.js";
 import { button, changeButton, empty } from "./widgets.js";
 
-const FIRST_LIMIT = 25;
-const LAST_LIMIT = 400;
+const PAGE_SIZE = 50;
+const FILTERS = ["contains", "selector", "origin", "reason"];
 const MEANINGS = {
   ready: "Ready messages are waiting for a consumer.",
   pending: "Pending messages are with a consumer that has yet to acknowledge them.",
   delayed: "Delayed messages are waiting for their time, or for another try.",
 };
+const PLAIN_NAME = /^(?!(and|between|escape|false|in|is|like|not|null|or|true)$)[a-z_]\w*$/i;
 
-/** `changed` is called after each change. With `states` of one, there is nothing to choose between. */
-export function messageBrowser(visit, queue, changed, states = Object.keys(MEANINGS)) {
-  let [state, selector, limit] = [states[0], "", FIRST_LIMIT];
+/** The selector that asks for this header as well as for what `selector` does. */
+function narrowed(selector, name, value) {
+  const term = `${PLAIN_NAME.test(name) ? name : `"${name.replaceAll('"', '""')}"`} = '${value.replaceAll("'", "''")}'`;
+  if (!selector || selector === term) return term;
+  return `${/\bor\b/i.test(selector) ? `(${selector})` : selector} AND ${term}`;
+}
+
+/**
+ * Give `sync` the queue's figures as they come. `changed` is called after each change, and `forbidden` if the user
+ * may not read the messages. With `states` of one, there is nothing to choose between.
+ */
+export function messageBrowser(visit, address, { changed, forbidden, states = Object.keys(MEANINGS) }) {
+  const isStream = kindOf(address) === "stream"; // whose entries cannot be changed one by one
+  const changes = messageChanges(address, changed);
+  const state = () => states.find((each) => each === visit.recall("state")) ?? states[0];
+  const filter = () => Object.fromEntries(FILTERS.map((name) => [name, visit.recall(name) ?? undefined]));
+  const isFiltered = (terms) => Object.values(terms).some((term) => term != null);
+  const [tally, hints, bulk, cause] = [h("span", { role: "status" }), h("div"), h("div", { class: "actions" }), h("span")];
+  const list = messageList({ actionsOn, pick });
+  const pages = pager(visit, () => reader.refresh());
+  const reader = follow(visit.signal, load, list.isOpen);
   let shown = [];
-  const list = h("div", { class: "card" }, empty("Loading…"));
-  const bulk = h("div", { class: "actions" });
+  let figures;
 
-  const { refresh, problem } = poll(visit.signal, null, async (signal) => {
-    const wanted = { state, selector, most_bytes: MOST_BYTES };
+  async function load(signal) {
+    const wanted = { state: state(), ...filter() };
+    const noun = isStream ? "message" : `${state()} message`;
+    const nothing = empty(`No ${noun}s${isFiltered(filter()) ? " match" : ""}`, !isStream && MEANINGS[state()]);
     try {
-      draw(await getItems(queuePath(queue, "messages"), wanted, limit + 1, signal));
+      const query = { ...wanted, after: pages.after(), most_bytes: MOST_BYTES };
+      const page = await getPage(queuePath(address, "messages"), query, PAGE_SIZE, signal);
+      if (!pages.accept(page)) return;
+      draw(page.items, nothing);
+      if (!isFiltered(filter())) return fill(tally, shown.length > 0 && plural(figures?.[state()] ?? shown.length, noun));
+      if (!tally.textContent) fill(tally, "Counting…");
+      const found = await get(queuePath(address, "count"), wanted, signal);
+      fill(tally, `${plural(found.count, noun)} ${found.count === 1 ? "matches" : "match"}`);
+      fill(hints, found.hints?.map((hint) => h("p", { class: "problem mild" }, `Hint: ${hint}`)));
     } catch (error) {
-      if (error.status === 404) return draw([]);
-      if (!signal.aborted) clear();
-      throw error;
+      if (signal.aborted || !error.status || error.status >= 500) throw error;
+      clear(error.status === 404 && nothing);
+      if (error.status === 403) refuse(error);
+      else if (error.status !== 404) throw error;
     }
-  });
+  }
 
-  function draw(messages) {
-    const items = messages.slice(0, limit).map((message) => messageItem(message, actionsOn(message)));
-    const nothing = empty(`No ${state} messages${selector && " match"}`, MEANINGS[state]);
-    list.replaceChildren(items.length ? h("ul", {}, items) : nothing);
-    if (messages.length > limit) list.append(h("p", { class: "more" }, more()));
-    shown = messages;
+  function refuse(error) {
+    element.replaceChildren(h("div", { class: "card" }, empty("You may not read these messages", sentence(error.message))));
+    forbidden?.();
+  }
+
+  function draw(messages, nothing) {
+    list.show((shown = messages), nothing);
     drawBulk();
   }
 
   function clear(notice) {
-    shown = [];
-    fill(list, notice);
-    drawBulk();
+    draw([], notice);
+    fill(tally);
+    fill(hints);
   }
 
   /** The buttons go by what is typed, whether or not it has been searched for yet. */
   function drawBulk() {
-    const which = typed() ? "matching" : "all";
-    fill(bulk, shown.length > 0 && [
-      state === "ready" && shown.some(isDeadLetter) && changeButton(`Retry ${which}`, retryAll),
-      state === "ready" && changeButton(`Move ${which}`, moveAll),
-      state !== "pending" && typed() && changeButton("Delete matching", removeAll, "danger"),
+    const which = isFiltered(typed()) ? "matching" : "all";
+    const onTyped = (change) => () => {
+      if (JSON.stringify(typed()) !== JSON.stringify(filter())) search();
+      return change(filter(), state());
+    };
+    fill(bulk, shown.length > 0 && !isStream && [
+      state() === "ready" && shown.some(isDeadLetter) && changeButton(`Retry ${which}`, onTyped(changes.retryAll)),
+      state() === "ready" && changeButton(`Move ${which}`, onTyped(changes.moveAll)),
+      state() !== "pending" && which !== "all" && changeButton("Delete matching", onTyped(changes.removeAll), "danger"),
     ]);
-  }
-
-  function more() {
-    if (limit >= LAST_LIMIT) return `These are the first ${limit}. Narrow them with a selector, or export the queue.`;
-    return button("Show more", () => {
-      limit *= 2;
-      refresh();
-    });
+    const { origin, reason } = filter();
+    const showAll = () => search({ origin: null, reason: null });
+    fill(cause, isFiltered({ origin, reason }) && [`Only those${describeFilter({ origin, reason })} `, button("Show all", showAll, "small")]);
   }
 
   function actionsOn(message) {
-    const retry = () => apply("retry", { id: message.handle }, "Retried");
+    if (isStream) return null;
+    if (message.state === "pending") {
+      return message.holder && changeButton("Release", () => release(address, message.holder).then(changed), "small");
+    }
     return [
-      state === "ready" && isDeadLetter(message) && changeButton("Retry", retry, "small primary"),
-      state !== "pending" && changeButton("Delete", () => remove(message), "small danger"),
+      message.state === "ready" && isDeadLetter(message) && changeButton("Retry", () => changes.retry(message), "small primary"),
+      message.state === "ready" && changeButton("Move", () => changes.move(message), "small"),
+      changeButton("Delete", () => changes.remove(message), "small danger"),
     ];
   }
 
-  async function apply(operation, choice, done) {
-    const ifNone = `nothing was ${done.toLowerCase()}: the message has gone, or has nowhere to go`;
-    await attemptOnMessages(queuePath(queue, operation), choice, done, ifNone);
-    refresh();
-    changed();
+  const typed = () => ({ ...filter(), contains: contains.value || undefined, selector: selector.value.trim() || undefined });
+
+  /** Searches for what the form says, and for any `more` terms. */
+  function search(more = {}) {
+    const before = JSON.stringify([state(), filter()]);
+    const chosen = form.elements.state?.value;
+    visit.remember({ ...typed(), state: chosen === states[0] ? null : chosen, ...more });
+    if (JSON.stringify([state(), filter()]) === before) return reader.refresh();
+    clear(empty("Searching…"));
+    pages.restart();
   }
 
-  async function remove({ id, handle }) {
-    if (await confirmed("Delete this message?", `${id} will be gone for good.`, "Delete")) {
-      await apply("remove", { id: handle }, "Deleted");
-    }
+  function pick(name, value) {
+    selector.value = narrowed(filter().selector, name, value);
+    search();
+    selector.focus();
   }
 
-  /** Brings the list into line with the form, and returns a dialog's consequence, which counts what they name. */
-  function counted(noun, fate, more = {}) {
-    if (typed() !== selector) search();
-    return async (signal) => {
-      const { count } = await get(queuePath(queue, "count"), { state, selector, ...more }, signal);
-      return `${plural(count, noun)} in ${queue}${selector && ` matching ${selector}`} will ${fate}.`;
-    };
+  function submit(event) {
+    event.preventDefault();
+    search();
   }
 
-  async function removeAll() {
-    if (await confirmed("Delete messages?", counted(`${state} message`, "be gone for good"), "Delete")) {
-      await apply("remove", { state, selector }, "Deleted");
-    }
-  }
-
-  async function retryAll() {
-    const consequence = counted("dead letter", "be sent back", { retry: true });
-    if (await confirmed("Retry messages?", consequence, "Retry", "primary")) {
-      await apply("retry", { selector }, "Retried");
-    }
-  }
-
-  async function moveAll() {
-    const consequence = counted("ready message", "go to the back of another queue");
-    const to = await ask("Move messages", consequence, "To the queue", "Move");
-    if (to) await apply("move", { to, selector }, "Moved");
-  }
-
-  const typed = () => input.value.trim();
-
-  function search(event) {
-    event?.preventDefault();
-    const newState = form.elements.state?.value ?? state;
-    if (newState !== state || typed() !== selector) clear(empty("Loading…"));
-    [state, selector, limit] = [newState, typed(), FIRST_LIMIT];
-    refresh();
-  }
-
-  const radio = (value) =>
-    h("input", { type: "radio", name: "state", value, checked: value === state, onchange: search });
-  const choices = states.map((value) => h("label", {}, radio(value), sentence(value)));
-  const input = h("input", {
-    type: "search",
-    "aria-label": "Selector",
-    placeholder: "Selector, such as region = 'eu'",
-    spellcheck: "false",
-    oninput: drawBulk,
-  });
+  const box = (name, label, placeholder) =>
+    h("input", { type: "search", "aria-label": label, placeholder, spellcheck: "false", value: visit.recall(name), oninput: drawBulk });
+  const contains = box("contains", "Search bodies", "Text in the body, letter for letter");
+  const selector = box("selector", "Selector", "Selector, such as region = 'eu'");
+  const sizes = Object.fromEntries(states.map((each) => [each, h("small")]));
+  const radio = (value) => h("input", { type: "radio", name: "state", value, checked: value === state(), onchange: submit });
+  const choices = states.map((value) => h("label", {}, radio(value), sentence(value), sizes[value]));
   const form = h(
     "form",
-    { class: "toolbar", onsubmit: search },
+    { class: "toolbar", onsubmit: submit, "aria-label": `Search ${labelOf(address)}` },
     states.length > 1 && h("div", { class: "segments", role: "radiogroup", "aria-label": "State" }, choices),
-    input,
-    h("button", {}, "Refresh"),
-    bulk,
+    contains,
+    selector,
+    h("button", {}, "Search"),
   );
-  return { element: h("section", {}, form, problem, list), refresh };
+  const results = h("div", { class: "toolbar results" }, tally, cause, reader.notice, bulk, pages.element);
+  const element = h("section", {}, form, reader.problem, hints, results, list.element);
+
+  function sync(queue, atOnce) {
+    figures = queue;
+    for (const each of states) fill(sizes[each], queue?.[each] > 0 && count(queue[each]));
+    reader.sync(queue, atOnce);
+  }
+
+  return { element, sync, search };
 }

@@ -1,7 +1,9 @@
 // Small pieces that several pages share.
 
 import { h } from "./dom.js";
-import { count } from "./format.js";
+import { count, since, until } from "./format.js";
+
+const TYPING_PAUSE = 200; // ms
 
 export function heading(title, hint, ...actions) {
   return h(
@@ -46,6 +48,41 @@ export function submitButton(label, attributes) {
   return h("button", { ...attributes, onclick: (event) => isSecondClick(event) && event.preventDefault() }, label);
 }
 
+/** Makes a form's submit handler. While `work` runs, the button says `label` and the form cannot be sent again. */
+export function whileBusy(submit, label, work) {
+  const usual = submit.textContent;
+  return async (event) => {
+    event.preventDefault();
+    if (submit.ariaDisabled) return;
+    // It is not made `disabled`, since it would lose the focus.
+    Object.assign(submit, { ariaDisabled: "true", textContent: label });
+    try {
+      await work();
+    } finally {
+      Object.assign(submit, { ariaDisabled: null, textContent: usual });
+    }
+  };
+}
+
+export function afterTyping(input, act) {
+  let timer;
+  input.addEventListener("input", () => {
+    clearTimeout(timer);
+    timer = setTimeout(act, TYPING_PAUSE);
+  });
+}
+
+/** The time since a moment, and the time until one. `advanceClocks` keeps them right. */
+export const ago = (ms) => h("span", { "data-since": ms }, since(ms));
+export const countdown = (ms) => h("span", { "data-until": ms }, until(ms));
+
+export function advanceClocks() {
+  for (const clock of document.querySelectorAll("[data-since], [data-until]")) {
+    const text = clock.dataset.since ? since(Number(clock.dataset.since)) : until(Number(clock.dataset.until));
+    if (clock.textContent !== text) clock.textContent = text;
+  }
+}
+
 export function field(label, control, hint) {
   return h("div", { class: "field" }, h("label", {}, label, control), hint && h("small", {}, hint));
 }
@@ -60,12 +97,6 @@ export function facts(pairs, classes = "card facts") {
   return h("dl", { class: classes }, pairs.map(entry));
 }
 
-export const queueAddress = (name) => `#/queues/${encodeURIComponent(name)}`;
-
-export function queueLink(name) {
-  return h("a", { class: "name", href: queueAddress(name) }, name);
-}
-
 export function sendLink(destination, classes = "") {
-  return h("a", { class: `button ${classes}`, href: `#/send?${new URLSearchParams({ destination })}` }, "Send");
+  return h("a", { class: `button needs-writer ${classes}`, href: `#/send?${new URLSearchParams({ destination })}` }, "Send");
 }

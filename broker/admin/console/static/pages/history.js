@@ -1,101 +1,110 @@
 // Searching the archive, and sending what was found again.
 
-import { get } from "../api.js";
-import { ask, attemptOnMessages, confirmed } from "../dialogs.js";
+import { linkTo } from "../addresses.js";
+import { get, getPage } from "../api.js";
+import { askForTarget, attemptOnMessages, confirmed } from "../dialogs.js";
 import { fill, h } from "../dom.js";
-import { plural } from "../format.js";
-import { MOST_BYTES, messageItem } from "../message.js";
+import { TIMES, moment, plural, withOffset } from "../format.js";
+import { MOST_BYTES, messageList } from "../message.js";
+import { pager } from "../place.js";
 import { poll } from "../poll.js";
-import { button, changeButton, empty, heading } from "../widgets.js";
+import { changeButton, empty, heading } from "../widgets.js";
 
-const PAGE = 50;
-const TIMES = "How long ago, such as 2h, or a time in UTC, such as 2025-03-04T09:30";
+const PAGE_SIZE = 50;
 const FIELDS = {
-  destination: { "aria-label": "Destination", placeholder: "/queue/orders", required: true },
-  since: { "aria-label": "Since", placeholder: "Since, such as 2h", title: TIMES, required: true },
-  until: { "aria-label": "Until", placeholder: "Until now", title: TIMES },
+  destination: { "aria-label": "Destination", placeholder: "/queue/orders or orders.*", required: true },
+  since: { "aria-label": "Since", placeholder: "Since, such as 2h", required: true },
+  until: { "aria-label": "Until", placeholder: "Until now" },
   id: { "aria-label": "Message id", placeholder: "Message id" },
   correlation_id: { "aria-label": "Correlation id", placeholder: "Correlation id" },
 };
 
-const filled = (entries) => entries.map(([name, value]) => [name, value?.trim()]).filter(([, value]) => value);
+const valuesBy = (read) => Object.fromEntries(Object.keys(FIELDS).map((name) => [name, read(name)?.trim() || undefined]));
 
 // A `since` such as 1h moves on while the page is read, and would leave out messages that are shown.
 const startingAt = (message) => ({ since: String(message.enqueued) });
 
+const story = ({ destination, enqueued, user }) => [
+  h("span", {}, "To ", linkTo(destination, destination)),
+  h("span", {}, moment(enqueued)),
+  user && h("span", {}, `by ${user}`),
+];
+
 /** The search is in the address, so that it can be shared. */
 export function historyPage(visit) {
-  const given = filled(Object.keys(FIELDS).map((name) => [name, visit.parameters.get(name)]));
-  let search = { since: "1h", ...Object.fromEntries(given) };
-  const card = h("div", { class: "card" });
-  const list = h("ul");
+  const search = () => valuesBy((name) => visit.recall(name) ?? (name === "since" ? "1h" : null));
+  const typed = () => valuesBy((name) => form.elements[name].value);
   const bulk = h("div", { class: "actions" });
-  let after = "";
-  let oldest; // of the messages shown
-
-  const { refresh, problem } = poll(visit.signal, null, async (signal) => {
-    if (!search.destination) return fill(card, empty("Name a destination", "Its messages are listed oldest first."));
-    const page = await get("history", { ...search, after, limit: PAGE, most_bytes: MOST_BYTES }, signal);
-    if (!after) {
-      list.replaceChildren();
-      oldest = page.items[0];
-    }
-    list.append(...page.items.map((message) => messageItem(message, replayButton(message))));
-    card.replaceChildren(oldest ? list : empty("Nothing was found", "Only what [archive] matches is kept."));
-    if (page.next) card.append(h("p", { class: "more" }, button("Show more", () => load(page.next))));
-    fill(bulk, oldest && [
-      changeButton("Replay all", () => replayAll(false)),
-      changeButton("Replay all to…", () => replayAll(true)),
-    ]);
+  const list = messageList({
+    keyOf: (message) => `${message.destination} ${message.id}`,
+    describe: story,
+    actionsOn: (message) => changeButton("Replay", () => replayOne(message), "small"),
   });
+  const pages = pager(visit, () => refresh());
+  let oldest; // of the messages found, if their first page has been shown
 
-  function replayButton(message) {
-    return changeButton("Replay", () => replayOne(message), "small");
+  function query() {
+    const { since, until, ...rest } = search();
+    return { ...rest, since: since && withOffset(since), until: until && withOffset(until) };
   }
 
-  function load(following) {
-    after = following;
-    refresh();
+  async function load(signal) {
+    try {
+      const page = await getPage("history", { ...query(), after: pages.after(), most_bytes: MOST_BYTES }, PAGE_SIZE, signal);
+      if (!pages.accept(page)) return;
+      if (!pages.after()) oldest = page.items[0];
+      list.show(page.items, empty("Nothing was found", "Only what [archive] matches is kept."));
+      fill(bulk, page.items.length > 0 && [
+        changeButton("Replay all", () => replayAll(false)),
+        changeButton("Replay all to…", () => replayAll(true)),
+      ]);
+    } catch (error) {
+      if (error.status) list.show([]);
+      throw error;
+    }
   }
+
+  const { refresh, problem } = poll(visit.signal, null, load, { lazy: !search().destination });
+  if (!search().destination) list.show([], empty("Name a destination", "Its messages are listed oldest first."));
 
   const replay = (choice) => attemptOnMessages("replay", choice, "Replayed");
 
   async function replayOne(message) {
-    const choice = { ...search, ...startingAt(message), id: message.id };
-    const consequence = `${message.id} will be sent to ${search.destination} again.`;
-    if (await confirmed("Replay?", consequence, "Replay", "primary")) await replay(choice);
+    const { id, destination } = message;
+    if (await confirmed(`Replay to ${destination}?`, `${id} will be sent again.`, "Replay", "primary")) {
+      await replay({ ...query(), ...startingAt(message), id, destination });
+    }
   }
 
   async function replayAll(elsewhere) {
     if (!form.reportValidity()) return;
-    if (Object.keys(FIELDS).some((name) => typed()[name] !== search[name])) searchAgain();
-    const choice = { ...search, ...(oldest && startingAt(oldest)) };
+    if (JSON.stringify(typed()) !== JSON.stringify(search())) searchAgain();
+    const choice = { ...query(), ...(oldest && startingAt(oldest)) };
+    // The same search names the same job, so a replay that stopped part of the way is finished and not doubled.
+    const job = { job: JSON.stringify(search()), again: true };
 
     async function consequence(signal) {
-      const { count, ...span } = await get("history/count", choice, signal);
+      const { count, ...span } = await get("history/count", { ...choice, ...(!elsewhere && job) }, signal);
       Object.assign(choice, span); // so that what is sent is what was counted
       const where = elsewhere ? "there" : "again";
       return `${plural(count, "message")} from the history of ${choice.destination} will be sent ${where}.`;
     }
 
     if (elsewhere) {
-      const to = await ask("Replay elsewhere", consequence, "To the destination", "Replay");
-      if (to) await replay({ ...choice, to });
-    } else if (await confirmed("Replay?", consequence, "Replay", "primary")) {
-      await replay(choice);
+      const to = await askForTarget(`Replay ${choice.destination} elsewhere?`, consequence, "To the destination", "Replay");
+      if (to) await replay({ ...choice, ...job, to });
+    } else if (await confirmed(`Replay ${choice.destination}?`, consequence, "Replay", "primary")) {
+      await replay({ ...choice, ...job });
     }
   }
 
-  const typed = () => Object.fromEntries(filled([...new FormData(form)]));
-
-  /** Searches for what the form says now. Setting the address's hash would close any dialog. */
+  /** Searches for what the form says now. */
   function searchAgain() {
-    [search, oldest] = [typed(), undefined];
-    const address = `#/history?${new URLSearchParams(search)}`;
-    if (location.hash !== address) history.pushState(null, "", address);
-    fill(card);
+    visit.remember({ ...typed(), after: null }, true);
+    oldest = undefined;
+    list.show([], empty("Searching…"));
     fill(bulk);
-    load("");
+    pages.restart();
   }
 
   function submit(event) {
@@ -104,8 +113,9 @@ export function historyPage(visit) {
   }
 
   const inputs = Object.entries(FIELDS).map(([name, attributes]) =>
-    h("input", { name, value: search[name], spellcheck: "false", ...attributes }),
+    h("input", { name, value: search()[name], spellcheck: "false", ...attributes }),
   );
   const form = h("form", { class: "toolbar", onsubmit: submit }, inputs, h("button", { class: "primary" }, "Search"));
-  return [heading("History", "What was sent, from the archive in MySQL.", bulk), form, problem, card];
+  const results = h("div", { class: "toolbar results" }, h("small", {}, TIMES), pages.element);
+  return [heading("History", "What was sent, from the archive in MySQL.", bulk), form, results, problem, list.element];
 }

@@ -1,26 +1,32 @@
-import { change, get, getQueue, queuePath, url } from "../api.js";
+// The page of a queue, a durable subscription or a stream's group.
+
+import { kindOf, labelOf, linkTo, pageOf } from "../addresses.js";
+import { get, getQueue, queuePath } from "../api.js";
 import { chartCards } from "../chart.js";
 import { connectionList } from "../connection-list.js";
-import { attempt, attemptOnMessages, confirmed } from "../dialogs.js";
 import { fill, h } from "../dom.js";
-import { count, duration, plural } from "../format.js";
+import { count, duration } from "../format.js";
 import { messageBrowser } from "../message-browser.js";
-import { poll } from "../poll.js";
-import { diagnosis } from "../queue-status.js";
+import { holderLink } from "../message.js";
+import { pollFigures } from "../poll.js";
+import { deleteWhole, exportLink, purge, release, rewind, setPaused } from "../queue-changes.js";
+import { absence, diagnosis } from "../queue-status.js";
 import { record } from "../samples.js";
+import { actions, column, numeric, table } from "../table.js";
 import { changeButton, empty, facts, heading, sendLink } from "../widgets.js";
 
-const EVERY = 2; // seconds
+const MOST_HOLDERS = 10; // those that have held theirs longest
 
 function summary(queue) {
+  const share = h("small", {}, ` ${Math.round((100 * queue.paged) / queue.ready)}%`);
   return [
-    chartCards(record(queue.name, queue)),
+    chartCards(record(queue.address, queue)),
     facts([
       ["Pending", count(queue.pending)],
       ["Delayed", count(queue.delayed)],
       ["Consumers", count(queue.consumers)],
       ["Oldest", queue.oldest_age === null ? "–" : duration(queue.oldest_age)],
-      ["Retried", count(queue.totals.retried)],
+      ["Paged to disk", [count(queue.paged), queue.paged > 0 && share]],
       ["Dead-lettered", count(queue.totals.dead_lettered)],
     ]),
   ];
@@ -31,66 +37,52 @@ function totals(queue) {
   return counted.map(([name, total]) => `${count(total)} ${name.replace("_", "-")}`).join(" · ") || "No messages yet";
 }
 
-export function queuePage(visit) {
-  const { name } = visit;
-  const [hint, notice] = [h("span"), h("div")];
-  const [cards, controls] = [h("div", { class: "cards" }), h("div", { class: "actions" })];
+function holderTable(address, changed) {
+  const who = (holder) => [h("div", {}, holderLink(holder)), h("small", {}, holder.client_id && holder.peer)];
+  const columns = [
+    column("Held by", who, "wide"),
+    numeric("Messages", (holder) => holder.count),
+    numeric("Longest for", (holder) => holder.seconds, duration),
+    actions((holder) => changeButton("Release", () => release(address, holder).then(changed), "small")),
+  ];
+  return table(columns, (holder) => holder.connection || holder);
+}
 
-  const figures = poll(visit.signal, EVERY, async (signal) => {
-    const queue = await getQueue(name, signal);
-    const absent = "There is no such queue now. An empty one that nobody uses is forgotten until its next message.";
-    cards.hidden = !queue;
-    fill(hint, queue && totals(queue));
-    fill(notice, queue ? diagnosis(queue) : h("p", { class: "problem mild" }, absent));
+export function queuePage(visit) {
+  const { address } = visit;
+  const kind = kindOf(address);
+  const stream = kind === "group" && `/stream/${visit.name.replace(/\/[^/]*$/, "")}`;
+  const [hint, notice, absent] = [h("span"), h("div"), absence(address)];
+  const [cards, controls, exporting] = [h("div", { class: "cards" }), h("div", { class: "actions" }), exportLink(address)];
+  const changed = () => figures.changed();
+  const messages = messageBrowser(visit, address, { changed, forbidden: () => exporting.remove() });
+  const holders = holderTable(address, changed);
+  const holding = h("div", {}, h("h2", {}, "Who holds the pending messages"), holders.element);
+  const consumers = connectionList(visit.within("consumers."), {
+    parameters: () => ({ queue: address }),
+    nothing: () => empty("No consumers", "Clients that subscribe appear here."),
+  });
+  const details = h("div", { hidden: true }, cards, holding, h("h2", {}, "Consumers"), consumers, h("h2", {}, "Messages"), messages.element);
+  const leave = () => visit.goTo(stream ? pageOf(stream) : `#/${visit.section}`);
+
+  const figures = pollFigures(visit.signal, async (signal, isChanged) => {
+    const queue = await getQueue(address, signal);
+    const held = queue?.pending ? (await get(queuePath(address, "holders"), {}, signal)).items : [];
+    fill(notice, queue ? diagnosis(queue) : await absent(signal));
+    details.hidden = exporting.hidden = !queue;
+    holding.hidden = !held.length;
+    holders.show(held.slice(0, MOST_HOLDERS));
+    fill(hint, stream && ["A group of ", linkTo(stream), queue && " · "], queue && totals(queue));
     fill(cards, queue && summary(queue));
     fill(controls, queue && [
-      h("a", { class: "button", href: url(queuePath(name, "export")), download: `${name}.jsonl` }, "Export"),
-      changeButton(queue.paused ? "Resume" : "Pause", () => setPaused(!queue.paused)),
-      changeButton("Purge", purge, "danger"),
-      changeButton("Delete queue", remove, "danger"),
+      stream && changeButton("Rewind", () => rewind(address).then(changed)),
+      changeButton(queue.paused ? "Resume" : "Pause", () => setPaused(address, !queue.paused).then(changed)),
+      changeButton("Purge", () => purge(address).then(changed), "danger"),
+      changeButton(`Delete ${kind}`, () => deleteWhole(address, leave), "danger"),
     ]);
+    messages.sync(queue, isChanged);
   });
-  const messages = messageBrowser(visit, name, figures.refresh);
 
-  async function setPaused(paused) {
-    await attempt(async () => {
-      await change("POST", queuePath(name, paused ? "pause" : "resume"));
-      return `${paused ? "Paused" : "Resumed"} ${name}`;
-    });
-    figures.refresh();
-  }
-
-  async function waiting(signal) {
-    const { ready, delayed } = await get(queuePath(name), {}, signal);
-    return plural(ready + delayed, "message");
-  }
-
-  async function purge() {
-    const consequence = async (signal) => `Its ${await waiting(signal)}, ready or delayed, will be gone for good.`;
-    if (!(await confirmed(`Purge ${name}?`, consequence, "Purge"))) return;
-    await attemptOnMessages(queuePath(name, "purge"), {}, "Purged");
-    figures.refresh();
-    messages.refresh();
-  }
-
-  async function remove() {
-    const consequence = async (signal) => `The queue and its ${await waiting(signal)} will be gone for good.`;
-    if (!(await confirmed(`Delete ${name}?`, consequence, "Delete"))) return;
-    await attempt(async () => {
-      await change("DELETE", queuePath(name));
-      visit.goTo("#/queues");
-      return `Deleted ${name}`;
-    });
-  }
-
-  return [
-    heading(name, hint, sendLink(`/queue/${name}`), controls),
-    figures.problem,
-    notice,
-    cards,
-    h("h2", {}, "Consumers"),
-    connectionList(visit, empty("No consumers", "Clients that subscribe to this queue appear here."), `/queue/${name}`),
-    h("h2", {}, "Messages"),
-    messages.element,
-  ];
+  exporting.hidden = true;
+  return [heading(labelOf(address), hint, kind === "queue" && sendLink(address), exporting, controls), figures.problem, notice, details];
 }

@@ -1,70 +1,87 @@
-import { change, get, queuePath } from "../api.js";
-import { DEPTH, RATES, chartCards, sparkline } from "../chart.js";
+import { labelOf, linkTo, pageOf } from "../addresses.js";
+import { change, queuePath } from "../api.js";
+import { DEPTH, RATES, sparkline } from "../chart.js";
 import { ask, attempt } from "../dialogs.js";
 import { fill, h } from "../dom.js";
-import { bytes, count, duration, rate } from "../format.js";
+import { count, duration, rate } from "../format.js";
 import { listing } from "../listing.js";
-import { poll } from "../poll.js";
 import { statusBadges } from "../queue-status.js";
-import { WHOLE_BROKER, record, samplesOf } from "../samples.js";
-import { column, numeric } from "../table.js";
-import { changeButton, empty, facts, heading, queueAddress, queueLink } from "../widgets.js";
+import { record, samplesOf } from "../samples.js";
+import { nothingToSee } from "../session.js";
+import { column, numeric, sortable, table } from "../table.js";
+import { changeButton, facts, heading } from "../widgets.js";
 
-const OVERVIEW_EVERY = 5; // seconds at the least: it reads every queue
+const figure = (title, name, format) => sortable(name, numeric(title, (queue) => queue[name], format));
 
 const COLUMNS = [
-  column("Queue", (queue) => [queueLink(queue.name), statusBadges(queue)], "wide"),
-  numeric("Ready", (queue) => queue.ready),
-  column("Depth", (queue) => sparkline(samplesOf(queue.name), DEPTH), "trend"),
-  numeric("Pending", (queue) => queue.pending),
-  numeric("Delayed", (queue) => queue.delayed),
-  numeric("Consumers", (queue) => queue.consumers),
-  numeric("In / s", (queue) => queue.enqueue_rate, rate),
-  numeric("Acked / s", (queue) => queue.ack_rate, rate),
-  column("Rates", (queue) => sparkline(samplesOf(queue.name), RATES), "trend"),
-  numeric("Oldest", (queue) => queue.oldest_age, duration),
+  sortable("name", column("Queue", (queue) => [linkTo(queue.address), statusBadges(queue)], "wide")),
+  figure("Ready", "ready"),
+  column("Depth", (queue) => sparkline(samplesOf(queue.address), DEPTH), "trend"),
+  figure("Pending", "pending"),
+  figure("Delayed", "delayed"),
+  figure("Consumers", "consumers"),
+  figure("In / s", "enqueue_rate", rate),
+  figure("Acked / s", "ack_rate", rate),
+  column("Rates", (queue) => sparkline(samplesOf(queue.address), RATES), "trend"),
+  figure("Oldest", "oldest_age", duration),
+  figure("Held", "oldest_pending", duration),
 ];
 
-function summary(overview) {
-  const { redis_memory: used, redis_max_memory: most } = overview;
-  const filling = "Redis is over 60% full, and will refuse sends to its largest destinations first.";
-  return [
-    most > 0 && used > 0.6 * most && h("p", { class: "problem mild" }, filling),
-    chartCards(record(WHOLE_BROKER, overview)),
-    facts([
-      ["Queues", count(overview.queues)],
-      ["Consumers", count(overview.consumers)],
-      ["Redis", [bytes(used), most > 0 && h("small", {}, ` ${Math.round((100 * used) / most)}%`)]],
-      ["Pending", count(overview.pending)],
-      ["Delayed", count(overview.delayed)],
-      ["Dead-lettered", count(overview.totals.dead_lettered)],
-    ]),
+/** Of all the queues that match, on every page. They come in the same answer as the rows. */
+function totals({ total, sums }) {
+  const pairs = [
+    ["Queues", count(total)],
+    ["Ready", count(sums.ready)],
+    ["Pending", count(sums.pending)],
+    ["Delayed", count(sums.delayed)],
+    ["Consumers", count(sums.consumers)],
+    ["In / s", rate(sums.enqueue_rate)],
+    ["Acked / s", rate(sums.ack_rate)],
   ];
+  return facts(pairs, "card facts strip");
 }
 
 async function create(visit) {
   const name = await ask("New queue", "A queue made here stays, however long it is empty.", "Name", "Create");
   if (!name) return;
   await attempt(async () => {
-    const bare = name.replace(/^\/queue\//, "");
-    await change("PUT", queuePath(bare));
-    visit.goTo(queueAddress(bare));
-    return `Created ${bare}`;
+    const { address } = await change("PUT", queuePath(name));
+    visit.goTo(pageOf(address));
+    return `Created ${labelOf(address)}`;
   });
 }
 
 export function queuesPage(visit) {
-  const cards = h("div", { class: "cards" });
-  const { problem } = poll(visit.signal, OVERVIEW_EVERY, async (signal) => {
-    fill(cards, summary(await get("overview", {}, signal)));
+  const sums = h("div");
+
+  function choose(values) {
+    visit.remember(values);
+    list.restart();
+  }
+
+  const order = {
+    current: () => COLUMNS.find(({ sort }) => sort === visit.recall("sort"))?.sort ?? "ready",
+    choose: (sort) => choose({ sort }),
+  };
+  const troubled = h("input", {
+    type: "checkbox",
+    checked: visit.recall("attention") === "true",
+    onchange: () => choose({ attention: troubled.checked ? "true" : null }),
   });
   const list = listing(visit, {
     path: "queues",
     noun: "queues",
-    columns: COLUMNS,
-    keyOf: (queue) => queue.name,
-    seen: (queue) => record(queue.name, queue),
-    nothing: empty("No queues yet", "One appears when a client uses it. ", h("a", { href: "#/send" }, "Send to one")),
+    rows: table(COLUMNS, (queue) => queue.name, order),
+    parameters: () => ({ sort: order.current(), attention: troubled.checked }),
+    tools: h("label", { class: "check" }, troubled, "Only those that need attention"),
+    seen(page) {
+      for (const queue of page.items) record(queue.address, queue);
+      fill(sums, totals(page));
+    },
+    nothing: () =>
+      troubled.checked
+        ? nothingToSee("queues in trouble", "No queue needs attention")
+        : nothingToSee("queues", "No queues yet", "One appears when a client uses it. ", h("a", { href: "#/send" }, "Send to one")),
   });
-  return [heading("Queues", null, changeButton("New queue", () => create(visit))), problem, cards, list.element];
+  return [heading("Queues", null, changeButton("New queue", () => create(visit))), sums, list.element];
 }

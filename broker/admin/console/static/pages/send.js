@@ -1,7 +1,9 @@
+import { linkTo } from "../addresses.js";
 import { change } from "../api.js";
 import { fill, h } from "../dom.js";
 import { moment, plural, sentence } from "../format.js";
-import { field, heading, queueLink, submitButton } from "../widgets.js";
+import { targetNote } from "../target.js";
+import { field, heading, submitButton, whileBusy } from "../widgets.js";
 
 function parsedHeaders(text) {
   const lines = text.split("\n").filter((line) => line.trim());
@@ -17,52 +19,53 @@ function parsedHeaders(text) {
 /** A link if `destination` is plainly one queue. The broker reads the other spellings. */
 function linked(destination) {
   const name = /^(?:\/queue\/|(?!\/|\w+:\/\/))([^,?]+)$/.exec(destination)?.[1];
-  return name ? queueLink(name) : destination;
+  return name ? linkTo(`/queue/${name}`) : destination;
 }
 
-function report(destination, { duplicate, matched, rejected }) {
+function report(destination, { duplicate, matched, rejected }, isNew) {
   const warning = (text) => h("p", { class: "problem mild" }, text);
   if (duplicate) return warning("Not sent again: the broker has already had a message with this dedupe id");
   if (rejected) return warning(`${plural(Number(rejected), "matching queue")} had no room, and got no copy`);
   if (matched === "0") return warning(`No queue matches ${destination}`);
   const where = matched ? plural(Number(matched), "queue") : linked(destination);
-  return h("p", { class: "problem none" }, "Sent to ", where, ` on ${moment(Date.now())}`);
+  return h("p", { class: "problem none" }, "Sent to ", where, isNew && ", which is new,", ` at ${moment(Date.now())}`);
 }
 
 export function sendPage(visit) {
   const plain = { spellcheck: "false", class: "code" };
-  const preset = visit.parameters.get("destination");
+  const preset = visit.recall("destination");
   const destination = h("input", { ...plain, required: true, placeholder: "/queue/orders", value: preset });
   const headers = h("textarea", { ...plain, rows: 3, placeholder: "content-type:application/json" });
   const body = h("textarea", { ...plain, rows: 10 });
   const encoding = h("select", {}, h("option", { value: "text" }, "Text"), h("option", { value: "base64" }, "Base64"));
   const outcome = h("div", { role: "status" });
-  let sending = false;
+  const note = targetNote(destination);
+  const submit = submitButton("Send", { class: "primary" });
 
-  async function send(event) {
-    event.preventDefault();
-    if (sending) return;
-    sending = true;
+  const send = whileBusy(submit, "Sending…", async () => {
     const to = destination.value.trim();
+    fill(outcome);
+    visit.remember({ destination: to });
     try {
       const message = { body: body.value, encoding: encoding.value, headers: parsedHeaders(headers.value) };
+      const isNew = await note.check();
       const { receipt } = await change("POST", "send", { destination: to, ...message });
-      fill(outcome, report(to, receipt));
+      note.forget();
+      fill(outcome, report(to, receipt, isNew));
     } catch (error) {
       fill(outcome, h("p", { class: "problem" }, sentence(error.message)));
-    } finally {
-      sending = false;
     }
-  }
+  });
 
   const form = h(
     "form",
     { class: "card form", onsubmit: send },
     field("Destination", destination, "/queue/, /topic/ or /stream/ and a name. A bare name is a queue."),
+    note.element,
     field("Headers", headers, "One name:value on each line, such as priority:7 or AMQ_SCHEDULED_DELAY:60000."),
     field("Body", body),
     field("Encoding", encoding, "Base64 is decoded before sending, for binary messages."),
-    h("div", { class: "actions" }, submitButton("Send", { class: "primary" })),
+    h("div", { class: "actions" }, submit),
     outcome,
   );
   return [heading("Send a message"), form];

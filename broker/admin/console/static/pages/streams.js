@@ -1,33 +1,86 @@
-import { h } from "../dom.js";
-import { count, plural } from "../format.js";
+import { linkTo, literalGlob } from "../addresses.js";
+import { get, getQueue } from "../api.js";
+import { fill, h } from "../dom.js";
+import { count, duration, plural } from "../format.js";
 import { listing } from "../listing.js";
-import { actions, column, numeric } from "../table.js";
-import { badge, empty, heading, number, sendLink } from "../widgets.js";
+import { messageBrowser } from "../message-browser.js";
+import { pollFigures } from "../poll.js";
+import { deleteWhole, exportLink, purge, rewind, trim } from "../queue-changes.js";
+import { absence, statusBadges } from "../queue-status.js";
+import { nothingToSee } from "../session.js";
+import { actions, column, numeric, table } from "../table.js";
+import { badge, changeButton, empty, facts, heading, number, sendLink } from "../widgets.js";
 
-function group({ name, lag, pending, delayed, consumers }) {
+function groupLine({ name, address, lag, pending, delayed, consumers }) {
   return h(
     "div",
     { class: "subscription" },
-    h("span", {}, name),
+    linkTo(address, name),
     lag === null ? badge("lag unknown") : lag ? badge(`${count(lag)} behind`, "warning") : badge("up to date", "good"),
     h("small", {}, `${plural(consumers, "consumer")} · ${count(pending)} pending · ${count(delayed)} delayed`),
   );
 }
 
 export function streamsPage(visit) {
+  const columns = [
+    column("Stream", (stream) => linkTo(`/stream/${stream.name}`, stream.name)),
+    column("Groups", (stream) => (stream.groups.length ? stream.groups.map(groupLine) : number(null)), "long"),
+    numeric("Length", (stream) => stream.length),
+    numeric("Appended", (stream) => stream.enqueued),
+    numeric("Trimmed", (stream) => stream.trimmed),
+    actions((stream) => sendLink(`/stream/${stream.name}`, "small")),
+  ];
   const list = listing(visit, {
     path: "streams",
     noun: "streams",
-    keyOf: (stream) => stream.name,
-    nothing: empty("No streams yet", "Send to /stream/<name> to start one."),
-    columns: [
-      column("Stream", (stream) => h("span", { class: "name" }, stream.name)),
-      column("Groups", (stream) => (stream.groups.length ? stream.groups.map(group) : number(null))),
-      numeric("Length", (stream) => stream.length),
-      numeric("Appended", (stream) => stream.enqueued),
-      numeric("Trimmed", (stream) => stream.trimmed),
-      actions((stream) => sendLink(`/stream/${stream.name}`, "small")),
-    ],
+    rows: table(columns, (stream) => stream.name),
+    nothing: () => nothingToSee("streams", "No streams yet", "Send to /stream/<name> to start one."),
   });
   return [heading("Streams", "Logs that keep their messages. Each group reads at its own pace."), list.element];
+}
+
+function groupTable(changed) {
+  const columns = [
+    column("Group", ({ address, name, queue }) => [linkTo(address, name), statusBadges(queue)], "wide"),
+    numeric("Behind by", (group) => group.lag),
+    numeric("Pending", (group) => group.pending),
+    numeric("Delayed", (group) => group.delayed),
+    numeric("Consumers", (group) => group.consumers),
+    numeric("Held", (group) => group.queue.oldest_pending, duration),
+    actions(({ address }) => [
+      changeButton("Rewind", () => rewind(address).then(changed), "small"),
+      changeButton("Delete", () => deleteWhole(address, changed), "small danger"),
+    ]),
+  ];
+  return table(columns, (group) => group.name);
+}
+
+export function streamPage(visit) {
+  const { address } = visit;
+  const [notice, sums, absent, exporting] = [h("div"), h("div"), absence(address), exportLink(address)];
+  const changed = () => figures.changed();
+  const groups = groupTable(changed);
+  const messages = messageBrowser(visit, address, { changed, forbidden: () => exporting.remove(), states: ["ready"] });
+  const details = h("div", { hidden: true }, sums, h("h2", {}, "Groups"), groups.element, h("h2", {}, "Messages"), messages.element);
+  const controls = h(
+    "div",
+    { class: "actions", hidden: true },
+    exporting,
+    changeButton("Trim", () => trim(address).then(changed), "danger"),
+    changeButton("Purge", () => purge(address).then(changed), "danger"),
+    changeButton("Delete stream", () => deleteWhole(address, () => visit.goTo("#/streams")), "danger"),
+  );
+
+  const figures = pollFigures(visit.signal, async (signal, isChanged) => {
+    const queue = await getQueue(address, signal);
+    const [stream] = (await get("streams", { glob: literalGlob(address) }, signal)).items;
+    fill(notice, !stream && (await absent(signal)));
+    details.hidden = controls.hidden = !stream;
+    if (!stream) return;
+    const pairs = [["Length", stream.length], ["Appended", stream.enqueued], ["Trimmed", stream.trimmed]];
+    fill(sums, facts(pairs.map(([title, value]) => [title, count(value)]), "card facts strip"));
+    groups.show(stream.groups, empty("No groups", "A subscriber that names a group keeps its place here."));
+    messages.sync(queue, isChanged);
+  });
+  return [heading(address, null, sendLink(address), controls), figures.problem, notice, details];
 }

@@ -1,21 +1,59 @@
-import { h } from "../dom.js";
+import { linkTo, literalGlob } from "../addresses.js";
+import { get } from "../api.js";
+import { fill, h } from "../dom.js";
+import { count } from "../format.js";
 import { listing } from "../listing.js";
-import { actions, column, numeric } from "../table.js";
-import { empty, heading, sendLink } from "../widgets.js";
+import { holderLink } from "../message.js";
+import { poll } from "../poll.js";
+import { statusBadges } from "../queue-status.js";
+import { nothingToSee } from "../session.js";
+import { actions, column, numeric, table } from "../table.js";
+import { facts, heading, sendLink } from "../widgets.js";
+
+const EVERY = 2; // seconds
+const FIGURES = { Subscribers: "consumers", Published: "enqueued", Delivered: "dispatched" };
+const KINDS = { live: "Live", durable: "Durable", virtual: "Virtual-topic queue" };
 
 export function topicsPage(visit) {
+  const columns = [
+    column("Topic", (topic) => linkTo(`/topic/${topic.name}`, topic.name), "wide"),
+    ...Object.entries(FIGURES).map(([title, name]) => numeric(title, (topic) => topic[name])),
+    actions((topic) => sendLink(`/topic/${topic.name}`, "small")),
+  ];
   const list = listing(visit, {
     path: "topics",
     noun: "topics",
-    keyOf: (topic) => topic.name,
-    nothing: empty("No topics in use", "A topic is listed while it has subscribers or has lately had messages."),
-    columns: [
-      column("Topic", (topic) => h("span", { class: "name" }, topic.name), "wide"),
-      numeric("Subscribers", (topic) => topic.consumers),
-      numeric("Published", (topic) => topic.enqueued),
-      numeric("Delivered", (topic) => topic.dispatched),
-      actions((topic) => sendLink(`/topic/${topic.name}`, "small")),
-    ],
+    rows: table(columns, (topic) => topic.name),
+    nothing: () => nothingToSee("topics", "No topics in use", "A topic is listed while it has subscribers or has lately had messages."),
   });
   return [heading("Topics", "Each subscriber gets a copy. Totals restart with each node."), list.element];
+}
+
+function subscriber({ name, client_id, queue }) {
+  return queue ? [linkTo(name), statusBadges(queue)] : holderLink({ connection: name, client_id, peer: name });
+}
+
+const SUBSCRIBERS = [
+  column("Subscriber", subscriber, "wide"),
+  column("Kind", ({ kind }) => KINDS[kind]),
+  column("Takes", ({ topics, selector }) => [h("div", {}, topics.join(", ")), h("code", {}, selector)], "long"),
+  numeric("Ready", ({ queue }) => queue?.ready),
+  numeric("Pending", ({ queue }) => queue?.pending),
+];
+
+export function topicPage(visit) {
+  const { address } = visit;
+  const [sums, rows] = [h("div"), table(SUBSCRIBERS, (each) => each.key)];
+  const { problem } = poll(visit.signal, EVERY, async (signal) => {
+    const [topics, { items }] = await Promise.all([
+      get("topics", { glob: literalGlob(address) }, signal),
+      get(`topics/${encodeURIComponent(address)}/subscribers`, {}, signal),
+    ]);
+    const known = topics.items[0] ?? { consumers: items.length, enqueued: 0, dispatched: 0 };
+    fill(sums, facts(Object.entries(FIGURES).map(([title, name]) => [title, count(known[name])]), "card facts strip"));
+    // One connection can subscribe twice in the same way, so only its place tells a row apart.
+    const keyed = items.map((each, index) => ({ ...each, key: `${index} ${each.name}` }));
+    rows.show(keyed, nothingToSee("subscribers", "No subscribers", "What is sent to this topic now reaches nobody."));
+  });
+  return [heading(address, null, sendLink(address)), problem, sums, h("h2", {}, "Subscribers"), rows.element];
 }

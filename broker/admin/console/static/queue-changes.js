@@ -1,0 +1,161 @@
+// The changes to a queue of any kind, or to its messages. Each question names its target, and counts what it would take.
+
+import { kindOf, labelOf, nounOf, partsOf } from "./addresses.js";
+import { change, get, queuePath, url } from "./api.js";
+import { bodyPreview } from "./body.js";
+import { ask, askForTarget, attempt, attemptOnMessages, confirmed } from "./dialogs.js";
+import { h } from "./dom.js";
+import { TIMES, plural, withOffset } from "./format.js";
+import { holderName } from "./message.js";
+import { field } from "./widgets.js";
+
+const QUOTED = 60; // characters of a body
+
+async function waiting(address, signal) {
+  const { ready, delayed } = await get(queuePath(address), {}, signal);
+  return plural(ready + delayed, "message");
+}
+
+export function exportLink(address) {
+  return h("a", { class: "button", href: url(queuePath(address, "export")), download: `${partsOf(address)[1]}.jsonl` }, "Export");
+}
+
+export function setPaused(address, paused) {
+  return attempt(async () => {
+    await change("POST", queuePath(address, paused ? "pause" : "resume"));
+    return `${paused ? "Paused" : "Resumed"} ${labelOf(address)}`;
+  });
+}
+
+export async function purge(address) {
+  const fate = {
+    group: " will be passed over. The stream keeps its entries.",
+    stream: " will be gone for good, even those that a group has yet to read.",
+  }[kindOf(address)] ?? ", ready or delayed, will be gone for good.";
+  if (await confirmed(`Purge ${labelOf(address)}?`, async (signal) => `Its ${await waiting(address, signal)}${fate}`, "Purge")) {
+    await attemptOnMessages(queuePath(address, "purge"), {}, "Purged");
+  }
+}
+
+/** `deleted` is called if it was. */
+export async function deleteWhole(address, deleted) {
+  async function consequence(signal) {
+    const [kind, messages] = [kindOf(address), await waiting(address, signal)];
+    if (kind === "group") return `The group loses its place, with ${messages} to go. The stream keeps its entries.`;
+    return `The ${nounOf(address)}${kind === "stream" ? ", its groups" : ""} and its ${messages} will be gone for good.`;
+  }
+  if (!(await confirmed(`Delete ${labelOf(address)}?`, consequence, "Delete"))) return;
+  await attempt(async () => {
+    await change("DELETE", queuePath(address));
+    deleted?.();
+    return `Deleted ${labelOf(address)}`;
+  });
+}
+
+export async function trim(address) {
+  const value = h("input", { required: true, spellcheck: "false" });
+  const rule = h(
+    "select",
+    { onchange: describe },
+    h("option", { value: "keep" }, "Keep only the newest"),
+    h("option", { value: "before" }, "Drop all before an entry or a time"),
+  );
+  const [label, hint] = [h("span"), h("span")];
+
+  function describe() {
+    const keeps = rule.value === "keep";
+    label.textContent = keeps ? "How many to keep" : "Before";
+    hint.textContent = keeps ? "A whole number, such as 1000." : `An entry's offset header, or a time. ${TIMES}`;
+    value.pattern = keeps ? String.raw`\s*(\d+|\d{1,3}([,. ]\d{3})+)\s*` : ".*\\S.*";
+  }
+
+  describe();
+  const consequence = async (signal) => `It has ${await waiting(address, signal)}. Those trimmed are gone for good, read or not.`;
+  const fields = [field("Rule", rule), field(label, value, hint)];
+  if (!(await confirmed(`Trim ${address}?`, consequence, "Trim", "primary danger", fields))) return;
+  const choice = rule.value === "keep" ? { keep: Number(value.value.replace(/\D/g, "")) } : { before: withOffset(value.value) };
+  await attemptOnMessages(queuePath(address, "trim"), choice, "Trimmed");
+}
+
+export async function rewind(address) {
+  const consequence = "The group will read on from there, and forgets the entries that it was to retry.";
+  const hint = `first, last, next, an entry's offset header, or a time. ${TIMES}`;
+  const to = await ask(`Rewind ${address}?`, consequence, "To", "Rewind", hint);
+  if (!to) return;
+  await attempt(async () => {
+    const { ready } = await change("POST", queuePath(address, "rewind"), { to: withOffset(to) });
+    return `Rewound ${address}, which has ${plural(ready, "message")} to read`;
+  });
+}
+
+export async function release(address, holder) {
+  const { connection } = holder;
+  async function consequence(signal) {
+    const { items } = await get(queuePath(address, "holders"), {}, signal);
+    const held = items.filter((each) => each.connection === connection).reduce((sum, each) => sum + each.count, 0);
+    return `${plural(held, "message")} will be delivered again. That consumer gets nothing more until it next answers.`;
+  }
+  if (!(await confirmed(`Release all that ${holderName(holder)} holds of ${labelOf(address)}?`, consequence, "Release", "primary"))) return;
+  await attempt(async () => {
+    const { count } = await change("POST", queuePath(address, "release"), { connection });
+    return `Released ${plural(count, "message")}`;
+  });
+}
+
+/** Words to put after "messages". */
+export function describeFilter({ selector, contains, origin, reason }) {
+  return [
+    origin != null && ` from ${labelOf(origin) || "no known origin"}`,
+    reason != null && ` (${reason || "no reason given"})`,
+    selector && ` matching ${selector}`,
+    contains && ` containing “${contains}”`,
+  ].filter(Boolean).join("");
+}
+
+/** The changes to one message, and to all that fit a filter. `changed` is called after each. */
+export function messageChanges(address, changed) {
+  const name = labelOf(address);
+  const quote = (message) => `${message.id} (“${bodyPreview(message).slice(0, QUOTED)}”)`;
+
+  async function apply(operation, choice, done) {
+    const ifNone = `nothing was ${done.toLowerCase()}: the message has gone, or has nowhere to go`;
+    await attemptOnMessages(queuePath(address, operation), choice, done, ifNone);
+    changed();
+  }
+
+  const counted = (query, noun, fate) => async (signal) => {
+    const { count } = await get(queuePath(address, "count"), query, signal);
+    return `${plural(count, noun)} in ${name}${describeFilter(query)} will ${fate}.`;
+  };
+
+  async function moveTo(title, consequence, choice) {
+    const to = await askForTarget(title, consequence, "To the queue", "Move");
+    if (to) await apply("move", { ...choice, to }, "Moved");
+  }
+
+  return {
+    retry: (message) => apply("retry", { id: message.handle }, "Retried"),
+
+    move: (message) =>
+      moveTo(`Move a message from ${name}?`, `${quote(message)} will go to the back of another queue.`, { id: message.handle }),
+
+    async remove(message) {
+      if (await confirmed(`Delete a message from ${name}?`, `${quote(message)} will be gone for good.`, "Delete")) {
+        await apply("remove", { id: message.handle }, "Deleted");
+      }
+    },
+
+    async retryAll(filter) {
+      const consequence = counted({ ...filter, retry: true }, "dead letter", "be sent back");
+      if (await confirmed(`Retry messages from ${name}?`, consequence, "Retry", "primary")) await apply("retry", filter, "Retried");
+    },
+
+    moveAll: (filter) =>
+      moveTo(`Move messages from ${name}?`, counted(filter, "ready message", "go to the back of another queue"), filter),
+
+    async removeAll(filter, state = "ready") {
+      const consequence = counted({ ...filter, state }, `${state} message`, "be gone for good");
+      if (await confirmed(`Delete messages from ${name}?`, consequence, "Delete")) await apply("remove", { ...filter, state }, "Deleted");
+    },
+  };
+}

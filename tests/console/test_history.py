@@ -1,0 +1,73 @@
+"""The History page, on a real archive."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.archive.site import Site
+from tests.console.gestures import address, agree, bodies, press, search
+from tests.support.mariadb import MariaDB
+from tests.support.servers import Redis
+from tests.support.wire import texts
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp
+    with (
+        MariaDB(folder("mariadb")) as mariadb,
+        Redis(folder("redis")) as redis,
+        Site(folder("site"), mariadb, redis) as site,
+    ):
+        yield site
+
+
+@pytest.fixture(scope="module")
+def broker(site):
+    return site.node()
+
+
+def test_a_replay_takes_the_form_as_it_stands(visit, site, producer, subscriber, topic):
+    producer.send_all(topic, ["bulk"] * 120)
+    producer.send(topic, "wanted", {"correlation-id": "one"})
+    site.wait_for(topic, 121)
+    listener = subscriber(topic)
+    page = visit(f"history?destination={topic}")
+
+    press(page, "Replay all")
+    agree(page, "121 messages", "Cancel")
+    page.get_by_label("Correlation id").fill("one")
+    press(page, "Replay all")
+    agree(page, re.compile(r"(?<!\d)1 message\b"), "Replay")
+
+    expect(page.get_by_text("Replayed 1 message")).to_be_visible()
+    expect(bodies(page).first).to_have_text("wanted")
+    assert texts(listener.gather()) == ["wanted"]
+
+
+@pytest.mark.parametrize("zone", ["Asia/Kolkata", "America/St_Johns"])
+def test_a_wildcard_finds_messages_by_the_times_that_are_shown(
+    browser, site, broker, producer, drain, queue, name, zone
+):
+    for region in ("eu", "us"):
+        producer.send(f"{queue}.{region}", region)
+        site.wait_for(f"{queue}.{region}", 1)
+    with browser.new_context(timezone_id=zone) as context:
+        page = context.new_page()
+        page.goto(address(broker, "history"))
+
+        search(page, "Destination", f"{name}.*")
+        expect(bodies(page)).to_have_text(["eu", "us"])
+        shown = page.locator(".cause span").nth(1).inner_text()
+        search(page, "Until", shown)
+        expect(page.get_by_text("Nothing was found")).to_be_visible()
+        page.go_back()
+        expect(page.get_by_label("Until")).to_have_value("")
+        search(page, "Since", shown)
+        expect(bodies(page)).to_have_text(["eu", "us"])
+        press(page.get_by_role("listitem").last, "Replay")
+        agree(page, f"Replay to {queue}.us?", "Replay")
+        expect(page.get_by_text("Replayed 1 message")).to_be_visible()
+
+    assert [texts(drain(f"{queue}.{region}")) for region in ("eu", "us")] == [["eu"], ["us", "us"]]
