@@ -95,7 +95,7 @@ def main(queues: int, messages: int, size: int, fsync: str) -> None:
 
         click.echo(f"{'':<30}{'seconds':>9}{'trips':>9}{'median ms':>11}{'worst ms':>10}")
         _measure(port, "nothing", lambda: time.sleep(2))
-        _measure(port, "the first HTTP request", lambda: api.do("GET", "me"))
+        _measure(port, "the first HTTP request", lambda: api.do("GET", "session"))
         _fill(port, (f"/queue/sorted.{number}" for number in range(_SORTED)), body)
         _fill(port, ("/queue/haystack" for _ in range(_SEARCHED - 1)), body + b" hay")
         _fill(port, ["/queue/haystack"], b"a needle")

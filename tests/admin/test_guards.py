@@ -30,9 +30,10 @@ def test_probes_need_none(guarded, path):
 
 
 def test_credentials_are_checked(guarded):
-    assert Api(guarded, "clerk").do("GET", "me") == {"name": "clerk", "admin": False}
-    assert Api(guarded, "clerk", "wrong").ask("GET", "me").status == 401
-    assert Api(guarded).ask("GET", "me", None, {"Authorization": "Basic \xff"}).status == 401
+    session = Api(guarded, "clerk").do("GET", "session")
+    assert (session["name"], session["admin"]) == ("clerk", False)
+    assert Api(guarded, "clerk", "wrong").ask("GET", "session").status == 401
+    assert Api(guarded).ask("GET", "session", None, {"Authorization": "Basic \xff"}).status == 401
 
 
 def test_every_change_needs_an_admin(guarded):
@@ -80,14 +81,14 @@ def test_a_user_sees_and_uses_only_their_own_queues(guarded, name):
     ],
 )
 def test_pages_elsewhere_are_kept_out(api, name, headers, may_read, may_change):
-    assert api.ask("GET", "me", None, headers).status == (200 if may_read else 403)
+    assert api.ask("GET", "session", None, headers).status == (200 if may_read else 403)
     assert api.ask("POST", "send", {"destination": name}, headers).status == (200 if may_change else 403)
     assert api.ask("GET", f"queues/{name}").status == (200 if may_change else 404)
 
 
 def test_http_hosts_adds_names(guarded):
-    assert Api(guarded, "clerk").ask("GET", "me", None, {"Host": "MQ.example.org:443"}).status == 200
-    assert Api(guarded, "clerk").ask("GET", "me", None, {"Host": "mq.example.com"}).status == 403
+    assert Api(guarded, "clerk").ask("GET", "session", None, {"Host": "MQ.example.org:443"}).status == 200
+    assert Api(guarded, "clerk").ask("GET", "session", None, {"Host": "mq.example.com"}).status == 403
 
 
 def test_an_exposed_broker_takes_names_that_cannot_be_rebound_to_any_use():
@@ -100,7 +101,7 @@ def test_an_exposed_broker_takes_names_that_cannot_be_rebound_to_any_use():
 
 
 @pytest.mark.parametrize(
-    ("method", "path", "status"), [("GET", "me", 200), ("GET", "x", 404), ("PUT", "me", 405)]
+    ("method", "path", "status"), [("GET", "session", 200), ("GET", "x", 404), ("PUT", "session", 405)]
 )
 def test_no_answer_can_be_sniffed_or_framed(api, method, path, status):
     answer = api.ask(method, path)

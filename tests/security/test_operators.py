@@ -76,7 +76,7 @@ def test_deeds_and_failed_logins_are_audited_on_every_face(pair):
     root.do("POST", "/api/jolokia", {"type": "exec", "mbean": bean, "operation": "purge"})
     root.do("DELETE", "queues/b")
     api_of(node, "clerk").ask("POST", "queues/a/purge")
-    Api(node, "my-password", "").ask("GET", "me")
+    Api(node, "my-password", "").ask("GET", "session")
     client = Client(node.port)
     client.post("CONNECT", {"accept-version": "1.2", "login": "root", "passcode": "wrong"})
     client.until_closed()

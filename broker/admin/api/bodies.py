@@ -97,12 +97,6 @@ class Verdict(Body):
 
 
 @dataclass(frozen=True, slots=True)
-class Me:
-    name: str
-    admin: bool
-
-
-@dataclass(frozen=True, slots=True)
 class Count:
     count: int
 

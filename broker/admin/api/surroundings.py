@@ -1,7 +1,7 @@
 """Handlers for everything around the queues: other destinations, jobs, connections and nodes."""
 
 from broker.admin.api.answers import PAGING, messages_response, page_response, page_size, paging
-from broker.admin.api.bodies import Me, Subscribing
+from broker.admin.api.bodies import Subscribing
 from broker.admin.api.endpoints import endpoint
 from broker.admin.operations import diagnosis
 from broker.admin.operations.names import stored_at
@@ -28,11 +28,6 @@ async def overview(request: Request) -> Response:
 @endpoint("GET /attention", "What needs attention", diagnosis.Attention, ["limit"])
 async def attention(request: Request) -> Response:
     return json_response(await diagnosis.attention(request.listings, min(page_size(request, 100), 1000)))
-
-
-@endpoint("GET /me", "Who is logged in", Me)
-async def me(request: Request) -> Response:
-    return json_response(Me(request.permissions.name, request.permissions.admin))
 
 
 @endpoint("GET /topics", "List topics", Page[TopicView], PAGING)
