@@ -1,9 +1,12 @@
 import pytest
+from playwright.sync_api import expect
 
 from tests.console.gestures import address
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.servers import Broker, free_port
 from tests.support.wire import DLQ
+
+expect.set_options(timeout=20_000)  # ms; a page polls every few seconds, and the machine may be busy
 
 CONFIG = """
 [[queues]]

@@ -30,8 +30,8 @@ def test_a_poisoned_message_is_found_and_retried(visit, producer, subscriber, qu
 def test_markup_in_names_headers_and_bodies_is_shown_as_text(visit, connect, name):
     markup = f"<script>document.title='{name}'</script><img src=x>%2F#?"
     client = connect(headers={"client-id": markup})
-    client.send(f"/queue/{markup}", markup, {"<b>note</b>": markup})
-    client.subscribe(f"/queue/{markup}", "client")
+    client.send(f"/amq/queue/{markup}", markup, {"<b>note</b>": markup})
+    client.subscribe(f"/amq/queue/{markup}", "client")
 
     page = visit(f"queues?filter={name}")
     page.get_by_role("link", name=markup).click()

@@ -46,7 +46,7 @@ def test_a_long_hold_leads_to_the_pending_messages(visit, page, producer, subscr
 
     producer.send(queue, "stuck")
     subscriber(queue, "client-individual").message()
-    page.route(re.compile("/attention"), age, times=1)
+    page.route(re.compile("/attention"), age)
 
     expect(row(visit(), name)).to_contain_text("A consumer has held a message for 10 min")
     page.get_by_role("link", name=name).click()
@@ -145,6 +145,7 @@ def test_jobs_are_paged_searched_explained_and_cancelled(visit, producer, topic,
     press(page, "Next")
     expect(bodies(page)).to_have_count(6)
     page.get_by_label("Filter jobs").fill(f"{name}.YEARLY")
+    expect(bodies(page)).to_have_text(["report"])
     expect(page.get_by_role("listitem")).to_contain_text([re.compile(rf"To {topic}.yearly.*0 3 29 2 \*")])
     press(page, "Cancel job")
     agree(page, f"{topic}.yearly", "Cancel job")
@@ -180,7 +181,7 @@ def test_a_growing_queue_says_how_much_of_it_is_on_disk(page, rig):
     rig.connect(node).send_all("/queue/deep", [f"{number:0100}" for number in range(500)])
 
     page.goto(address(node))
-    expect(row(page, "deep")).to_contain_text(re.compile(r"growing.*\d+ on disk"), timeout=15_000)
+    expect(row(page, "deep")).to_contain_text(re.compile(r"growing.*\d+ on disk"))
     page.get_by_role("link", name="deep").click()
 
     expect(figure(page, "Paged to disk")).to_have_text(re.compile(r"[1-9]\d* [1-9]\d%"))

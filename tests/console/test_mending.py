@@ -37,7 +37,7 @@ def test_dead_letters_are_shown_retried_and_deleted_by_group(visit, kill, produc
     producer.send(DLQ, "never died")
     page = visit("dead-letters")
 
-    expect(row(page, f"{name}.a")).to_contain_text(re.compile(r"NACKed.*2\d{4}-\d\d-\d\d \d\d:\d\d"))
+    expect(row(page, f"{name}.a")).to_contain_text(re.compile(r"by a NACK.*2\d{4}-\d\d-\d\d \d\d:\d\d"))
     press(row(page, f"{name}.b"), "Show")
     expect(bodies(page)).to_have_text(["3"])
     press(page, "Show all")

@@ -164,7 +164,7 @@ def test_a_stall_is_announced_and_the_page_catches_up(visit, broker, producer, q
     with broker.paused():
         producer.post("SEND", {"destination": queue})
         warning = re.compile(r"not answering\. These figures are \d+ s old")
-        expect(page.locator("#stale")).to_contain_text(warning, timeout=15_000)
+        expect(page.locator("#stale")).to_contain_text(warning)
 
     # Resting in proportion to the stall would take far longer than these wait.
     expect(page.locator("#stale")).to_be_empty()
