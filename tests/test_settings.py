@@ -172,6 +172,21 @@ def test_errors_do_not_echo_a_password(refusal, toml):
     assert "hunter2" not in refusal(toml)
 
 
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"HOOFBEAT_TOKENS": "hunter2"},
+        {"HOOFBEAT_TLS_KEY": "-----BEGIN PRIVATE KEY-----\nhunter2"},
+        {"HOOFBEAT_TLS_CERT": "-----BEGIN PRIVATE KEY-----\nhunter2" + "A" * 1600},
+        {"HOOFBEAT_TOKENS_JWKS_URL": "https://ann:hunter2@localhost/keys", "HOOFBEAT_TOKENS_AUDIENCE": "a"},
+    ],
+)
+def test_a_secret_in_the_wrong_variable_is_refused_and_not_echoed(refusal, variables):
+    message = refusal(**variables)
+    assert next(iter(variables)) in message
+    assert "hunter2" not in message
+
+
 def test_printed_settings_hide_the_redis_url(load):
     settings = load(HOOFBEAT_REDIS="redis://:hunter2@127.0.0.1")
     assert "hunter2" not in f"{settings} {settings!r} {settings.model_dump_json()}"

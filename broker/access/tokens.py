@@ -13,7 +13,9 @@ import structlog
 from broker.access.permissions import Permissions, Token
 from broker.config.tokens import SUBJECT, TokensTable
 from broker.config.users import UserTable
+from broker.model.destination import Destination
 from broker.model.errors import BadLogin, quoted
+from broker.model.pattern import GlobPattern
 
 log = structlog.get_logger()
 
@@ -26,6 +28,7 @@ _UNFIT_FOR_A_NAME = re.compile(r"[*>#?\[\],\x00-\x1f\x7f-\x9f\ud800-\udfff]|^$|^
 class Tokens:
     def __init__(self, table: TokensTable) -> None:
         self.table = table
+        self._takes_dots = _takes_dots({str(_pattern_of(grant)) for grant in (*table.read, *table.write)})
         self._keys: list[jwt.PyJWK] = []
         self._fetched_at = -math.inf
         self._fetch: asyncio.Task[None] | None = None
@@ -54,13 +57,9 @@ class Tokens:
     def permissions_of(self, subject: str, token: Token | None = None) -> Permissions:
         """Raises BadLogin if the name could reach into another's."""
         table = self.table
-        if _UNFIT_FOR_A_NAME.search(subject) or (
-            "." in subject and not _takes_dots({*table.read, *table.write})
-        ):
-            raise BadLogin(f"the token's subject {quoted(subject)} cannot be part of a destination's name")
-        read, write = (
-            tuple(grant.replace(SUBJECT, subject) for grant in each) for each in (table.read, table.write)
-        )
+        if _UNFIT_FOR_A_NAME.search(subject) or ("." in subject and not self._takes_dots):
+            raise _unfit(subject)
+        read, write = (tuple(_fill(grant, subject) for grant in each) for each in (table.read, table.write))
         return Permissions(UserTable.without_password(subject, read=read, write=write), token)
 
     async def _key_for(self, text: str) -> Any:
@@ -91,6 +90,23 @@ class Tokens:
             self._keys = [key for key in keys if key.public_key_use in ("sig", None)]
         except Exception as error:  # The library lets many kinds through.
             log.warning("cannot fetch the tokens' keys", cause=str(error) or "no answer")
+
+
+def _unfit(subject: str) -> BadLogin:
+    return BadLogin(f"the token's subject {quoted(subject)} cannot be part of a destination's name")
+
+
+def _pattern_of(grant: str) -> Destination:
+    return GlobPattern.parse(grant).destination
+
+
+def _fill(grant: str, subject: str) -> str:
+    """The grant's prefix is spelt out first, so that the subject cannot supply one."""
+    pattern = _pattern_of(grant)
+    filled = str(pattern).replace(SUBJECT, subject)
+    if _pattern_of(filled).kind is not pattern.kind:  # It would name advisories or statistics.
+        raise _unfit(subject)
+    return filled
 
 
 def _takes_dots(grants: set[str]) -> bool:

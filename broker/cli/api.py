@@ -130,7 +130,7 @@ class Api:
         given = {name: os.fsencode(str(value)) for name, value in query.items() if value is not None}
         url = f"{self._base}/api/v1/{path}" + (f"?{urlencode(given)}" if given else "")
         headers = {} if body is None else {"Accept": _JSON_LINES, "Content-Type": "application/json"}
-        if self._login:
+        if self._login or self._passcode:  # A token needs no login.
             credentials = base64.b64encode(os.fsencode(f"{self._login}:{self._passcode}"))
             headers["Authorization"] = f"Basic {credentials.decode()}"
         opener = request.OpenerDirector()  # one that follows no redirects, which would pass the password on
@@ -159,7 +159,7 @@ class Api:
             raise click.ClickException(f"{self._base} is not a Hoofbeat's HTTP port") from None
 
     def _refusal(self, response: Any) -> click.ClickException:
-        if response.status == 401 and not self._login:
+        if response.status == 401 and not (self._login or self._passcode):
             return Refusal(401, "the broker needs --login and --passcode")
         try:
             return Refusal(response.status, json.load(response)["error"])

@@ -12,6 +12,7 @@ from broker.config.first_admin import ADMIN_VARIABLES
 from broker.config.settings import Settings
 from broker.config.shape import SECRETS, TABLES
 from broker.model.errors import quoted
+from broker.model.text import is_pem
 from broker.model.variables import FILE_SUFFIX, PREFIX
 
 
@@ -38,7 +39,8 @@ def explain(error: ErrorDetails, origins: Mapping[str, str]) -> str:
     value = error["input"]
     if problem.startswith(repr(value)):
         problem = "it" + problem.removeprefix(repr(value))
-    is_secret = not SECRETS.isdisjoint(place) or origin.endswith(FILE_SUFFIX) or "://" in str(value)
+    may_be_secret = "://" in str(value) or is_pem(str(value)) or (heading and len(place) == 1)
+    is_secret = not SECRETS.isdisjoint(place) or origin.endswith(FILE_SUFFIX) or may_be_secret
     shown = f" {quoted(str(value))}" if isinstance(value, str | int | float) and not is_secret else ""
     return f"bad value{shown} for {setting}: {problem[0].lower()}{problem[1:]}"
 

@@ -21,6 +21,7 @@ from broker.config.table import AnyCase, CommaSeparated, Table
 from broker.config.tokens import TokensTable
 from broker.config.users import UserTable
 from broker.model.hosts import Network
+from broker.model.text import is_pem
 from broker.model.units import Count, Duration, Size
 
 MOST_PREFETCH = 32_767  # ActiveMQ's limit
@@ -156,6 +157,8 @@ class Settings(Table):
     @field_validator("tls_cert", "tls_key", "tls_client_ca", mode="before")
     @classmethod
     def _check_file(cls, file: object) -> object:
+        if isinstance(file, str) and is_pem(file):
+            raise ValueError("give the path of a file, not its content")
         return os.path.expanduser(file.strip()) or None if isinstance(file, str) else file
 
     @field_validator("users")

@@ -46,6 +46,8 @@ class TokensTable(Table):
         is_safe = url.scheme == "https" or (url.scheme == "http" and is_loopback(url.hostname or ""))
         if text is not None and not (is_safe and url.hostname):
             raise ValueError("it must be an https:// URL, or an http:// one on this machine")
+        if "@" in url.netloc:
+            raise ValueError("it cannot have a user or a password")
         return text
 
     @model_validator(mode="after")

@@ -87,6 +87,26 @@ def test_a_dot_cannot_reach_into_the_names_of_another(rig):
     assert "not a token" in refusal(rig, broker, "guest")
 
 
+@pytest.mark.parametrize("subject", ["/queue/bob", "queue://bob", "spiffe://shop/bob"])
+def test_a_subject_is_never_read_as_a_prefix(rig, subject):
+    broker = rig.broker(config=f'[tokens]\nsecret = "{SECRET}"\nread = ["<user>.inbox"]')
+    holder = rig.connect(broker, headers=bearing(token(sub=subject, aud=None)))
+
+    holder.subscribe(f"/queue/{subject}.inbox")
+    assert "may not read" in holder.refused("SUBSCRIBE", {"id": 1, "destination": "/queue/bob.inbox"}).text
+
+
+def test_a_subject_cannot_name_the_broker_s_own_destinations(rig):
+    broker = rig.broker(config=f'[tokens]\nsecret = "{SECRET}"\nread = ["/topic/<user>"]')
+    assert "cannot be part" in refusal(rig, broker, token(sub="ActiveMQ.Advisory.Connection", aud=None))
+
+
+def test_the_commands_take_a_token_with_no_login(broker):
+    api = Api(broker)
+    api.output("send", "/queue/requests", "x", "--port", str(broker.port), HOOFBEAT_PASSCODE=token())
+    assert json.loads(api.output("queues", "--json", HOOFBEAT_PASSCODE=token())) == []
+
+
 def test_the_connection_ends_when_the_token_does(rig, broker):
     assert "expired" in refusal(rig, broker, token(exp=time.time() - 2))
     ends = int(time.time()) + 3
