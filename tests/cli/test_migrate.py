@@ -10,6 +10,7 @@ from broker.cli.migrate.lines import line_of
 from broker.cli.migrate.link import Address
 from broker.cli.migrate.source import Product
 from frames import Frame
+from tests.admin.calls import Api, at
 from tests.support.migration import Migration
 from tests.support.servers import eventually, free_port
 from tests.support.wire import DLQ, texts
@@ -61,6 +62,23 @@ def test_kills_lose_double_and_reorder_nothing(rig, queue, server_name):
 
     assert migration.bodies(queue) == bodies
     assert left_in(rig, source, queue) == []
+
+
+def test_two_sources_may_give_their_messages_the_same_id(rig, queue):
+    """Each node of an Artemis cluster counts its own."""
+    sources = [rig.broker(server_name="ActiveMQ-Artemis/2", http_port=free_port()) for _ in "ab"]
+    migration = Migration(rig, sources[0])
+    for source, body in zip(sources, "ab", strict=True):
+        Api(source).do("POST", at(queue, "/import"), {"id": "1" * 26, "body": body})
+        migration.source_url = f"stomp://127.0.0.1:{source.port}"
+        migration.run(queue)
+
+    assert migration.bodies(queue) == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", ["/queues/orders", "/stream/orders", "/exchange/amq.direct/orders"])
+def test_a_name_with_another_prefix_is_not_taken_for_an_empty_queue(migration, name):
+    assert "put /queue/ before it" in migration.run(name, status=2)
 
 
 def test_a_dry_run_counts_by_wildcard_and_a_move_takes_just_those(rig, source, migration):

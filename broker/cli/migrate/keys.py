@@ -55,7 +55,9 @@ class KeysFromIds:
         if is_only_turn and "original-destination" not in headers:
             key = job_key(job_id, frame.body)
         else:
-            key = f"{self._prefix} {message_id} {headers.get('dlqDeliveryFailureCause', '')}"
+            # Ids are unique only within a broker, and the same queue may be moved from several.
+            facts = [headers.get(name) for name in ("timestamp", "dlqDeliveryFailureCause")]
+            key = f"{self._prefix} {message_id} {_digest_of(facts, frame.body)}"
         # A connection is never given a message twice, so an id that comes again is another copy's.
         times = self._times_seen[key] = self._times_seen.pop(key, 0) + 1
         if len(self._times_seen) > _IDS_KEPT:
@@ -132,4 +134,8 @@ class KeysInANote:
 
 def _digest(frame: Frame) -> str:
     headers = sorted(item for item in frame.headers.items() if item[0] not in _OF_THE_DELIVERY)
-    return hashlib.blake2b(json.dumps(headers).encode() + frame.body, digest_size=12).hexdigest()
+    return _digest_of(headers, frame.body)
+
+
+def _digest_of(facts: object, body: bytes) -> str:
+    return hashlib.blake2b(json.dumps(facts).encode() + body, digest_size=12).hexdigest()

@@ -51,6 +51,11 @@ class Run:
                 "RabbitMQ's durable subscription is a queue; name that, with --to /durable/ID"
             )
         for name, pattern in self._patterns.items() if not self.durable else ():
+            if name.startswith("/") and name == pattern.destination.name and product is not Product.ARTEMIS:
+                raise click.UsageError(
+                    f"{harmless(name)} is not a queue or a topic; for a queue of that whole name,"
+                    " put /queue/ before it"
+                )
             if pattern.destination.kind is Kind.TOPIC and not self.with_jobs:
                 raise click.UsageError(f"{harmless(name)} is a topic; --durable names a subscription to it")
             if not pattern.is_literal and not product.can_browse:
