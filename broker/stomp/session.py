@@ -77,6 +77,7 @@ class Session:
         settings = self._settings = broker.settings
         self.client = broker.admit(self)
         self.vouched_for: Permissions | None = None  # by a carrier that has already checked the password
+        self.mistake: type[ClientError] | None = None  # of the frame that ended it, if one did
         self._broker = broker
         self._wire = wire
         self._budget = budget
@@ -145,12 +146,12 @@ class Session:
         except FrameError as error:
             if error.receipt is not None:
                 self._buffer.add_receipt(lane.frame, error.receipt)
-            self._has_crashed = True
+            self._has_crashed, self.mistake = True, ClientError
             self.fail(str(error), lane.frame)
         except NoSharedVersion as error:
             self.fail(str(error), lane.frame, version=",".join(Version))
         except ClientError as error:
-            self._has_crashed = True
+            self._has_crashed, self.mistake = True, type(error)
             self.fail(str(error), lane.frame)
         except Exception:
             log.exception("a frame's handler crashed", connection=self.client.id)
@@ -242,6 +243,9 @@ class Session:
                 permissions = await self._broker.accounts.log_in(*credentials)
             except BadLogin as error:
                 self.fail(str(error), self._lane.frame if self._state is LOGGING_IN else None)
+            except Exception:  # It must end this connection only, and a failed task would stop the node.
+                log.exception("a login crashed", connection=self.client.id)
+                self.fail(INTERNAL_ERROR)
             else:
                 if self._state is LOGGING_IN:
                     self._open(handshake, permissions)

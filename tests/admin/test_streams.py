@@ -3,7 +3,7 @@
 import pytest
 
 from tests.admin.calls import at
-from tests.support.wire import texts
+from tests.support.wire import DLQ, now_ms, texts
 
 
 @pytest.fixture
@@ -77,3 +77,40 @@ def test_a_rewind_keeps_what_did_not_come_from_the_stream(api, producer, subscri
     api.do("POST", at(group, "/import"), {"body": "imported"})
     assert api.do("POST", at(group, "/rewind"), {"to": "first"})["ready"] == 2
     assert api.bodies(group) == ["imported", "returned"]
+
+
+def test_a_dead_letter_of_a_deleted_group_stays_where_it_is(api, producer, subscriber, stream, name):
+    workers = [subscriber(stream, "client-individual", {"group": each}) for each in ("gone", "kept")]
+    producer.send(stream, name)
+    for worker in workers:
+        worker.nack(worker.message(), {"requeue": "false"})
+        worker.disconnect()
+    api.do("DELETE", at(f"/group/{name}/gone"))
+
+    assert api.do("GET", at(DLQ, "/count"), contains=name, retry="true") == {"count": 1}
+    groups = api.items(at(DLQ, "/dead-letters"), contains=name)
+    assert {each["origin"].rpartition("/")[2]: each["retryable"] for each in groups} == {"gone": 0, "kept": 1}
+    assert api.do("POST", at(DLQ, "/retry"), {"contains": name}) == {"count": 1}
+    assert api.bodies(DLQ, contains=name) == api.bodies(f"/group/{name}/kept") == [name]
+
+
+def test_nothing_is_put_in_a_queue_that_a_stream_would_hide(api, other_api, producer, queue, name):
+    producer.send(queue, "entry", {"x-queue-type": "stream"})
+    producer.send(f"{queue}.other", "message")
+
+    answers = [
+        other_api.ask("POST", at(f"{queue}.other", "/move"), {"to": name}),
+        other_api.ask("POST", at(queue, "/import"), {"body": "line"}),
+        other_api.ask("PUT", at(queue)),
+    ]
+
+    assert all(f"/stream/{name}" in each.json.get("error", "") for each in answers), answers
+    assert api.ask("GET", at(queue)).status == 404
+
+
+def test_a_group_is_not_rewound_to_an_id_of_the_future(api, producer, subscriber, stream, group):
+    answer = api.ask("POST", at(group, "/rewind"), {"to": f"{now_ms()}0-0"})
+    producer.send(stream, "next")
+
+    assert subscriber(stream, "auto", {"group": "g"}).message().text == "next"
+    assert "future" in answer.json["error"]

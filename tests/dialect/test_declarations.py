@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.admin.calls import Api
+from tests.admin.calls import Api, at
 from tests.dialect.talk import EACH, statistics
 from tests.security.users import cheap_hash
 from tests.support.servers import eventually, free_port
@@ -120,6 +120,8 @@ def test_a_worker_that_hangs_does_not_end_its_auto_delete_queue(producer, subscr
         ("SEND", {"destination": "/exchange/amq.headers"}, "amq.topic"),
         ("SEND", {"x-dead-letter-exchange": "dlx"}, "leave x-dead-letter-exchange empty"),
         ("SEND", {"x-overflow": "reject-publish-dlx"}, "reject-publish"),
+        ("SEND", dead_letters_to("a,b"), "not the name of a queue"),
+        ("SUBSCRIBE", {"destination": "*.eu::billing"}, "wildcard"),
         ("SEND", {"x-queue-type": "lazy"}, "classic"),
         ("SEND", {"x-max-priority": 255, "priority": 200}, "0 to 9"),
         ("SEND", {"destination-type": "MULTICAST"}, "/topic/"),
@@ -159,7 +161,11 @@ dead_letter_queue = "ActiveMQ.DLQ"
 name = "u"
 password_hash = "{cheap_hash("p")}"
 read = ["mine.>", "ruled", "ActiveMQ.DLQ", "sales::q", "/topic/a.*", "/exchange/amq.direct/u*"]
-write = ["mine.>", "ruled", "theirs", "sales::q"]
+write = ["mine.>", "ruled", "theirs", "sales::q", "/topic/news"]
+[[users]]
+name = "root"
+password_hash = "{cheap_hash("p")}"
+admin = true
 """
 
 
@@ -195,6 +201,32 @@ def test_a_policy_s_dead_letter_queue_wins_and_needs_no_permission(guarded, rig)
     assert client.message().text == "a"
 
 
+def test_a_queue_of_an_address_is_read_only_by_readers_of_its_topic(guarded, rig):
+    root, user = (rig.connect(guarded, headers={"login": each, "passcode": "p"}) for each in ("root", "u"))
+    root.unsubscribe(root.subscribe("mine.eu.sales::q"))
+    root.send("/topic/mine.eu.sales", "before")
+
+    user.subscribe("mine.eu.>")
+    root.send("/topic/mine.eu.sales", "after")
+    root.send("/queue/mine.eu.open", "open")
+
+    api = Api(guarded, "u", "p")
+    statuses = [api.ask("GET", at("mine.eu.sales::q", each)).status for each in ("/messages", "/export")]
+    assert (texts(user.gather(1.2)), statuses) == (["open"], [403, 403])
+    diversion = {"destination": "/queue/mine.eu.sales::q", **dead_letters_to("mine.dead")}
+    assert "may not read '/topic/mine.eu.sales'" in user.refused("SEND", diversion)["message"]
+
+
+def test_http_checks_the_grant_on_what_the_headers_make_of_a_name(guarded):
+    def status(destination, headers):
+        sending = {"destination": destination, "headers": headers}
+        return Api(guarded, "u", "p").ask("POST", "send", sending).status
+
+    assert status("news", TO_MULTICAST) == 200
+    assert status("theirs", TO_MULTICAST) == status("theirs", {"x-max-length": "1"}) == 403
+    assert status("/amq/queue/theirs", {"priority": "high"}) == 400
+
+
 @pytest.fixture(scope="module")
 def guarded(servers):
-    return servers.broker(config=USERS)
+    return servers.broker(config=USERS, http_port=free_port())

@@ -8,12 +8,11 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from dataclasses import asdict
 from datetime import tzinfo
-from functools import partial
 
 import structlog
 
-from broker.admin.operations import dead_letters
 from broker.admin.operations.browsing import ALL, Filter, pending_list_of, rows
+from broker.admin.operations.dead_letters import Origins
 from broker.admin.operations.handles import handle_of, is_handle, is_named
 from broker.admin.operations.importing import Import, topic_header
 from broker.admin.operations.listings import Listings
@@ -35,6 +34,8 @@ Progress = AsyncGenerator[int, None]
 
 _WAITING = (State.READY, State.DELAYED)
 _DROP = Move(None)
+_PLACES = {"first": "0-0", "last": "last", "next": "next"}  # in a stream
+_ENTRY_ID = re.compile(r"[0-9]{1,19}-[0-9]{1,19}")
 _MOST_HANDLES = 20  # to name in a refusal
 
 
@@ -59,7 +60,7 @@ def _in_use(queue: Destination) -> Conflict:
 
 def _entry_id(text: str, zone: tzinfo) -> str:
     """The first id that an entry at or after this id or time can have."""
-    if re.fullmatch(r"[0-9]{1,19}-[0-9]{1,19}", text := text.strip()):
+    if _ENTRY_ID.fullmatch(text := text.strip()):
         return text
     return f"{past_time(text, 1000 * now_ms(), zone) // 1000}-0"
 
@@ -145,10 +146,11 @@ class Changes:
         with self._actor.doing("rewind", name, to=to):
             if stored_at(name).kind is not Kind.GROUP:
                 raise ClientError("only a stream's group can be rewound; write /group/STREAM/GROUP")
-            place = {"first": "0-0", "last": "last", "next": "next"}.get(to.strip().lower()) or _entry_id(
-                to, zone
-            )
-            await self._store.editor.rewind(await self._queue(name), place)
+            group = await self._queue(name)
+            place = _PLACES.get(to.strip().lower()) or _entry_id(to, zone)
+            if _ENTRY_ID.fullmatch(to.strip()) and await self._store.catalogue.is_yet_to_come(group, place):
+                raise ClientError(f"{quoted(to)} is in the future, so the group would skip new entries")
+            await self._store.editor.rewind(group, place)
 
     async def create_durable(self, client_id: str, name: str, topics: str, selector: str, owner: str) -> str:
         """As its client's first SUBSCRIBE would. Returns its address. It never empties one that exists."""
@@ -160,8 +162,8 @@ class Changes:
             raise ClientError(f"{quoted(topics)} is not a topic, such as /topic/prices")
         if selector:
             parse_selector(selector)
-        await self._store.run(calls.clock())  # any batch brings the bindings up to date
-        if (old := self._broker.bindings.durables().get(queue)) and set(old) != set(routes):
+        old = (await self._listings.bindings()).durables().get(queue)
+        if old and set(old) != set(routes):
             raise Conflict(f"{quoted(queue.name)} exists with another topic or selector; delete it first")
         with self._actor.doing("create", address_of(queue)):
             await self._store.run(calls.bind(queue, routes, user=owner, admin=True))
@@ -210,9 +212,17 @@ class Changes:
 
     def retry(self, name: str, message_id: str = "", wanted: Filter = ALL) -> Progress:
         """Send dead letters back to their origins."""
-        revival = partial(dead_letters.revival, bindings=self._broker.bindings)
-        progress = self._relocate(name, [State.READY], message_id, wanted, revival)
+        progress = self._retry(name, message_id, wanted)
         return self._actor.counting("retry", name, progress, **_terms(message_id, wanted))
+
+    async def _retry(self, name: str, message_id: str, wanted: Filter) -> Progress:
+        origins, total = Origins(await self._listings.bindings(), self._store.catalogue), 0
+        while True:  # The letters of streams' groups wait for a second pass, once those are known to exist.
+            before = total
+            async for count in self._relocate(name, [State.READY], message_id, wanted, origins.revival):
+                yield (total := before + count)
+            if (message_id and total) or not await origins.look_up_groups():
+                return
 
     async def release(self, name: str, message_id: str, connection: str) -> int:
         """Requeue all that is held by the consumer of one message, by one connection, or by everyone.

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from broker.admin.operations.names import address_of
 from broker.delivery.publishing.bindings import Bindings
 from broker.model import envelope
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, stream_and_group
 from broker.model.envelope import Envelope
 from broker.model.message import Flag, flags_for
-from broker.store import Move
+from broker.store import Catalogue, Move
 
 REASON_HEADER, DEATH_HEADER = "dlqDeliveryFailureCause", "dead-lettered-at"
 _OF_THE_DEAD = ("original-destination", "original-queue", "originalExpiration", REASON_HEADER, DEATH_HEADER)
@@ -55,19 +55,45 @@ class DeadLetters:
             self.last_died = max(self.last_died or 0, int(died))
 
 
-def origin_of(stored: Envelope, bindings: Bindings) -> Destination | None:
-    """Where a dead letter can be sent back to. One that a client sent here has no such place."""
-    origin = named_origin(stored.headers()) if stored.flags & Flag.DEAD else None
-    if not origin or not origin.kind.is_stored or origin.kind.is_temporary:
-        return None
-    return None if origin.kind is Kind.DURABLE and not bindings.topics_of(origin) else origin
+class Origins:
+    """Where dead letters can be sent back to. One that a client sent here has no such place."""
 
+    def __init__(self, bindings: Bindings, catalogue: Catalogue) -> None:
+        self._bindings = bindings
+        self._catalogue = catalogue
+        self._group_exists: dict[Destination, bool] = {}
+        self._unknown_groups: set[Destination] = set()
 
-def revival(stored: Envelope, bindings: Bindings) -> Move | None:
-    if not (origin := origin_of(stored, bindings)):
-        return None
-    message = stored.message()
-    headers = {name: value for name, value in message.headers.items() if name not in _OF_THE_DEAD}
-    if origin.kind is Kind.DURABLE:
-        headers["destination"] = message.headers.get("original-destination", "")
-    return Move(origin, envelope.pack(replace(message, headers=headers, flags=flags_for(headers)), stored.id))
+    def _of(self, stored: Envelope) -> Destination | None:
+        """A stream's group counts as gone until `look_up_groups` has found it."""
+        origin = named_origin(stored.headers()) if stored.flags & Flag.DEAD else None
+        if not origin or not origin.kind.is_stored or origin.kind.is_temporary:
+            return None
+        if origin.kind is Kind.GROUP:
+            if origin not in self._group_exists:
+                self._unknown_groups.add(origin)
+            return origin if self._group_exists.get(origin) else None
+        if origin.kind is Kind.DURABLE:
+            return origin if self._bindings.topics_of(origin) else None
+        return None if self._bindings.stream_for(origin) else origin
+
+    async def look_up_groups(self) -> bool:
+        """Returns whether any exists, of those that have been met since the last call."""
+        groups, self._unknown_groups = self._unknown_groups, set()
+        for group in groups:
+            stream, name = stream_and_group(group)
+            self._group_exists[group] = name in (await self._catalogue.stream(stream))[1]
+        return any(self._group_exists[group] for group in groups)
+
+    async def is_retryable(self, stored: Envelope) -> bool:
+        return bool(self._of(stored)) or await self.look_up_groups()
+
+    def revival(self, stored: Envelope) -> Move | None:
+        if not (origin := self._of(stored)):
+            return None
+        message = stored.message()
+        headers = {name: value for name, value in message.headers.items() if name not in _OF_THE_DEAD}
+        if origin.kind is Kind.DURABLE:
+            headers["destination"] = message.headers.get("original-destination", "")
+        revived = replace(message, headers=headers, flags=flags_for(headers))
+        return Move(origin, envelope.pack(revived, stored.id))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from broker.admin.operations import dead_letters, hints
 from broker.admin.operations.browsing import ALL, Filter
-from broker.admin.operations.dead_letters import DEATH_HEADER, DeadLetters
+from broker.admin.operations.dead_letters import DEATH_HEADER, DeadLetters, Origins
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.names import address_of, stored_at
 from broker.admin.operations.views import Page, QueueView
@@ -65,12 +65,11 @@ async def count(listings: Listings, name: str, state: State, wanted: Filter, *, 
     if wanted == ALL and not to_retry:
         return Counted(getattr(await listings.queue(name), state))
     counted, examples, sampled = Counted(), dict[str, str](), 0
+    origins = Origins(await listings.bindings(), listings.broker.store.catalogue)
     async for row in await listings.messages(name, [state], wanted=wanted):
         stored = row.found.envelope
         if row.is_match:
-            counted.count += (
-                not to_retry or dead_letters.origin_of(stored, listings.broker.bindings) is not None
-            )
+            counted.count += not to_retry or await origins.is_retryable(stored)
         elif wanted.selector and max(sampled := sampled + 1, len(examples)) <= _SAMPLED:
             examples.update(stored.all_headers())
     if wanted.selector and not counted.count:
@@ -81,11 +80,12 @@ async def count(listings: Listings, name: str, state: State, wanted: Filter, *, 
 async def dead_letter_groups(listings: Listings, name: str, wanted: Filter) -> Page[DeadLetters]:
     """The largest first. Groups that first appear after a thousand others are left out."""
     groups: dict[tuple[str, str], DeadLetters] = {}
+    origins = Origins(await listings.bindings(), listings.broker.store.catalogue)
     async for row in await listings.messages(name, [State.READY], wanted=wanted):
         stored = row.found.envelope
         cause = dead_letters.cause_of(headers := stored.headers())
         if row.is_match and (cause in groups or len(groups) < _MOST_GROUPS):
-            is_retryable = dead_letters.origin_of(stored, listings.broker.bindings) is not None
+            is_retryable = await origins.is_retryable(stored)
             groups.setdefault(cause, DeadLetters(*cause)).add(
                 headers.get(DEATH_HEADER, ""), is_retryable=is_retryable
             )

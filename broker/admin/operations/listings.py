@@ -27,6 +27,7 @@ from broker.admin.operations.views import (
     TopicView,
 )
 from broker.delivery.broker import Broker
+from broker.delivery.publishing.bindings import Bindings
 from broker.delivery.scheduler import JOBS
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.errors import ClientError, Forbidden, NotFound, quoted
@@ -107,21 +108,29 @@ class Listings:
         if not exists:
             noun = "durable subscription" if queue.kind is Kind.DURABLE else queue.kind
             raise NotFound(f"there is no {noun} {quoted(address_of(queue).split('/', 2)[2])}")
-        if not (figures_only or self.permissions.admin or figures.owner in ("", self.permissions.name)):
-            raise Forbidden("the durable subscription belongs to another user")
+        if not (figures_only or self.permissions.admin):
+            if figures.owner not in ("", self.permissions.name):
+                raise Forbidden("the durable subscription belongs to another user")
+            (await self.bindings()).check_topics(self.permissions, queue)
         return figures
+
+    async def bindings(self) -> Bindings:
+        """As they are now, since any batch brings the node's copy up to date."""
+        await self.broker.store.run(calls.clock())
+        return self.broker.bindings
 
     async def _sources_of(self, queue: Destination) -> list[Destination]:
         """The destinations whose grants cover it. A durable subscription that does not exist has none."""
         if queue.kind is Kind.DURABLE:
-            await self.broker.store.run(calls.clock())  # any batch brings the bindings up to date
-            return self.broker.bindings.topics_of(queue)
+            return (await self.bindings()).topics_of(queue)
         return [stream_and_group(queue)[0] if queue.kind is Kind.GROUP else queue]
 
     async def target(self, name: str) -> Destination:
         """Where messages may be put: any queue, or a durable subscription or group that exists."""
         if (queue := stored_at(name)).kind in (Kind.DURABLE, Kind.GROUP):
             return (await self.existing(name)).queue
+        if stream := (await self.bindings()).stream_for(queue):
+            raise ClientError(f"{quoted(str(queue))} stands for {quoted(str(stream))}, and is not a queue")
         (figures,) = await self.broker.store.catalogue.figures([queue])
         if figures.exists and queue.kind is Kind.QUEUE and not name.startswith("/topic/"):
             return queue  # however odd its name
@@ -243,7 +252,7 @@ class Listings:
         return StreamView(stream.name, length, own.total("enqueued"), own.total("trimmed"), views)
 
     async def topics(self, glob: str = "*", after: str = "", limit: int = 1000) -> Page[TopicView]:
-        await self.broker.store.run(calls.clock())  # any batch brings the bindings up to date
+        await self.bindings()  # The census counts them.
         wanted = Glob(glob.removeprefix("/topic/"))
         found = [
             topic
@@ -283,11 +292,10 @@ class Listings:
 
     async def bound(self, kind: Kind) -> dict[Destination, list[Route]]:
         """The durable subscriptions, or the virtual-topic queues, in order of name."""
-        await self.broker.store.run(calls.clock())  # any batch brings the bindings up to date
-        may_watch = self.permissions.may_watch
+        bindings, may_watch = await self.bindings(), self.permissions.may_watch
         return {
             queue: routes
-            for queue, routes in sorted(self.broker.bindings.of_kind(kind).items())
+            for queue, routes in sorted(bindings.of_kind(kind).items())
             if all(may_watch(each.pattern) for each in routes) and (kind is Kind.DURABLE or may_watch(queue))
         }
 

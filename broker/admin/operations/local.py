@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Self
 
 from broker.access import Permissions
-from broker.admin.operations.names import destinations
 from broker.delivery.broker import Broker
 from broker.model.errors import ClientError, Conflict
 from broker.stomp.sessions import Sessions
@@ -28,7 +27,7 @@ _ONE_AT_A_TIME = {
 class LocalConnection:
     """Closing it requeues what it holds. One task at a time may use it.
 
-    A frame that is wrong raises ClientError, and one that Redis turns down raises Conflict.
+    A frame that is wrong raises ClientError or Forbidden, and one that Redis turns down raises Conflict.
     """
 
     def __init__(self, broker: Broker, sessions: Sessions, permissions: Permissions, peer: str) -> None:
@@ -66,9 +65,6 @@ class LocalConnection:
 
     async def publish(self, destination: str, body: bytes, headers: Mapping[str, str]) -> Frame:
         """Returns the RECEIPT, so the message is stored."""
-        if "broadcast" not in headers:  # which passes over the queues that are forbidden
-            for each in destinations(destination, self._broker.settings):
-                self.permissions.check_write(each)
         return await self.call("SEND", {**headers, "destination": destination}, body)
 
     async def take(self, destination: str, wait: float, headers: Mapping[str, str]) -> Frame | None:
@@ -81,8 +77,6 @@ class LocalConnection:
 
     async def subscribe(self, destination: str, headers: Mapping[str, str]) -> None:
         """Messages come one at a time, each after the last is settled."""
-        for each in destinations(destination, self._broker.settings):
-            self.permissions.check_read(each)
         await self.call("SUBSCRIBE", {**headers, **_ONE_AT_A_TIME, "destination": destination})
 
     async def next_message(self, wait: float) -> Frame | None:
@@ -99,11 +93,10 @@ class LocalConnection:
 
     async def call(self, command: str, headers: Mapping[str, str], body: bytes = b"") -> Frame:
         """Write any frame, and return its RECEIPT."""
-        was_open, self._answer = self.is_open, None
+        self._answer = None
         self._write(Frame(command, {**headers, "receipt": "done"}, body))
-        refusal = ClientError if was_open and not self.is_open else Conflict
         while not self._answer:
-            await self._wait_for_news(refusal)
+            await self._wait_for_news()
         return self._answer
 
     def _write(self, frame: Frame) -> None:
@@ -113,9 +106,9 @@ class LocalConnection:
             self.close()
             raise ClientError(str(error)) from None
 
-    async def _wait_for_news(self, refusal: type[ClientError] = Conflict) -> None:
+    async def _wait_for_news(self) -> None:
         if self._ended:
-            raise refusal(self._error)
+            raise (self._session.mistake or Conflict)(self._error)
         self._news.clear()
         await self._news.wait()
 

@@ -17,6 +17,8 @@ from broker.admin.web import guards
 from broker.admin.web.failures import HttpError
 from broker.model.errors import BadLogin, ClientError, Forbidden
 
+_GREATEST = 2**53  # Lua and JavaScript hold no greater whole number exactly.
+
 
 @dataclass(frozen=True, slots=True)
 class Head:
@@ -108,12 +110,12 @@ class Request:
         except ValueError:
             raise ClientError("the query is not percent-encoded UTF-8") from None
 
-    def number(self, name: str, default: int, least: int = 0, most: int = 2**53) -> int:
+    def number(self, name: str, default: int, least: int = 0) -> int:
         """A whole number from the query."""
         if not (text := self.query.get(name)):
             return default
-        if not (re.fullmatch(r"[0-9]{1,16}", text) and least <= int(text) <= most):
-            raise ClientError(f"{name} must be a whole number from {least} to {most}")
+        if not (re.fullmatch(r"[0-9]{1,16}", text) and least <= int(text) <= _GREATEST):
+            raise ClientError(f"{name} must be a whole number from {least} to {_GREATEST}")
         return int(text)
 
     def flag(self, name: str) -> bool:

@@ -17,7 +17,6 @@ from broker.delivery.connection.unacked import Unacked
 from broker.delivery.consumer.connection import Connection, Outflow, Sink
 from broker.delivery.consumer.options import Durable, SubscriptionOptions
 from broker.delivery.consumer.subscription import Delivery, Subscription
-from broker.delivery.publishing.bindings import Bindings
 from broker.delivery.publishing.broadcast import has_glob
 from broker.delivery.publishing.publisher import Sender, Target
 from broker.delivery.queues.dispatchers import Dispatchers
@@ -36,7 +35,6 @@ class Services(Origins, Protocol):
     settings: Settings
     policies: Policies
     dispatchers: Dispatchers
-    bindings: Bindings
     clients: set["Client"]  # those that are open
     unflushed: dict[Connection, None]  # They are flushed when the batch in flight is over.
 
@@ -99,9 +97,7 @@ class Client:
         self.sender.permissions = permissions
         try:
             for subscription in self.subscriptions:
-                guard.check_reading(
-                    permissions, subscription.options, self._services.bindings, self._services.publisher
-                )
+                guard.check_reading(permissions, subscription.options, self._services.publisher)
             for destinations, message in self.transactions.sends():
                 guard.check_writing(self.permissions, destinations, message, self._services.publisher)
         except Forbidden as error:
@@ -140,7 +136,7 @@ class Client:
         settings, advisories = self._services.settings, self._services.advisories
         if len(self.subscriptions) >= (limit := settings.max_subscriptions):
             raise ClientError(f"a connection may have {limit} subscriptions (max_subscriptions)")
-        guard.check_reading(self.permissions, options, self._services.bindings, self._services.publisher)
+        guard.check_reading(self.permissions, options, self._services.publisher)
         subscription = Subscription(options, sink, self.outflow, settings.prefetch_size)
         if (durable := options.durable) and not durable.shared:
             if durable in self._durables:

@@ -23,7 +23,9 @@ def sign(headers: dict[str, str], user: str) -> None:
     headers[USER_HEADER] = user
 
 
-def _check_declaring(permissions: Permissions, destination: Destination, terms: Declaration) -> None:
+def _check_declaring(
+    permissions: Permissions, destination: Destination, terms: Declaration, bindings: Bindings
+) -> None:
     """No term may let a user remove, refuse or read what they otherwise could not."""
     if terms.has_limits or terms.collects:
         permissions.check_write(destination)
@@ -33,6 +35,7 @@ def _check_declaring(permissions: Permissions, destination: Destination, terms: 
         or (terms.dead_letters and permissions.may_read(terms.dead_letters))
     ):
         permissions.check_read(destination)
+        bindings.check_topics(permissions, destination)
     if terms.dead_letters:
         permissions.check_write(terms.dead_letters)
     if terms.collects:
@@ -41,20 +44,18 @@ def _check_declaring(permissions: Permissions, destination: Destination, terms: 
         permissions.check_write(terms.collects)
 
 
-def check_reading(
-    permissions: Permissions, options: SubscriptionOptions, bindings: Bindings, publisher: Publisher
-) -> None:
+def check_reading(permissions: Permissions, options: SubscriptionOptions, publisher: Publisher) -> None:
     for destination in options.destinations:
         permissions.check_read(destination)
         if options.declaration:
             terms = publisher.applicable(
                 options.declaration, options.durable.queue if options.durable else destination
             )
-            _check_declaring(permissions, destination, terms)
+            _check_declaring(permissions, destination, terms, publisher.bindings)
     # These may have collected other topics too.
     shared = [options.durable.queue] if options.durable and options.durable.shared else options.destinations
-    for topic in (each for queue in shared for each in bindings.topics_of(queue) if each.kind.is_topic):
-        permissions.check_read(topic)
+    for queue in shared:
+        publisher.bindings.check_topics(permissions, queue)
 
 
 def check_writing(
@@ -68,4 +69,5 @@ def check_writing(
         permissions.check_write(destination)
     if message.declaration:
         for destination in named:
-            _check_declaring(permissions, destination, publisher.applicable(message.declaration, destination))
+            terms = publisher.applicable(message.declaration, destination)
+            _check_declaring(permissions, destination, terms, publisher.bindings)

@@ -78,11 +78,14 @@ class Sources:
         if topic := virtual_topic_of(queue):
             lane.wait_for(partial(self.origins.store.run, calls.bind(queue, [Route(topic)])))
         elif not pattern.is_literal or queue.kind is Kind.SYSTEM:  # which should have no keys while unused
-            watcher = Watcher(pattern, subscription, self.consumers, lane)
+            watcher = Watcher(pattern, subscription, self.consumers, lane, self._check_topics)
             self.origins.wildcards.add(watcher)
             subscription.on_stop.append(partial(self.origins.wildcards.remove, watcher))
             return
         self._consume(subscription, queue)
+
+    def _check_topics(self, queue: Destination) -> None:
+        self.origins.publisher.bindings.check_topics(self.sender.permissions, queue)
 
     def _consume(self, subscription: Subscription, queue: Destination) -> None:
         self._declare(subscription, queue)

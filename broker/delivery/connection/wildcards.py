@@ -5,12 +5,14 @@ does not keep every queue that ever matched alive.
 """
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from broker.delivery.connection.consumers import Consumers
 from broker.delivery.consumer.subscription import Subscription
 from broker.model.destination import Destination
+from broker.model.errors import Forbidden
 from broker.model.pattern import Pattern, PatternIndex
 from broker.store import Lane, Store, Unavailable
 
@@ -23,7 +25,16 @@ class Watcher:
     subscription: Subscription
     consumers: Consumers
     lane: Lane
+    check_read: Callable[[Destination], None]  # It raises Forbidden.
     searching: bool = False
+
+    def open(self, queue: Destination) -> None:
+        """A queue that collects a topic which the user may not read is passed over."""
+        try:
+            self.check_read(queue)
+        except Forbidden:
+            return
+        self.consumers.open(self.subscription, queue, from_wildcard=True)
 
 
 class Wildcards:
@@ -45,7 +56,7 @@ class Wildcards:
     def touched(self, queue: Destination) -> None:
         if self._index:
             for watcher in self._index.match(queue):
-                watcher.consumers.open(watcher.subscription, queue, from_wildcard=True)
+                watcher.open(queue)
 
     def note_gap(self) -> None:
         self._missed_notices = True
@@ -80,4 +91,4 @@ class Wildcards:
     async def _open_those_with_messages(self, watcher: Watcher, queues: list[Destination]) -> None:
         for figures in await self._store.catalogue.figures(queues):
             if figures.ready:
-                watcher.consumers.open(watcher.subscription, figures.queue, from_wildcard=True)
+                watcher.open(figures.queue)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import structlog
 
+from broker.access import Permissions
 from broker.config import Policies
 from broker.delivery.selector import Selector, parse_selector
 from broker.model import envelope
@@ -61,6 +62,17 @@ class Bindings:
 
     def topics_of(self, queue: Destination) -> list[Destination]:
         return [bound.route.pattern for bound in self._by_name.get(queue, ())]
+
+    def check_topics(self, permissions: Permissions, queue: Destination) -> None:
+        """Reading a queue also takes a grant on each topic that it collects. Raises Forbidden."""
+        for topic in self.topics_of(queue):
+            if topic.kind.is_topic:
+                permissions.check_read(topic)
+
+    def stream_for(self, queue: Destination) -> Destination | None:
+        """The stream that has been declared in this queue's place, if any."""
+        stream = Destination(Kind.STREAM, queue.name)
+        return stream if queue in self.topics_of(stream) else None
 
     def has_collector(self, topic: Destination, prefix: str) -> bool:
         """Whether a queue whose name begins so takes copies of the topic."""

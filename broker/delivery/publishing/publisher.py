@@ -65,7 +65,7 @@ class Publisher:
         self.ids = envelope.message_ids()
         self.epoch = 0  # It rises when targets may no longer be right.
         self._store = store
-        self._bindings = bindings
+        self.bindings = bindings
         self._topics = topics
         self._relays = relays
         self._policies = policies
@@ -78,7 +78,7 @@ class Publisher:
         headers = {USER_HEADER: user} if user else {}
         if kind.is_topic:
             lines = encode_headers(addressed(Message(headers), destination).headers)
-            takes_runs = self._bindings.count(destination) < _MOST_COPIES_OF_A_RUN
+            takes_runs = self.bindings.count(destination) < _MOST_COPIES_OF_A_RUN
             return Target(lines, partial(self._fan_out, sender, destination), takes_runs)
         if kind is Kind.STREAM or policy.archive:
             return Target(
@@ -181,7 +181,7 @@ class Publisher:
 
     def applicable(self, declaration: Declaration, destination: Destination) -> Declaration:
         """The terms that would change anything there."""
-        is_known = declaration.collects in self._bindings.topics_of(destination)
+        is_known = declaration.collects in self.bindings.topics_of(destination)
         collects = None if is_known else declaration.collects
         if not destination.kind.is_stored:
             is_stream = destination.kind is Kind.STREAM
@@ -222,9 +222,9 @@ class Publisher:
                 self._relays.note_sent(topic, run, time)
             self._topics.published(topic, run, sender.connection, copied)
 
-        route = partial(self._bindings.copies, topic, sender.client_id)
+        route = partial(self.bindings.copies, topic, sender.client_id)
         sender.lane.publish(
-            FanOut(topic, route, on_done, self._bindings.count(topic), bulk is not None), items, expires
+            FanOut(topic, route, on_done, self.bindings.count(topic), bulk is not None), items, expires
         )
 
 

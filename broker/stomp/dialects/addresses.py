@@ -74,7 +74,7 @@ class _Reading(NamedTuple):
 
 def plain_queue(name: str, longest: int) -> Destination:
     queue = _parse_one(f"/amq/queue/{name}", _Reading(longest)).destination
-    if queue.kind is not Kind.QUEUE or not Pattern(queue).is_literal:
+    if queue.kind is not Kind.QUEUE or "," in name or not Pattern(queue).is_literal:
         raise ClientError(f"{quoted(name)} is not the name of a queue")
     return queue
 
@@ -104,6 +104,8 @@ def _parse_one(text: str, reading: _Reading) -> Address:
     if address and queue and (not prefix or (reading.qualifies_all and prefix in _ROUTING_TYPES.values())):
         if kind == "/queue/" or (queue == address and not kind):  # An address's queues share its messages.
             return Address(queue_named(address), "/queue/")
+        if not Pattern(queue_named(name)).is_literal:
+            raise ClientError(f"{quoted(text)} would be a wildcard of queues; use a durable subscription")
         return Address(queue_named(name), "/queue/", collects=topic_named(address))
     return Address(_ALL_PREFIXES.get(kind, queue_named)(name), kind)
 
@@ -178,7 +180,7 @@ class Addresses:
         destination, bindings = address.destination, self._bindings
         if not bindings or destination.kind is not Kind.QUEUE:
             return destination
-        if bindings.topics_of(stream := Destination(Kind.STREAM, destination.name)):
+        if stream := bindings.stream_for(destination):
             return stream
         if address.prefix == "/amq/queue/" and bindings.topics_of(Durable.named(destination.name).queue):
             raise ClientError(

@@ -17,7 +17,7 @@ from broker.store.client.link import Argument, masking_trouble
 from broker.store.client.server import as_dict
 from broker.store.cluster.slots import Slots
 from broker.store.keys import Place, queue_of, tag_of
-from broker.store.ops.calls import Call, Key, locate, read_stream
+from broker.store.ops.calls import Call, Key, clock, locate, read_stream
 from broker.store.paging.loader import Loader
 from broker.store.queries import lag
 
@@ -236,6 +236,12 @@ class Catalogue:
             return await lag.of_groups(
                 partial(self._server.read, self._keys.slot_of(stream)), self._keys.stream(stream)
             )
+
+    async def is_yet_to_come(self, group: Destination, entry: str) -> bool:
+        """Whether the next entry of the group's stream would come before the one with this id."""
+        last = entry_number(await self._slots.run(locate(stream_and_group(group)[0], "next")))
+        now = await self._slots.run(clock()) // 1000
+        return entry_number(entry) > max(last + 1, entry_number(str(now)))
 
     async def past_totals(self) -> dict[str, int]:
         """The counters of the queues that no longer exist."""
