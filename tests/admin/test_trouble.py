@@ -1,6 +1,7 @@
 """The HTTP port while Redis or a node goes away."""
 
 from tests.admin.calls import JSON_LINES, Api
+from tests.paging.backlog import FORCED, Backlogs, flip_a_bit, pages_in
 from tests.support.servers import eventually, free_port
 
 
@@ -14,6 +15,19 @@ def test_without_redis_it_answers_503(rig):
     assert b"hoofbeat_redis_up 0" in api.ask("GET", "/metrics").body
     redis.start()
     eventually(lambda: api.ask("GET", "queues").status == 200)
+
+
+def test_any_node_gives_the_warnings_of_all(rig, tmp_path):
+    shared = {"redis": rig.redis().url, "page_store": tmp_path / "pages", **FORCED}
+    near, far = Api(node := rig.broker(http_port=free_port(), **shared)), rig.broker(**shared)
+    Backlogs(near, rig.connect(node)).fill("deep", 200)
+    assert near.items("warnings") == []
+    flip_a_bit(damaged := pages_in(tmp_path / "pages")[5])
+
+    rig.subscriber(far, "/queue/deep")
+
+    eventually(lambda: damaged.name in "".join(near.do("GET", "attention")["warnings"]))
+    assert near.items("warnings") == near.do("GET", "attention")["warnings"]
 
 
 def test_a_node_that_is_stopping_is_alive_but_not_ready(rig):

@@ -93,8 +93,10 @@ def test_the_console_searches_and_replays(page, shared_site, node, url, topic, s
     page.get_by_role("link", name="History").click()
     page.get_by_label("Destination").fill(topic)
     page.get_by_role("button", name="Search").click()
-    page.get_by_role("button", name="Show more").click()
-    expect(page.locator(".message summary code")).to_have_text(sent)
+    page.get_by_role("button", name="Next").click()
+    expect(page.locator(".message summary code")).to_have_text(sent[50:])
+    page.get_by_role("button", name="Previous").click()
+    expect(page.locator(".message summary code")).to_have_text(sent[:50])
 
     listener = shared_site.subscriber(node, topic)
     page.get_by_role("button", name="Replay", exact=True).nth(3).click()

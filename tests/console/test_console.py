@@ -45,6 +45,17 @@ def test_markup_in_names_headers_and_bodies_is_shown_as_text(visit, connect, nam
     expect(page.locator("main").locator("script, img, b")).to_have_count(0)
 
 
+def test_send_reaches_a_queue_with_a_question_mark_in_its_name(visit, subscriber, name):
+    reader = subscriber(f"/amq/queue/{name}?a=1")
+    page = visit(f"queues/{quote(f'{name}?a=1')}")
+
+    page.get_by_role("link", name="Send", exact=True).click()
+    page.get_by_label("Body").fill("hay")
+    press(page, "Send")
+
+    assert reader.message().text == "hay"
+
+
 def test_json_is_indented_with_its_numbers_intact_and_binary_is_hex(visit, producer, queue, name):
     producer.send(queue, '{"id":12345678901234567890,"at":[1.10,{ }],"s":"a\\",:{"}')
     producer.send(queue, b"\xff\0hay", {"content-length": 5})

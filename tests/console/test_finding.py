@@ -28,10 +28,12 @@ def test_it_opens_on_what_needs_attention_and_warns_of_memory(page, rig):
     expect(page.locator("td .name")).to_have_text(["ActiveMQ.DLQ", "unread", "/group/log/g"])
     expect(row(page, "unread")).to_contain_text("no consumers")
     expect(figure(page, "Redis")).to_contain_text("%")
-    redis.client.config_set("maxmemory", 0)
-    expect(page.locator(".problem")).to_have_count(0)
     page.get_by_role("link", name="ActiveMQ.DLQ").click()
     expect(bodies(page)).to_have_text(["poison"])
+    expect(page.locator(".problem")).to_contain_text("Redis is over 60% full")
+    producer.send("/queue/fine")  # nothing is refused yet
+    redis.client.config_set("maxmemory", 0)
+    expect(page.locator(".problem")).to_have_count(0)
 
 
 def test_a_long_hold_leads_to_the_pending_messages(visit, page, producer, subscriber, queue, name):
@@ -176,15 +178,15 @@ def test_a_queue_says_that_it_is_held_to_its_rate(visit, producer, subscriber, q
     expect(page.get_by_text("it is held to its max_rate")).to_be_visible()
 
 
-def test_a_growing_queue_says_how_much_of_it_is_on_disk(page, rig):
+def test_a_growing_queue_says_how_much_of_it_is_paged(page, rig):
     node = rig.broker(http_port=free_port(), **FORCED)
     rig.connect(node).send_all("/queue/deep", [f"{number:0100}" for number in range(500)])
 
     page.goto(address(node))
-    expect(row(page, "deep")).to_contain_text(re.compile(r"growing.*\d+ on disk"))
+    expect(row(page, "deep")).to_contain_text(re.compile(r"growing.*\d+ paged out"))
     page.get_by_role("link", name="deep").click()
 
-    expect(figure(page, "Paged to disk")).to_have_text(re.compile(r"[1-9]\d* [1-9]\d%"))
+    expect(figure(page, "Paged out")).to_have_text(re.compile(r"[1-9]\d* [1-9]\d%"))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def broker(site):
-    return site.node()
+    return site.node('[[queues]]\nmatch = "/queue/*.capped"\nmax_length = 600')
 
 
 def test_a_replay_takes_the_form_as_it_stands(visit, site, producer, subscriber, topic):
@@ -44,6 +44,26 @@ def test_a_replay_takes_the_form_as_it_stands(visit, site, producer, subscriber,
     expect(page.get_by_text("Replayed 1 message")).to_be_visible()
     expect(bodies(page).first).to_have_text("wanted")
     assert texts(listener.gather()) == ["wanted"]
+
+
+def test_a_replay_that_stopped_is_finished(visit, site, producer, subscriber, queue, name):
+    sent = list(map(str, range(700)))
+    producer.send_all(queue, sent)
+    site.wait_for(queue, 700)
+    page = visit(f"history?destination={queue}")
+
+    press(page, "Replay all to…")
+    page.get_by_label("To the destination").fill(f"{name}.capped")
+    agree(page, "is a new queue", "Replay")
+    expect(page.get_by_text("Replayed 500 messages, and then stopped")).to_be_visible()
+    reader = subscriber(f"{queue}.capped")
+    first = texts(reader.messages(500))
+    press(page, "Replay all to…")
+    page.get_by_label("To the destination").fill(f"{name}.capped")
+    press(page.get_by_role("dialog"), "Replay")
+
+    expect(page.get_by_text("Replayed 200 messages")).to_be_visible()
+    assert first + texts(reader.messages(200)) == sent
 
 
 @pytest.mark.parametrize("zone", ["Asia/Kolkata", "America/St_Johns"])

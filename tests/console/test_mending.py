@@ -6,8 +6,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.admin.calls import Api
 from tests.console.gestures import address, agree, bodies, figure, log_in, move_to_new, press, row, search
 from tests.console.users import USERS
+from tests.paging.backlog import FORCED, Backlogs, flip_a_bit, pages_in
 from tests.support.servers import free_port
 from tests.support.wire import DLQ, texts
 
@@ -129,6 +131,49 @@ def test_every_queue_operation_works_on_a(visit, producer, subscriber, durable, 
     assert texts(drain(queue)) == ["moved"]
 
 
+def test_an_import_that_stopped_is_finished_and_a_repeat_is_announced(visit, producer, drain, queue, name):
+    wanted = [f"é {number:0100000}" for number in range(8)]  # more than one request takes
+    lines = [json.dumps({"body": body}, ensure_ascii=False) for body in wanted]
+    producer.send(queue, "there")
+    page = visit(f"queues/{name}")
+
+    def offer(lines):
+        with page.expect_file_chooser() as choosing:
+            press(page, "Import")
+        content = "\r\n".join(lines).encode()
+        choosing.value.set_files({"name": "hay.jsonl", "mimeType": "text/plain", "buffer": content})
+
+    offer([*lines[:7], "broken"])
+    agree(page, f"Import hay.jsonl into {name}?Its 8 lines", "Import")
+    expect(page.get_by_text("Imported 7 messages, and then stopped: line 8")).to_be_visible()
+    offer(lines)
+    agree(page, "as far as line 7. The 1 line after that", "Import")
+    expect(page.get_by_text("Imported 1 message")).to_be_visible()
+    assert texts(drain(queue)) == ["there", *wanted]
+    producer.send(queue, "there")
+    offer(lines)
+    agree(page, "imported here before", "Import")
+
+    expect(page.get_by_text("Imported 8 messages")).to_be_visible()
+
+
+def test_a_damaged_page_at_another_node_is_reported_and_discarded(page, rig, tmp_path):
+    shared = {"redis": rig.redis().url, "page_store": tmp_path / "pages", **FORCED}
+    near, far = rig.broker(http_port=free_port(), **shared), rig.broker(**shared)
+    sent = Backlogs(Api(near), rig.connect(near)).fill("deep", 200)
+    flip_a_bit(damaged := pages_in(tmp_path / "pages")[5])
+    worker = rig.subscriber(far, "/queue/deep")
+
+    page.goto(address(near, "nodes"))
+    expect(page.locator(".problem")).to_contain_text(f"The page {damaged.name} cannot be read")
+    press(page, "Discard page")
+    agree(page, damaged.name, "Discard")
+
+    expect(page.get_by_text(re.compile(r"Discarded \d+ messages"))).to_be_visible()
+    worker.until(sent[-1])
+    expect(page.locator(".problem")).to_have_count(0)
+
+
 def test_a_mistyped_target_is_questioned_and_put_right(visit, producer, drain, queue, name):
     producer.send(f"{queue}.held", "there")
     producer.send(queue, "moved")
@@ -140,7 +185,11 @@ def test_a_mistyped_target_is_questioned_and_put_right(visit, producer, drain, q
     expect(dialog).to_contain_text("Did you mean /queue/redo")
     # Enter follows at once, before the pause after typing.
     page.get_by_label("To the queue").evaluate(
-        "(box, text) => { box.value = text; box.dispatchEvent(new Event('input')); box.form.requestSubmit() }",
+        """(box, text) => {
+            box.value = text;
+            box.dispatchEvent(new Event("input"));
+            box.form.requestSubmit();
+        }""",
         f"{name}.hled",
     )
     expect(dialog).to_contain_text(f"{name}.hled is a new queue")
@@ -194,3 +243,6 @@ def test_a_night_on_call(page, rig, topology):
     log_in(page, "clerk")
 
     expect(page.get_by_text("Nothing that you may read needs attention")).to_be_visible()
+    audit = [(each["user"], each["action"], each.get("count")) for each in node.events("audit")]
+    done = {"login": None, "retry": 1, "release": 3, "move": 2, "purge": 3, "sign-out": None}
+    assert audit == [*(("root", *each) for each in done.items()), ("clerk", "login", None)]

@@ -184,7 +184,7 @@ def test_every_page_gives_up_a_lost_request_and_asks_again(visit, page, name, pl
     visit(place.format(name=name))
     expect(page.locator("#age")).to_contain_text("Updated")
     lost, is_losing = [], True
-    own = re.compile("/api/v1/(?!session)")
+    own = re.compile("/api/v1/(?!session|warnings)")
     page.route(own, lambda route: lost.append(route) if is_losing else route.continue_())
 
     with page.expect_request(own):

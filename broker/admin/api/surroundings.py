@@ -30,6 +30,11 @@ async def attention(request: Request) -> Response:
     return json_response(await diagnosis.attention(request.listings, min(page_size(request, 100), 1000)))
 
 
+@endpoint("GET /warnings", "List the troubles that any node sees", Page[str])
+async def warnings(request: Request) -> Response:
+    return json_response(Page(await diagnosis.warnings(request.listings)))
+
+
 @endpoint("GET /topics", "List topics", Page[TopicView], PAGING)
 async def topics(request: Request) -> Response:
     return page_response(await request.listings.topics(*paging(request)))

@@ -163,6 +163,7 @@ class Census:
                 started=self._started,
                 connections=len(broker.connections()),
                 lost_to_lag=broker.topics.dropped,
+                warnings=list(broker.store.health.warnings.values()),
             )
         )
 

@@ -40,6 +40,13 @@ class Similar:
     similar: list[str]  # addresses, the nearest first, if it does not
 
 
+async def warnings(listings: Listings) -> list[str]:
+    """Those of every node, each once. Only the node that needs a page knows that it cannot be read."""
+    nodes = await listings.nodes()
+    seen = dict.fromkeys(warning for node in nodes for warning in node.warnings)
+    return [*seen, *(f"node {node.id} does not answer" for node in nodes if not node.answering)]
+
+
 async def attention(listings: Listings, limit: int) -> Attention:
     items, total = list[QueueView](), 0
 
@@ -56,8 +63,7 @@ async def attention(listings: Listings, limit: int) -> Attention:
     keep([each.queue for each in (await listings.durables(limit=sys.maxsize)).items])
     for stream in (await listings.streams(limit=sys.maxsize)).items:
         keep([group.queue for group in stream.groups])
-    silent = [f"node {node.id} does not answer" for node in await listings.nodes() if not node.answering]
-    return Attention([*listings.broker.store.health.warnings.values(), *silent], items, total)
+    return Attention(await warnings(listings), items, total)
 
 
 async def count(listings: Listings, name: str, state: State, wanted: Filter, *, to_retry: bool) -> Counted:

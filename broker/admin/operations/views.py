@@ -258,6 +258,7 @@ class NodeView:
     started: int = 0  # ms since 1970
     connections: int = 0
     lost_to_lag: int = 0  # topic messages that its lagging subscribers have lost
+    warnings: list[str] = field(default_factory=list)  # as in its health check
 
 
 @dataclass(frozen=True, slots=True)

@@ -101,14 +101,17 @@ export function change(method, path, body) {
   return call(url(path), { method, ...content }, limits);
 }
 
-/** A change to many messages. Resolves to its last report: a `count`, and `done` or else an `error`. */
-export async function changeMany(path, body = {}) {
+/**
+ * A change to many messages. A Blob is sent as it is, and any other `body` as JSON. Resolves to the last report:
+ * a `count`, and `done` or else an `error`.
+ */
+export async function changeMany(path, body = {}, parameters = {}) {
   const headers = { "content-type": "application/json", accept: "application/x-ndjson" };
-  const options = { method: "POST", headers, body: JSON.stringify(body) };
+  const options = { method: "POST", headers, body: body instanceof Blob ? body : JSON.stringify(body) };
   const silence = `${NO_ANSWER}, and may have done more`;
   let text = "";
   try {
-    await exchange(url(path), options, { patience: LONG_PATIENCE, silence }, (piece) => (text += piece));
+    await exchange(url(path, parameters), options, { patience: LONG_PATIENCE, silence }, (piece) => (text += piece));
   } catch (error) {
     if (error.status) throw error; // otherwise the reports so far still count
   }

@@ -45,9 +45,9 @@ export function connectionList(visit, options) {
   }
 
   const columns = [
-    column("Client", client),
+    column("Client", client, "client"),
     column("Subscriptions", (connection) => subscriptions(connection, !options.noun), "long"),
-    column("Node", (connection) => h("code", {}, connection.node)),
+    column("Node", (connection) => h("code", {}, connection.node), "unbroken"),
     numeric("Memory", (connection) => connection.memory, bytes),
     numeric("Open for", (connection) => connection.opened, since),
     actions((connection) => changeButton("Close", () => close(connection), "small danger")),

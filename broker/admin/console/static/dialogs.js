@@ -1,6 +1,5 @@
 // Asking before a change, and saying how it went.
 
-import { changeMany } from "./api.js";
 import { h } from "./dom.js";
 import { plural, sentence } from "./format.js";
 import { targetNote } from "./target.js";
@@ -27,10 +26,10 @@ export async function attempt(work) {
   }
 }
 
-/** Makes a change to messages, and says how many it took, even if it stopped. `done` is a word such as "Moved". */
-export function attemptOnMessages(path, choice, done, ifNone) {
+/** Awaits a `changeMany`, and says how many messages it took, even if it stopped. `done` is a word such as "Moved". */
+export function attemptOnMessages(changing, done, ifNone) {
   return attempt(async () => {
-    const { count, error } = await changeMany(path, choice);
+    const { count, error } = await changing;
     const outcome = `${done} ${plural(count, "message")}`;
     if (error) throw new Error(count ? `${outcome}, and then stopped: ${error}` : error);
     if (!count && ifNone) throw new Error(ifNone);

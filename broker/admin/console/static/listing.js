@@ -13,7 +13,7 @@ const EVERY = 2; // seconds
 
 /** A filter box for names. Text with a * is a glob, and other text is part of a name. */
 const BY_NAME = {
-  hint: "part of a name, or a glob such as orders.*",
+  hint: "name, or a glob such as orders.*",
   advice: "A glob must match the whole name, capitals included.",
   query: (text) => ({ glob: text.includes("*") ? text : globAround(text.replace(/^\/(queue|topic|stream)\//, "")) }),
 };

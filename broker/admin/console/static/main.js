@@ -19,6 +19,7 @@ import { topicPage, topicsPage } from "./pages/topics.js";
 import { restoreScroll, visitHere } from "./place.js";
 import { poll } from "./poll.js";
 import { user } from "./session.js";
+import { watchWarnings } from "./warnings.js";
 import { button, empty, heading } from "./widgets.js";
 
 const SESSION_EVERY = 5; // seconds; this is also how a page with no figures notices a stall
@@ -97,6 +98,7 @@ function admit(session) {
     // A browser cannot be made to forget Basic auth, but a session takes precedence over it.
     user.can_sign_out ? button("Sign out", signOut, "small") : button("Switch user", showLogin, "small"),
   ]);
+  watchWarnings(signingOut.signal);
   show();
 }
 

@@ -34,6 +34,7 @@ export function messageBrowser(visit, address, { changed, forbidden, states = Ob
   const isStream = kindOf(address) === "stream"; // whose entries cannot be changed one by one
   const changes = messageChanges(address, changed);
   const state = () => states.find((each) => each === visit.recall("state")) ?? states[0];
+  const noun = () => (isStream ? "message" : `${state()} message`);
   const filter = () => Object.fromEntries(FILTERS.map((name) => [name, visit.recall(name) ?? undefined]));
   const isFiltered = (terms) => Object.values(terms).some((term) => term != null);
   const [tally, hints, bulk, cause] = [h("span", { role: "status" }), h("div"), h("div", { class: "actions" }), h("span")];
@@ -45,17 +46,16 @@ export function messageBrowser(visit, address, { changed, forbidden, states = Ob
 
   async function load(signal) {
     const wanted = { state: state(), ...filter() };
-    const noun = isStream ? "message" : `${state()} message`;
-    const nothing = empty(`No ${noun}s${isFiltered(filter()) ? " match" : ""}`, !isStream && MEANINGS[state()]);
+    const nothing = empty(`No ${noun()}s${isFiltered(filter()) ? " match" : ""}`, !isStream && MEANINGS[state()]);
     try {
       const query = { ...wanted, after: pages.after(), most_bytes: MOST_BYTES };
       const page = await getPage(queuePath(address, "messages"), query, PAGE_SIZE, signal);
       if (!pages.accept(page)) return;
       draw(page.items, nothing);
-      if (!isFiltered(filter())) return fill(tally, shown.length > 0 && plural(figures?.[state()] ?? shown.length, noun));
+      if (!isFiltered(filter())) return drawSize();
       if (!tally.textContent) fill(tally, "Counting…");
       const found = await get(queuePath(address, "count"), wanted, signal);
-      fill(tally, `${plural(found.count, noun)} ${found.count === 1 ? "matches" : "match"}`);
+      fill(tally, `${plural(found.count, noun())} ${found.count === 1 ? "matches" : "match"}`);
       fill(hints, found.hints?.map((hint) => h("p", { class: "problem mild" }, `Hint: ${hint}`)));
     } catch (error) {
       if (signal.aborted || !error.status || error.status >= 500) throw error;
@@ -63,6 +63,10 @@ export function messageBrowser(visit, address, { changed, forbidden, states = Ob
       if (error.status === 403) refuse(error);
       else if (error.status !== 404) throw error;
     }
+  }
+
+  function drawSize() {
+    fill(tally, shown.length > 0 && plural(figures?.[state()] ?? shown.length, noun()));
   }
 
   function refuse(error) {
@@ -154,6 +158,7 @@ export function messageBrowser(visit, address, { changed, forbidden, states = Ob
   function sync(queue, atOnce) {
     figures = queue;
     for (const each of states) fill(sizes[each], queue?.[each] > 0 && count(queue[each]));
+    if (!isFiltered(filter())) drawSize();
     reader.sync(queue, atOnce);
   }
 

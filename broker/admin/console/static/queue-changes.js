@@ -1,7 +1,7 @@
 // The changes to a queue of any kind, or to its messages. Each question names its target, and counts what it would take.
 
 import { kindOf, labelOf, nounOf, partsOf } from "./addresses.js";
-import { change, get, queuePath, url } from "./api.js";
+import { change, changeMany, get, queuePath, url } from "./api.js";
 import { bodyPreview } from "./body.js";
 import { ask, askForTarget, attempt, attemptOnMessages, confirmed } from "./dialogs.js";
 import { h } from "./dom.js";
@@ -33,7 +33,7 @@ export async function purge(address) {
     stream: " will be gone for good, even those that a group has yet to read.",
   }[kindOf(address)] ?? ", ready or delayed, will be gone for good.";
   if (await confirmed(`Purge ${labelOf(address)}?`, async (signal) => `Its ${await waiting(address, signal)}${fate}`, "Purge")) {
-    await attemptOnMessages(queuePath(address, "purge"), {}, "Purged");
+    await attemptOnMessages(changeMany(queuePath(address, "purge")), "Purged");
   }
 }
 
@@ -74,7 +74,7 @@ export async function trim(address) {
   const fields = [field("Rule", rule), field(label, value, hint)];
   if (!(await confirmed(`Trim ${address}?`, consequence, "Trim", "primary danger", fields))) return;
   const choice = rule.value === "keep" ? { keep: Number(value.value.replace(/\D/g, "")) } : { before: withOffset(value.value) };
-  await attemptOnMessages(queuePath(address, "trim"), choice, "Trimmed");
+  await attemptOnMessages(changeMany(queuePath(address, "trim"), choice), "Trimmed");
 }
 
 export async function rewind(address) {
@@ -119,7 +119,7 @@ export function messageChanges(address, changed) {
 
   async function apply(operation, choice, done) {
     const ifNone = `nothing was ${done.toLowerCase()}: the message has gone, or has nowhere to go`;
-    await attemptOnMessages(queuePath(address, operation), choice, done, ifNone);
+    await attemptOnMessages(changeMany(queuePath(address, operation), choice), done, ifNone);
     changed();
   }
 

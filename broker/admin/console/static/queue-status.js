@@ -9,7 +9,7 @@ import { badge } from "./widgets.js";
 // For each of the API's reasons for attention, the most urgent first: its tone, and what it means for a queue.
 const TROUBLES = {
   held_too_long: ["bad", (queue) => `A consumer has held a message for ${duration(queue.oldest_pending)}.`],
-  growing: ["bad", (queue) => `${rate(queue.enqueue_rate)} come in a second, and ${rate(queue.ack_rate)} are acknowledged.`],
+  growing: ["bad", (queue) => `Each second it gets ${rate(queue.enqueue_rate)}, and ${rate(queue.ack_rate)} are acknowledged.`],
   behind: ["warning", (queue) => `The next message has waited for ${duration(queue.oldest_age)}.`],
   dead_letters: ["bad", (queue) => `${plural(queue.ready, "message")} could not be delivered.`],
   no_consumers: ["warning", () => "Messages are waiting, and nothing is subscribed."],
@@ -24,7 +24,7 @@ export function statusBadges(queue) {
     troubles.map((name) => badge(name.replaceAll("_", " "), TROUBLES[name][0])),
     queue.dead_letters && !troubles.includes("dead_letters") && badge("dead letters"),
     queue.rate_limited && badge("held to max_rate"),
-    queue.paged > 0 && badge(`${count(queue.paged)} on disk`),
+    queue.paged > 0 && badge(`${count(queue.paged)} paged out`),
   ];
 }
 
@@ -36,9 +36,9 @@ export function explanation(queue) {
 
 function standstill(queue) {
   if (!queue.ready || queue.ack_rate || queue.oldest_age < 10) return null;
-  return queue.pending
-    ? "Consumers hold messages and have acknowledged none lately. See what they hold under Pending."
-    : "Consumers are subscribed and are taking nothing. Their selectors may not match what is waiting.";
+  if (queue.pending) return "Consumers hold messages and have acknowledged none lately. See what they hold under Pending.";
+  const orPage = queue.paged ? ", or it may be waiting for a page" : "";
+  return `Consumers are subscribed and are taking nothing. Their selectors may not match what is waiting${orPage}.`;
 }
 
 export function diagnosis(queue) {

@@ -89,7 +89,8 @@ export function field(label, control, hint) {
 
 /** Zero is faint, so that the eye finds the figures that are not. */
 export function number(value, format = count) {
-  return h("span", { class: value ? null : "faint" }, value == null ? "–" : format(value));
+  if (value == null) return h("span", { class: "faint unknown" }, "–");
+  return h("span", { class: value ? null : "faint" }, format(value));
 }
 
 export function facts(pairs, classes = "card facts") {
@@ -97,6 +98,9 @@ export function facts(pairs, classes = "card facts") {
   return h("dl", { class: classes }, pairs.map(entry));
 }
 
-export function sendLink(destination, classes = "") {
+/** There is none for a name that a SEND would read as a list, a wildcard, or a name with options. */
+export function sendLink(address, classes = "") {
+  const destination = address.includes("?") ? address.replace(/^\/queue\//, "/amq/queue/") : address;
+  if (/,|^\/(topic|stream)\/.*\?|[/.][*>](\.|$)/.test(destination)) return null;
   return h("a", { class: `button needs-writer ${classes}`, href: `#/send?${new URLSearchParams({ destination })}` }, "Send");
 }

@@ -1,22 +1,22 @@
 // Searching the archive, and sending what was found again.
 
 import { linkTo } from "../addresses.js";
-import { get, getPage } from "../api.js";
+import { changeMany, get, getPage } from "../api.js";
 import { askForTarget, attemptOnMessages, confirmed } from "../dialogs.js";
 import { fill, h } from "../dom.js";
 import { TIMES, moment, plural, withOffset } from "../format.js";
 import { MOST_BYTES, messageList } from "../message.js";
 import { pager } from "../place.js";
 import { poll } from "../poll.js";
-import { changeButton, empty, heading } from "../widgets.js";
+import { changeButton, empty, field, heading } from "../widgets.js";
 
 const PAGE_SIZE = 50;
 const FIELDS = {
-  destination: { "aria-label": "Destination", placeholder: "/queue/orders or orders.*", required: true },
-  since: { "aria-label": "Since", placeholder: "Since, such as 2h", required: true },
-  until: { "aria-label": "Until", placeholder: "Until now" },
-  id: { "aria-label": "Message id", placeholder: "Message id" },
-  correlation_id: { "aria-label": "Correlation id", placeholder: "Correlation id" },
+  destination: { label: "Destination", placeholder: "orders.* or /topic/news", required: true },
+  since: { label: "Since", placeholder: "2h", required: true },
+  until: { label: "Until", placeholder: "now" },
+  id: { label: "Message id" },
+  correlation_id: { label: "Correlation id" },
 };
 
 const valuesBy = (read) => Object.fromEntries(Object.keys(FIELDS).map((name) => [name, read(name)?.trim() || undefined]));
@@ -67,7 +67,7 @@ export function historyPage(visit) {
   const { refresh, problem } = poll(visit.signal, null, load, { lazy: !search().destination });
   if (!search().destination) list.show([], empty("Name a destination", "Its messages are listed oldest first."));
 
-  const replay = (choice) => attemptOnMessages("replay", choice, "Replayed");
+  const replay = (choice) => attemptOnMessages(changeMany("replay", choice), "Replayed");
 
   async function replayOne(message) {
     const { id, destination } = message;
@@ -112,10 +112,10 @@ export function historyPage(visit) {
     searchAgain();
   }
 
-  const inputs = Object.entries(FIELDS).map(([name, attributes]) =>
-    h("input", { name, value: search()[name], spellcheck: "false", ...attributes }),
+  const inputs = Object.entries(FIELDS).map(([name, { label, ...attributes }]) =>
+    field(label, h("input", { name, value: search()[name], spellcheck: "false", ...attributes })),
   );
-  const form = h("form", { class: "toolbar", onsubmit: submit }, inputs, h("button", { class: "primary" }, "Search"));
+  const form = h("form", { class: "toolbar fields", onsubmit: submit }, inputs, h("button", { class: "primary" }, "Search"));
   const results = h("div", { class: "toolbar results" }, h("small", {}, TIMES), pages.element);
   return [heading("History", "What was sent, from the archive in MySQL.", bulk), form, results, problem, list.element];
 }

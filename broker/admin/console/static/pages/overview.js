@@ -4,7 +4,7 @@ import { linkTo } from "../addresses.js";
 import { get } from "../api.js";
 import { chartCards } from "../chart.js";
 import { fill, h } from "../dom.js";
-import { bytes, count, duration, sentence } from "../format.js";
+import { bytes, count, duration } from "../format.js";
 import { poll } from "../poll.js";
 import { explanation, statusBadges } from "../queue-status.js";
 import { WHOLE_BROKER, record } from "../samples.js";
@@ -51,7 +51,7 @@ function allWell(warnings) {
 }
 
 export function overviewPage(visit) {
-  const [alarms, cards, more] = [h("div"), h("div", { class: "cards" }), h("div")];
+  const [cards, more] = [h("div", { class: "cards" }), h("div")];
   const rows = table(COLUMNS, (queue) => queue.address);
   const { problem } = poll(visit.signal, EVERY, async (signal) => {
     const [overview, { warnings, items, total }] = await Promise.all([
@@ -59,11 +59,10 @@ export function overviewPage(visit) {
       get("attention", { limit: MOST_SHOWN }, signal),
     ]);
     const rest = h("a", { href: "#/queues?attention=true" }, "See all such queues");
-    fill(alarms, warnings.map((warning) => h("p", { class: "problem" }, sentence(warning))));
     fill(cards, summary(overview));
     rows.show(items, allWell(warnings));
     fill(more, total > items.length && h("p", { class: "more" }, `The ${items.length} most urgent of ${count(total)}. `, rest));
   });
   const hint = !user.monitor && "Of the queues that you may read.";
-  return [heading("Overview", hint), problem, alarms, cards, h("h2", {}, "Needs attention"), rows.element, more];
+  return [heading("Overview", hint), problem, cards, h("h2", {}, "Needs attention"), rows.element, more];
 }

@@ -6,6 +6,7 @@ import { chartCards } from "../chart.js";
 import { connectionList } from "../connection-list.js";
 import { fill, h } from "../dom.js";
 import { count, duration } from "../format.js";
+import { importFile } from "../importing.js";
 import { messageBrowser } from "../message-browser.js";
 import { holderLink } from "../message.js";
 import { pollFigures } from "../poll.js";
@@ -26,7 +27,7 @@ function summary(queue) {
       ["Delayed", count(queue.delayed)],
       ["Consumers", count(queue.consumers)],
       ["Oldest", queue.oldest_age === null ? "–" : duration(queue.oldest_age)],
-      ["Paged to disk", [count(queue.paged), queue.paged > 0 && share]],
+      ["Paged out", [count(queue.paged), queue.paged > 0 && share]],
       ["Dead-lettered", count(queue.totals.dead_lettered)],
     ]),
   ];
@@ -34,7 +35,7 @@ function summary(queue) {
 
 function totals(queue) {
   const counted = Object.entries(queue.totals).filter(([, total]) => total);
-  return counted.map(([name, total]) => `${count(total)} ${name.replace("_", "-")}`).join(" · ") || "No messages yet";
+  return counted.map(([name, total]) => `${count(total)} ${name.replace("_", "-")}`).join(" · ") || "Nothing delivered yet";
 }
 
 function holderTable(address, changed) {
@@ -75,6 +76,7 @@ export function queuePage(visit) {
     fill(hint, stream && ["A group of ", linkTo(stream), queue && " · "], queue && totals(queue));
     fill(cards, queue && summary(queue));
     fill(controls, queue && [
+      changeButton("Import", () => importFile(address, visit.signal).then(changed)),
       stream && changeButton("Rewind", () => rewind(address).then(changed)),
       changeButton(queue.paused ? "Resume" : "Pause", () => setPaused(address, !queue.paused).then(changed)),
       changeButton("Purge", () => purge(address).then(changed), "danger"),
