@@ -5,20 +5,16 @@ import re
 import sqlite3
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 
+from tests.support.recipes import PAGE, PROGRAMS
 from tests.support.rig import Rig
 from tests.support.servers import eventually
 from tests.support.stored import Stored
 from tests.support.wire import DLQ, now_ms
 
-PAGE = Path(__file__).parents[1] / "docs" / "recipes.rst"
-# Each block begins with a comment that names its file.
-BLOCK = re.compile(r"^\.\. code-block:: \w+\n\n(    # (\S+)\n(?:    .*\n|\n)+)", re.MULTILINE)
-PROGRAMS = {name: textwrap.dedent(code) for code, name in BLOCK.findall(PAGE.read_text())}
 CONFIG = """
 [[queues]]
 match = "/queue/orders"
@@ -88,7 +84,10 @@ def terminal(tmp_path, redis, nodes):
 
 def test_every_block_on_the_page_is_a_program_that_is_run():
     assert len(PROGRAMS) == PAGE.read_text().count("code-block::")
-    assert [name for name in PROGRAMS if f'"{name}"' not in Path(__file__).read_text()] == []
+    tests = (
+        Path(__file__).read_text() + (Path(__file__).parent / "transports" / "test_stompjs.py").read_text()
+    )
+    assert [name for name in PROGRAMS if f'"{name}"' not in tests] == []
 
 
 def test_a_worker_with_retries(terminal, producer, subscriber, settled):

@@ -17,9 +17,8 @@ class Declaration(NamedTuple):
     has_priorities: bool = False
     auto_delete: bool = False  # It goes, with its messages, when its last consumer leaves.
     dead_letters: Destination | None = None
-    collects: Destination | None = (
-        None  # a topic that it takes copies of, or for a stream the queue it stands for
-    )
+    # This is a topic that it takes copies of, or for a stream the queue that it stands for.
+    collects: Destination | None = None
 
     @property
     def has_limits(self) -> bool:

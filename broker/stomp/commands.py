@@ -184,9 +184,8 @@ class Commands:
             return named
         if not subscribing.says_durable(headers):
             return None
-        durable = (
-            subscriptions[-1].options.durable if subscriptions else named
-        )  # The rest need not be repeated.
+        # The client need not repeat the other headers of its SUBSCRIBE.
+        durable = subscriptions[-1].options.durable if subscriptions else named
         return durable if durable and durable.shared else None
 
     def ack(self, frame: Frame) -> None:

@@ -10,6 +10,7 @@ import uvloop
 
 from broker.config import Policies, Settings
 from broker.model import envelope
+from broker.model.declaration import Declaration
 from broker.model.destination import Destination, Kind
 from broker.model.fate import CONSUME, REQUEUE, Cause, DeadLetter, Retry
 from broker.model.message import Message
@@ -501,7 +502,7 @@ def test_overflow_dead_letters_just_enough_of_the_oldest(node):
 
 
 def test_a_declared_length_binds_sections_too(node):
-    node.perform(calls.declare(PLAIN, {"max_length": 2}))
+    node.perform(calls.declare(PLAIN, Declaration(max_length=2)))
 
     node.send(PLAIN, *"abc")
 

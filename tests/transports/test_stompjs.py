@@ -1,8 +1,6 @@
 """@stomp/stompjs in a real browser."""
 
-import re
 import sys
-import textwrap
 import time
 import tomllib
 from pathlib import Path
@@ -11,6 +9,7 @@ import jwt
 import pytest
 
 from tests.security.users import as_user, user_table
+from tests.support.recipes import PROGRAMS
 from tests.support.servers import eventually, free_port
 
 STOMPJS = Path(sys.prefix, "stompjs/node_modules/@stomp/stompjs/bundles/stomp.umd.js")
@@ -53,11 +52,7 @@ def test_stompjs_sends_receives_and_acknowledges_text_and_binary(page, broker, c
 
 
 def test_the_recipe_for_notifications_outlives_its_tokens(page, rig):
-    recipes = (Path(__file__).parents[2] / "docs" / "recipes.rst").read_text()
-    config, script = (
-        textwrap.dedent(re.search(rf"Notify one user.*?:: {language}\n(.*?)\n\n\S", recipes, re.S)[1])
-        for language in ("toml", "javascript")
-    )
+    config, script = PROGRAMS["tokens.toml"], PROGRAMS["notify.js"]
     secret, issued = tomllib.loads(config)["tokens"]["secret"], []
     broker = rig.broker(
         config=f"{config}\n{user_table('shop', write=['>'])}", ws_port=free_port(), http_port=free_port()

@@ -59,9 +59,8 @@ class SubscriptionOptions:
     ack_timeout_ms: int | None = None
     declaration: Declaration | None = None  # for its queues
     group: str = ""  # among a stream's consumers
-    after: str = (
-        "next"  # where in a stream to begin: after an entry id, at an entry's number, "next" or "last"
-    )
+    # It begins a stream after an entry id, at an entry's number, or at "next" or "last".
+    after: str = "next"
     browser: bool = False
     since: int = 0  # a browser's, in ms since 1970
     limit: int | None = None  # a browser's

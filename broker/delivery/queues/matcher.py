@@ -89,9 +89,8 @@ class _Choice:
     takers: dict[Consumer, int] = field(default_factory=dict)  # with its index in the picks
     counts: Counter[Consumer] = field(default_factory=Counter)
     sizes: Counter[Consumer] = field(default_factory=Counter)
-    groups: dict[bytes, tuple[Consumer, int]] = field(
-        default_factory=dict
-    )  # owners, and the room that is left
+    # Each group has its owner, and the room that is left.
+    groups: dict[bytes, tuple[Consumer, int]] = field(default_factory=dict)
     withheld: bool = False
 
 

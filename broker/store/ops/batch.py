@@ -28,9 +28,7 @@ class Step:
     frame = 0  # the number of the client's frame that asked for it
     weight = OVERHEAD
     repeatable = False  # If its reply is lost it simply runs again, since no client was promised its outcome.
-    cleanup = (
-        False  # It runs even after an earlier step of its lane has failed, and may take several batches.
-    )
+    cleanup = False  # It runs even if an earlier step of its lane failed, and may take several batches.
     insistent = False  # If it is refused it is tried again now and then, since nothing else would.
     portable = False  # In a cluster it may be stored, and then run by another node. See two_phase.py.
     pins = ""  # a pending list that must not be requeued while the step is stored

@@ -91,9 +91,8 @@ def listen(advisories: Iterable[Destination]) -> Call[bool]:
 def declare(queue: Destination, asked: Declaration, *, with_message: bool = False) -> Step:
     def terms(batch: Batch) -> Op:
         rule = asked.dead_letters and batch.dead_letter_rule(queue, None, OVERFLOW_REASON)
-        if (
-            rule and asked.dead_letters
-        ):  # Later batches do not declare its keys, so it is named as a far queue.
+        if rule and asked.dead_letters:
+            # Later batches do not declare its keys, so it is named as a far queue.
             rule["queue"] = batch.far(asked.dead_letters)
         named = {
             "max_bytes": asked.max_bytes,
