@@ -13,6 +13,7 @@ log = structlog.get_logger()
 
 _SPARE = 24  # kept from clients, for reconnecting to Redis and reading files
 _WARNING_INTERVAL = 60  # seconds
+_EFFECT = "connections that are new or have not logged in are closed"
 
 
 def raise_limit() -> None:
@@ -31,12 +32,10 @@ class Descriptors:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         if limit == resource.RLIM_INFINITY or (free := limit - _lowest_free()) > _SPARE:
             return True
-        if self._make_room() and free > _SPARE // 2:  # A socket that is closed lingers for a moment.
-            return True
         if time.monotonic() - self._warned_at >= _WARNING_INTERVAL:
             self._warned_at = time.monotonic()
-            log.warning("out of file descriptors", limit=limit, effect="new connections are closed")
-        return False
+            log.warning("out of file descriptors", limit=limit, effect=_EFFECT)
+        return self._make_room() and free > _SPARE // 2  # A socket that is closed lingers for a moment.
 
 
 def _lowest_free() -> float:

@@ -45,8 +45,9 @@ class Sessions:
             session.fail("the broker is short of connections, and this one has not logged in")
             wire.abort()
 
-        for strangers in self._unknown, self.strangers:
-            strangers.add(session, wire.peer.rpartition(":")[0], turn_away)
+        address = wire.peer.rpartition(":")[0]
+        self._unknown.add(session, address, turn_away)
+        self.strangers.add(session, address, wire.abort)  # A lack of descriptors is logged once for all.
 
     def _note_login(self, session: Session) -> None:
         self._unknown.discard(session)

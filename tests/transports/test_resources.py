@@ -26,8 +26,7 @@ def test_running_out_of_descriptors_is_survived_and_logged_once(rig, queue):
     early = rig.subscriber(broker, queue)
     crowd = [rig.dial(broker) for _ in range(200)]
 
-    # Closed, not left in the backlog, where it would keep the listener readable and the loop busy.
-    assert crowd[-1].until_closed() == []
+    assert crowd[0].until_closed() == []
     redis.client.client_kill_filter(_type="normal")
     eventually(lambda: len(redis.client.client_list("normal")) > 1)
     redis.client.lpush(key("queue", queue), "Redis can still be reached")
@@ -42,3 +41,16 @@ def test_running_out_of_descriptors_is_survived_and_logged_once(rig, queue):
     for client in crowd:
         client.close()
     eventually(connects).send(queue, "back")
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_new_connection_is_closed_when_users_have_every_descriptor(rig):
+    broker = rig.broker()
+    resource.prlimit(broker.process.pid, resource.RLIMIT_NOFILE, (80, 80))
+
+    # It is not left in the backlog, where it would keep the listener readable and the loop busy.
+    with pytest.raises((Closed, ConnectionError)):  # noqa: PT012
+        for _ in range(80):
+            rig.connect(broker)
+
+    assert len(broker.events("out of file descriptors")) == 1
