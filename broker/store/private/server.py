@@ -134,6 +134,8 @@ def _arguments(settings: Settings) -> list[str]:
         "appenddirname": [aof.AOF_FOLDER],
         # Redis would leave the start of a torn script in the file, and replay it at the start after.
         "aof-load-truncated": ["no"],
+        # At the default of 64 MB, a Redis that is paging spends much of its time copying the same data.
+        "auto-aof-rewrite-min-size": ["256mb"],
         "repl-diskless-sync-delay": [0],  # A backup need not wait for replicas, since there are none.
         # The other half is for the node, and for the pages that an AOF rewrite copies.
         "maxmemory": [settings.max_memory or usable_memory() // 2],
