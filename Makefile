@@ -23,7 +23,7 @@ test-cluster: .venv/installed-dev redis mariadb
 		tests/redis_features tests/test_conversations.py tests/test_model.py $(ARGS)
 
 test-peers: .venv/installed-dev redis .servers/rabbitmq/bin/rabbitmq-server
-	@sh scripts/install activemq
+	@sh scripts/install activemq xstream jettison
 	PEERS=1 PATH="$$PATH:$(CURDIR)/.servers/rabbitmq/bin" $(BIN)/pytest tests/peers $(ARGS)
 
 test-haproxy: .venv/installed-dev redis

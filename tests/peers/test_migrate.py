@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from benchmarks.compare import Peer
 from tests.support.migration import Migration
 from tests.support.wire import DLQ, now_ms, texts
 
@@ -162,6 +163,19 @@ def test_activemq_cron_jobs_that_would_fire_at_other_times_stay(rig, activemq, t
     assert "follows neither rule" in report
     assert migration.jobs() == []
     assert sorted(jobs_at(rig, activemq, topic)) == ["days", "zone"]
+
+
+def test_activemq_that_cannot_list_its_jobs_is_reported(rig, activemq, queue, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("NO_XSTREAM", "1")
+    bare = rig.enter_context(Peer(tmp_path_factory.mktemp("bare"), "activemq", synced=False))
+    migration, producer = Migration(rig, bare), rig.connect(bare)
+    producer.send(queue, "later", {"AMQ_SCHEDULED_DELAY": HOUR})
+    producer.send(queue, "now")
+
+    assert "XStream" in migration.run(queue, "--dry-run")
+    assert "XStream" in migration.run(queue, status=1)
+    assert migration.bodies(queue) == ["now"]
+    assert "XStream" not in migration.run(queue, "--no-scheduled")
 
 
 def test_activemq_wildcards_groups_and_maps(rig, activemq, name):

@@ -25,6 +25,10 @@ _PRECISION = 500  # ms, to which ActiveMQ itself rounds a job's start
 _IMMINENT = 2000  # ms; a repeating job that is due so soon could fire at both brokers
 _MOST_PASSES = 40
 _TERMS = ("DELAY", "PERIOD", "REPEAT", "CRON")
+_CANNOT_LIST = (
+    "ActiveMQ cannot list them over STOMP without the XStream and Jettison libraries."
+    " Put those in its lib folder, or pass --no-scheduled"
+)
 
 
 class _Job(NamedTuple):
@@ -71,6 +75,8 @@ class Jobs:
         self._refused: set[str] = set()
         self._is_converting = False
         link.call("SUBSCRIBE", {"id": "jobs", "destination": _REPLIES})
+        if not self._can_list():
+            tally.leave("any scheduled job", _CANNOT_LIST)
 
     def survey(self) -> None:
         for job in self._list():
@@ -95,6 +101,15 @@ class Jobs:
         for job in self._list():
             if job.id in wanted and job.id not in self._refused:
                 self._tally.leave(str(job), "it fires too often for its next time to be found")
+
+    def _can_list(self) -> bool:
+        """A listing is made of advisories, which ActiveMQ drops in silence if it cannot convert them."""
+        self._link.post("SEND", {"destination": _REPLIES, "type": "Advisory"})
+        self._link.post("SEND", {"destination": _REPLIES})
+        has_come = False
+        while "type" in self._link.expect("jobs").headers:
+            has_come = True
+        return has_come
 
     def _list(self, span: tuple[int, int] | None = None) -> list[_Job]:
         """In the order in which they are due. A span includes both its ends."""
