@@ -94,6 +94,8 @@ def test_messages_expire_in_pages(backlogs, name):
     eventually(lambda: backlogs.api.depths(name) == (180, 0, 0), 20)
 
     expired = [body for body in sent[100:250] if int(body) % 5]
+    # On a Cluster, dead letters reach their queue a moment after they leave their own.
+    eventually(lambda: backlogs.api.depths(f"DLQ.{name}")[0] >= len(expired))
     assert backlogs.api.bodies(f"DLQ.{name}", limit=1000) == expired
     assert backlogs.api.bodies(name, limit=1000) == sorted({*sent} - {*expired})
 
