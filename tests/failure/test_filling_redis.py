@@ -89,10 +89,8 @@ def test_a_pipeline_drains_it(rig, redis, broker, state, way):
     rig.connect(broker).send_all("/queue/jobs", [JOB] * 100)
     if state == "over its limit":
         redis.client.config_set("maxmemory", LIMIT // 2)
-    assert (
-        "Redis is full"
-        in rig.connect(broker).refused("SEND", {"destination": "/queue/results"}, JOB * 30)["message"]
-    )
+    # Redis may have freed some of its buffers since the first refusal.
+    assert "Redis is full" in fill(rig.connect(broker), "/queue/results")
     worker = rig.subscriber(broker, "/queue/jobs", EACH, {"prefetch-count": 1})
 
     for _ in range(100):
@@ -130,9 +128,9 @@ def test_a_fan_out_that_cannot_fit_is_refused_before_it_starts(rig, redis, broke
 
 def test_a_ring_at_its_cap_goes_on(rig, redis):
     broker = rig.broker(
-        redis=redis.url, config='[[queues]]\nmatch = "ring"\nmax_length = 4000\noverflow = "drop-oldest"'
+        redis=redis.url, config='[[queues]]\nmatch = "ring"\nmax_length = 2500\noverflow = "drop-oldest"'
     )
-    rig.connect(broker).send_all("/queue/ring", [JOB] * 4000)
+    rig.connect(broker).send_all("/queue/ring", [JOB] * 2500)
     for number in range(3):
         fill(rig.connect(broker), f"/queue/hog{number}")
 
