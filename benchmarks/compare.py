@@ -11,6 +11,7 @@ import contextlib
 import os
 import shutil
 import statistics
+import subprocess
 import tempfile
 import uuid
 from pathlib import Path
@@ -109,7 +110,10 @@ def compare(contenders: dict[str, Contender], workload: str, seconds: float, run
     results = {name: [] for name in contenders}
     for _ in range(1 + runs):
         for name, contender in contenders.items():
-            results[name].append(run(contender, workload, seconds))
+            try:
+                results[name].append(run(contender, workload, seconds))
+            except subprocess.CalledProcessError:
+                raise SystemExit(f"{name} failed the workload {workload}") from None
     return {name: medians(counted) for name, (_warm_up, *counted) in results.items()}
 
 
