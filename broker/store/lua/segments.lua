@@ -212,7 +212,7 @@ function segments.seal(queue, list, size, moved)
   while segment.span < most and not is_full(segment) do
     local item = write('LMOVE', list.key, key, 'RIGHT', 'LEFT')
     segment.span, segment.size = segment.span + 1, segment.size + #item
-    if item == ENVELOPE.BLANK then blanks = blanks + 1 elseif moved then moved(item, segment) end
+    if item == ENVELOPE.BLANK then blanks = blanks + 1 else moved(item, segment) end
   end
   segment.count = segment.span - blanks
   resize(queue, list, segment.span)

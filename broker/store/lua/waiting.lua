@@ -340,14 +340,17 @@ function waiting.strike(queue, list, segment, entry)
   if queue.policy.max_bytes then weigh(queue, entry.size, -1) end
 end
 
--- Makes a segment of about `size` bytes from the oldest of a list that are in none. Returns it, unless it is empty.
+-- Makes a segment of about `size` bytes from the oldest of a list that are in none. Returns it, unless it is empty,
+-- and its messages, oldest first.
 function waiting.seal(queue, list, size)
-  local function note_move(item, segment) require('replace_ids').note_sealed(queue, item, segment.number) end
-  local is_indexed = call('EXISTS', queue:key('replaceable')) == 1
-  local segment, sealed_blanks = require('segments').seal(queue, list, size, is_indexed and note_move)
+  local is_indexed, messages = call('EXISTS', queue:key('replaceable')) == 1, {}
+  local segment, sealed_blanks = require('segments').seal(queue, list, size, function(item, into)
+    messages[#messages + 1] = item
+    if is_indexed then require('replace_ids').note_sealed(queue, item, into.number) end
+  end)
   local blanks = (queue:get('blanks') or 0) - sealed_blanks
   queue:set('blanks', blanks > 0 and blanks or nil)
-  return segment
+  return segment, messages
 end
 
 -- Some have gone unread, so what is left is weighed again when that matters.

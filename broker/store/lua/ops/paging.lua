@@ -34,18 +34,28 @@ local function evict(queue, segment)
 end
 
 -- Makes a segment in the lowest priority that is long enough. What consumers will soon want stays in Redis.
--- Returns whether it did.
+-- If it did, it returns a table that gives the new segment's messages, oldest first, by the segment.
 local function seal(queue, op)
   local lists, spares_front = waiting.lists(queue), not op.is_urgent and has_consumers(queue)
   for i = #lists, 1, -1 do
     local list = lists[i]
     if memory.size_of_unsealed(list) > (spares_front and list.sealed == 0 and segments.AHEAD * op.size or op.least) then
       lifecycle.enrol(queue)
-      local segment = waiting.seal(queue, list, op.size)
+      local segment, messages = waiting.seal(queue, list, op.size)
       if segment and spares_front and segments.is_near_front(queue, list, segment) then segments.touch(queue, segment) end
-      return true
+      return segment and {[segment] = messages} or {}
     end
   end
+end
+
+-- They are newest first. Reading them into Lua is much of a page's cost, so `messages` that were just sealed are used.
+local function items_of(queue, segment, messages)
+  if not messages or #messages ~= segment.span then return call('LRANGE', segments.key(queue, segment), 0, -1) end
+  local items = {}
+  for i = 1, #messages do
+    items[i] = messages[#messages + 1 - i]
+  end
+  return items
 end
 
 -- Notes what counting needs to know of a segment's items, which are newest first.
@@ -71,13 +81,14 @@ function ops.page_out.run(op, scope)
   local queue = Queue.open(scope, op.queue)
   if queue.policy.raw or queue.policy.stream or lifecycle.check(queue) then return {0} end
   local stay_ms = op.is_urgent and URGENT_STAY_MS or has_consumers(queue) and math.huge or STAY_MS
-  if not (least_needed(queue, stay_ms) or seal(queue, op)) then return {0} end
+  local just_sealed = least_needed(queue, stay_ms) and {} or seal(queue, op)
+  if not just_sealed then return {0} end
   local segment, state = least_needed(queue, stay_ms), segments.state_of(queue)
   if segment and segment.is_written then evict(queue, segment) end
   local left = math.ceil(memory.size_of_ready(queue)) + 1
   if not segment or segment.is_out then return {left} end
 
-  local items = call('LRANGE', segments.key(queue, segment), 0, -1)
+  local items = items_of(queue, segment, just_sealed[segment])
   segments.note_change(queue, segment)
   describe(segment, items)
   segment.queue = queue:tag()
