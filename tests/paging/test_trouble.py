@@ -112,6 +112,7 @@ def test_without_its_store_only_the_deep_queue_is_refused(rig, start, folder):
     assert "/queue/hog" in fill(rig.connect(broker), "/queue/hog")
     assert "page store cannot be written" in page(broker, "/healthz")
     rig.connect(broker).send_all("/queue/small", ["x"] * 100)
+    eventually(lambda: "60% full" in page(broker, "/healthz"))
 
     (folder / "away").rename(own)
     eventually(lambda: page(broker, "/healthz") == "ok\n")
