@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.gestures import address, agree, bodies, figure, press, row, search
+from tests.console.gestures import address, agree, bodies, figure, press, row, search, stalled
 from tests.paging.backlog import FORCED
 from tests.support.servers import free_port
 
@@ -84,6 +84,27 @@ def test_the_deepest_of_many_queues_comes_first_and_the_place_is_kept(
         expect(names.last).to_be_in_viewport()
         expect(page.get_by_label("Filter queues")).to_have_value(name)
         expect(page.get_by_role("columnheader", name="Pending")).to_have_attribute("aria-sort", "descending")
+
+
+def test_the_place_is_kept_through_a_slow_answer_and_a_hasty_reload(visit, page, producer, queue, name):
+    producer.send(",".join(f"{queue}.{number:02}" for number in range(50)))
+    page.set_viewport_size({"width": 1280, "height": 150})  # So even a page with no rows scrolls.
+    visit("queues").get_by_label("Filter queues").fill(name)
+    expect(figure(page, "Queues")).to_have_text("50")
+    last = page.get_by_role("link", name=f"{name}.49")
+    last.click()
+    expect(page.get_by_role("heading", level=1)).to_have_text(f"{name}.49")
+
+    with stalled(page, re.compile(r"/queues\?")):
+        page.go_back()
+        page.wait_for_timeout(500)
+        page.reload()
+        expect(page.get_by_label("Filter queues")).to_have_value(name)
+    expect(last).to_be_in_viewport()
+
+    with page.expect_navigation():
+        page.get_by_role("link", name=f"{name}.20").evaluate("e => { e.scrollIntoView(); location.reload() }")
+    expect(page.get_by_role("link", name=f"{name}.20")).to_be_in_viewport()
 
 
 def test_bodies_are_searched_counted_and_browsed_to_the_end(visit, producer, queue, name):

@@ -84,25 +84,34 @@ export function pager(visit, turned) {
 /** A page grows as its figures come, so this goes on trying until it is there or the user takes over. */
 export function restoreScroll(content, leaving) {
   const wanted = history.state?.scrolled ?? 0;
+  let isRestoring = true;
   const growth = new ResizeObserver(() => {
     scrollTo(0, wanted);
-    if (scrollY >= wanted - 1) growth.disconnect();
+    if (scrollY >= wanted - 1) stopRestoring();
   });
+  function stopRestoring() {
+    isRestoring = false;
+    growth.disconnect();
+  }
   scrollTo(0, wanted);
   growth.observe(content);
-  leaving.addEventListener("abort", () => growth.disconnect());
+  leaving.addEventListener("abort", stopRestoring);
   for (const type of ["wheel", "pointerdown", "keydown"]) {
-    addEventListener(type, () => growth.disconnect(), { signal: leaving, passive: true });
+    addEventListener(type, stopRestoring, { signal: leaving, passive: true });
   }
 
   let timer;
-  const note = () => leaving.aborted || history.replaceState({ scrolled: scrollY }, "");
+  // A page that is still too short is not where the user left it.
+  const note = () => leaving.aborted || isRestoring || history.replaceState({ scrolled: scrollY }, "");
   const noteSoon = () => {
     clearTimeout(timer);
     timer = setTimeout(note, SCROLL_PAUSE);
   };
   addEventListener("scroll", noteSoon, { signal: leaving });
   addEventListener("click", note, { signal: leaving, capture: true });
+  addEventListener("beforeunload", note, { signal: leaving });
+  // After Back, the history entry is already another page's.
+  addEventListener("popstate", () => clearTimeout(timer), { signal: leaving });
 }
 
 history.scrollRestoration = "manual";
