@@ -16,6 +16,7 @@ _BODILESS = COMMANDS - HANDSHAKE_COMMANDS - {"SEND", "MESSAGE", "ERROR"}
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _COMMAND_LINES = tuple(f"{command}{end}".encode() for command in COMMANDS for end in ("\n", "\r\n"))
 _LONGEST_COMMAND_LINE = max(map(len, _COMMAND_LINES))
+_SHORTEST_FRAME = len(b"ACK\n\n\0")
 _V1_0 = Version.V1_0  # a member of an enumeration is slow to look up
 _QUOTED = 40  # characters of bad input that an error repeats
 _MOST_LENGTH_DIGITS = 20
@@ -53,12 +54,13 @@ class Parser:
 
     def add(self, data: bytes) -> None:
         """Take more bytes, for `read`."""
-        buffer, start = self._buffer, self._start
-        if len(buffer) - start <= 4 * len(data):  # Copying what is left costs little beside the new bytes.
-            self._buffer = b"".join((buffer[start:], data)) if start < len(buffer) else bytes(data)
+        if not self.buffered:
+            self._buffer = data if type(data) is bytes else bytes(data)
+        elif len(self._buffer) - self._start <= 4 * len(data):  # Copying costs little beside the new bytes.
+            self._buffer = b"".join((self._buffer[self._start :], data))
         else:
-            self._buffer = buffer if isinstance(buffer, bytearray) else bytearray(buffer)
-            del self._buffer[:start]
+            self._buffer = self._buffer if isinstance(self._buffer, bytearray) else bytearray(self._buffer)
+            del self._buffer[: self._start]
             self._buffer += data
         self._start = 0
         self.buffered += len(data)
@@ -80,7 +82,7 @@ class Parser:
         is_worth_trying = self._misses < _MOST_MISSES or not self._misses % _MOST_MISSES**2
         if is_worth_trying and self.version is not _V1_0 and self.limits.header_count >= MOST_NAMES:
             shape = self._shapes.get(rule.command) or self._shapes.setdefault(rule.command, Shape(rule))
-            if shape.approve(bytes(self._head) + b"\n\n"):
+            if shape.approve(bytes(self._head) + b"\n\n", self.limits):
                 self._expected[rule.command[0]] = shape
 
     def expect_nothing(self) -> None:
@@ -89,17 +91,19 @@ class Parser:
     def take_repeats(self) -> tuple[Rule, Repeats] | None:
         """If the next frames are expected repeats, take them in place of reading them."""
         buffer, start = self._buffer, self._start
-        if self._frame or self._searched or start == len(buffer) or not isinstance(buffer, bytes):
+        if self.buffered < _SHORTEST_FRAME or self._frame or self._searched or type(buffer) is not bytes:
             return None
-        if not (
-            shape := self._expected.get(buffer[start + (buffer[start] == 10 and start + 1 < len(buffer))])
-        ):
+        # The frame may follow a heart-beat.
+        if not (shape := self._expected.get(buffer[start]) or self._expected.get(buffer[start + 1])):
             return None
-        repeats, end = shape.match(buffer, start, self.limits)
+        repeats, end = shape.match(buffer, start)
         if end == start:
             return None
         self._misses, self.buffered = 0, len(buffer) - end
-        self._buffer, self._start = (buffer, end) if self.buffered else (b"", 0)
+        if self.buffered:
+            self._start = end
+        else:
+            self._buffer, self._start = b"", 0
         return shape.rule, repeats
 
     def _read_head(self) -> Frame | None:

@@ -6,8 +6,10 @@ gives their header lines ready to be passed on.
 """
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from frames.frame import Limits
 
@@ -15,10 +17,11 @@ _NAMES = re.compile(rb"\n([^:\n]*):")
 _PLAIN = rb"[ -9;-\[\]-~]*+"  # A frame with a value that needs escaping, or is not ASCII, is parsed in full.
 _TRIMMED = rb"[!-9;-\[\]-~]++"
 _LONGEST_NAME = 64
-MOST_NAMES, _MOST_PATTERNS, _MOST_FRAMES = 24, 16, 500
+MOST_NAMES, _MOST_PATTERNS = 24, 16
+_FRAMES_AT_ONCE = range(500)
 
-# The frames' keys, if they have any; their header lines; and their bodies.
-Repeats = tuple[list[bytes], list[bytes], list[bytes]]
+# Each frame's key, or None if it has none. Then, if the rule allows bodies, their header lines and bodies.
+Repeats = tuple[list[Any], list[bytes], list[bytes]]
 
 
 class Rule(NamedTuple):
@@ -29,6 +32,7 @@ class Rule(NamedTuple):
     same: tuple[bytes, ...]  # These must be as in the frame that was last approved.
     dropped: tuple[bytes, ...] = ()  # These are left out of the lines.
     body_size: int = 0  # the most that is allowed
+    needs_key: bool = False
 
 
 class _Pattern(NamedTuple):
@@ -36,8 +40,9 @@ class _Pattern(NamedTuple):
     # These are numbers of its groups. Group 1 never matches, and stands in for what is absent.
     key: int
     length: int
-    same: tuple[int, ...]
-    lines: tuple[int, ...]
+    # These give several groups of a match.
+    same: Callable[[Any], tuple[bytes | None, ...]]
+    lines: Callable[[Any], tuple[bytes, ...]]
 
 
 class Shape:
@@ -48,9 +53,10 @@ class Shape:
         self._names: tuple[bytes, ...] = ()
         self._patterns = 0  # how many it has had, since each may have to be compiled
         self._pattern: _Pattern | None = None
-        self._model: object = ()
+        # What a repeat has for the rule's `same`, and the most that its head and body may take.
+        self._model: tuple[object, int, int] = (), 0, 0
 
-    def approve(self, head: bytes) -> bool:
+    def approve(self, head: bytes, limits: Limits) -> bool:
         """Returns whether frames like this one can be matched."""
         if (
             not (found := self._pattern and self._pattern.head.match(head))
@@ -64,32 +70,31 @@ class Shape:
             self._pattern = _compile(self._names, self.rule)
             found = self._pattern and self._pattern.head.match(head)
         if found and self._pattern:
-            self._model = found.group(*self._pattern.same)
+            body_size = min(limits.body_size, self.rule.body_size)
+            self._model = self._pattern.same(found), limits.header_size, body_size
         return bool(found)
 
-    def match(self, data: bytes, start: int, limits: Limits) -> tuple[Repeats, int]:
+    def match(self, data: bytes, start: int) -> tuple[Repeats, int]:
         """The repeats that are whole from `start` on, and where they end."""
         assert self._pattern is not None
-        head, key_at, length_at, same_at, lines_at = self._pattern
-        repeats: Repeats = [], [], []
-        keys, lines, bodies = repeats
-        body_size = min(limits.body_size, self.rule.body_size)
-        while start < len(data) and len(bodies) < _MOST_FRAMES:
-            found = head.match(data, start, start + limits.header_size)
-            if not found or found.group(*same_at) != self._model:
+        head, key_at, length_at, same_in, lines_in = self._pattern
+        model, header_size, body_size = self._model
+        keys, lines, bodies, size = [], [], [], len(data)
+        for _ in _FRAMES_AT_ONCE:
+            found = head.match(data, start, start + header_size)
+            if not found or same_in(found) != model:
                 break
-            begin, length, key = found.end(), found[length_at], found[key_at]
+            begin, length = found.end(), found[length_at]
             end = begin + int(length) if length else data.find(0, begin)
-            if not (0 <= end - begin <= body_size and end < len(data)) or data[end]:
+            if not begin <= end < size or data[end] or end - begin > body_size:
                 break
-            if bodies and bool(key) != bool(keys):
+            keys.append(found[key_at])
+            if body_size:
+                lines.append(b"".join(lines_in(found)))
+                bodies.append(data[begin:end])
+            if (start := end + 1) == size:
                 break
-            if key:
-                keys.append(key)
-            lines.append(b"".join(found.group(*lines_at)))
-            bodies.append(data[begin:end])
-            start = end + 1
-        return repeats, start
+        return (keys, lines, bodies), start
 
 
 def _merged(known: tuple[bytes, ...], new: tuple[bytes, ...]) -> tuple[bytes, ...]:
@@ -103,8 +108,10 @@ def _merged(known: tuple[bytes, ...], new: tuple[bytes, ...]) -> tuple[bytes, ..
 
 @lru_cache(maxsize=256)
 def _compile(names: tuple[bytes, ...], rule: Rule) -> _Pattern | None:
-    """Each header is optional, and may come once, in its place."""
+    """Each header may come once, in its place. All are optional, bar a key that is needed."""
     if len(names) > MOST_NAMES or len(set(names)) < len(names) or not re.fullmatch(_PLAIN, b"".join(names)):
+        return None
+    if rule.needs_key and rule.key not in names:
         return None
     pattern, groups, is_open = rb"(\0){0}()\n{0,8}+%b\n" % rule.command, 2, False
     key, length, same, lines = 1, 1, [1, 1], [2, 2]
@@ -123,5 +130,7 @@ def _compile(names: tuple[bytes, ...], rule: Rule) -> _Pattern | None:
             value = b"(%b)" % _PLAIN
             same.append(groups + 1)
         groups += value != _PLAIN
-        pattern += b"(?:%b:%b\n|)" % (re.escape(name), value)
-    return _Pattern(re.compile(pattern + b")" * is_open + b"\n"), key, length, tuple(same), tuple(lines))
+        line = b"%b:%b\n" % (re.escape(name), value)
+        pattern += line if name == rule.key and rule.needs_key else b"(?:%b|)" % line
+    head = re.compile(pattern + b")" * is_open + b"\n")
+    return _Pattern(head, key, length, itemgetter(*same), itemgetter(*lines))

@@ -24,7 +24,8 @@ class Budget:
 
     def update(self, tenant: Tenant, held: int, waiting: int) -> bool:
         """Returns whether it is worth counting."""
-        self.forget(tenant)
+        if tenant in self._uses:
+            self.forget(tenant)
         if held + waiting < self.trifle:
             return False
         self._uses[tenant] = held, waiting

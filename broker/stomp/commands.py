@@ -23,7 +23,7 @@ _MOST_TARGETS = 64
 _SENDS = Rule(
     b"SEND", b"receipt", (b"destination", b"persistent", b"reply-to"), (b"destination",), MOST_UNREAD - 1
 )
-_ACKS = Rule(b"ACK", b"id", same=(b"subscription",))
+_ACKS = Rule(b"ACK", b"id", same=(b"subscription",), needs_key=True)
 
 
 class Commands:
@@ -51,18 +51,16 @@ class Commands:
             self._forget_targets()
         if not (taken := self.parser.take_repeats()):
             return False
-        client, (rule, (keys, lines, bodies)) = self._client, taken
+        client = self._client
+        rule, (keys, lines, bodies) = taken
         if rule is _SENDS:
-            if keys:
-                self._buffer.add_receipts(client.lane.frame, keys)
+            self._buffer.add_receipts(client.lane.frame, keys)
             items = envelope.pack_plain(self._target.lines, lines, bodies, self._publisher.ids)
             client.sender.last_message_id = items[-1][envelope.ID]
             self._target.store(items)
-        elif keys:
-            client.unacked.ack(map(bytes.decode, keys), self._subscriptions.get(self._subscription))
         else:
-            raise ClientError("ACK needs the header 'id'")
-        self.is_between_jobs = not (client.sender.last_message_id or client.unacked.by_token)
+            client.unacked.ack(map(bytes.decode, keys), self._subscriptions.get(self._subscription))
+            self.is_between_jobs = not (client.sender.last_message_id or client.unacked.by_token)
         return True
 
     def send(self, frame: Frame) -> None:

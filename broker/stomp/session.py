@@ -61,7 +61,6 @@ _STATES = {
     RELEASED: _Rules("", (ENDED,)),
     ENDED: _Rules("", ()),
 }
-_CLOSED = (CLOSING, RELEASED, ENDED)
 
 
 class Session:
@@ -90,13 +89,14 @@ class Session:
         self._lane = self.client.lane
         self.commands = Commands(self.client, self._parser, self._buffer, broker)
         self._state = CONNECTING
+        self.has_ended = False  # It is closing, or past that.
         self._handlers = self._handlers_for(CONNECTING)
         self._silence = heartbeat.Watchdog(self._on_silence)
         self._reading = True
         self._has_yielded = False  # It has had its time slice, so frames stay in the parser until `_resume`.
         self._put_off: Frame | None = None  # It is the next, and waits for news of what its destination is.
         self._input_ended = False
-        self._is_counted = False  # by the budget
+        self._is_watched = False  # It may be large or paused, so it is regulated at each read and write.
         self._has_crashed = False  # The client is the cause of the end, and did not say DISCONNECT.
         self._error: Frame | None = None
         self._timer = asyncio.get_running_loop().call_later(
@@ -107,15 +107,12 @@ class Session:
     def peer(self) -> str:
         return self._wire.peer
 
-    @property
-    def has_ended(self) -> bool:
-        return self._state in _CLOSED
-
     def _enter(self, state: State) -> bool:
         """Returns False, and stays as it is, if the state cannot follow the present one."""
         if state not in _STATES[self._state].successors:
             return False
         self._state, self._handlers = state, self._handlers_for(state)
+        self.has_ended = state in (CLOSING, RELEASED, ENDED)
         return True
 
     def _handlers_for(self, state: State) -> dict[str, Callable[[Frame], None]]:
@@ -128,7 +125,7 @@ class Session:
     # From the wire
 
     def receive(self, data: bytes) -> None:
-        if self._state in _CLOSED:
+        if self.has_ended:
             return
         self._silence.active = True
         lane, parser, deadline = self._lane, self._parser, 0.0
@@ -141,7 +138,7 @@ class Session:
                 if parser.buffered and (now := time.monotonic()) > (
                     deadline := deadline or now + _TIME_SLICE
                 ):
-                    self._has_yielded = True
+                    self._has_yielded = self._is_watched = True
                     asyncio.get_running_loop().call_soon(self._resume)
         except FrameError as error:
             if error.receipt is not None:
@@ -160,10 +157,12 @@ class Session:
             lane.frame += 1
         if self.replies and self.replies[0][0] < lane.first_unfinished:
             self.flush()
-        self._regulate()
+        added = parser.buffered + lane.weight + lane.weight_lent + self._buffer.reply_bytes  # by repeats
+        if self._is_watched or added >= self._budget.trifle or self._budget.is_backed_up:
+            self._regulate()
 
     def _take_frame(self) -> bool:
-        self.commands.is_between_jobs = False
+        self.commands.is_between_jobs, self._is_watched = False, True
         frame, self._put_off = self._put_off or self._parser.read(), None
         if not frame:
             return False
@@ -193,7 +192,7 @@ class Session:
 
     @property
     def _has_unread_frames(self) -> bool:
-        return self._state is LOGGING_IN or (self._has_yielded and self._state not in _CLOSED)
+        return self._state is LOGGING_IN or (self._has_yielded and not self.has_ended)
 
     def drained(self) -> None:
         if self._buffer.messages:
@@ -294,26 +293,33 @@ class Session:
         self._buffer.annotate(frame, headers)
 
     def flush(self) -> None:
+        if self._state is not OPEN:
+            self._flush_before_or_after_open()
+            return
+        buffer, client = self._buffer, self.client
+        is_drained = buffer.flush(self._lane.first_unfinished if self.replies else 0)
+        if is_drained and (client.outflow.congested or client.unacked.unwritten):
+            client.drained()
+        added = buffer.message_bytes + client.lag.size + _DELIVERY_SIZE * len(client.unacked.by_token)
+        if self._is_watched or added >= self._budget.trifle:
+            self._regulate()
+
+    def _flush_before_or_after_open(self) -> None:
         if self._state is ENDED:
             return
-        has_grown = bool(self._buffer.messages or self.client.lag.size)
-        if self.replies or self._buffer.messages:
-            due_before = self._lane.first_unfinished if self.replies else 0
-            if self._state is not OPEN and not (self._state is RELEASED and self.client.is_introduced):
-                # A DISCONNECT's receipt has to wait for the requeue, and a CONNECT's goes into CONNECTED.
-                due_before = min(due_before, self._lane.frame)
-            client = self.client  # Most writes leave nothing to be done.
-            if self._buffer.flush(due_before) and (
-                client.outflow.congested or client.unacked.unwritten or self._state is CLOSING
-            ):
-                self._note_drained()
+        due_before = self._lane.first_unfinished
+        if not (self._state is RELEASED and self.client.is_introduced):
+            # A DISCONNECT's receipt has to wait for the requeue, and a CONNECT's goes into CONNECTED.
+            due_before = min(due_before, self._lane.frame)
+        if self._buffer.flush(due_before):
+            self._note_drained()
         if self._state is RELEASED and self._lane.is_idle:
             self._end()
-        elif has_grown or self._is_counted or not self._reading:
+        else:
             self._regulate()
 
     def fail(self, reason: str, frame: int | None = None, **more: str) -> None:
-        if self._state in _CLOSED and frame is None:
+        if self.has_ended and frame is None:
             return
         # Redis may refuse a frame that came before the one the session has already failed on.
         headers = {"message": reason, **more, "content-type": "text/plain", "content-length": ""}
@@ -322,13 +328,13 @@ class Session:
         if frame is not None and (receipt := self._buffer.withhold_replies(frame)) is not None:
             headers["receipt-id"] = receipt
         self._error = Frame("ERROR", headers, f"{reason}\n".encode())
-        if self._state in _CLOSED:
+        if self.has_ended:
             log.warning("frames failed after the close", connection=self.client.id, reason=reason)
         self._close(reason)
 
     def _regulate(self) -> None:
         """Hold the connection to its limits on memory, and stop reading it while too much waits."""
-        buffer, client, reading = self._buffer, self.client, True
+        buffer, client, reading, is_counted = self._buffer, self.client, True, False
         waiting = self._lane.weight + self._lane.weight_lent
         held = client.memory = (
             (self._parser.buffered + buffer.message_bytes + buffer.reply_bytes)
@@ -336,14 +342,12 @@ class Session:
             + _DELIVERY_SIZE * len(client.unacked.by_token)
         )
         # A closing connection is read too: closing with unread input would reset it and lose the ERROR.
-        if self._state not in _CLOSED:
-            if self._is_counted or held + waiting >= self._budget.trifle:
-                self._is_counted = self._budget.update(self, held, waiting)
+        if not self.has_ended:
+            is_counted = self._budget.update(self, held, waiting)
             has_room = waiting < _MOST_WAITING and not (waiting and self._budget.is_backed_up)
             is_paused = self._has_yielded or self._state is LOGGING_IN
-            reading = self._state in _CLOSED or (
-                has_room and not is_paused and buffer.reply_bytes < _MOST_RECEIPTS
-            )
+            reading = self.has_ended or (has_room and not is_paused and buffer.reply_bytes < _MOST_RECEIPTS)
+        self._is_watched = is_counted or not reading
         if reading != self._reading:
             self._reading = reading
             self._silence.reset()

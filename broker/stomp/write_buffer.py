@@ -12,6 +12,10 @@ from frames import Frame, Version, encode, escape_value
 _CONGESTED_AT = 2**20
 _RECEIPT = b"RECEIPT\nreceipt-id:%b\n\n\0"
 
+# It has the number of the frame that it answers, any receipt id of that frame, what to write once the frame
+# has been applied, and the size of that. A run of repeated frames counts as its first.
+_Reply = tuple[int, str | None, list[bytes], int]
+
 
 class Wire(Protocol):
     """A transport, as a session sees it."""
@@ -34,9 +38,7 @@ class WriteBuffer:
     def __init__(self, wire: Wire, outflow: Outflow, flush_soon: Callable[[], None]) -> None:
         self.version = Version.V1_0
         self.heartbeat = Watchdog(self._beat)
-        # Each has the number of the frame that it answers, that frame's receipt id, and what to write once
-        # the frame has been applied. CONNECTED has no id. A run of repeated frames counts as one frame.
-        self.replies: deque[tuple[int, str | None, list[bytes]]] = deque()
+        self.replies: deque[_Reply] = deque()
         self.messages: dict[object, list[bytes]] = {}  # by subscription
         # These count bytes that the kernel does not have yet.
         self.message_bytes = self.reply_bytes = 0
@@ -47,28 +49,36 @@ class WriteBuffer:
         self._flush_soon = flush_soon
 
     def add_receipt(self, frame: int, receipt: str) -> None:
-        self.add_receipts(frame, [escape_value(receipt, self.version).encode()], receipt)
+        self._add_reply(frame, receipt, _RECEIPT % escape_value(receipt, self.version).encode())
 
-    def add_receipts(self, frame: int, escaped: list[bytes], first: str | None = None) -> None:
-        """For a run of repeated frames, whose ids need no escaping."""
-        frames = [*map(_RECEIPT.__mod__, escaped)]
-        self.replies.append((frame, first or escaped[0].decode(), frames))
-        self.reply_bytes += sum(map(len, frames))
+    def add_receipts(self, frame: int, receipts: list[bytes | None]) -> None:
+        """For a run of repeated frames, whose ids need no escaping. One that asks for no receipt has None."""
+        frames, size = [], 0
+        for receipt in receipts:
+            if receipt:
+                frames.append(written := _RECEIPT % receipt)
+                size += len(written)
+        if frames:
+            self.replies.append((frame, receipts[0].decode() if receipts[0] else None, frames, size))
+            self.reply_bytes += size
+
+    def greet(self, frame: int, connected: bytes) -> None:
+        self._add_reply(frame, None, connected)
+
+    def _add_reply(self, frame: int, receipt: str | None, written: bytes) -> None:
+        self.replies.append((frame, receipt, [written], len(written)))
+        self.reply_bytes += len(written)
 
     def annotate(self, frame: int, headers: dict[str, str]) -> None:
         if self.replies:
             self._notes.setdefault(frame, {}).update(headers)
 
-    def greet(self, frame: int, connected: bytes) -> None:
-        self.replies.append((frame, None, [connected]))
-        self.reply_bytes += len(connected)
-
     def withhold_replies(self, frame: int) -> str | None:
         """Drop the replies from this frame on. Returns its own receipt id, if it has one."""
         own = None
         while self.replies and self.replies[-1][0] >= frame:
-            number, receipt, frames = self.replies.pop()
-            self.reply_bytes -= sum(map(len, frames))
+            number, receipt, _, size = self.replies.pop()
+            self.reply_bytes -= size
             own = receipt if number == frame else None
         return own
 
@@ -83,18 +93,21 @@ class WriteBuffer:
 
         Returns whether it wrote something, and the kernel took it all.
         """
-        frames, replies, notes = [], self.replies, self._notes
+        frames: list[bytes] = []
+        replies = self.replies
         while replies and replies[0][0] < first_unfinished:
-            number, receipt, due = replies.popleft()
-            self._sent_reply_bytes += sum(map(len, due))
-            if notes and receipt is not None and number in notes:
-                due = [encode(Frame("RECEIPT", {"receipt-id": receipt, **notes[number]}), self.version)]
+            number, receipt, due, size = replies.popleft()
+            self._sent_reply_bytes += size
+            if number in self._notes and receipt is not None:
+                due = [encode(Frame("RECEIPT", {"receipt-id": receipt, **self._notes[number]}), self.version)]
             frames += due
-        if notes:
-            self._notes = {number: note for number, note in notes.items() if number >= first_unfinished}
-        if self.messages:
-            runs, self.messages = [*self.messages.values()], {}
-            frames += runs[0] if len(runs) == 1 else _in_turns(runs)
+        if self._notes:
+            self._notes = {number: note for number, note in self._notes.items() if number >= first_unfinished}
+        if len(self.messages) == 1:
+            frames += self.messages.popitem()[1]
+        elif self.messages:
+            frames += _in_turns([*self.messages.values()])
+            self.messages = {}
         if not frames:
             return False
         self.heartbeat.active = True
@@ -113,7 +126,7 @@ class WriteBuffer:
         self.message_bytes = self._sent_reply_bytes = 0
 
     def _beat(self) -> None:
-        is_ungreeted = self.replies and self.replies[0][1] is None
+        is_ungreeted = self.replies and self.replies[0][2][0].startswith(b"CONNECTED")
         if not (self.message_bytes or self._sent_reply_bytes or is_ungreeted):
             self.write(b"\n")
 

@@ -47,13 +47,12 @@ def read(chunks, *, together, limits=LIMITS):
             parser.add(chunk)
             while True:
                 if taken := parser.take_repeats():
-                    keys, all_lines, bodies = taken[1]
-                    for number, (lines, body) in enumerate(zip(all_lines, bodies, strict=True)):
+                    for key, lines, body in zip(*taken[1], strict=True):
                         headers = parse_headers(lines.decode()[:-1])
                         assert headers.get("same") == last.get("same")
                         headers |= {name: text for name, text in last.items() if name == "destination"}
-                        seen.append((headers | ({"receipt": keys[number].decode()} if keys else {}), body))
-                    repeated += len(bodies)
+                        seen.append((headers | ({"receipt": key.decode()} if key else {}), body))
+                    repeated += len(taken[1][0])
                 elif frame := parser.read():
                     seen.append((last := frame.headers, frame.body))
                     if together:
@@ -85,6 +84,28 @@ def test_repeats_may_differ_in_any_free_header_and_may_each_come_alone():
 def test_a_header_that_comes_and_goes_is_learnt():
     frames = b"SEND\ndestination:a\nk:1\n\nx\0SEND\ndestination:a\nnow-and-then:1\nk:2\n\nx\0" * 10
     assert count_repeats(frames) == 18
+
+
+def test_frames_with_and_without_the_key_make_one_run():
+    parser = Parser()
+    parser.add(b"SEND\nreceipt:1\n\na\0SEND\n\nb\0SEND\nreceipt:3\n\nc\0")
+    parser.read()
+    parser.expect_repeats(RULE)
+
+    assert parser.take_repeats() == (RULE, ([None, b"3"], [b"", b""], [b"b", b"c"]))
+
+
+def test_a_frame_that_lacks_a_needed_key_or_has_a_forbidden_body_is_no_repeat():
+    rule = Rule(b"ACK", b"id", same=(), needs_key=True)
+    for odd in (b"ACK\n\n\0", b"ACK\nid:3\n\nbody\0"):
+        parser = Parser()
+        parser.add(b"ACK\nid:1\n\n\0ACK\nid:2\n\n\0" + odd)
+        parser.read()
+        parser.expect_repeats(rule)
+
+        assert parser.take_repeats() == (rule, ([b"2"], [], []))
+        assert parser.take_repeats() is None
+        assert parser.read().command == "ACK"
 
 
 def test_a_frame_to_another_destination_is_no_repeat():

@@ -22,6 +22,8 @@ ROUNDS = st.lists(
 
 
 def apply(removal, slots):
+    if isinstance(removal, int):
+        return slots[removal:]
     slots = slots[removal["trim"] :]
     for hole in removal.get("holes", ()):
         assert slots[hole] is not BLANK
@@ -42,7 +44,7 @@ def test_removals_keep_the_list_in_step_with_what_is_held(rounds):
 
         removal = pending.plan(settled)
 
-        assert removal["length"] == len(slots)
+        assert len(pending.numbers) == len(slots)
         assert [slots[position] for position in pending.positions(settled)] == sorted(settled)
         pending.apply(removal)
         held, slots = [number for number in held if number not in settled], apply(removal, slots)
@@ -57,7 +59,7 @@ def test_settling_in_order_only_trims():
     pending = PendingList(QUEUE, "lease", "")
     pending.numbers += range(5)
 
-    assert pending.plan([0, 1, 2]) == {"length": 5, "count": 3, "trim": 3}
+    assert pending.plan([0, 1, 2]) == 3
 
 
 def test_holders_are_distinct_and_name_their_lease():

@@ -30,7 +30,7 @@ class Consumers:
     lane: Lane
     store: Store
     dispatchers: Dispatchers
-    receive: Callable[[Subscription, PendingList, int, list[bytes]], None]
+    receive: Callable[[Subscription, PendingList, int, list[bytes], int], None]
     fail: Callable[[str], None]
     _by_queue: dict[Destination, _Sharers] = field(default_factory=dict)
     _of: defaultdict[Subscription, dict[Destination, Consumer]] = field(

@@ -71,17 +71,18 @@ class Unacked:
     # Arriving
 
     def claimed(
-        self, subscription: Subscription, pending: PendingList, first: int, items: list[bytes]
+        self, subscription: Subscription, pending: PendingList, first: int, items: list[bytes], size: int
     ) -> None:
         """The dispatcher has already charged them to the subscription's credit."""
         numbers: Sequence[int] = range(first, first + len(items))
         if subscription.is_stalled or not subscription.active:
             subscription.unwanted.setdefault(pending, []).extend(numbers)
-            subscription.free(len(items), sum(map(len, items)))
+            subscription.free(len(items), size)
             return
         # What it earned from earlier messages lapses, beyond a little, once it holds none of them.
-        earlier = self._lane.allowance if self.by_token else min(self._lane.allowance, _ALLOWANCE_KEPT)
-        self._lane.allowance = min(earlier + sum(map(len, items)), _GREATEST_ALLOWANCE)
+        earlier = self._lane.allowance
+        allowance = size + (earlier if self.by_token or earlier < _ALLOWANCE_KEPT else _ALLOWANCE_KEPT)
+        self._lane.allowance = allowance if allowance < _GREATEST_ALLOWANCE else _GREATEST_ALLOWANCE
         envelopes, are_ordinary = envelope.unpack_all(items)
         if not are_ordinary:
             envelopes, numbers = self._sift(subscription, pending, envelopes, numbers)
@@ -155,8 +156,9 @@ class Unacked:
             )
             by_token[token] = unacked[token] = new(Delivery, fields)
             tokens.append(token)
-        for token in tokens if self._by_message_id is not None else ():
-            self._index(by_token[token])
+        if self._by_message_id is not None:
+            for token in tokens:
+                self._index(by_token[token])
         if pending is not None and (
             subscription.options.ack_timeout_ms or self._policies.of(pending.queue).ack_timeout_ms
         ):
@@ -262,27 +264,33 @@ class Unacked:
 
     def ack(self, names: Iterable[str], among: list[Subscription] | None = None) -> None:
         """ACK each, outside any transaction. Neighbours of one consumer are settled together."""
-        by_token, last, size = self.by_token, None, 0
+        by_token, first, size = self.by_token, None, 0
         numbers: list[int] = []
-        is_plain = self._by_message_id is None and not (
-            self._transactions.deciding or self._clock or self._quarantine
-        )
+        is_plain = not (self._transactions.deciding or self._clock or self._quarantine)
         for name in names:
-            delivery = by_token.get(name) if is_plain else None
-            if last and not (
-                delivery and delivery.pending is last.pending and delivery.subscription is last.subscription
+            delivery = by_token.get(name)
+            if not (
+                first
+                and delivery
+                and delivery.pending is first.pending
+                and delivery.subscription is first.subscription
             ):
-                self._consume(last, numbers, size)
-                last, numbers, size = None, [], 0
-            if delivery and not delivery.subscription.cumulative:
-                del by_token[name], delivery.subscription.unacked[name]
-                last, size = delivery, size + delivery.size
-                numbers.append(delivery.number)
-            else:
-                self.answer(self.find(name, among), None, None)
-                is_plain = is_plain and self._by_message_id is None
-        if last:
-            self._consume(last, numbers, size)
+                if first:
+                    self._consume(first, numbers, size)
+                    first, numbers, size = None, [], 0
+                if (
+                    not (delivery and is_plain)
+                    or self._by_message_id is not None
+                    or delivery.subscription.cumulative
+                ):
+                    self.answer(self.find(name, among), None, None)
+                    continue
+                first, unacked = delivery, delivery.subscription.unacked
+            del by_token[name], unacked[name]
+            size += delivery.size
+            numbers.append(delivery.number)
+        if first:
+            self._consume(first, numbers, size)
 
     def _consume(self, like: Delivery, numbers: list[int], size: int) -> None:
         subscription = like.subscription

@@ -12,8 +12,8 @@ class Consumer:
     subscription: Subscription
     pending: PendingList  # A connection's consumers of one queue share it.
     seat: str  # It tells the consumer from the others that share its pending list.
-    # It takes a pending list, the first message's number in that, and the envelopes.
-    receive: Callable[[Subscription, PendingList, int, list[bytes]], None]
+    # It takes a pending list, the first message's number in that, the envelopes, and their size.
+    receive: Callable[[Subscription, PendingList, int, list[bytes], int], None]
     on_failure: Callable[[str], None]
     claim_limit: int  # It is set if the subscription's credit is shared with other queues.
     from_wildcard: bool  # If so, it is closed when it is idle.

@@ -25,7 +25,7 @@ _LOST = "Redis no longer knows this subscription; what it held may be delivered 
 _load = attrgetter("subscription.held")
 _priority = attrgetter("subscription.options.priority")
 
-Arrival = tuple[Consumer, PendingList, int, list[bytes]]  # It ends with the first number, and the envelopes.
+Arrival = tuple[Consumer, PendingList, int, list[bytes], int]  # as `Consumer.receive` takes them
 
 
 class QueueDispatcher:
@@ -211,15 +211,15 @@ class QueueDispatcher:
             self._next_turn = asyncio.get_running_loop().call_later(wait, self._take_turn)
         takers, hungry = self.takers, self._hungry
         for index, first, items in portions:
-            consumer = takers[index]
+            consumer, size = takers[index], sum(map(len, items))
             consumer.was_used = True
             consumer.subscription.held += len(items)
-            consumer.subscription.room -= sum(map(len, items))
+            consumer.subscription.room -= size
             if consumer.claim_limit:
                 consumer.claim_limit = max(LEAST_CLAIM_LIMIT, 2 * len(items))
             if consumer in hungry:
                 hungry.move_to_end(consumer)
-            self._arrivals.append((consumer, claim.takers[index][0], first, items))
+            self._arrivals.append((consumer, claim.takers[index][0], first, items, size))
         for index in lost:
             takers[index].fail(_LOST)
         self._release(claim)

@@ -69,9 +69,9 @@ class Dispatchers:
     def unload(self) -> None:
         """Hand what has been claimed to its consumers."""
         while self.arrivals:
-            consumer, pending, first, items = self.arrivals.popleft()
+            consumer, pending, first, items, size = self.arrivals.popleft()
             try:
-                consumer.receive(consumer.subscription, pending, first, items)
+                consumer.receive(consumer.subscription, pending, first, items, size)
             except Exception:
                 report_crash(consumer.fail)
 

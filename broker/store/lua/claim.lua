@@ -1,8 +1,8 @@
 -- A section's claim: moves ready messages to pending lists.
 --
--- claim: want and post (see fair_share.lua); holders, the pending lists' names; takers, for each of those
---        {the place of its key, count, size}; count and size, the most to move in all; direct, whether this
---        batch's arrivals may bypass the ready list. A size may be passed by one message.
+-- claim: want and post (see fair_share.lua); holders, the pending lists' names; takers, a flat list with
+--        the place of each one's key, its count and its size; count and size, the most to move in all; direct,
+--        whether this batch's arrivals may bypass the ready list. A size may be passed by one message.
 --        With `take` or `look`, the node chooses the messages: see matching.lua.
 -- The takers share what there is in the order given. They may be only a few of the want's consumers.
 -- Returns {how many more could be claimed now, how many of those this node may take, 1 if other nodes consume too,
@@ -11,17 +11,18 @@
 
 local batch, waiting = require('batch'), require('waiting')
 
-local call, min = redis.call, math.min
+local call, min, ceil = redis.call, math.min, math.ceil
 local bytes_left = 2 * batch.SLICE_BYTES -- For all the claims of this batch.
 local NOTHING = {}
 
 local function share_out(queue, claim, portions, share)
   local count, size, taken, takers = min(share, claim.count), min(claim.size, bytes_left), 0, claim.takers
-  for i = 1, #takers do
+  for i = 1, #portions do
     if taken >= count or size <= 0 or queue.met_group or queue.awaits_page then break end
     if portions[i] ~= 0 then
-      local taker, even_part = takers[i], math.ceil((count - taken) / math.max(1, claim.want[1] - i + 1))
-      local portion, moved, bytes = waiting.claim(queue, KEYS[taker[1]], min(even_part, taker[2]), min(size, taker[3]))
+      local key, most, room, rivals = KEYS[takers[3 * i - 2]], takers[3 * i - 1], takers[3 * i], claim.want[1] - i + 1
+      local even_part = rivals > 1 and ceil((count - taken) / rivals) or count - taken
+      local portion, moved, bytes = waiting.claim(queue, key, min(even_part, most), min(size, room))
       portions[i], taken, size, bytes_left = portion, taken + moved, size - bytes, bytes_left - bytes
     end
   end

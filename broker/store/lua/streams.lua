@@ -54,8 +54,8 @@ function streams.top_up(queue, claim, bytes_left)
   local stream, group = streams.key(queue), queue.policy.group
   if streams.check(queue) or call('EXISTS', stream) == 0 then return end
   local wanted, size = claim.look and 2 * batch.SLICE_ITEMS or 0, math.min(claim.size, bytes_left)
-  for _, taker in ipairs(claim.takers) do
-    wanted = wanted + taker[2]
+  for i = 2, #claim.takers, 3 do
+    wanted = wanted + claim.takers[i]
   end
   -- What a look has passed over stays in the queue, and must not keep later entries out.
   local bookmark = claim.look and claim.look.bookmarks[ENVELOPE.DEFAULT_PRIORITY + 1]

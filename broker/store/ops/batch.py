@@ -97,21 +97,25 @@ class Batch:
                 section["expires"] = self.expiries[queue]
             self.grows = True
         for pending, numbers in self.acks.items():
+            section = sections.get(pending.queue) or self._new_section(pending.queue)
             keys.append(pending.key)
-            removal = pending.plan(numbers)
-            removal["pending"], removal["holder"] = len(keys), pending.holder
-            self.removals.append((pending, removal))
-            if (queue := pending.queue) not in sections:
-                sections[queue] = {"queue": self.queue(queue)}
-            sections[queue].setdefault("settle", []).append(removal)
+            self.removals.append((pending, removal := pending.plan(numbers)))
+            section.setdefault("settle", []).extend(
+                (len(keys), pending.holder, len(pending.numbers), removal)
+            )
+
+    def _new_section(self, queue: Destination) -> dict[str, Any]:
+        section = self.sections[queue] = {"queue": self.queue(queue)}
+        return section
 
     def add_claim(self, queue: Destination, claim: Claim) -> None:
         """Claims are answered in the order of `sections`."""
-        keys, holders, takers = self.keys, [], []
+        keys, holders = self.keys, []
+        takers: list[int] = []
         for pending, most, size in claim.takers:
             keys.append(pending.key)
             holders.append(pending.holder)
-            takers.append((len(keys), most, size))
+            takers += len(keys), most, size
         op = {
             "want": claim.want,
             "holders": holders,
@@ -122,9 +126,7 @@ class Batch:
         op["post"], op["direct"] = claim.must_post, claim.direct
         if claim.take or claim.look:
             op.update(encode_choice(claim.take, claim.look))
-        if queue not in self.sections:
-            self.sections[queue] = {"queue": self.queue(queue)}
-        self.sections[queue]["claim"] = op
+        (self.sections.get(queue) or self._new_section(queue))["claim"] = op
 
     def read_claim(self, claim: Claim, answer: list[Any]) -> Claimed:
         """Also adds what was claimed to the pictures of the pending lists."""

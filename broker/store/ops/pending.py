@@ -13,7 +13,7 @@ from broker.model.destination import Destination
 from broker.model.envelope import FLAGS_AT
 from broker.model.message import Flag
 
-Removal = dict[str, Any]  # lua/pending.lua explains its fields.
+Removal = int | dict[str, Any]  # A number is how many of the oldest go. lua/pending.lua explains the fields.
 
 _BLANKS_TOLERATED = 64
 _holder_numbers = itertools.count(1)
@@ -46,10 +46,13 @@ class PendingList:
     def plan(self, settled: list[int]) -> Removal:
         """How Redis is to remove the messages with these numbers. The picture changes only with `apply`."""
         numbers, blanks, count = self.numbers, self._blanks, len(settled)
-        removal: Removal = {"length": len(numbers), "count": count, "trim": count}
+        is_in_order = not blanks and settled == numbers[:count]
+        if is_in_order and not self.grouped:
+            return count
+        removal: dict[str, Any] = {"count": count, "trim": count}
         if self.grouped and (grouped := self.grouped.intersection(settled)):
             removal["grouped"] = self.positions(grouped)
-        if blanks or settled != numbers[:count]:
+        if not is_in_order:
             gone, trim = set(settled), 0
             while trim < len(numbers) and (numbers[trim] in gone or numbers[trim] in blanks):
                 trim += 1
@@ -59,16 +62,15 @@ class PendingList:
         return removal
 
     def apply(self, removal: Removal) -> None:
-        numbers, blanks = self.numbers, self._blanks
-        if "grouped" in removal:
-            self.grouped.difference_update(map(numbers.__getitem__, removal["grouped"]))
-        if "holes" not in removal:
-            del numbers[: removal["trim"]]
+        if isinstance(removal, int):
+            del self.numbers[:removal]
             return
+        numbers, blanks = self.numbers, self._blanks
+        self.grouped.difference_update(map(numbers.__getitem__, removal.get("grouped", ())))
         blanks.difference_update(numbers[: removal["trim"]])
         del numbers[: removal["trim"]]
-        blanks.update(map(numbers.__getitem__, removal["holes"]))
-        if removal["compact"]:
+        blanks.update(map(numbers.__getitem__, removal.get("holes", ())))
+        if removal.get("compact"):
             numbers[:] = itertools.filterfalse(blanks.__contains__, numbers)
             blanks.clear()
 

@@ -6,7 +6,7 @@ from typing import Any
 from broker.model.destination import Destination
 from broker.model.fate import CONSUME, DeadLetter, Fate, Requeue, Retry
 from broker.store.ops.batch import OVERHEAD, Batch, Op, Step
-from broker.store.ops.pending import PendingList, Removal, lease_of
+from broker.store.ops.pending import PendingList, lease_of
 
 # Opening or closing a pending list takes far longer than a small send, so fewer go in a batch.
 _HOLDER_WEIGHT = 32 * OVERHEAD
@@ -29,21 +29,23 @@ class Settle(Step):
         self.fate = fate
         self.repeatable = not promised
         self.numbers: list[int] = []
-        self._removal: Removal = {}
-        self._added = 0  # to the list when it was sealed, since claims may run before it does
+        self._removal: Op = {}
+        self._gone_before = 0  # entries of the list, when it was sealed; claims may add more before it runs
 
     def seal(self, lease: str) -> None:
         if not self._removal:
-            self._removal, self._added = self.pending.plan(self.numbers), self.pending.added
+            pending, removal = self.pending, self.pending.plan(self.numbers)
+            self._removal = {"count": removal, "trim": removal} if isinstance(removal, int) else {**removal}
+            self._gone_before = pending.added - len(pending.numbers)
             if self.fate is not CONSUME:
-                self._removal["positions"] = self.pending.positions(self.numbers)
-            self.pending.apply(self._removal)
+                self._removal["positions"] = pending.positions(self.numbers)
+            pending.apply(removal)
 
     def encode(self, batch: Batch) -> list[Op]:
         if self.pending.lease != batch.lease and self.repeatable:
             return []  # The list has been requeued whole.
         op = _naming(batch, "settle", self.place, self.pins) | self._removal
-        op["length"] = self._removal["length"] + self.pending.added - self._added
+        op["length"] = self.pending.added - self._gone_before
         match self.fate:
             case Requeue():
                 op.update(fate="requeue")

@@ -34,7 +34,8 @@ function fates.give_up(queue, items, op, scope)
 end
 
 -- settle: take messages out of a pending list, by position, and send them to their fate.
--- op: queue; holder; a removal's fields (see pending.lua); and unless they are consumed, fate and positions.
+-- op: queue; holder; pending and length, of the list; a removal's fields (see pending.lua); and unless they are
+--     consumed, fate and positions.
 --     "retry" takes delay (ms). "give_up" takes cause, burial (a dead-letter rule) and as_body.
 ops.settle = {}
 
