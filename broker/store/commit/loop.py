@@ -30,6 +30,7 @@ log = structlog.get_logger()
 # Small enough that a busy node has two batches' work: one for Redis, while it prepares the other.
 _BATCH_WEIGHT, _LEAST_LANE_WEIGHT = 768 * 2**10, 2**16
 _MOST_CLAIMED, _MOST_CLAIMED_BYTES, _MOST_CLAIMS = 4000, 4 * 2**20, 400  # in one batch
+_LEAST_BUNCH = 8  # lanes
 _COMPANY_WAIT = 0.002  # seconds
 _FIRST_RETRY, _LAST_RETRY = 0.02, 0.5  # seconds between attempts to reach Redis
 _NOT_RUN = (NoScriptError, AskError, TryAgainError, ClusterDownError)
@@ -50,6 +51,7 @@ class CommitLoop(Host):
         self._known_lease = self.lease.id  # to the observer
         self._has_work = self._is_busy = self._is_in_doubt = False
         self._batches = 0  # how many it has begun
+        self._last_places = 0
         self._company_timer: asyncio.TimerHandle | None = None
         # What waits for the next batch, in turn order. A lane has True if somebody awaits its work.
         self._waiting: dict[Lane, bool] = {}
@@ -123,19 +125,7 @@ class CommitLoop(Host):
             self.spawn(self._see_through(self._reconnect))
             return True
         self._batches += 1
-        waiting, room, crowded = self._waiting, _BATCH_WEIGHT, self._state.crowded
-        # The more lanes await a batch, the less of it a bulk sender gets.
-        share = max(_LEAST_LANE_WEIGHT, room // (sum(waiting.values()) or 1))
-        for lane in [*itertools.islice(waiting, room // OVERHEAD)]:
-            if crowded and (wait := crowded.get(lane.next_queue)):
-                lane.hold(wait)
-            room -= lane.take(share, self.lease.id)
-            self._lanes.append(lane)
-            del waiting[lane]
-            if lane.weight and lane.has_work:
-                waiting[lane] = True
-            if room <= 0:
-                break
+        self._take_lanes()
         batch = self._encode(self._state.health.no_room)
         if self._scheduled or batch.sends or batch.fed:
             self._plan_claims(batch)
@@ -149,6 +139,29 @@ class CommitLoop(Host):
         script, keys, arguments = self._call()
         link.start([b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *arguments], self._go_on)
         return True
+
+    def _take_lanes(self) -> None:
+        waiting, room, crowded = self._waiting, _BATCH_WEIGHT, self._state.crowded
+        places = sum(waiting.values())  # for the lanes that somebody awaits
+        # Clients that each await a RECEIPT tend to bunch in one batch, and then the node and Redis take turns
+        # to be idle. So a sudden bunch is split between this batch and the next.
+        if places >= _LEAST_BUNCH and places >= 2 * self._last_places:
+            places = (places + self._last_places) // 2
+        self._last_places = places
+        # The more lanes await a batch, the less of it a bulk sender gets.
+        share = max(_LEAST_LANE_WEIGHT, room // (places or 1))
+        for lane, is_awaited in [*itertools.islice(waiting.items(), room // OVERHEAD)]:
+            if is_awaited and (places := places - 1) < 0:
+                continue
+            if crowded and (wait := crowded.get(lane.next_queue)):
+                lane.hold(wait)
+            room -= lane.take(share, self.lease.id)
+            self._lanes.append(lane)
+            del waiting[lane]
+            if lane.weight and lane.has_work:
+                waiting[lane] = True
+            if room <= 0:
+                break
 
     def _encode(self, full: str, *, as_units: bool = False) -> Batch:
         state, lease = self._state, self.lease.id
