@@ -228,3 +228,15 @@ class Commands:
         if len(name) > (longest := self._settings.max_name_length):
             raise ClientError(f"{header} is over {longest} characters (max_name_length)")
         return name
+
+
+HANDLERS = {
+    "SEND": Commands.send,
+    "SUBSCRIBE": Commands.subscribe,
+    "UNSUBSCRIBE": Commands.unsubscribe,
+    "ACK": Commands.ack,
+    "NACK": Commands.nack,
+    "BEGIN": Commands.begin,
+    "COMMIT": Commands.commit,
+    "ABORT": Commands.abort,
+}

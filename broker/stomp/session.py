@@ -18,7 +18,7 @@ from broker.delivery.broker import Broker
 from broker.model.errors import INTERNAL_ERROR, BadLogin, ClientError
 from broker.stomp import heartbeat
 from broker.stomp.budget import Budget
-from broker.stomp.commands import Commands
+from broker.stomp.commands import HANDLERS, Commands
 from broker.stomp.departures import Departures
 from broker.stomp.dialects.addresses import LookUpFirst
 from broker.stomp.handshake import Handshake, NoSharedVersion
@@ -49,17 +49,17 @@ CONNECTING, LOGGING_IN, OPEN, CLOSING, RELEASED, ENDED = State
 
 
 class _Rules(NamedTuple):
-    commands: str  # the frames that it takes
+    commands: tuple[str, ...]  # the frames that it takes
     successors: tuple[State, ...]
 
 
 _STATES = {
-    CONNECTING: _Rules("CONNECT STOMP", (LOGGING_IN, OPEN, CLOSING)),
-    LOGGING_IN: _Rules("", (OPEN, CLOSING)),
-    OPEN: _Rules("SEND SUBSCRIBE UNSUBSCRIBE ACK NACK BEGIN COMMIT ABORT DISCONNECT", (CLOSING,)),
-    CLOSING: _Rules("", (RELEASED,)),
-    RELEASED: _Rules("", (ENDED,)),
-    ENDED: _Rules("", ()),
+    CONNECTING: _Rules(("CONNECT", "STOMP"), (LOGGING_IN, OPEN, CLOSING)),
+    LOGGING_IN: _Rules((), (OPEN, CLOSING)),
+    OPEN: _Rules((*HANDLERS, "DISCONNECT"), (CLOSING,)),
+    CLOSING: _Rules((), (RELEASED,)),
+    RELEASED: _Rules((), (ENDED,)),
+    ENDED: _Rules((), ()),
 }
 
 
@@ -90,7 +90,7 @@ class Session:
         self.commands = Commands(self.client, self._parser, self._buffer, broker)
         self._state = CONNECTING
         self.has_ended = False  # It is closing, or past that.
-        self._handlers = self._handlers_for(CONNECTING)
+        self._takes = _STATES[CONNECTING].commands
         self._silence = heartbeat.Watchdog(self._on_silence)
         self._reading = True
         self._has_yielded = False  # It has had its time slice, so frames stay in the parser until `_resume`.
@@ -111,16 +111,9 @@ class Session:
         """Returns False, and stays as it is, if the state cannot follow the present one."""
         if state not in _STATES[self._state].successors:
             return False
-        self._state, self._handlers = state, self._handlers_for(state)
+        self._state, self._takes = state, _STATES[state].commands
         self.has_ended = state in (CLOSING, RELEASED, ENDED)
         return True
-
-    def _handlers_for(self, state: State) -> dict[str, Callable[[Frame], None]]:
-        own = {"CONNECT": self._connect, "STOMP": self._connect, "DISCONNECT": self._disconnect}
-        return {
-            name: own.get(name) or getattr(self.commands, name.lower())
-            for name in _STATES[state].commands.split()
-        }
 
     # From the wire
 
@@ -131,7 +124,7 @@ class Session:
         lane, parser, deadline = self._lane, self._parser, 0.0
         parser.add(data)
         try:
-            while (parser.buffered or self._put_off) and self._handlers and not self._has_yielded:
+            while (parser.buffered or self._put_off) and self._takes and not self._has_yielded:
                 lane.frame += 1
                 if not (self.commands.take_repeats() or self._take_frame()):
                     break
@@ -169,7 +162,14 @@ class Session:
         if has_receipt := "receipt" in frame.headers:
             self._buffer.add_receipt(self._lane.frame, frame.headers.pop("receipt").strip())
         try:
-            (self._handlers.get(frame.command) or self._refuse_command)(frame)
+            if frame.command not in self._takes:
+                self._refuse_command(frame)
+            elif handler := HANDLERS.get(frame.command):
+                handler(self.commands, frame)
+            elif frame.command == "DISCONNECT":
+                self._close("DISCONNECT")
+            else:
+                self._connect(frame)
         except LookUpFirst:
             self._look_up_first(frame)
             return False
@@ -354,9 +354,6 @@ class Session:
             self._wire.set_reading(reading)
 
     # The end
-
-    def _disconnect(self, frame: Frame) -> None:
-        self._close("DISCONNECT")
 
     def _close(self, reason: str) -> None:
         """Take no more frames. Those already read are finished, and then what is held is requeued."""

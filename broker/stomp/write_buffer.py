@@ -1,7 +1,6 @@
 """What waits to be written to one connection."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
@@ -38,7 +37,7 @@ class WriteBuffer:
     def __init__(self, wire: Wire, outflow: Outflow, flush_soon: Callable[[], None]) -> None:
         self.version = Version.V1_0
         self.heartbeat = Watchdog(self._beat)
-        self.replies: deque[_Reply] = deque()
+        self.replies: list[_Reply] = []
         self.messages: dict[object, list[bytes]] = {}  # by subscription
         # These count bytes that the kernel does not have yet.
         self.message_bytes = self.reply_bytes = 0
@@ -94,13 +93,19 @@ class WriteBuffer:
         Returns whether it wrote something, and the kernel took it all.
         """
         frames: list[bytes] = []
-        replies = self.replies
-        while replies and replies[0][0] < first_unfinished:
-            number, receipt, due, size = replies.popleft()
-            self._sent_reply_bytes += size
-            if number in self._notes and receipt is not None:
-                due = [encode(Frame("RECEIPT", {"receipt-id": receipt, **self._notes[number]}), self.version)]
-            frames += due
+        if self.replies:
+            count = 0
+            for number, receipt, due, size in self.replies:
+                if number >= first_unfinished:
+                    break
+                count += 1
+                self._sent_reply_bytes += size
+                if number in self._notes and receipt is not None:
+                    headers = {"receipt-id": receipt, **self._notes[number]}
+                    frames.append(encode(Frame("RECEIPT", headers), self.version))
+                else:
+                    frames += due
+            del self.replies[:count]
         if self._notes:
             self._notes = {number: note for number, note in self._notes.items() if number >= first_unfinished}
         if len(self.messages) == 1:

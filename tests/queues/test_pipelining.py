@@ -43,6 +43,41 @@ def test_a_bad_frame_in_a_run_stops_it_there(producer, queue, drain):
     assert texts(drain(queue)) == [f"{n:03}" for n in range(50)]
 
 
+def test_a_run_of_sends_gets_just_the_receipts_that_it_asks_for(producer, queue, drain):
+    producer.write(
+        b"".join(
+            encode("SEND", {"destination": queue} | ({} if n % 3 else {"receipt": n}), str(n))
+            for n in range(100)
+        )
+    )
+
+    assert [producer.read()["receipt-id"] for _ in range(0, 100, 3)] == [str(n) for n in range(0, 100, 3)]
+    assert texts(drain(queue)) == [str(n) for n in range(100)]
+
+
+def test_a_refusal_names_no_receipt_that_follows_a_frame_that_was_not_stored(producer, queue):
+    producer.send(queue, "fills it", {"x-max-length": 2, "x-overflow": "reject-publish"})
+    producer.send(queue, "fills it")
+
+    producer.write(
+        encode("SEND", {"destination": queue}) + encode("SEND", {"destination": queue, "receipt": "r"})
+    )
+
+    (error,) = producer.until_closed()
+    assert (error.command, error.get("receipt-id")) == ("ERROR", None)
+
+
+def test_an_ack_with_no_id_stops_a_run_there(producer, subscriber, queue, drain):
+    producer.send_all(queue, "abcd")
+    worker = subscriber(queue, "client-individual")
+    acks = [encode("ACK", {"id": message["ack"]}) for message in worker.messages(4)]
+
+    worker.write(b"".join([*acks[:3], encode("ACK", {}), acks[3]]))
+
+    assert "needs the header 'id'" in worker.until_closed()[-1]["message"]
+    assert texts(drain(queue)) == ["d"]
+
+
 @pytest.mark.parametrize("noise", ["none", "repeated", "unknown", "another-queue"])
 def test_a_run_of_acks_removes_just_what_it_names(producer, subscriber, queue, drain, noise):
     producer.send_all(f"{queue},{queue}.other" if noise == "another-queue" else queue, map(str, range(100)))

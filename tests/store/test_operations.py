@@ -30,6 +30,7 @@ from broker.store import (
     Unavailable,
     calls,
 )
+from broker.store.ops.batch import Batch
 from tests.support.servers import Redis
 from tests.support.stored import Stored
 
@@ -550,6 +551,48 @@ def test_a_refusal_keeps_what_came_before_and_skips_all_after_but_clean_up(node)
         record()
 
     assert (node.ready(OTHER), node.ready(PLAIN)) == (["before"], ["held"])
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Each batch as it is made, and again whenever Redis has turned it back."""
+    made, make_sections = [], Batch.make_sections
+    monkeypatch.setattr(Batch, "make_sections", lambda batch: made.append(batch) or make_sections(batch))
+    return made
+
+
+@pytest.mark.parametrize("sends", [0, 1])
+@pytest.mark.parametrize(("acked", "left"), [("abc", []), ("ab", ["c"]), ("b", ["a", None, "c"])])
+def test_plain_work_is_not_turned_back(node, batches, sends, acked, left):
+    holders = [node.holding(queue, *"abc") for queue in (PLAIN, PLAIN, OTHER)]
+    batches.clear()
+
+    with node.lane() as lane:
+        for holder in holders:
+            holder.record(lane, acked)
+        for _ in range(sends):
+            lane.send(PLAIN, pack("new"))
+
+    assert [len(batch.acks) for batch in batches if batch.acks] == [3]
+    assert not [unit for batch in batches for unit in batch.units if unit["ops"][0]["op"] == "settle"]
+    assert [holder.entries() for holder in holders] == [left] * 3
+    assert node.figures(PLAIN).total("acked") == 2 * len(acked)
+
+
+def test_a_bunch_of_senders_is_split_between_two_batches_and_keeps_its_order(node, batches):
+    async def send(body):
+        async with node.store.internal_lane() as lane:
+            lane.send(PLAIN, pack(body))
+
+    async def send_all():
+        await asyncio.gather(*map(send, bodies))
+
+    bodies = [str(number) for number in range(40)]
+    node.run(send_all())
+
+    first, second = (len(batch.sends[PLAIN]) for batch in batches if batch.sends)
+    assert abs(first - second) < 10
+    assert node.ready(PLAIN) == bodies
 
 
 def test_a_refused_section_fails_only_its_own_lane(node):
