@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from frames.escaping import unescape
 from frames.frame import COMMANDS, HANDSHAKE_COMMANDS, Frame, FrameError, Limits, Version
-from frames.repeats import MOST_NAMES, Repeats, Rule, Shape
+from frames.repeats import Repeats, Rule, Shape
 
 _PADDING = re.compile(rb"[\r\n\0]*")  # Heart-beats, and the NUL that some clients send twice.
 _BODILESS = COMMANDS - HANDSHAKE_COMMANDS - {"SEND", "MESSAGE", "ERROR"}
@@ -80,7 +80,7 @@ class Parser:
         self._expected.pop(rule.command[0], None)
         self._misses += 1
         is_worth_trying = self._misses < _MOST_MISSES or not self._misses % _MOST_MISSES**2
-        if is_worth_trying and self.version is not _V1_0 and self.limits.header_count >= MOST_NAMES:
+        if is_worth_trying and self.version is not _V1_0:
             shape = self._shapes.get(rule.command) or self._shapes.setdefault(rule.command, Shape(rule))
             if shape.approve(bytes(self._head) + b"\n\n", self.limits):
                 self._expected[rule.command[0]] = shape

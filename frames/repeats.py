@@ -17,7 +17,7 @@ _NAMES = re.compile(rb"\n([^:\n]*):")
 _PLAIN = rb"[ -9;-\[\]-~]*+"  # A frame with a value that needs escaping, or is not ASCII, is parsed in full.
 _TRIMMED = rb"[!-9;-\[\]-~]++"
 _LONGEST_NAME = 64
-MOST_NAMES, _MOST_PATTERNS = 24, 16
+_MOST_NAMES, _MOST_PATTERNS = 24, 16
 _FRAMES_AT_ONCE = range(500)
 
 # Each frame's key, or None if it has none. Then, if the rule allows bodies, their header lines and bodies.
@@ -64,15 +64,17 @@ class Shape:
         ):
             self._patterns += 1
             names = tuple(_NAMES.findall(head))
-            if len(names) > MOST_NAMES or any(len(name) > _LONGEST_NAME for name in names):
+            if len(names) > _MOST_NAMES or any(len(name) > _LONGEST_NAME for name in names):
                 return False
             self._names = _merged(self._names, names)
             self._pattern = _compile(self._names, self.rule)
             found = self._pattern and self._pattern.head.match(head)
-        if found and self._pattern:
-            body_size = min(limits.body_size, self.rule.body_size)
-            self._model = self._pattern.same(found), limits.header_size, body_size
-        return bool(found)
+        # A repeat may have all the names at once.
+        if not (found and self._pattern) or len(self._names) > limits.header_count:
+            return False
+        body_size = min(limits.body_size, self.rule.body_size)
+        self._model = self._pattern.same(found), limits.header_size, body_size
+        return True
 
     def match(self, data: bytes, start: int) -> tuple[Repeats, int]:
         """The repeats that are whole from `start` on, and where they end."""
@@ -103,13 +105,13 @@ def _merged(known: tuple[bytes, ...], new: tuple[bytes, ...]) -> tuple[bytes, ..
     for before, name in zip((None, *known), known, strict=False):
         if name not in names:
             names.insert(names.index(before) + 1 if before is not None else 0, name)
-    return tuple(names) if len(names) <= MOST_NAMES else new
+    return tuple(names) if len(names) <= _MOST_NAMES else new
 
 
 @lru_cache(maxsize=256)
 def _compile(names: tuple[bytes, ...], rule: Rule) -> _Pattern | None:
     """Each header may come once, in its place. All are optional, bar a key that is needed."""
-    if len(names) > MOST_NAMES or len(set(names)) < len(names) or not re.fullmatch(_PLAIN, b"".join(names)):
+    if len(names) > _MOST_NAMES or len(set(names)) < len(names) or not re.fullmatch(_PLAIN, b"".join(names)):
         return None
     if rule.needs_key and rule.key not in names:
         return None

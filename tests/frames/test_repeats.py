@@ -116,6 +116,15 @@ def test_a_body_over_the_rules_size_is_no_repeat():
     assert count_repeats(*(b"SEND\ndestination:a\n\n%b\0" % (b"x" * size) for size in (1, 99, 100))) == 1
 
 
+def test_names_that_came_apart_cannot_pass_the_limit_on_headers_together():
+    wire = b"SEND\na:1\nb:1\n\n\0" * 2 + b"SEND\nb:1\nc:1\n\n\0SEND\na:1\nb:1\nc:1\n\n\0"
+
+    seen, repeated = read([wire], together=True, limits=Limits(header_count=2))
+
+    assert (len(seen), repeated) == (3, 1)
+    assert "no error" not in seen
+
+
 def test_a_body_that_holds_a_like_frame_is_not_cut_at_it():
     bodies = [b"a", b"b", b"\0SEND\ncontent-length:1\n\nx", b"c"] * 500
     wire = b"".join(b"SEND\ncontent-length:%d\n\n%b\0" % (len(body), body) for body in bodies)

@@ -56,15 +56,13 @@ def test_a_run_of_sends_gets_just_the_receipts_that_it_asks_for(producer, queue,
 
 
 def test_a_refusal_names_no_receipt_that_follows_a_frame_that_was_not_stored(producer, queue):
-    producer.send(queue, "fills it", {"x-max-length": 2, "x-overflow": "reject-publish"})
-    producer.send(queue, "fills it")
+    producer.send(queue, "first", {"x-max-length": 2, "x-overflow": "reject-publish"})
+    receipts = [{"receipt": "fits"}, {}, {"receipt": "later"}]
 
-    producer.write(
-        encode("SEND", {"destination": queue}) + encode("SEND", {"destination": queue, "receipt": "r"})
-    )
+    producer.write(b"".join(encode("SEND", {"destination": queue} | each) for each in receipts))
 
-    (error,) = producer.until_closed()
-    assert (error.command, error.get("receipt-id")) == ("ERROR", None)
+    answers = [(answer.command, answer.get("receipt-id")) for answer in producer.until_closed()]
+    assert answers == [("RECEIPT", "fits"), ("ERROR", None)]
 
 
 def test_an_ack_with_no_id_stops_a_run_there(producer, subscriber, queue, drain):
