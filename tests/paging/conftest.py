@@ -51,3 +51,20 @@ def api(nodes):
 @pytest.fixture
 def backlogs(api, producer):
     return Backlogs(api, producer)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "pages"
+
+
+@pytest.fixture
+def start(rig, redis, folder):
+    """start(**settings) gives a node of the test's own that pages to `folder`, and its backlogs."""
+
+    def start(**settings):
+        settings = {"page_store": folder, "lease": "1s", **settings}
+        broker = rig.broker(redis=redis.url, http_port=free_port(), **settings)
+        return broker, Backlogs(Api(broker), rig.connect(broker))
+
+    return start

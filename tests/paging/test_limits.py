@@ -20,16 +20,6 @@ def redis(rig):
     return rig.redis(maxmemory=LIMIT, appendonly="no")
 
 
-@pytest.fixture
-def start(rig, redis, tmp_path):
-    def start(**settings):
-        settings = {"page_store": tmp_path / "pages", "lease": "1s", **settings}
-        broker = rig.broker(redis=redis.url, http_port=free_port(), **settings)
-        return broker, Backlogs(Api(broker), rig.connect(broker))
-
-    return start
-
-
 def used(redis):
     return redis.client.info("memory")["used_memory"]
 

@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.admin.calls import Api
 from tests.dialect.talk import EACH, work
 from tests.failure.test_filling_redis import fill
-from tests.paging.backlog import DAMAGE, FORCED, Backlogs, flip_a_bit, pages_in
-from tests.support.servers import Broker, eventually, free_port
+from tests.paging.backlog import DAMAGE, FORCED, flip_a_bit, pages_in
+from tests.support.servers import Broker, eventually
 from tests.support.wire import texts
 from tests.topologies.observe import page
 
@@ -19,23 +18,8 @@ LIMIT = 16_000_000
 
 
 @pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "pages"
-
-
-@pytest.fixture
 def redis(rig):
     return rig.redis(maxmemory=LIMIT)
-
-
-@pytest.fixture
-def start(rig, redis, folder):
-    def start(**settings):
-        settings = {"page_store": folder, "lease": "1s", **settings}
-        broker = rig.broker(redis=redis.url, http_port=free_port(), **settings)
-        return broker, Backlogs(Api(broker), rig.connect(broker))
-
-    return start
 
 
 def refusal_to_start(tmp_path, **settings):
