@@ -106,15 +106,19 @@ def medians(runs: list[Figures]) -> Figures:
 
 
 def compare(contenders: dict[str, Contender], workload: str, seconds: float, runs: int) -> dict[str, Figures]:
-    """Each broker's medians, in the order of `contenders`."""
+    """Each broker's medians, in the order of `contenders`. A run that another broker fails is left out."""
     results = {name: [] for name in contenders}
-    for _ in range(1 + runs):
+    for is_counted in [False] + [True] * runs:
         for name, contender in contenders.items():
             try:
-                results[name].append(run(contender, workload, seconds))
+                figures = run(contender, workload, seconds)
             except subprocess.CalledProcessError:
-                raise SystemExit(f"{name} failed the workload {workload}") from None
-    return {name: medians(counted) for name, (_warm_up, *counted) in results.items()}
+                if name == TITLES["hoofbeat"]:
+                    raise SystemExit(f"{name} failed the workload {workload}") from None
+                print(f"{name} failed a run of {workload}, which is left out", flush=True)
+            else:
+                results[name] += [figures] * is_counted
+    return {name: medians(counted) for name, counted in results.items() if counted}
 
 
 def verdict(target: Target, ratio: float, p99_ms: float) -> str:
