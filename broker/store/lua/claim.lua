@@ -15,6 +15,19 @@ local call, min, ceil = redis.call, math.min, math.ceil
 local bytes_left = 2 * batch.SLICE_BYTES -- For all the claims of this batch.
 local NOTHING = {}
 
+-- Fills a stream group's queue with as many ready messages as the claim could use.
+local function top_up(queue, claim)
+  local wanted = claim.look and 2 * batch.SLICE_ITEMS or 0
+  for i = 2, #claim.takers, 3 do
+    wanted = wanted + claim.takers[i]
+  end
+  -- What a look has passed over stays in the queue, and must not keep later entries out.
+  local bookmark = claim.look and claim.look.bookmarks[ENVELOPE.DEFAULT_PRIORITY + 1]
+  local passed = bookmark and math.max(0, bookmark - (queue:get('shift:4') or 0)) or 0
+  local lacking = min(wanted, claim.count) - math.max(0, waiting.length(queue) - passed)
+  require('streams').pull(queue, lacking, min(claim.size, bytes_left))
+end
+
 local function share_out(queue, claim, portions, share)
   local count, size, taken, takers = min(share, claim.count), min(claim.size, bytes_left), 0, claim.takers
   for i = 1, #portions do
@@ -35,7 +48,7 @@ return function(queue, claim)
     return require('lifecycle').check(queue)
   end
   if numbers.blanks then waiting.compact(queue, true) end
-  if queue.policy.group then require('streams').top_up(queue, claim, bytes_left) end
+  if queue.policy.group then top_up(queue, claim) end
   if not claim.direct then waiting.lists(queue) end
 
   -- The holders hash has a number of consumers for each pending list, or "closing".

@@ -49,18 +49,10 @@ function streams.read(stream, count, size, next_entries)
   return items, last, true
 end
 
--- Fills a group's queue with as many ready messages as a claim could use.
-function streams.top_up(queue, claim, bytes_left)
+-- Brings unread entries into a group's queue: at most so many, and about so many bytes.
+function streams.pull(queue, count, size)
   local stream, group = streams.key(queue), queue.policy.group
   if streams.check(queue) or call('EXISTS', stream) == 0 then return end
-  local wanted, size = claim.look and 2 * batch.SLICE_ITEMS or 0, math.min(claim.size, bytes_left)
-  for i = 2, #claim.takers, 3 do
-    wanted = wanted + claim.takers[i]
-  end
-  -- What a look has passed over stays in the queue, and must not keep later entries out.
-  local bookmark = claim.look and claim.look.bookmarks[ENVELOPE.DEFAULT_PRIORITY + 1]
-  local passed = bookmark and math.max(0, bookmark - (queue:get('shift:4') or 0)) or 0
-  local count = math.min(wanted, claim.count) - math.max(0, require('waiting').length(queue) - passed)
   local items, _, more = streams.read(stream, count, size, function(at_once)
     local found = redis.pcall('XREADGROUP', 'GROUP', group, 'hoofbeat', 'COUNT', at_once, 'NOACK', 'STREAMS', stream, '>')
     if not (found and found.err) then return found and found[1][2] or {} end

@@ -115,8 +115,7 @@ end
 function ops.pull.run(op, scope)
   local queue, waiting = Queue.open(scope, op.queue), require('waiting')
   local before = waiting.length(queue)
-  local count = before + batch.SLICE_ITEMS
-  streams.top_up(queue, {takers = {{0, count}}, count = count, size = batch.SLICE_BYTES / 4}, batch.SLICE_BYTES)
+  streams.pull(queue, batch.SLICE_ITEMS, batch.SLICE_BYTES / 4)
   queue:report_filled()
   return waiting.length(queue) - before
 end
