@@ -150,12 +150,14 @@ class Session:
             lane.frame += 1
         if self.replies and self.replies[0][0] < lane.first_unfinished:
             self.flush()
-        added = parser.buffered + lane.weight + lane.weight_lent + self._buffer.reply_bytes  # by repeats
-        if self._is_watched or added >= self._budget.trifle or self._budget.is_backed_up:
+        # Repeated frames can grow only these parts of what `_regulate` counts.
+        growing = parser.buffered + lane.weight + lane.weight_lent + self._buffer.reply_bytes
+        if self._is_watched or growing >= self._budget.trifle or self._budget.is_backed_up:
             self._regulate()
 
     def _take_frame(self) -> bool:
-        self.commands.is_between_jobs, self._is_watched = False, True
+        self.commands.is_between_jobs = False
+        self._is_watched = True  # A frame that is parsed in full may take memory of any kind.
         frame, self._put_off = self._put_off or self._parser.read(), None
         if not frame:
             return False
@@ -300,8 +302,9 @@ class Session:
         is_drained = buffer.flush(self._lane.first_unfinished if self.replies else 0)
         if is_drained and (client.outflow.congested or client.unacked.unwritten):
             client.drained()
-        added = buffer.message_bytes + client.lag.size + _DELIVERY_SIZE * len(client.unacked.by_token)
-        if self._is_watched or added >= self._budget.trifle:
+        # Deliveries can grow only these parts of the connection's memory.
+        growing = buffer.message_bytes + client.lag.size + _DELIVERY_SIZE * len(client.unacked.by_token)
+        if self._is_watched or growing >= self._budget.trifle:
             self._regulate()
 
     def _flush_before_or_after_open(self) -> None:
@@ -332,18 +335,21 @@ class Session:
             log.warning("frames failed after the close", connection=self.client.id, reason=reason)
         self._close(reason)
 
-    def _regulate(self) -> None:
-        """Hold the connection to its limits on memory, and stop reading it while too much waits."""
-        buffer, client, reading, is_counted = self._buffer, self.client, True, False
-        waiting = self._lane.weight + self._lane.weight_lent
-        held = client.memory = (
+    def memory(self) -> int:
+        buffer, client = self._buffer, self.client
+        return (
             (self._parser.buffered + buffer.message_bytes + buffer.reply_bytes)
             + (client.subscriptions_size + client.transactions.size + client.lag.size)
             + _DELIVERY_SIZE * len(client.unacked.by_token)
         )
+
+    def _regulate(self) -> None:
+        """Hold the connection to its limits on memory, and stop reading it while too much waits."""
+        buffer, reading, is_counted = self._buffer, True, False
+        waiting = self._lane.weight + self._lane.weight_lent
         # A closing connection is read too: closing with unread input would reset it and lose the ERROR.
         if not self.has_ended:
-            is_counted = self._budget.update(self, held, waiting)
+            is_counted = self._budget.update(self, self.memory(), waiting)
             has_room = waiting < _MOST_WAITING and not (waiting and self._budget.is_backed_up)
             is_paused = self._has_yielded or self._state is LOGGING_IN
             reading = self.has_ended or (has_room and not is_paused and buffer.reply_bytes < _MOST_RECEIPTS)

@@ -142,6 +142,15 @@ def test_jobs_and_connections_are_searched(api, connect, producer, topic, name):
     api.do("DELETE", f"scheduled/{job['id']}")
 
 
+def test_a_connections_memory_follows_what_it_holds(api, subscriber, producer, queue, name):
+    consumer = subscriber(queue, "client-individual")
+    (before,) = api.items("connections", queue=name)
+    producer.send_all(queue, "abc")
+    consumer.messages(3)
+    (after,) = api.items("connections", queue=name)
+    assert after["memory"] > before["memory"]
+
+
 def test_mistyped_names_get_suggestions(api, producer, queue, name):
     producer.send(f"{queue}.held", "a")
     assert f"did you mean {queue}.held" in api.command("browse", f"{name}.hled").stderr.decode()

@@ -56,7 +56,6 @@ class Client:
         self.lag = Lag(connection.fail, partial(services.flush_soon, connection))
         self.subscriptions: set[Subscription] = set()  # until they are spent
         self.subscriptions_size = 0
-        self.memory = 0  # roughly the bytes that it takes up, as its session last counted them
         self._connection = connection
         self._services = services
         self._durables: set[Durable] = set()  # in use, and not shared
@@ -72,6 +71,10 @@ class Client:
     @property
     def permissions(self) -> Permissions:
         return self.sender.permissions
+
+    @property
+    def memory(self) -> int:
+        return self._connection.memory()
 
     def introduce(self, permissions: Permissions, login: str, client_id: str, peer: str) -> None:
         self.peer = peer

@@ -43,6 +43,9 @@ class Connection(Protocol):
     def fail(self, reason: str, frame: int | None = None) -> None:
         """End the connection with an error. No frame from this number on is known to have counted."""
 
+    def memory(self) -> int:
+        """Roughly the bytes that it takes up."""
+
 
 class Outflow:
     """Whether a connection has enough to write, which all its subscriptions look at."""
@@ -56,6 +59,9 @@ class InternalConsumer:
     def flush(self) -> None: ...
 
     def annotate(self, frame: int, headers: dict[str, str]) -> None: ...
+
+    def memory(self) -> int:
+        return 0
 
     def end_of_browsing(self) -> None: ...
 
