@@ -105,20 +105,23 @@ def medians(runs: list[Figures]) -> Figures:
     return Figures(*map(statistics.median, columns), cpu_us)
 
 
+def run_to_the_end(name: str, contender: Contender, workload: str, seconds: float) -> Figures:
+    """Another broker gets a few tries, since a peer now and then fails a run. Hoofbeat gets one."""
+    for _ in range(1 if name == TITLES["hoofbeat"] else 3):
+        try:
+            return run(contender, workload, seconds)
+        except subprocess.CalledProcessError:
+            print(f"{name} failed a run of {workload}", flush=True)
+    raise SystemExit(1)
+
+
 def compare(contenders: dict[str, Contender], workload: str, seconds: float, runs: int) -> dict[str, Figures]:
-    """Each broker's medians, in the order of `contenders`. A run that another broker fails is left out."""
+    """Each broker's medians, in the order of `contenders`."""
     results = {name: [] for name in contenders}
-    for is_counted in [False] + [True] * runs:
+    for _ in range(1 + runs):
         for name, contender in contenders.items():
-            try:
-                figures = run(contender, workload, seconds)
-            except subprocess.CalledProcessError:
-                if name == TITLES["hoofbeat"]:
-                    raise SystemExit(f"{name} failed the workload {workload}") from None
-                print(f"{name} failed a run of {workload}, which is left out", flush=True)
-            else:
-                results[name] += [figures] * is_counted
-    return {name: medians(counted) for name, counted in results.items() if counted}
+            results[name].append(run_to_the_end(name, contender, workload, seconds))
+    return {name: medians(counted) for name, (_warm_up, *counted) in results.items()}
 
 
 def verdict(target: Target, ratio: float, p99_ms: float) -> str:
