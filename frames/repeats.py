@@ -17,8 +17,7 @@ _NAMES = re.compile(rb"\n([^:\n]*):")
 _PLAIN = rb"[ -9;-\[\]-~]*+"  # A frame with a value that needs escaping, or is not ASCII, is parsed in full.
 _TRIMMED = rb"[!-9;-\[\]-~]++"
 _LONGEST_NAME = 64
-_MOST_NAMES, _MOST_PATTERNS = 24, 16
-_FRAMES_AT_ONCE = range(500)
+_MOST_NAMES, _MOST_PATTERNS, _MOST_FRAMES = 24, 16, 500
 
 # Each frame's key, or None if it has none. Then, if the rule allows bodies, their header lines and bodies.
 Repeats = tuple[list[Any], list[bytes], list[bytes]]
@@ -82,7 +81,7 @@ class Shape:
         head, key_at, length_at, same_in, lines_in = self._pattern
         model, header_size, body_size = self._model
         keys, lines, bodies, size = [], [], [], len(data)
-        for _ in _FRAMES_AT_ONCE:
+        for _ in range(_MOST_FRAMES):
             found = head.match(data, start, start + header_size)
             if not found or same_in(found) != model:
                 break
@@ -91,7 +90,7 @@ class Shape:
             if not begin <= end < size or data[end] or end - begin > body_size:
                 break
             keys.append(found[key_at])
-            if body_size:
+            if self.rule.body_size:
                 lines.append(b"".join(lines_in(found)))
                 bodies.append(data[begin:end])
             if (start := end + 1) == size:

@@ -131,7 +131,7 @@ class WriteBuffer:
         self.message_bytes = self._sent_reply_bytes = 0
 
     def _beat(self) -> None:
-        is_ungreeted = self.replies and self.replies[0][2][0].startswith(b"CONNECTED")
+        is_ungreeted = any(frames[0].startswith(b"CONNECTED") for _, _, frames, _ in self.replies[:1])
         if not (self.message_bytes or self._sent_reply_bytes or is_ungreeted):
             self.write(b"\n")
 

@@ -51,7 +51,7 @@ class CommitLoop(Host):
         self._known_lease = self.lease.id  # to the observer
         self._has_work = self._is_busy = self._is_in_doubt = False
         self._batches = 0  # how many it has begun
-        self._last_places = 0
+        self._last_awaited = 0  # how many awaited lanes the last batch took
         self._company_timer: asyncio.TimerHandle | None = None
         # What waits for the next batch, in turn order. A lane has True if somebody awaits its work.
         self._waiting: dict[Lane, bool] = {}
@@ -142,16 +142,16 @@ class CommitLoop(Host):
 
     def _take_lanes(self) -> None:
         waiting, room, crowded = self._waiting, _BATCH_WEIGHT, self._state.crowded
-        places = sum(waiting.values())  # for the lanes that somebody awaits
+        awaited = sum(waiting.values())
         # Clients that each await a RECEIPT tend to bunch in one batch, and then the node and Redis take turns
-        # to be idle. So a sudden bunch is split between this batch and the next.
-        if places >= _LEAST_BUNCH and places >= 2 * self._last_places:
-            places = (places + self._last_places) // 2
-        self._last_places = places
+        # to be idle. So a sudden bunch is evened out with the last batch's, and the rest go in the next.
+        if awaited >= _LEAST_BUNCH and awaited >= 2 * self._last_awaited:
+            awaited = (awaited + self._last_awaited) // 2
+        self._last_awaited = awaited
         # The more lanes await a batch, the less of it a bulk sender gets.
-        share = max(_LEAST_LANE_WEIGHT, room // (places or 1))
+        share = max(_LEAST_LANE_WEIGHT, room // (awaited or 1))
         for lane, is_awaited in [*itertools.islice(waiting.items(), room // OVERHEAD)]:
-            if is_awaited and (places := places - 1) < 0:
+            if is_awaited and (awaited := awaited - 1) < 0:
                 continue
             if crowded and (wait := crowded.get(lane.next_queue)):
                 lane.hold(wait)
