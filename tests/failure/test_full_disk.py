@@ -176,4 +176,5 @@ def test_messages_too_large_for_the_disk_never_reach_it(rig, start, queue):
     refusals = [answer["message"] for answer in answers if answer.command == "ERROR"]
     assert len(refusals) >= 2
     assert all("disk" in each for each in refusals)
+    assert any("disk" in event["event"] for event in broker.events() if event["level"] == "warning")
     assert not broker.events("lost Redis")

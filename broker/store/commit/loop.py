@@ -177,6 +177,7 @@ class CommitLoop(Host):
         if batch.grows:
             total = state.health.bytes_sent + batch.copied + sum(map(len, batch.payloads))
             if total > state.health.bytes_allowed:
+                log.warning("SENDs were refused, since the disk of data_dir has too little room for them")
                 return self._encode(_TOO_LARGE_FOR_DISK)
             if batch.units or total > state.health.bytes_unweighed:  # A unit may store many copies.
                 batch.request["weigh"] = True
