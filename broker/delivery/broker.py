@@ -116,6 +116,11 @@ class Broker:
 
     def queue_changed(self, queue: Destination, *, exists: bool) -> None:
         self.advisories.queue_changed(queue, exists=exists)
+        if not exists:
+            self.publisher.forget(queue)
+
+    def rejects(self, queue: Destination) -> None:
+        self.publisher.note_rejecting(queue)
 
     def gave_up(self, queue: Destination, message_id: str, *, expired: bool, dead_lettered: bool) -> None:
         self.advisories.gave_up(queue, message_id, expired=expired, dead_lettered=dead_lettered)

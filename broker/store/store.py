@@ -171,6 +171,8 @@ class Store:
             pass
         elif event == "filled":
             state.observer.filled(queue)
+        elif event == "rejects":
+            state.observer.rejects(queue)
         elif event == "page":
             self._pager.loader.want(queue, details[1].decode(), is_needed=bool(details[2]))
         elif event in ("created", "deleted"):

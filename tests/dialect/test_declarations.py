@@ -8,7 +8,7 @@ from tests.admin.calls import Api, at
 from tests.dialect.talk import EACH, statistics
 from tests.security.users import cheap_hash
 from tests.support.servers import eventually, free_port
-from tests.support.wire import DLQ, texts
+from tests.support.wire import DLQ, encode, texts
 
 MULTICAST, TO_MULTICAST = {"subscription-type": "MULTICAST"}, {"destination-type": "MULTICAST"}
 DJANGO = {"durable": "true", "auto-delete": "false", "activemq.prefetchSize": 1}
@@ -80,6 +80,23 @@ def test_x_overflow_can_reject(connect, queue):
     connect().send(queue, "a", {"x-max-length": 1, "x-overflow": "reject-publish"})
 
     assert "is full" in connect().refused("SEND", {"destination": queue})["message"]
+
+
+@pytest.mark.parametrize("declares", [True, False], ids=["in-the-burst", "by-another"])
+def test_a_burst_fills_a_queue_that_rejects_before_it_is_refused(connect, subscriber, queue, declares):
+    terms = {"x-max-length": 50, "x-overflow": "reject-publish"}
+    producer, burst = connect(), [encode("SEND", {"destination": queue, "receipt": n}) for n in range(2, 99)]
+    if declares:
+        burst[:0] = [encode("SEND", {"destination": queue, **terms}), encode("SEND", {"destination": queue})]
+    else:
+        connect().send(queue, "", terms)
+        producer.send(queue, "")
+
+    producer.write(b"".join(burst))
+
+    answers = [(answer.command, answer["receipt-id"]) for answer in producer.until_closed()]
+    assert answers == [*(("RECEIPT", str(n)) for n in range(2, 50)), ("ERROR", "50")]
+    assert len(subscriber(queue).messages(50)) == 50
 
 
 def test_a_byte_limit_drops_nothing_that_is_stored(connect, queue):

@@ -24,6 +24,9 @@ end
 -- `replaces` another message, it may have that one's room.
 function admission.check_room(queue, items, first, last, plan, replaces)
   if queue.policy.overflow ~= 'reject' then return end
+  -- The node has to send such a queue its messages singly, and knows only of the policies in its config file.
+  if queue.policy.configured and not queue.told_rejects then batch.report('rejects', queue:tag()) end
+  queue.told_rejects = true
   local added = plan[queue] or {count = 0, bytes = 0}
   plan[queue], added.count = added, added.count + last - first + 1
   for i = first, last do
