@@ -64,7 +64,7 @@ class Broker:
         """Take new users and policies. Connections that they no longer allow are closed."""
         self.policies.replace(settings.queues)
         self.accounts.replace(settings)
-        self.publisher.epoch += 1
+        self.publisher.review()
         for dispatcher in self.dispatchers.of.values():
             dispatcher.review()
         for client in self.connections():
@@ -117,10 +117,10 @@ class Broker:
     def queue_changed(self, queue: Destination, *, exists: bool) -> None:
         self.advisories.queue_changed(queue, exists=exists)
         if not exists:
-            self.publisher.forget(queue)
+            self.publisher.note_declared(queue, rejects=False)
 
     def rejects(self, queue: Destination) -> None:
-        self.publisher.note_rejecting(queue)
+        self.publisher.note_declared(queue, rejects=True)
 
     def gave_up(self, queue: Destination, message_id: str, *, expired: bool, dead_lettered: bool) -> None:
         self.advisories.gave_up(queue, message_id, expired=expired, dead_lettered=dead_lettered)
@@ -130,7 +130,7 @@ class Broker:
 
     def bindings_changed(self, routes: dict[Destination | str, list[Route]], *, afresh: bool) -> bool:
         self.bindings.apply(routes, afresh=afresh)
-        self.publisher.epoch += 1
+        self.publisher.review()
         return self.bindings.has_advisory_listeners
 
     def missed_news(self) -> None:

@@ -99,6 +99,22 @@ def test_a_burst_fills_a_queue_that_rejects_before_it_is_refused(connect, subscr
     assert len(subscriber(queue).messages(50)) == 50
 
 
+@pytest.mark.parametrize("kind", ["durable", "virtual"])
+def test_a_burst_to_a_topic_fills_a_bound_queue_that_rejects(connect, subscriber, durable, name, kind):
+    topic, terms = f"/topic/VirtualTopic.{name}", {"x-max-length": 50, "x-overflow": "reject-publish"}
+    if kind == "durable":
+        durable(topic, headers=terms).disconnect()
+    else:
+        subscriber(f"/queue/Consumer.A.VirtualTopic.{name}", headers=terms).disconnect()
+    producer = connect()
+    producer.send(topic, "")
+
+    producer.write(b"".join(encode("SEND", {"destination": topic, "receipt": n}) for n in range(1, 99)))
+
+    answers = [(answer.command, answer["receipt-id"]) for answer in producer.until_closed()]
+    assert answers == [*(("RECEIPT", str(n)) for n in range(1, 50)), ("ERROR", "50")]
+
+
 def test_a_byte_limit_drops_nothing_that_is_stored(connect, queue):
     connect().send_all(queue, ["aa", "bb"])
 

@@ -76,8 +76,10 @@ class Bindings:
 
     def has_collector(self, topic: Destination, prefix: str) -> bool:
         """Whether a queue whose name begins so takes copies of the topic."""
-        queues = (bound.queue for bound in self._index.match(topic))
-        return any(queue and queue.kind is Kind.QUEUE and queue.name.startswith(prefix) for queue in queues)
+        return any(each.kind is Kind.QUEUE and each.name.startswith(prefix) for each in self.queues_of(topic))
+
+    def queues_of(self, topic: Destination) -> list[Destination]:
+        return [bound.queue for bound in self._index.match(topic) if bound.queue]
 
     def count(self, topic: Destination) -> int:
         return len(self._index.match(topic)) if self._index else 0

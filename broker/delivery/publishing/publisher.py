@@ -10,6 +10,7 @@ from broker.access import ANYONE, Permissions
 from broker.config import Policies
 from broker.delivery.publishing.bindings import Bindings
 from broker.delivery.publishing.broadcast import Broadcast, objection
+from broker.delivery.publishing.caps import Caps
 from broker.delivery.topics.relays import MOST_UNREAD, Relays
 from broker.delivery.topics.subscribers import Topics
 from broker.model import envelope
@@ -23,8 +24,6 @@ from frames import encode_headers
 
 # A run of repeated frames is one step, which would be too heavy for a topic with many bound queues.
 _MOST_COPIES_OF_A_RUN = 4
-# Other nodes may delete queues unseen, so the list starts afresh at this size. Redis refills it.
-_MOST_REJECTING = 100_000
 
 
 @dataclass(slots=True)
@@ -72,22 +71,20 @@ class Publisher:
         self._relays = relays
         self._policies = policies
         self._dedupe_window_ms = round(window * 1000)
-        self._rejecting: set[Destination] = set()  # by a client's declaration, as far as this node has heard
+        self._caps = Caps(policies, bindings)
 
-    def note_rejecting(self, queue: Destination) -> None:
-        """A run is refused whole, so a queue that refuses what does not fit gets its messages singly."""
-        if queue not in self._rejecting:
-            if len(self._rejecting) >= _MOST_REJECTING:
-                self._rejecting.clear()
-            self._rejecting.add(queue)
-            self.epoch += 1
+    def review(self) -> None:
+        """Policies, bindings or declarations have changed."""
+        self.epoch += 1
+        self._caps.rejects.cache_clear()
 
-    def forget(self, queue: Destination) -> None:
-        self._rejecting.discard(queue)
+    def note_declared(self, queue: Destination, *, rejects: bool) -> None:
+        if self._caps.note_declared(queue, rejects=rejects):
+            self.review()
 
     def target(self, sender: Sender, destination: Destination) -> Target | None:
         policy, kind, user = self._policies.of(destination), destination.kind, sender.permissions.name
-        if not policy.takes_anything or destination in self._rejecting or kind is Kind.STATISTICS:
+        if not policy.takes_anything or self._caps.rejects(destination) or kind is Kind.STATISTICS:
             return None
         headers = {USER_HEADER: user} if user else {}
         if kind.is_topic:
@@ -181,7 +178,7 @@ class Publisher:
                 self.declare(sender.lane, destination, message.declaration, with_message=True)
             if not message.schedule:
                 self.handlers[destination.kind](sender, destination, message, message_id)
-            rejects |= policy.overflow == "reject" or destination in self._rejecting
+            rejects |= self._caps.rejects(destination)
         if message.schedule:
             self.postpone(sender, destinations, message, message_id)
         if rejects:
@@ -193,7 +190,7 @@ class Publisher:
         if any(terms := self.applicable(declaration, destination)):
             lane.add(calls.declare(destination, terms, with_message=with_message))
         if terms.rejects:
-            self.note_rejecting(destination)
+            self.note_declared(destination, rejects=True)
 
     def applicable(self, declaration: Declaration, destination: Destination) -> Declaration:
         """The terms that would change anything there."""

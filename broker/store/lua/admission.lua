@@ -20,13 +20,20 @@ local function cap_passed(queue, length, stored, more_bytes)
   return queue.policy.max_bytes and waiting.bytes(queue, stored) + more_bytes > queue.policy.max_bytes and 'max_bytes'
 end
 
+-- The node has to send such a queue its messages singly, and may not know what other nodes' clients have declared.
+local function report_if_declared_to_reject(queue)
+  local has_declared_terms = queue.policy.configured
+  if has_declared_terms and queue.policy.overflow == 'reject' and not queue.told_rejects then
+    queue.told_rejects = true
+    batch.report('rejects', queue:tag())
+  end
+end
+
 -- Returns a reason to refuse if items[first..last] do not fit, after those already in the plan. If one of them
 -- `replaces` another message, it may have that one's room.
 function admission.check_room(queue, items, first, last, plan, replaces)
   if queue.policy.overflow ~= 'reject' then return end
-  -- The node has to send such a queue its messages singly, and knows only of the policies in its config file.
-  if queue.policy.configured and not queue.told_rejects then batch.report('rejects', queue:tag()) end
-  queue.told_rejects = true
+  report_if_declared_to_reject(queue)
   local added = plan[queue] or {count = 0, bytes = 0}
   plan[queue], added.count = added, added.count + last - first + 1
   for i = first, last do
@@ -135,6 +142,7 @@ function admission.publish(queue, items, op)
   -- A binding that has only just been removed or changed was still in the node's table.
   if abandoned or op.bound and (queue.deleted or call('HEXISTS', KEYS[KEY.BINDINGS], queue:tag()) == 0) then return end
   lifecycle.enrol(queue)
+  report_if_declared_to_reject(queue) -- What comes through an outbox has not been checked.
   if temporary then queue:tend_by(now + batch.settings().idle_ms) end
   if queue.policy.expire_after and not op.bound then queue:set('used', now) end
   admission.store(queue, items, op)
