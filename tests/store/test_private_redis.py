@@ -115,7 +115,9 @@ def logs():
 
 
 def pid_of(client):
+    """None until it serves. A Redis that is loading answers INFO, but not PING."""
     with contextlib.suppress(redis.ConnectionError):
+        client.ping()
         return client.info("server")["process_id"]
 
 
