@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import ipaddress
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from redis.asyncio import SSLConnection
@@ -20,6 +20,11 @@ T = TypeVar("T")
 _CHECK_PERIOD, _ASKED_AT_ONCE = 0.5, 3
 _FIRST_PAUSE, _LAST_PAUSE = 0.005, 0.1  # seconds, while a slot is not served
 _UNNAMED = "?"  # the host of a server that should announce a name and does not
+_NO_SLOTS = "no slots are assigned in the cluster"
+
+
+def _slots_in(ranges: list[Any]) -> int:
+    return sum(last + 1 - first for first, last, *_ in ranges)
 
 
 def _explain(refusal: Exception) -> str:
@@ -123,7 +128,20 @@ class Cluster(Server):
         return 2 * (1 + sum(await asyncio.gather(*map(hears, others)))) > 1 + len(others)
 
     async def _ask(self, members: list[Address]) -> None:
-        """Believe the first that answers. If it is behind, a MOVED or the next check puts that right."""
+        """Believe the first that answers. If it is behind, a MOVED or the next check puts that right.
+
+        A map with gaps would hide whole shards from scans and backups, so a fuller one is sought first.
+        """
+        informant, ranges = await self._first_map(members)
+        if _slots_in(ranges) < REDIS_CLUSTER_HASH_SLOTS:
+            listed = [self._address_of(server, informant) for _, _, *servers in ranges for server in servers]
+            with contextlib.suppress(*REDIS_TROUBLE):
+                async with asyncio.timeout(_CHECK_PERIOD / 2):
+                    informant, ranges = await self._first_map({*self._members, *listed}, _slots_in(ranges))
+        self._learn(informant, ranges)
+
+    async def _first_map(self, members: Iterable[Address], more_than: int = 0) -> tuple[str, list[Any]]:
+        """The first answer to CLUSTER SLOTS that has more than so many slots, and the host that gave it."""
 
         async def ask(address: Address) -> tuple[str, Any]:
             try:
@@ -135,9 +153,9 @@ class Cluster(Server):
         try:
             for answer in asyncio.as_completed(asking):
                 host, ranges = await answer
-                if isinstance(ranges, list) and ranges:
-                    return self._learn(host, ranges)
-            raise ranges or ConnectionError("no slots are assigned in the cluster")
+                if isinstance(ranges, list) and _slots_in(ranges) > more_than:
+                    return host, ranges
+            raise ranges if isinstance(ranges, Exception) else ConnectionError(_NO_SLOTS)
         finally:
             for task in asking:
                 task.cancel()
