@@ -10,6 +10,7 @@ RUN apt-get update \
 COPY setup.cfg pyproject.toml README.rst /src/
 COPY broker /src/broker
 COPY frames /src/frames
+COPY hoofbeat /src/hoofbeat
 RUN pip install --no-cache-dir "/src[mysql,s3]"
 
 # A number, so that Kubernetes can tell that it is not root.

@@ -16,6 +16,7 @@ from tests.support.rig import Rig
 from tests.support.servers import Server, is_listening
 
 CHECKOUT = Path(__file__).parents[2]
+PACKAGES = ("broker", "frames", "hoofbeat")
 NOT_SOURCE = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "hoofbeat-data")
 
 
@@ -47,7 +48,7 @@ class Installed(Server):
 
 
 def files_of_packages(root):
-    paths = (path for package in ("broker", "frames") for path in (root / package).rglob("*"))
+    paths = (path for package in PACKAGES for path in (root / package).rglob("*"))
     return {path.relative_to(root) for path in paths if path.is_file() and "__pycache__" not in path.parts}
 
 
