@@ -36,10 +36,11 @@ def preview(message: Any) -> str:
     return f"{message['body']}{'...' if message['truncated'] else ''}"
 
 
-def moment(ms: int | None) -> str | None:
+def moment(ms: int | None, *, with_zone: bool = False) -> str | None:
     """Writes a time in ms since 1970 as a date and time in this machine's zone."""
+    form = "%Y-%m-%d %H:%M:%S %Z" if with_zone else "%Y-%m-%d %H:%M:%S"
     try:
-        return f"{datetime.fromtimestamp(ms / 1000):%Y-%m-%d %H:%M:%S}" if ms else None
+        return datetime.fromtimestamp(ms / 1000).astimezone().strftime(form) if ms else None
     except (ValueError, OverflowError):  # A sender can ask for any time.
         return "far ahead"
 
@@ -52,6 +53,16 @@ def duration(seconds: float | None) -> str | None:
         if seconds >= 2 * size:
             return f"{int(seconds // size)}{unit}"
     return f"{int(seconds)}s"
+
+
+def exact_duration(ms: int) -> str:
+    """Writes a duration with nothing rounded, as in "1d 12h"."""
+    parts = []
+    for unit, size in {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}.items():
+        count, ms = divmod(ms, size)
+        if count:
+            parts.append(f"{count}{unit}")
+    return " ".join(parts) or "0s"
 
 
 def show(items: Iterable[Any], columns: Columns, *, as_json: bool) -> None:

@@ -14,6 +14,7 @@ from broker.cli.display import (
     confirm,
     count_of_messages,
     duration,
+    exact_duration,
     moment,
     preview,
     remark,
@@ -250,24 +251,35 @@ def release(
 
 def _about_job(api: Api, job: str) -> str:
     """Returns words that describe a job, to follow its id, or "" if it is not listed, as while it fires."""
-    for message in api.items("scheduled", search=job, most_bytes=PREVIEW):
+    kind = "all" if "@" in job else "jobs"  # A delayed message's id has that sign, and there may be millions.
+    for message in api.items("scheduled", search=job, kind=kind, most_bytes=PREVIEW):
         if message["job"] and message["job"]["id"] == job:
             return f", which sends {preview(message)!r} to {', '.join(message['job']['destinations'])}"
     return ""
 
 
+def _repeats(job: Any) -> str:
+    """Says when a job is sent after its next turn."""
+    terms = [f"{job['cron']} ({job['zone']})"] if job["cron"] else []
+    if job["repeat"]:
+        more = f", {job['repeat']:,} more" if job["repeat"] > 0 else ""
+        terms.append(f"every {exact_duration(job['period'])}{more}")
+    return " then ".join(terms)
+
+
 @click.command()
-@click.option("--search", metavar="TEXT", help="In the id, destination, cron entry or body.")
-@click.option("--cancel", "job", metavar="JOB", callback=_not_blank, help="Cancel this job.")
+@click.option("--search", metavar="TEXT", help="In the id, key, destination, cron entry or body.")
+@click.option("--kind", type=click.Choice(["jobs", "delayed", "all"]), default="all", show_default=True)
+@click.option("--cancel", "job", metavar="JOB", callback=_not_blank, help="Cancel this one.")
 @limit_option
 @yes_option
 @json_option
 @with_api
-def scheduled(api: Api, search: str | None, job: str | None, limit: int, yes: bool, as_json: bool) -> None:
-    """List scheduled jobs, or cancel one.
+def scheduled(api: Api, job: str | None, limit: int, yes: bool, as_json: bool, **filters: str | None) -> None:
+    """List what waits for its time, the soonest first, or cancel one.
 
-    Jobs are repeating messages, and delayed ones for topics and streams. For a queue's delayed
-    messages, use `browse --state delayed`.
+    Jobs are repeating messages, and delayed ones for topics and streams. Queues' delayed messages and
+    retries are listed among them.
     """
     if job:
         if not yes:
@@ -275,16 +287,13 @@ def scheduled(api: Api, search: str | None, job: str | None, limit: int, yes: bo
         api.call("DELETE", f"scheduled/{segment(job)}")
         return
     columns: Columns = {
-        "JOB": lambda message: message["headers"].get("scheduledJobId"),
-        "DUE": lambda message: moment(message["due"]),
+        "JOB": lambda message: (message["job"] or {}).get("id") or message["headers"].get("scheduledJobId"),
+        "KEY": lambda message: (message["job"] and message["job"]["key"]) or None,
+        "DUE": lambda message: moment(message["due"], with_zone=True),
         "TO": lambda message: message["job"] and ",".join(message["job"]["destinations"]),
-        "CRON": lambda message: (message["job"] and message["job"]["cron"]) or None,
-        "PERIOD MS": lambda message: (message["job"] and message["job"]["period"]) or None,
+        "REPEATS": lambda message: (message["job"] and _repeats(message["job"])) or None,
         "BODY": preview,
         "REFUSED": lambda message: message["headers"].get("scheduledJobRefusal"),
     }
-    show(
-        api.items("scheduled", limit=limit, search=search, most_bytes=None if as_json else PREVIEW),
-        columns,
-        as_json=as_json,
-    )
+    found = api.items("scheduled", limit, most_bytes=None if as_json else PREVIEW, **filters)
+    show(found, columns, as_json=as_json)

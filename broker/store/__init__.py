@@ -39,6 +39,7 @@ from broker.store.private.server import PrivateRedis
 from broker.store.queries.catalogue import FRONT, Catalogue, Figures, Found, Mark, State
 from broker.store.queries.editor import Choice, Decide, Move
 from broker.store.queries.extent import Extent
+from broker.store.queries.timetable import rank_of
 from broker.store.records import (
     ClaimAnswer,
     DroppedUnread,
@@ -116,6 +117,7 @@ __all__ = [
     "examine",
     "find_program",
     "inspect_data",
+    "rank_of",
     "read_seen",
     "restore",
 ]

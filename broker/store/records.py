@@ -323,6 +323,13 @@ class DelayedItem(NamedTuple):
     item: bytes
 
 
+class DelayedRest(NamedTuple):
+    """The result of `delayed_after`."""
+
+    length: int
+    due: int  # The first of those messages is due at this time.
+
+
 class Relocated(NamedTuple):
     """The result of `relocate`."""
 

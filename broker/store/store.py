@@ -28,6 +28,7 @@ from broker.store.paging.pager import Pager
 from broker.store.queries.audit_log import AuditLog
 from broker.store.queries.catalogue import Catalogue
 from broker.store.queries.editor import Editor
+from broker.store.queries.timetable import Timetable
 from broker.store.records import News, QueueNews
 from broker.store.upgrade.procedure import upgrade
 from broker.store.upkeep.due_timer import DueTimer
@@ -66,6 +67,7 @@ class Store:
         self.run, self.perform, self.close = slots.run, slots.perform, server.close
         self.catalogue = Catalogue(slots, pager.loader)
         self.editor = Editor(slots, self.catalogue, pager.loader)
+        self.timetable = Timetable(slots)
         self.discard_page = pager.loader.discard
         self.bodies = pager.bodies
         self.meters, self.meter_reader, self.audit_log = state.meters, MeterReader(slots), AuditLog(slots)

@@ -177,6 +177,34 @@ def test_jobs_are_paged_searched_explained_and_cancelled(visit, producer, topic,
     expect(page.get_by_text("No jobs match")).to_be_visible()
 
 
+def test_a_delayed_message_is_listed_with_its_key_and_cancelled(visit, api, producer, queue, name):
+    producer.send(queue, "reminder", {"x-delay": 3_600_000, "replace-id": "parcel-7"})
+    page = visit(f"scheduled?filter={name}")
+
+    expect(page.get_by_role("listitem").filter(has_text="reminder")).to_contain_text("Key parcel-7")
+    press(page, "Cancel message")
+    agree(page, queue, "Cancel message")
+
+    expect(page.get_by_text("No jobs match")).to_be_visible()
+    assert api.depths(name) == (0, 0, 0)
+
+
+def test_a_job_is_told_in_plain_units_with_time_zones_and_no_internals(visit, producer, topic, name):
+    terms = {
+        "AMQ_SCHEDULED_CRON": "0 3 29 2 *",
+        "AMQ_SCHEDULED_PERIOD": 129_600_000,
+        "AMQ_SCHEDULED_REPEAT": 2,
+    }
+    producer.send(topic, "report", terms)
+    page = visit(f"scheduled?filter={name}")
+    bodies(page).click()
+
+    job = page.locator(".message")
+    expect(job).to_contain_text(re.compile(r"scheduledJobId.*0 3 29 2 \* in UTC.*Every 1 d 12 h"))
+    expect(job).not_to_contain_text("hoofbeat-job")
+    expect(page.get_by_text("Times are in your time zone, ")).to_be_visible()
+
+
 def test_connections_are_paged_and_searched(visit, connect, name):
     for number in range(53):
         connect(headers={"client-id": f"{name}-{number:02}"})

@@ -65,7 +65,7 @@ def messages_response(rows: Rows, limit: int, most_bytes: int) -> Response:
         yield b'{"items":['
         async with contextlib.aclosing(rows):
             async for row in rows:
-                if count >= limit or size >= _PAGE_BYTES:
+                if count >= limit or size >= _PAGE_BYTES or row.ends_page:
                     following = row.cursor
                     break
                 if row.is_match and (view := await row.view(most_bytes)):

@@ -13,6 +13,7 @@ from broker.admin.api.endpoints import ENDPOINTS, Endpoint, endpoint
 from broker.admin.api.history import TIME_FORMS
 from broker.admin.operations.ranking import SORTS
 from broker.admin.operations.records import ExportedMessage
+from broker.admin.operations.scheduled import KINDS
 from broker.admin.operations.views import MessageView
 from broker.admin.web import Request, Response, json_response
 
@@ -39,6 +40,7 @@ _PARAMETERS: dict[str, tuple[dict[str, Any], str]] = {
     "zone": (_TEXT, bodies.ZONE),
     "sort": ({"enum": list(SORTS)}, "The greatest figure comes first."),
     "search": (_TEXT, "Keeps those with this text in a name, an id or the like, in any case."),
+    "kind": ({"enum": list(KINDS), "default": "jobs"}, "Scheduled jobs, queues' delayed messages, or both."),
     "attention": ({"type": "boolean"}, "Keeps those that need attention."),
     "retry": ({"type": "boolean"}, "Keeps only the dead letters that can be sent back."),
     "most_bytes": (_NUMBER, "Cuts each body to this size."),

@@ -5,6 +5,7 @@ from broker.admin.api.bodies import Subscribing
 from broker.admin.api.endpoints import endpoint
 from broker.admin.operations import diagnosis
 from broker.admin.operations.names import stored_at
+from broker.admin.operations.scheduled import KINDS, scheduled
 from broker.admin.operations.views import (
     ConnectionView,
     DurableView,
@@ -18,6 +19,7 @@ from broker.admin.operations.views import (
     TopicView,
 )
 from broker.admin.web import Request, Response, json_response
+from broker.model.errors import ClientError
 
 
 @endpoint("GET /overview", "Sums over the queues that the user may read", Overview)
@@ -70,18 +72,23 @@ async def delete_durable(request: Request) -> Response:
 
 
 @endpoint(
-    "GET /scheduled", "List scheduled jobs", Page[MessageView], ["after", "limit", "most_bytes", "search"]
+    "GET /scheduled",
+    "List scheduled jobs and queues' delayed messages, the soonest first",
+    Page[MessageView],
+    ["after", "limit", "most_bytes", "search", "kind"],
 )
-async def scheduled(request: Request) -> Response:
-    jobs = request.listings.scheduled_jobs(
-        request.query.get("after", ""), request.query.get("search", "").strip()
-    )
+async def list_scheduled(request: Request) -> Response:
+    """A page ends once 20,000 have been looked at, so that of a search may be empty and have a `next`."""
+    if (kind := request.query.get("kind") or "jobs") not in KINDS:
+        raise ClientError("kind must be jobs, delayed or all")
+    after, search = request.query.get("after", ""), request.query.get("search", "").strip()
+    jobs = scheduled(request.listings, kind, after, search)
     return messages_response(jobs, page_size(request, 100), request.number("most_bytes", 4096))
 
 
-@endpoint("DELETE /scheduled/{id}", "Cancel the job with this scheduledJobId")
+@endpoint("DELETE /scheduled/{id}", "Cancel a job or a delayed message, by its `job.id`")
 async def cancel_job(request: Request) -> Response:
-    await request.changes.cancel_job(request.path_args["id"])
+    await request.changes.cancel(request.path_args["id"])
     return json_response({})
 
 

@@ -86,6 +86,7 @@ class Row:
     is_match: bool
     holder: HolderView | None = None
     job: JobView | None = None
+    ends_page: bool = False  # The search has taken long enough, and the next page is to begin here.
 
     @property
     def cursor(self) -> str:
@@ -99,7 +100,9 @@ class Row:
         make = partial(MessageView.of, self.found, whole, self.state, most_bytes)
         # In a thread, the reactor gets a turn between one pass over the body and the next.
         view = make() if len(whole.item) < _LARGE else await asyncio.to_thread(make)
-        return replace(view, holder=self.holder, job=self.job) if self.holder or self.job else view
+        if self.job:
+            return replace(view, job=self.job, headers=self.job.as_delivered(view.headers))
+        return replace(view, holder=self.holder) if self.holder else view
 
 
 def pending_list_of(found: Found) -> str:
@@ -112,7 +115,7 @@ FindHolders = Callable[[str, list[str]], Awaitable[dict[str, HolderView]]]
 Rows = AsyncGenerator[Row, None]
 
 
-def _mark(cursor: str, state: State) -> Mark:
+def mark_of(cursor: str, state: State) -> Mark:
     """Reads a `Row.cursor` back, and raises ClientError if it is not one for this state."""
     if not (parts := _CURSOR.fullmatch(cursor)) or parts[1] != state:
         raise ClientError(BAD_CURSOR)
@@ -136,7 +139,7 @@ async def rows(
     """
     for state in states:
         async for page in store.catalogue.find(
-            queue, state, _mark(after, state) if after else FRONT, wanted.contains
+            queue, state, mark_of(after, state) if after else FRONT, wanted.contains
         ):
             holders: dict[str, HolderView] = {}
             if holds and page and state is State.PENDING:

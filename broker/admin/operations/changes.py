@@ -21,6 +21,7 @@ from broker.admin.operations.browsing import ALL, Filter, pending_list_of, rows
 from broker.admin.operations.importing import Import, topic_header
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.names import address_of, destinations, handle_of, is_handle, is_named, stored_at
+from broker.admin.operations.scheduled import find_delayed
 from broker.delivery.consumer.options import Durable
 from broker.delivery.scheduler import JOB_ID_HEADER, JOBS
 from broker.delivery.selector import parse_selector
@@ -29,7 +30,7 @@ from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Conflict, NeedsConsent, NotFound, quoted
 from broker.model.message import now_ms
 from broker.model.units import past_time
-from broker.store import Choice, Decide, Extent, Move, Route, State, calls
+from broker.store import Choice, Decide, Extent, Found, Move, Route, State, calls
 
 log = structlog.get_logger()
 
@@ -405,7 +406,25 @@ class Changes:
             has_picked = False  # A consumer took it meanwhile, so the search goes on.
         return 0
 
-    async def cancel_job(self, job_id: str) -> None:
+    async def cancel(self, job_id: str) -> None:
+        """Cancels a job or a delayed message, by the id under which it is listed."""
+        if delayed := await find_delayed(self._listings, job_id):
+            await self._cancel_delayed(*delayed)
+        else:
+            await self._cancel_job(job_id)
+
+    async def _cancel_delayed(self, queue: Destination, found: Found) -> None:
+        editor, message_id = self._store.editor, found.envelope.id.decode(errors="replace")
+        with self._actor.doing("remove", address_of(queue), id=message_id) as noted:
+            await self._listings.check_manage(queue)
+            counted = await editor.extent(queue)
+            if not await editor.relocate_one(queue, found, _DROP):
+                raise NotFound(f"message {quoted(message_id)} is no longer delayed")
+            noted["count"] = 1
+            await editor.note_thinned(queue, counted)
+            await editor.note_removed(queue, counted, 1)
+
+    async def _cancel_job(self, job_id: str) -> None:
         """Removes every turn of the job, whether it is waiting or a node is about to fire it."""
         editor, deadline = self._store.editor, time.monotonic() + _CANCEL_PATIENCE
 

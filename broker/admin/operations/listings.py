@@ -18,7 +18,6 @@ from broker.admin.operations.views import (
     DurableView,
     GroupView,
     HolderView,
-    JobView,
     NodeView,
     Overview,
     Page,
@@ -30,7 +29,7 @@ from broker.admin.operations.views import (
 from broker.config.profile import in_public
 from broker.delivery.broker import Broker
 from broker.delivery.publishing.bindings import Bindings
-from broker.delivery.scheduler import JOBS, scheduler_of, terms_of
+from broker.delivery.scheduler import scheduler_of, terms_of
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Forbidden, NotFound, quoted
@@ -317,23 +316,6 @@ class Listings:
         """Hides who a holder is, unless the user is a monitor or the connection is their own."""
         may_see = self.permissions.monitor or holder.user == self.permissions.name
         return holder if may_see else HolderView(holder.seconds, holder.count)
-
-    async def scheduled_jobs(self, after: str = "", search: str = "") -> Rows:
-        """Yields the repeating messages, and the delayed ones for topics and streams, the soonest first.
-
-        `search` is a text in a job's id, destination, cron entry or body, in any case.
-        """
-        self.permissions.check_manager()
-        async for row in rows(self.broker.store, JOBS, [State.DELAYED], after):
-            if not self.is_own_job(row.found.envelope):
-                continue
-            job, stored = JobView.of(row.found.envelope), row.found.envelope
-            facts = [job.id, job.cron, *job.destinations] if job else []
-            is_match = not search or any(
-                search.casefold() in each.casefold()
-                for each in (*facts, stored.body().decode(errors="replace"))
-            )
-            yield replace(row, job=job, is_match=is_match)
 
     def is_own_job(self, job: Envelope) -> bool:
         """Whether the user has scheduled a job, or manages all of its destinations."""

@@ -4,14 +4,15 @@ The API writes them as JSON field for field, and their names and docstrings appe
 """
 
 import base64
+import json
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from broker.admin.operations.names import address_of, handle_of
 from broker.delivery.scheduler import JOB_ID_HEADER, REFUSAL_HEADER, terms_of
-from broker.model.destination import Kind
+from broker.model.destination import Destination, Kind
 from broker.model.envelope import Envelope
-from broker.model.message import Flag, now_ms
+from broker.model.message import REPLACE_HEADER, Flag, now_ms
 from broker.store import Figures, Found, State
 
 T = TypeVar("T")
@@ -19,6 +20,7 @@ T = TypeVar("T")
 _LONG_HELD, _LONG_WAITED = 300, 600  # seconds
 # A queue with fewer ready messages is never called growing, since so many come and go in any busy queue.
 _BACKLOG = 100
+_JOB_HEADER = "hoofbeat-job"
 
 BAD_CURSOR = "after must be the `next` of an earlier page"
 TOTALS = (
@@ -127,17 +129,21 @@ class HolderView:
 
 @dataclass(frozen=True, slots=True)
 class JobView:
-    """The schedule and destinations of a scheduled job."""
+    """The schedule and destinations of a scheduled job, or of a message that is delayed in its queue."""
 
-    id: str
+    id: str  # It is cancelled by this.
     destinations: list[str]
-    cron: str
-    period: int  # ms
-    repeat: int  # So many turns follow the next one, or with -1 they go on for ever.
-    refusal: str  # This says why the job has to wait, if it was refused.
+    cron: str = ""
+    period: int = 0  # ms
+    repeat: int = 0  # So many turns follow the next one, or with -1 they go on for ever.
+    refusal: str = ""  # This says why the job has to wait, if it was refused.
+    key: str = ""  # This is the replace-id that it was sent with.
+    zone: str = ""  # The cron entry is read in this time zone.
+    is_in_queue: bool = False  # It is a delayed message or a retry, and is stored in its queue already.
+    may_cancel: bool = True
 
     @staticmethod
-    def of(stored: Envelope) -> "JobView | None":
+    def of(stored: Envelope, zone: str) -> "JobView | None":
         if not (terms := terms_of(stored)):
             return None
         (destinations, schedule), headers = terms, stored.headers()
@@ -148,7 +154,19 @@ class JobView:
             schedule.period,
             schedule.repeat,
             headers.get(REFUSAL_HEADER, ""),
+            key=json.loads(headers[_JOB_HEADER]).get("replace_id", ""),
+            zone=zone if schedule.cron else "",
         )
+
+    @staticmethod
+    def of_delayed(stored: Envelope, job_id: str, queue: Destination, may_cancel: bool) -> "JobView":
+        key = stored.headers().get(REPLACE_HEADER, "") if stored.flags & Flag.REPLACEABLE else ""
+        return JobView(job_id, [address_of(queue)], key=key, is_in_queue=True, may_cancel=may_cancel)
+
+    def as_delivered(self, headers: dict[str, str]) -> dict[str, str]:
+        """Returns a job's stored headers without what the scheduler keeps in them for itself."""
+        shown = {name: text for name, text in headers.items() if name != _JOB_HEADER}
+        return shown | {REPLACE_HEADER: self.key} if self.key else shown
 
 
 @dataclass(frozen=True, slots=True)

@@ -306,6 +306,10 @@ class Editor:
                 async for count in self._relocate_unread(queue, choice, counted):
                     yield count
 
+    async def relocate_one(self, queue: Destination, found: Found, move: Move) -> bool:
+        """Moves or drops a message that has just been read. Returns False if it is no longer there."""
+        return any([count async for count, _ in self._carry_out(queue, [(found, move)])])
+
     async def _relocate_delayed(
         self, queue: Destination, choice: Choice, counted: Counted | None
     ) -> AsyncIterator[int]:

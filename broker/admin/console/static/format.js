@@ -11,7 +11,7 @@ export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "
 export const hex = (value, digits) => value.toString(16).padStart(digits, "0");
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
-const ZONE = new Intl.DateTimeFormat().resolvedOptions().timeZone;
+export const ZONE = new Intl.DateTimeFormat().resolvedOptions().timeZone;
 const LOCAL_TIME = /^(\d{4}-\d\d-\d\d)(?:[Tt ]+(\d\d?)(:\d\d(?::\d\d(?:\.\d+)?)?)?)?$/;
 
 export const TIMES = `Write a time as how long ago (2h), or as 2025-03-04 09:30 in your time zone, ${ZONE}.`;
@@ -37,6 +37,16 @@ export function withOffset(text) {
 export function duration(seconds) {
   const [size, unit] = DURATIONS.find(([size]) => seconds >= size) ?? DURATIONS.at(-1);
   return `${count(Math.max(0, Math.floor(seconds / size)))} ${unit}`;
+}
+
+/** Nothing is rounded, since "every 1 min" would be wrong for 90 s. */
+export function exactDuration(ms) {
+  const parts = [];
+  for (const [size, unit] of [...DURATIONS.map(([seconds, unit]) => [1000 * seconds, unit]), [1, "ms"]]) {
+    if (ms >= size) parts.push(`${count(Math.floor(ms / size))} ${unit}`);
+    ms %= size;
+  }
+  return parts.join(" ") || "0 s";
 }
 
 export function bytes(value) {

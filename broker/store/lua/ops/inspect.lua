@@ -120,14 +120,15 @@ function ops.browse.run(op, scope)
 end
 
 -- browse_delayed: read a slice of the delayed set, in the order in which it is due.
--- op: queue; due and sequence, of the last one read, or 0.
+-- op: queue; due and sequence, of the last one read, or 0; most, if fewer than a whole slice are wanted.
 -- Returns a list of DelayedItems.
 ops.browse_delayed = {check = lifecycle.check_op}
 
 function ops.browse_delayed.run(op, scope)
   local delayed, queue, found, bytes = require('delayed'), Queue.open(scope, op.queue), {}, 0
   local from = delayed.index_of(queue, op.due, op.sequence + 1)
-  while #found < batch.SLICE_ITEMS / 2 and bytes < batch.SLICE_BYTES / 4 do
+  local most = math.min(op.most or math.huge, batch.SLICE_ITEMS / 2)
+  while #found < most and bytes < batch.SLICE_BYTES / 4 do
     local member, due = delayed.at(queue, from + #found)
     if not member then break end
     local sequence, item = delayed.split(member)
@@ -135,6 +136,19 @@ function ops.browse_delayed.run(op, scope)
     bytes = bytes + #item
   end
   return found
+end
+
+-- delayed_after: how much of the delayed set follows a place in it. A queue whose keys are misused has nothing there.
+-- op: queue; due and sequence, as for browse_delayed.
+-- Returns a DelayedRest.
+ops.delayed_after = {}
+
+function ops.delayed_after.run(op, scope)
+  local delayed, queue = require('delayed'), Queue.open(scope, op.queue)
+  if call('EXISTS', queue.delayed) == 0 or lifecycle.check(queue) then return RECORD.DelayedRest{length = 0, due = 0} end
+  local from = delayed.index_of(queue, op.due, op.sequence + 1)
+  local _, due = delayed.at(queue, from)
+  return RECORD.DelayedRest{length = call('ZCARD', queue.delayed) - from, due = due or 0}
 end
 
 return ops

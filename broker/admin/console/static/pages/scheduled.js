@@ -3,32 +3,29 @@ import { change } from "../api.js";
 import { bodyPreview } from "../body.js";
 import { attempt, confirmed } from "../dialogs.js";
 import { h } from "../dom.js";
-import { duration, moment, plural, sentence } from "../format.js";
+import { ZONE, exactDuration, moment, plural, sentence } from "../format.js";
 import { bySearch, listing } from "../listing.js";
 import { MOST_BYTES, messageList } from "../message.js";
-import { isManager } from "../session.js";
+import { isManager, unlessManaged } from "../session.js";
 import { changeButton, empty, heading } from "../widgets.js";
 
 const MOST_LINES = 200; // with those that stay only because the pointer is over the list
 
-/** A period is not rounded, since "every 1 min" would be wrong for 90 s. */
-function period(ms) {
-  const unit = [86_400_000, 3_600_000, 60_000].find((size) => ms >= size) ?? 1000;
-  return ms % unit ? `${ms / 1000} s` : duration(ms / 1000);
-}
-
-function terms({ job, due, hasGone }) {
+function terms({ job, due, deliveries, hasGone }) {
+  const when = job.is_in_queue && deliveries > 0 ? "Retry at" : "Next at";
   return [
     h("span", {}, "To ", job.destinations.map((address, index) => [index > 0 && ", ", linkTo(address, address)])),
-    job.cron && h("span", {}, "Cron ", h("code", {}, job.cron)),
-    job.period > 0 && job.repeat !== 0 && h("span", {}, `Every ${period(job.period)}`),
+    job.key && h("span", {}, "Key ", h("code", {}, job.key)),
+    job.cron && h("span", {}, "Cron ", h("code", {}, job.cron), ` in ${job.zone}`),
+    job.period > 0 && job.repeat !== 0 && h("span", {}, `Every ${exactDuration(job.period)}`),
     job.repeat > 0 && h("span", {}, `Repeats ${plural(job.repeat, "more time")}`),
-    due && h("span", {}, hasGone ? "No longer listed here" : `Next at ${moment(due)}`),
+    due && h("span", {}, hasGone ? "No longer listed here" : `${when} ${moment(due)}`),
     job.refusal && h("span", { class: "reason" }, sentence(job.refusal)),
   ];
 }
 
 const keyOf = ({ job, id }) => job?.id ?? id;
+const nounOf = ({ job }) => (job.is_in_queue ? "message" : "job");
 
 /**
  * Keeps the jobs of a message list in their places. The broker lists the soonest first, an order that changes whenever
@@ -64,18 +61,19 @@ function steadied(list) {
 }
 
 export function scheduledPage(visit) {
-  const title = heading("Scheduled", "Repeating messages, and delayed ones for topics and streams.");
+  const title = heading("Scheduled", `Delayed and repeating messages, the soonest first. Times are in your time zone, ${ZONE}.`);
   if (!isManager()) return [title, h("div", { class: "card" }, empty("Only an admin or a manager may see scheduled jobs"))];
 
   async function cancel(message) {
-    const { id, destinations } = message.job;
-    const question = `Cancel the job for ${destinations.join(", ")}?`;
+    const { id, destinations, is_in_queue } = message.job;
+    const question = `Cancel the ${nounOf(message)} for ${destinations.join(", ")}?`;
+    const consequence = is_in_queue ? `Message ${message.id} will be gone for good.` : `The message of job ${id} will not be sent again.`;
     const job = [h("p", {}, h("code", {}, bodyPreview(message))), h("p", { class: "cause" }, terms(message))];
-    if (!(await confirmed(question, `The message of job ${id} will not be sent again.`, "Cancel job", "primary danger", job))) return;
+    if (!(await confirmed(question, consequence, `Cancel ${nounOf(message)}`, "primary danger", job))) return;
     await attempt(async () => {
       await change("DELETE", `scheduled/${encodeURIComponent(id)}`);
       jobs.forget(id);
-      return "Cancelled the job";
+      return `Cancelled the ${nounOf(message)}`;
     });
     list.refresh();
   }
@@ -84,16 +82,18 @@ export function scheduledPage(visit) {
     messageList({
       keyOf,
       describe: (message) => message.job && terms(message),
-      actionsOn: (message) => message.job && changeButton("Cancel job", false, () => cancel(message), "small danger"),
+      actionsOn: (message) =>
+        message.job &&
+        changeButton(`Cancel ${nounOf(message)}`, !message.job.may_cancel && unlessManaged(), () => cancel(message), "small danger"),
     }),
   );
   const list = listing(visit, {
     path: "scheduled",
     noun: "jobs",
-    filter: bySearch("destination, cron entry, id or body"),
-    parameters: () => ({ most_bytes: MOST_BYTES }),
+    filter: bySearch("destination, key, cron entry, id or body"),
+    parameters: () => ({ kind: "all", most_bytes: MOST_BYTES }),
     rows: jobs,
-    nothing: () => empty("Nothing is scheduled", "A queue's own delayed messages are on its page."),
+    nothing: () => empty("Nothing is scheduled", "Messages that are sent with a delay, a period or a cron entry wait here."),
   });
   return [title, list.element];
 }
