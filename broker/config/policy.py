@@ -76,6 +76,7 @@ class Policy:
 
     # These are for streams. See `Terms` for aliases.
     keep_length: int
+    keep_bytes: int
     keep_ms: int
     has_alias: bool
     is_alias: bool
@@ -296,6 +297,7 @@ class Policies:
             auto_delete=terms.auto_delete,
             archive=self._archive if any(each.matches(archived) for each in self._archived) else None,
             keep_length=value("max_length") if is_stream else 0,
+            keep_bytes=terms.max_bytes if is_stream else 0,
             keep_ms=ms("message_ttl") if is_stream else 0,
             has_alias=terms.has_alias,
             is_alias=terms.is_alias,

@@ -38,6 +38,7 @@ _SENDS = Rule(
     body_size=MOST_UNREAD - 1,
 )
 _ACKS = Rule(b"ACK", key=b"id", same=(b"subscription",), needs_key=True)
+_UNNAMED = "\0"  # This stands for the subscription of an ACK that names none, since no id can hold a NUL.
 
 
 class Commands:
@@ -211,8 +212,8 @@ class Commands:
             frame, source, self._client.client_id, self._settings, self.dialect
         )
         destinations, needs_id = options.destinations, self.dialect.needs_subscription_id
-        has_id = (needs_id and self._buffer.version is not Version.V1_0) or optional(frame.headers, "id")
-        key = self._name(frame, "id") if has_id else text
+        has_id = (needs_id and self._buffer.version is not Version.V1_0) or "id" in frame.headers
+        key = self._id_of(frame) if has_id else text
         namesakes = self._subscriptions.setdefault(key, [])
         if namesakes and namesakes[-1].active:
             raise ClientError(f"subscription {quoted(key)} already exists on this connection")
@@ -256,8 +257,9 @@ class Commands:
         An unknown id gives an empty list and no error, since STOMP relays pass on ids that the broker never
         saw.
         """
-        if optional(frame.headers, "id") or not optional(frame.headers, "destination"):
-            return list(self._subscriptions.get(required(frame, "id"), ()))
+        has_id = optional(frame.headers, "id") or ("id" in frame.headers and "" in self._subscriptions)
+        if has_id or not optional(frame.headers, "destination"):
+            return list(self._subscriptions.get(self._id_of(frame), ()))
         if namesakes := self._subscriptions.get(frame.headers["destination"].strip()):
             return list(namesakes)
         destinations = self._addresses.resolve(frame.headers["destination"], frame.headers).destinations
@@ -288,7 +290,8 @@ class Commands:
         # The session has taken the `receipt` header out. If this frame had one, its reply is the newest.
         has_receipt = self._buffer.replies and self._buffer.replies[-1][0] == self._client.lane.frame
         if not has_receipt and frame.headers.keys() <= {"id", "subscription", "content-length"}:
-            self.parser.expect_repeats(_ACKS, frame.headers.get("subscription", "").strip())
+            subscription = frame.headers.get("subscription")
+            self.parser.expect_repeats(_ACKS, _UNNAMED if subscription is None else subscription.strip())
 
     def nack(self, frame: Frame) -> None:
         self._client.answer(
@@ -318,11 +321,11 @@ class Commands:
     def abort(self, frame: Frame) -> None:
         self._client.abort(required(frame, "transaction"))
 
-    def _name(self, frame: Frame, header: str) -> str:
-        """Returns a required header that is a name, and so may not be longer than `max_name_length`."""
-        name = required(frame, header)
+    def _id_of(self, frame: Frame) -> str:
+        """Returns the id of a SUBSCRIBE or UNSUBSCRIBE. It may be empty, as on ActiveMQ and RabbitMQ."""
+        name = frame.headers["id"].strip() if "id" in frame.headers else required(frame, "id")
         if len(name) > (longest := self._settings.max_name_length):
-            raise ClientError(f"{header} is over {longest} characters (max_name_length)")
+            raise ClientError(f"id is over {longest} characters (max_name_length)")
         return name
 
 

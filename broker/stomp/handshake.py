@@ -1,12 +1,19 @@
 """What a CONNECT frame asks for, and the CONNECTED frame that answers it."""
 
+import re
+import socket
 from dataclasses import dataclass
 
 from broker.config import Settings
-from broker.model.errors import ClientError, quoted
+from broker.model.errors import ClientError, Code, quoted
 from broker.stomp import heartbeat
+from broker.stomp.dialects.dialect import dialect_of
 from broker.stomp.headers import optional
 from frames import Frame, Version, encode, unescape
+
+# This fits a server's name or address, with or without a port, and whether or not its colons are escaped.
+_SERVER = re.compile(r"[\w.:%\[\]\\-]+")
+_ONE_WORD = re.compile(r"[\w-]+")
 
 
 class NoSharedVersion(ClientError):
@@ -19,6 +26,24 @@ def _readings(text: str) -> tuple[str, ...]:
     STOMP says that CONNECT's headers are not escaped, but some clients escape them.
     """
     return tuple(dict.fromkeys((text, unescape(text, Version.V1_2))))
+
+
+def _check_virtual_host(host: str, settings: Settings) -> None:
+    """Refuses a `host` that asks for another virtual host, whose client would share this one's queues.
+
+    Many clients send the name or address that they dialled. One word may be either that or a virtual host, so
+    it is taken for the server's name unless the operator has set `virtual_host`.
+    """
+    own = settings.virtual_host or "/"
+    if host == own:
+        return
+    if settings.virtual_host and _ONE_WORD.fullmatch(host):
+        is_server = host in ("localhost", settings.broker_name, socket.gethostname())
+    else:
+        is_server = bool(_SERVER.fullmatch(host))
+    if not is_server:
+        reason = f"there is no virtual host {quoted(host)} here; this broker is {quoted(own)} (virtual_host)"
+        raise ClientError(reason, Code.FORBIDDEN)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +68,8 @@ class Handshake:
         client_id, login = optional(headers, "client-id") or "", optional(headers, "login") or ""
         if max(len(client_id), len(login)) > (longest := settings.max_name_length):
             raise ClientError(f"client-id or login is over {longest} characters (max_name_length)")
+        if dialect_of(settings).is_rabbitmq and (host := optional(headers, "host")):
+            _check_virtual_host(host, settings)
         return Handshake(
             shared[-1],
             *heartbeat.negotiate(headers.get("heart-beat", "")),

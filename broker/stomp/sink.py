@@ -40,7 +40,7 @@ class MessageSink:
     ) -> None:
         self.close = on_close
         self._buffer = buffer
-        self._headers = {"subscription": subscription_id} if subscription_id else {}
+        self._headers = {} if subscription_id is None else {"subscription": subscription_id}
         self._subscribed_to = subscribed_to
         self._sole_source = sole_source  # Messages from it name their destination as the client spelt it.
         self._json_maps = json_maps
@@ -89,9 +89,9 @@ class MessageSink:
 
     def _opening_for(self, source: Destination) -> bytes:
         """Returns the lines that every frame from this source begins with, without the last line end."""
-        headers = dict(self._headers)
+        headers, text = dict(self._headers), self._subscribed_to
         if source.kind not in _SELF_ADDRESSED:
-            headers["destination"] = self._subscribed_to if source == self._sole_source else spell(source)
+            headers["destination"] = text if source == self._sole_source else spell(source, text)
         return (b"MESSAGE\n" + encode_headers(headers, self._buffer.version))[:-1]
 
 

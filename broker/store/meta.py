@@ -48,7 +48,8 @@ NUMBERS = {
     "raised:": "How far removals from behind that end have raised the bookmarks before it.",
     "blanks": "How many blanks the ready lists have outside segments.",
     "sequence": "The number of the last message that was delayed.",
-    # lua/streams.lua keeps this.
+    # lua/streams.lua keeps these.
+    "appended": "The size of all the bodies that a stream has been sent while it had a limit in bytes.",
     "pulled": "How many entries a group has brought into its queue.",
     # lua/segments.lua keeps these.
     "segments": "The number of the last segment that was made.",

@@ -165,11 +165,30 @@ def test_a_worker_that_hangs_does_not_end_its_auto_delete_queue(producer, subscr
         ("SEND", {"destination-type": "MULTICAST"}, "/topic/"),
         ("SEND", {"AMQ_SCHEDULER_ACTION": "BROWSE"}, "hoofbeat scheduled"),
         ("SUBSCRIBE", {"activemq.clientId": "c"}, "CONNECT"),
-        ("SUBSCRIBE", {"x-queue-type": "stream", "x-max-length-bytes": 9}, "x-max-age"),
+        ("SUBSCRIBE", {"x-queue-type": "stream", "x-expires": 9}, "x-max-age"),
     ],
 )
 def test_a_refusal_says_what_to_use(producer, queue, command, headers, advice):
     assert advice in producer.refused(command, {"id": "s", "destination": queue, **headers})["message"]
+
+
+@pytest.mark.parametrize("at_once", [True, False])
+def test_a_stream_keeps_the_newest_entries_that_make_up_its_x_max_length_bytes(
+    producer, subscriber, queue, at_once
+):
+    terms = {"x-queue-type": "stream", "x-max-length-bytes": 10}
+    bodies = ["aaaa"] * 1200 + ["bbbbbb", "c", "dd", "eeee"]
+    producer.send(queue, "first", terms)
+    transaction = producer.begin() if at_once else {}
+    producer.send_all(queue, bodies, {**terms, **transaction})
+    if at_once:
+        producer.commit(transaction)
+
+    def kept():
+        return texts(subscriber(queue, headers={"x-stream-offset": "first"}).until("eeee"))
+
+    eventually(lambda: len(kept()) <= 3)
+    assert kept() == ["bbbbbb", "c", "dd"]
 
 
 def test_a_frame_in_two_dialects_leaves_no_durable_behind(rig):

@@ -24,3 +24,16 @@ def test_a_negative_priority_is_taken(producer, subscriber, queue):
     producer.send(queue, "a", {"priority": -1})
 
     assert subscriber(queue).message().text == "a"
+
+
+def test_an_empty_id_is_an_id(producer, consumer, subscriber, queue):
+    consumer.subscribe(queue, "client-individual", {"id": ""})
+    producer.send(queue, "a")
+    message = consumer.message()
+    assert message["subscription"] == ""
+
+    consumer.ack(message)
+    consumer.unsubscribe("")
+
+    producer.send_all(queue, "bc")
+    assert [each.text for each in subscriber(queue).messages(2)] == ["b", "c"]

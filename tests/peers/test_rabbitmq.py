@@ -5,7 +5,7 @@ import pytest
 from tests.peers.django import run_django_stomp
 from tests.peers.slips import *  # noqa: F403
 from tests.support.talk import EACH
-from tests.support.wire import texts
+from tests.support.wire import credentials, texts
 
 DIALECT = "rabbitmq"
 KEYS = ["a", "b", "a.b", "a.c", "a.b.b.c"]
@@ -260,3 +260,36 @@ def test_queue_arguments_reach_the_consumer(producer, subscriber, queue):
     producer.send(queue, "a", terms)
 
     assert subscriber(queue, headers=terms).message().headers.items() >= terms.items()
+
+
+@pytest.mark.parametrize("command", ["SEND", "SUBSCRIBE"])
+@pytest.mark.parametrize("destination", ["/topics/news", "/topic", "/queue", "/amq/news", "/exchange"])
+def test_a_misspelt_prefix_is_refused(producer, command, destination):
+    error = producer.refused(command, {"id": "s", "destination": destination})
+
+    assert "destination" in error["message"]
+
+
+def test_a_durable_subscription_needs_an_id(consumer, topic):
+    error = consumer.refused("SUBSCRIBE", {"destination": topic, "durable": "true", "auto-delete": "false"})
+
+    assert "'id'" in error.text
+
+
+def test_a_stream_takes_x_max_length_bytes(producer, subscriber, queue):
+    terms = {"x-queue-type": "stream", "x-max-length-bytes": 1000}
+    producer.send_all(queue, "ab", terms)
+
+    reader = subscriber(queue, "client", {**terms, "prefetch-count": 10, "x-stream-offset": "first"})
+
+    assert texts(reader.messages(2)) == ["a", "b"]
+
+
+def test_another_virtual_host_is_refused(dial):
+    client = dial()
+
+    client.post("CONNECT", {**credentials(), "accept-version": "1.2", "host": "/test"})
+
+    error = client.read()
+    assert error.command == "ERROR"
+    assert "virtual host '/test'" in error.text.lower()

@@ -58,9 +58,26 @@ def test_stomp_py_and_stompjs_may_omit_host(greet, version):
     assert greet({"accept-version": version}).version == version
 
 
-@pytest.mark.parametrize("host", ["mq.example.com", "127.0.0.1", "default", ""])
+@pytest.mark.parametrize("host", ["mq.example.com", "127.0.0.1", "default", "/test", ""])
 def test_any_host_that_stompit_or_stompest_names_is_accepted(greet, host):
     assert greet({"accept-version": "1.2", "host": host}).version == "1.2"
+
+
+@pytest.mark.parametrize(
+    ("settings", "taken", "refused"),
+    [
+        ({}, ["/", "", "mq", "mq.example.com:61613", "127.0.0.1", "[::1]", "fe80::1%eth0"], ["/test", "a/b"]),
+        ({"virtual_host": "shop"}, ["shop", "", "localhost", "mq.example.com", "::1"], ["/", "test"]),
+    ],
+)
+def test_rabbitmq_s_dialect_tells_a_server_s_name_from_a_virtual_host(rig, redis, settings, taken, refused):
+    broker = rig.broker(redis=redis.url, namespace=f"hosts{len(settings)}", dialect="rabbitmq", **settings)
+    for host in taken:
+        rig.connect(broker, headers={"host": host})
+    for host in refused:
+        (client := rig.dial(broker)).post("CONNECT", {"host": host})
+        (error,) = client.until_closed()
+        assert (error["code"], "virtual_host" in error["message"]) == ("forbidden", True)
 
 
 @pytest.mark.parametrize("command", ["STOMP", "CONNECT"])
@@ -245,7 +262,23 @@ def test_destination_is_echoed_as_it_was_subscribed(producer, subscriber, name, 
     assert subscriber(destination).message()["destination"] == destination
 
 
+@pytest.mark.parametrize("prefix", ["", "/queue/", "queue://", "/amq/queue/"])
+@pytest.mark.parametrize("form", ["{0}{1}.*", "/topic/{1}, {0}{1}.a"], ids=["wildcard", "composite"])
+def test_a_queue_among_several_is_spelt_as_they_were_subscribed(producer, subscriber, name, prefix, form):
+    producer.send(f"/queue/{name}.a", "x")
+    assert subscriber(form.format(prefix, name)).message()["destination"] == f"{prefix}{name}.a"
+
+
 # Subscribing
+
+
+def test_acks_that_name_no_subscription_are_not_taken_for_the_one_with_an_empty_id(consumer, drain, queue):
+    consumer.subscribe(f"{queue}.other", EACH, {"id": ""})
+    consumer.subscribe(queue, EACH)
+    consumer.send_all(queue, "abcdef")
+    consumer.write(b"".join(encode("ACK", {"id": each["message-id"]}) for each in consumer.messages(6)))
+    consumer.disconnect()
+    assert drain(queue) == []
 
 
 def test_spring_relay_unsubscribes_from_an_id_that_the_broker_never_saw(consumer, queue):

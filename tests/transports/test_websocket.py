@@ -34,6 +34,8 @@ def shake_hands(clients):
         ("/", None, None),
         ("/ws", "v10.stomp, v11.stomp", "v11.stomp"),
         ("/stomp?a=b", "v10.stomp, mqtt, v12.stomp", "v12.stomp"),
+        ("/", "stomp", "stomp"),
+        ("/", "stomp, v10.stomp", "v10.stomp"),
         ("/any/path", "mqtt", None),
     ],
 )
@@ -82,6 +84,44 @@ def test_input_is_a_stream_however_it_is_cut(client, queue):
     ]
     client.socket.raw.sendall(b"".join(pieces))
     assert [message.text for message in client.messages(3)] == ["é" * 10] * 3
+
+
+def test_react_native_may_strip_the_nul_from_each_text_message(clients, queue):
+    client = clients.dial("ws")
+    raw = client.socket.raw
+    raw.sendall(ws_frame(TEXT, encode("CONNECT", {"accept-version": "1.2"})[:-1]))
+    opcode, answer = client.socket.read_frame()  # It would strip the NUL from our text too.
+    assert (opcode, answer[:10], answer[-1:]) == (BINARY, b"CONNECTED\n", b"\0")
+
+    plain = encode("SEND", {"destination": queue}, "plain\n")[:-1]
+    long = encode("SEND", {"destination": queue, "content-length": 20_000}, "é" * 10_000)[:-1]
+    pieces = [
+        ws_frame(TEXT, encode("SUBSCRIBE", {"id": 1, "destination": queue})[:-1]),
+        ws_frame(TEXT, b"\n"),
+        ws_frame(TEXT, plain),
+        ws_frame(TEXT, plain[:-3], final=False) + ws_frame(PING) + ws_frame(MORE, plain[-3:]),
+        *(ws_frame(TEXT, long[start : start + 8192]) for start in range(0, len(long), 8192)),
+        ws_frame(BINARY, encode("SEND", {"destination": queue, "content-length": 1}, b"\0")),
+        ws_frame(TEXT, encode("SEND", {"destination": queue, "content-length": 0})[:-1]),
+    ]
+    raw.sendall(b"".join(pieces))
+    assert [each.text for each in client.messages(5)] == ["plain\n", "plain\n", "é" * 10_000, "\0", ""]
+
+
+@pytest.mark.parametrize("opcode", [TEXT, BINARY])
+def test_a_client_that_sends_each_nul_by_itself_is_not_taken_for_react_native(clients, queue, opcode):
+    client = clients.dial("ws")
+    pieces = [
+        encode("CONNECT")[:-1],
+        b"\0",
+        encode("SEND", {"destination": queue}, "one ")[:-1],
+        b"body",
+        b"\0",
+    ]
+    client.socket.raw.sendall(b"".join(ws_frame(opcode if each == b"\0" else TEXT, each) for each in pieces))
+    client.expect_connected()
+    client.subscribe(queue)
+    assert client.message().text == "one body"
 
 
 def test_a_huge_message_is_judged_as_it_arrives(client):

@@ -245,7 +245,8 @@ class Publisher:
         """Returns the declaration, less what means nothing for this destination or is known to hold."""
         terms = declaration.terms
         if destination.kind is Kind.STREAM:
-            return declaration._replace(terms=Terms(keep_ms=terms.keep_ms, has_alias=terms.has_alias))
+            kept = Terms(max_bytes=terms.max_bytes, keep_ms=terms.keep_ms, has_alias=terms.has_alias)
+            return declaration._replace(terms=kept)
         if not destination.kind.is_stored:
             return Declaration()
         if terms.dead_letters and (

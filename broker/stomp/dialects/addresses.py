@@ -83,6 +83,8 @@ class _Reading(NamedTuple):
     has_options: bool = True
     # If this is set, `address::queue` is understood after /queue/ and /topic/, and not only as a bare name.
     qualifies_all: bool = False
+    # If this is set, a bare name may not begin with a slash, since that is taken for a misspelt prefix.
+    checks_prefix: bool = False
 
 
 def plain_queue(name: str, longest: int) -> Destination:
@@ -93,14 +95,22 @@ def plain_queue(name: str, longest: int) -> Destination:
     return queue
 
 
+def _prefix_of(text: str) -> str:
+    return next((prefix for prefix in _ALL_PREFIXES if text.startswith(prefix)), "")
+
+
 def _parse_one(text: str, reading: _Reading) -> Address:
     """Reads one destination. Raises ClientError."""
-    prefix = next((prefix for prefix in _ALL_PREFIXES if text.startswith(prefix)), "")
+    prefix = _prefix_of(text)
     if keyless := _KEYLESS.fullmatch(text):
         return Address(Destination(Kind.EXCHANGE, keyless[1] or keyless[2]), "/exchange/")
     for refused, advice in TABLE["Destinations"].refused.items():
         if not prefix and text.startswith(refused):
             raise ClientError(f"the destination {quoted(text)} is not supported: {advice}")
+    if reading.checks_prefix and not prefix and text.startswith("/"):
+        raise ClientError(
+            f"the destination {quoted(text)} is unknown; use a prefix such as /queue/ or /topic/, and a name"
+        )
     name = text.removeprefix(prefix)
     if reading.has_options and prefix not in _RABBITMQ_PREFIXES:
         name = name.partition("?")[0]
@@ -167,7 +177,12 @@ class Addresses:
         With no `bindings`, names mean only what they spell.
         """
         self._dialect = dialect = dialect_of(settings)
-        self._usual = _Reading(settings.max_name_length, "", not dialect.is_rabbitmq, dialect.is_artemis)
+        self._usual = _Reading(
+            settings.max_name_length,
+            has_options=not dialect.is_rabbitmq,
+            qualifies_all=dialect.is_artemis,
+            checks_prefix=dialect.is_rabbitmq,
+        )
         self._token = token
         self._bindings = bindings
         # The connection is making these addresses and named durable subscriptions, and the node's bindings do
@@ -285,8 +300,27 @@ def check_not_advisory(destinations: tuple[Destination, ...]) -> tuple[Destinati
     return destinations
 
 
-def spell(source: Destination) -> str:
-    """Spells a destination as its subscriber knows it, which for a temporary one is without the token."""
+def spell(source: Destination, subscribed_to: str) -> str:
+    """Spells one of the sources of a wildcard or composite as its subscriber knows it.
+
+    A queue has the prefix, if any, of the part of `subscribed_to` that it fits. A temporary destination is
+    without its token.
+    """
     if source.kind in _TEMPORARY:
         return _TEMPORARY[source.kind] + source.name.partition(".")[2]
+    if source.kind is Kind.QUEUE:
+        for pattern, prefix in _unusual_prefixes(subscribed_to):
+            if pattern.matches(source):
+                return prefix + source.name
     return str(source)
+
+
+@lru_cache(maxsize=1024)
+def _unusual_prefixes(text: str) -> tuple[tuple[Pattern, str], ...]:
+    """Returns the parts of a valid destination header that are not spelt with /queue/, and their prefixes."""
+    parts = (part.strip() for part in text.partition(OPTIONS)[0].split(","))
+    return tuple(
+        (Pattern(queue_named(part.removeprefix(prefix).partition("?")[0])), prefix)
+        for part in parts
+        if _ALL_PREFIXES.get(prefix := _prefix_of(part), queue_named) is queue_named and prefix != "/queue/"
+    )

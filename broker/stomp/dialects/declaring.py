@@ -62,10 +62,8 @@ def read_declaration(headers: Headers, named: Resolved, longest: int, own: Terms
         has_alias=named.declares_alias,
     )
     streams = [each for each in named.destinations if each.kind is Kind.STREAM]
-    if streams and (terms.max_bytes or terms.expire_after_ms):
-        raise ClientError(
-            "a stream takes no x-max-length-bytes or x-expires; use x-max-age, or a max_length policy"
-        )
+    if streams and terms.expire_after_ms:
+        raise ClientError("a stream takes no x-expires; use x-max-age or x-max-length-bytes")
     if terms.keep_ms and len(streams) < len(named.destinations):
         raise ClientError(ONLY_FOR_STREAMS["x-max-age"])
     declaration = Declaration(terms, named.collects, named.unless_alias)

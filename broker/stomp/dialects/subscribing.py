@@ -158,7 +158,11 @@ def _durable_for(
         return None
     if len(first_of(headers, *_DURABLE_NAMES, "x-queue-name") or "") > longest:
         raise ClientError(f"the durable subscription's name is over {longest} characters (max_name_length)")
-    return read_durable(headers, client_id)
+    durable = read_durable(headers, client_id)
+    # All such subscribers to a topic would be taken for one, and each would get only some of its messages.
+    if durable and durable.shared and "id" not in headers and not optional(headers, "x-queue-name"):
+        raise ClientError("a durable subscription needs the header 'id' or 'x-queue-name', which names it")
+    return durable
 
 
 def _stream_group(headers: Headers, destinations: tuple[Destination, ...], settings: Settings) -> str:

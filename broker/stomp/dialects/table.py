@@ -40,7 +40,7 @@ TABLE = {
             "use one of those, or a /topic/ with a selector"
         },
     ),
-    "CONNECT": Treatment("accept-version heart-beat login passcode client-id request-id", "host"),
+    "CONNECT": Treatment("accept-version host heart-beat login passcode client-id request-id"),
     "SEND": Treatment(
         f"""
         destination destination-type transaction content-length amq-msg-type persistent priority timestamp

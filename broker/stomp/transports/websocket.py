@@ -7,6 +7,7 @@ and out. wsproto does the parsing. The classes before it add what a STOMP server
 import asyncio
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from twisted.internet.interfaces import IAddress
 from twisted.internet.protocol import ServerFactory, connectionDone
@@ -73,7 +74,7 @@ def _glob(text: str) -> str:
     return ".*".join(map(re.escape, text.split("*")))
 
 
-_SUBPROTOCOLS = ("v12.stomp", "v11.stomp", "v10.stomp")
+_SUBPROTOCOLS = ("v12.stomp", "v11.stomp", "v10.stomp", "stomp")
 _LONGEST_REQUEST = 64 * 2**10
 _LONGEST_ORIGIN = 300  # A host name has at most 253 characters.
 
@@ -158,6 +159,60 @@ class RawPayload(Extension):
         return b""
 
 
+_WHOLE_GREETING = re.compile(rb"[\r\n]*(?:CONNECT|STOMP)\r?\n(?:[^\r\n]+\r?\n)*\r?\n")
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
+_CONTENT_LENGTH = re.compile(rb"\ncontent-length: *([0-9]{1,20})")
+
+
+class LostNuls:
+    """Puts back the NUL that React Native strips from the end of each text message.
+
+    Such a client is known by its first frame, which is a whole CONNECT that lacks only the NUL. From then on
+    the end of a text message ends a frame, unless its head or its content-length shows that more is to come.
+    A client that turns out to send its own NULs is left alone for good.
+    """
+
+    def __init__(self, longest_head: int) -> None:
+        self.is_possible = True  # Once this is false, there is no need to call `mend`.
+        self.is_seen = False
+        self._longest_head = longest_head
+        self._opening = b""  # These are the first bytes of the unfinished frame.
+        self._size = 0  # This counts all its bytes.
+        self._is_in_binary = False  # A binary message has begun and not ended.
+
+    def mend(self, payload: bytes, event: Message[Any]) -> bytes:
+        """Returns a piece of a message, with a NUL after it if a frame ends there."""
+        if not isinstance(event, TextMessage):
+            # A binary message keeps its NULs, and has no reason to begin with one.
+            if not self.is_seen or (not self._size and payload.startswith(b"\0") and not self._is_in_binary):
+                self.is_possible = self.is_seen = False
+            self._opening, self._size, self._is_in_binary = b"", 0, not event.message_finished
+            return payload
+        if b"\0" in payload:
+            self.is_possible = self.is_seen = False
+            return payload
+        piece = payload if self._size else payload.lstrip(b"\r\n")
+        self._opening += piece[: self._longest_head - len(self._opening)]
+        self._size += len(piece)
+        if not (event.message_finished and self._size):
+            return payload
+        if not self._is_whole():
+            self.is_possible = self.is_seen
+            return payload
+        self.is_seen, self._opening, self._size = True, b"", 0
+        return payload + b"\0"
+
+    def _is_whole(self) -> bool:
+        if not self.is_seen:
+            return bool(_WHOLE_GREETING.fullmatch(self._opening))
+        if not (blank := _END_OF_HEAD.search(self._opening)):
+            return False
+        length = _CONTENT_LENGTH.search(self._opening, 0, blank.start())
+        if not (length and self._opening.startswith(b"SEND")):
+            return True
+        return self._size - blank.end() >= int(length[1])
+
+
 def message_of(frame: bytes) -> TextMessage | BytesMessage:
     """Wraps a STOMP frame in a text message, or in a binary one if it is not UTF-8."""
     try:
@@ -187,6 +242,7 @@ class WebSocketProtocol(StompProtocol):
         self._handshake: HttpHandshake | None = HttpHandshake(origins)
         self._settings = settings
         self._payload = RawPayload()
+        self._nuls = LostNuls(settings.max_header_size)
         self._framing = Connection(ConnectionType.SERVER, [self._payload])
         self._refusal = ""  # If the handshake failed, this says why.
         self._violation: CloseConnection | None = None  # If the client broke the framing, this says how.
@@ -241,7 +297,8 @@ class WebSocketProtocol(StompProtocol):
         payload = []
         for event in self._framing.events():
             if isinstance(event, Message):
-                payload.append(self._payload.take())
+                piece = self._payload.take()
+                payload.append(self._nuls.mend(piece, event) if self._nuls.is_possible else piece)
             elif isinstance(event, Ping):
                 self._send_control(event.response())
             # The client's own close would have changed the state, so this is wsproto's report of bad framing.
@@ -281,8 +338,8 @@ class WebSocketProtocol(StompProtocol):
             self._greeted = True
             if promise := _PROMISED_BEAT.match(frames[0]):
                 self._quiet.start(min(int(promise[1]) / 4000 or _IDLE_TICK, _IDLE_TICK), ticks=1)
-        if self._is_open:
-            self._write(*map(message_of, frames))
+        if self._is_open:  # A client that loses the NULs of its own text would lose those of ours.
+            self._write(*map(BytesMessage if self._nuls.is_seen else message_of, frames))
         return False
 
     def try_to_send(self, frames: list[bytes]) -> bool:

@@ -2,7 +2,8 @@
 -- it is claimed from, retried and requeued like any other.
 --
 -- A stream and its groups are queues whose policy has `stream`, the place of its key, and for a group also
--- `group`. An entry from STOMP has the fields `hb`, its envelope's head, and `body`.
+-- `group`. An entry from STOMP has the fields `hb`, its envelope's head, and `body`. If the stream has a limit
+-- in bytes, the entry also has `hb_end`, which is what the counter `appended` stood at once the entry was added.
 
 local batch, common, envelope = require('batch'), require('common'), require('envelope')
 
@@ -120,10 +121,33 @@ function streams.cut(queue, strategy, threshold)
   return unfinished, trimmed
 end
 
+-- Removes a slice of the entries that have `keep_bytes` of newer bodies behind them. Returns whether more may be left.
+-- Another program's entry is not counted, and goes when a later one of ours does.
+local function cut_to_bytes(queue)
+  local stream, last_end = streams.key(queue), (queue:get('appended') or 0) - queue.policy.keep_bytes
+  if last_end < 0 then return false end
+  local from, surplus, bytes, unfinished = '-', 0, 0, true
+  for place = 1, batch.SLICE_ITEMS do
+    local entry = call('XRANGE', stream, from, '+', 'COUNT', 1)[1]
+    local fields = entry and common.as_table(entry[2]) or {}
+    local own_end = tonumber(fields.hb_end)
+    if not entry or (own_end and own_end > last_end) then
+      unfinished = false
+      break
+    end
+    if own_end then surplus = place end
+    from, bytes = '(' .. entry[1], bytes + #(fields.body or '')
+    if surplus > 0 and bytes >= batch.SLICE_BYTES then break end
+  end
+  if surplus == 0 then return false end
+  return streams.cut(queue, 'MAXLEN', integer(call('XLEN', stream) - surplus)) or unfinished
+end
+
 -- Applies the stream's retention, and returns when its oldest entry will be too old, if ever.
 function streams.trim(queue)
   local stream, policy = streams.key(queue), queue.policy
   if policy.keep_length and streams.cut(queue, 'MAXLEN', integer(policy.keep_length)) then return now end
+  if policy.keep_bytes and cut_to_bytes(queue) then return now end
   if not policy.keep_ms then return end
   if streams.cut(queue, 'MINID', integer(math.max(0, now - policy.keep_ms))) then return now end
   local oldest = call('XRANGE', stream, '-', '+', 'COUNT', 1)[1]
@@ -144,7 +168,12 @@ function streams.append(queue, items, first, last)
       head_size = select(3, envelope.inspect(item))
     end
     if queue.numbers.metered then require('meters').count(queue, item, 1) end
-    batch.write('XADD', stream, '*', 'body', string.sub(item, head_size + 2), 'hb', string.sub(item, 1, head_size))
+    local head, body = string.sub(item, 1, head_size), string.sub(item, head_size + 2)
+    if queue.policy.keep_bytes then
+      batch.write('XADD', stream, '*', 'body', body, 'hb', head, 'hb_end', integer(queue:count('appended', #body)))
+    else
+      batch.write('XADD', stream, '*', 'body', body, 'hb', head)
+    end
   end
   queue:count('enqueued', last - first + 1)
   if queue.policy.has_alias then queue:report_filled() end -- The node may have known only of the alias.
