@@ -53,15 +53,14 @@ def encode(command: str, headers: Headers, body: Body = "") -> bytes:
 
     stomp.py's own encoder would let a NUL or a header's name end the frame early, and logs the passcode.
     """
-    if isinstance(body, str):
-        content, has_length = body.encode(), "\0" in body
-    elif isinstance(body, bytes):
-        content, has_length = body, True  # Brokers tell bytes from text by the content-length.
-    else:
-        raise TypeError(f"a body must be str or bytes, not {type(body).__name__}")
+    return with_body(encode_head(command, headers), body)
+
+
+def encode_head(command: str, headers: Headers) -> bytes:
+    """Returns the lines of a frame's command and headers, apart from its `content-length`."""
     lines = [command]
-    for name, value in {**headers, "content-length": len(content) if has_length else None}.items():
-        if value is None:
+    for name, value in headers.items():
+        if value is None or name == "content-length":
             continue
         text = str(value).lower() if isinstance(value, bool) else str(value)
         line = f"{name}:{text}"
@@ -70,4 +69,15 @@ def encode(command: str, headers: Headers, body: Body = "") -> bytes:
         if command != "CONNECT" and (line.count(":") > 1 or "\\" in line or not line.isprintable()):
             line = f"{name.translate(_ESCAPES)}:{text.translate(_ESCAPES)}"
         lines.append(line)
-    return b"%b\n\n%b\0" % ("\n".join(lines).encode(), content)
+    return "\n".join(lines).encode() + b"\n"
+
+
+def with_body(head: bytes, body: Body) -> bytes:
+    """Completes a frame. Brokers tell text from bytes by its having no `content-length`."""
+    if isinstance(body, str):
+        if "\0" not in body:
+            return b"%b\n%b\0" % (head, body.encode())
+        body = body.encode()
+    elif not isinstance(body, bytes):
+        raise TypeError(f"a body must be str or bytes, not {type(body).__name__}")
+    return b"%bcontent-length:%d\n\n%b\0" % (head, len(body), body)

@@ -19,7 +19,7 @@ from typing import NamedTuple, Self, TypeVar, Unpack
 from hoofbeat.connection import Connection, Frame
 from hoofbeat.dialer import LOCALHOST, Dialer, Hosts, Options, pauses
 from hoofbeat.errors import Error, Lost, NoReply, Refused, Unconfirmed
-from hoofbeat.message import Body, Headers, Message, encode, milliseconds
+from hoofbeat.message import Body, Headers, Message, encode, encode_head, milliseconds, with_body
 
 T = TypeVar("T")
 
@@ -48,9 +48,13 @@ class _Send(NamedTuple):
     dedupe_id: str | None
 
 
-def _prepare(destination: str, body: Body, headers: Headers, dedupe_id: str | None) -> _Send:
+def _head(destination: str, headers: Headers, dedupe_id: str | None) -> bytes:
     ours = {"destination": destination, "dedupe-id": dedupe_id, "receipt": "sent"}
-    return _Send(encode("SEND", {"persistent": "true", **headers, **ours}, body), dedupe_id)
+    return encode_head("SEND", {"persistent": "true", **headers, **ours})
+
+
+def _prepare(destination: str, body: Body, headers: Headers, dedupe_id: str | None) -> _Send:
+    return _Send(with_body(_head(destination, headers, dedupe_id), body), dedupe_id)
 
 
 # A broker that cannot cancel would store the frame as a job, so it is first tried where that does no harm.
@@ -198,12 +202,15 @@ class Producer:
         if _dedupe_id_in(shared):
             raise ValueError("one dedupe-id for all the messages would store only the first")
         ids = map(f"{_new_id()}-{{}}".format, itertools.count()) if dedupe else itertools.repeat(None)
+        shared_head = _head(destination, shared, None)  # Most messages have no headers of their own.
 
         def prepare(message: Body | tuple[Body, Headers]) -> _Send:
-            if not isinstance(message, tuple):
-                return _prepare(destination, message, shared, next(ids))
-            body, own = message
-            return _prepare(destination, body, {**shared, **own}, _dedupe_id_in(own) or next(ids))
+            dedupe_id = next(ids)
+            if isinstance(message, tuple):
+                body, own = message
+                return _prepare(destination, body, {**shared, **own}, _dedupe_id_in(own) or dedupe_id)
+            head = b"%bdedupe-id:%b\n" % (shared_head, dedupe_id.encode()) if dedupe_id else shared_head
+            return _Send(with_body(head, message), dedupe_id)
 
         count = 0
         for sends in _in_batches(map(prepare, messages)):
