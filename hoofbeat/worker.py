@@ -15,7 +15,7 @@ import signal
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 from typing import Unpack
 
@@ -104,7 +104,9 @@ class Worker:
         if self._loop:
             raise RuntimeError("a Worker runs only once")
         self._loop = asyncio.get_running_loop()
-        supervisor = self._loop.run_in_executor(None, self._supervise)
+        executor = ThreadPoolExecutor(1)  # The loop's own has few threads, which handlers may need.
+        supervisor = self._loop.run_in_executor(executor, self._supervise)
+        executor.shutdown(wait=False)
         try:
             while not supervisor.done():  # A signal that goes to another thread does not wake this one.
                 await asyncio.wait([supervisor], timeout=1)

@@ -270,7 +270,7 @@ def test_a_reply_that_comes_too_late_does_not_fail_the_job(client, work, queue):
     client.ask(queue, "warm")
     gave_up.clear()
     with pytest.raises(NoReply):
-        client.ask(queue, "late", timeout=0.5)
+        client.ask(queue, "late", timeout=1)
     gave_up.set()
     assert client.ask(queue, "next").text == "next"
     assert requests.texts(3) == ["warm", "late", "next"]

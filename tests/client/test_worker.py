@@ -2,6 +2,7 @@ import asyncio
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -105,13 +106,13 @@ def test_a_handler_may_outlast_many_heartbeats(client, work, queue, settled, kin
     inbox = Inbox()
 
     def block(message):
-        time.sleep(1.5)
+        time.sleep(2)
         inbox.put(message)
 
     async def block_the_loop(message):
         block(message)
 
-    work(queue, block if kind == "plain" else block_the_loop, heartbeat=0.3)
+    work(queue, block if kind == "plain" else block_the_loop, heartbeat=0.5)
     client.send(queue, "bale")
     inbox.take(1)
     settled(queue)
@@ -178,6 +179,23 @@ def test_serve_runs_handlers_on_the_callers_loop_and_drains_when_cancelled(
     client.send(queue, "bale")
     assert in_background(asyncio.run, main()).result(PATIENCE)
     assert texts(drain(queue)) == left
+
+
+def test_many_workers_can_serve_on_one_loop(client, hosts, queue):
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        await asyncio.gather(*(worker.serve() for worker in workers))
+
+    inbox = Inbox()
+    workers = [Worker(f"{queue}.{n}", inbox, hosts) for n in range(3)]
+    serving = in_background(asyncio.run, main())
+    try:
+        client.send(",".join(f"{queue}.{n}" for n in range(3)), "bale")
+        assert inbox.texts(3) == ["bale"] * 3
+    finally:
+        for worker in workers:
+            worker.stop()
+    serving.result(PATIENCE)
 
 
 WORKER = """

@@ -1,6 +1,7 @@
-"""Runs the programs of docs/recipes.rst as they are printed, but for their ports."""
+"""Runs the programs of docs/recipes.rst and the README as they are printed, but for their ports."""
 
 import contextlib
+import os
 import re
 import sqlite3
 import subprocess
@@ -9,10 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.identity import Identity
 from tests.support.layouts import Layout, runs_on
-from tests.support.recipes import PAGE, PROGRAMS
-from tests.support.servers import eventually
+from tests.support.recipes import EXAMPLE, PAGE, PROGRAMS
+from tests.support.servers import eventually, free_port
 from tests.support.stored import Stored
+from tests.support.users import as_user, password_of, user_table
 from tests.support.wire import DLQ, now_ms
 
 CONFIG = """
@@ -31,23 +34,29 @@ class Terminal(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self._folder = folder
+        self._environment = {**os.environ, "PYTHONPATH": str(PAGE.parents[1])}
 
     def run(self, program, *arguments):
         command = ["sh" if program.endswith(".sh") else sys.executable, program, *arguments]
-        return subprocess.check_output(command, cwd=self._folder, text=True, timeout=30)
+        return subprocess.check_output(
+            command, cwd=self._folder, env=self._environment, text=True, timeout=30
+        )
 
-    def start(self, program, *arguments):
-        """Returns a function that waits for so many lines of output, and gives all there are."""
+    def start(self, program, *arguments, **variables):
+        """Returns a function that waits for so many lines of output, and gives all. It has the `process`."""
         output = self._folder / "-".join([program, *arguments, "output"])
         with output.open("w") as file:
             command = [sys.executable, "-u", program, *arguments]
-            process = self.enter_context(subprocess.Popen(command, cwd=self._folder, stdout=file))
+            process = self.enter_context(
+                subprocess.Popen(command, cwd=self._folder, env=self._environment | variables, stdout=file)
+            )
         self.callback(process.kill)
 
         def lines(count):
             eventually(lambda: output.read_text().count("\n") >= count, timeout=30)
             return output.read_text().splitlines()
 
+        lines.process = process
         return lines
 
 
@@ -60,10 +69,14 @@ def settled(redis):
 
 @pytest.fixture
 def terminal(tmp_path, redis, nodes):
-    assert "61613" in PROGRAMS["hoof.py"]
+    programs = {**PROGRAMS, "readme.py": EXAMPLE}
+    # A program that left its address to a default would miss this test's broker.
+    assert all(
+        "61613" in code or "BROKERS" in code for name, code in programs.items() if name.endswith(".py")
+    )
     assert "-p 6379" in PROGRAMS["push.sh"]
     ports = {"61613": nodes[0].port, "6379": redis.port}
-    for name, code in PROGRAMS.items():
+    for name, code in programs.items():
         (tmp_path / name).write_text(re.sub("|".join(ports), lambda port: str(ports[port[0]]), code))
     with Terminal(tmp_path) as terminal:
         yield terminal
@@ -78,7 +91,7 @@ def test_every_block_on_the_page_is_a_program_that_is_run():
     assert [name for name in PROGRAMS if f'"{name}"' not in tests] == []
 
 
-def test_a_worker_with_retries(terminal, producer, subscriber, settled):
+def test_a_worker_with_retries(terminal, producer, subscriber, settled, capfd):
     for number in "112":
         terminal.run("order.py", number)
     worker = terminal.start("worker.py")
@@ -86,9 +99,37 @@ def test_a_worker_with_retries(terminal, producer, subscriber, settled):
 
     producer.send("/queue/orders", "{}")
 
-    assert worker(9)[2:] == [f"attempt {n} failed: KeyError('id')" for n in range(1, 8)]
     assert subscriber(DLQ).message().text == "{}"
+    assert capfd.readouterr().err.count("KeyError: 'id'") == 7
     settled("/queue/orders")
+
+
+def test_the_readmes_example(terminal, stored):
+    example = terminal.start("readme.py")
+    assert example(1) == ["second message"]
+    example.process.terminate()
+    assert example.process.wait(30) == 0
+    assert (stored.ready("/queue/hello"), stored.pending("/queue/hello")) == ([], [])
+
+
+def test_a_production_worker(terminal, rig, tmp_path):
+    identity, port = Identity(tmp_path / "identity"), free_port()
+    config = user_table("billing", read=["/queue/>"], write=["/queue/>"])
+    broker = rig.broker(config=config, tls_port=port, tls_cert=identity.cert, tls_key=identity.key)
+    client = rig.connect(broker, headers=as_user("billing"))
+    client.send_all("/queue/invoices", ["not JSON", '{"id": 7}'])
+    worker = terminal.start(
+        "production.py",
+        BROKERS=f"127.0.0.1:{free_port()},127.0.0.1:{port}",
+        BROKER_LOGIN="billing",
+        BROKER_PASSCODE=password_of("billing"),
+        SSL_CERT_FILE=str(identity.root),
+    )
+    assert worker(1) == ["sent invoice 7"]
+    client.subscribe(DLQ)
+    assert client.message().text == "not JSON"
+    worker.process.terminate()
+    assert worker.process.wait(30) == 0
 
 
 def test_a_rate_limited_worker(terminal, producer, settled):
@@ -104,10 +145,19 @@ def test_order_for_each_customer(terminal, subscriber):
     terminal.run("steps.py", "bob", "create")
     worker = subscriber("/queue/steps", "client-individual")
     ada, bob = worker.gather()
-    worker.nack(ada, {"x-delay": 100})
-    worker.ack(again := worker.message())
-    seen = [(each["JMSXGroupID"], each.text) for each in (bob, again, worker.message())]
+    for _ in range(10):  # That is more retries than the default allows.
+        worker.nack(ada, {"x-delay": 10})
+        ada = worker.message()
+    worker.ack(ada)
+    seen = [(each["JMSXGroupID"], each.text) for each in (bob, ada, worker.message())]
     assert seen == [("bob", "create"), ("ada", "create"), ("ada", "pay")]
+
+
+def test_fairness_among_customers(terminal, producer):
+    producer.send_all("/queue/reports.ada", map(str, range(50)))
+    producer.send_all("/queue/reports.bob", "012")
+    customers = [line.split()[0] for line in terminal.start("fair.py")(53)]
+    assert customers[:10].count("bob") == 3
 
 
 @pytest.mark.slow
@@ -125,9 +175,9 @@ def test_request_and_reply(terminal, settled):
 
 def test_a_delayed_job(terminal, subscriber):
     consumer = subscriber("/queue/reminders")
-    terminal.run("remind.py", "600", "Muck out")
+    terminal.run("remind.py", "muck", "600", "Muck out")
     began = now_ms()
-    terminal.run("remind.py", "0.3", "Feed the horses")
+    terminal.run("remind.py", "feed", "0.3", "Feed the horses")
     assert consumer.message().text == "Feed the horses"
     assert now_ms() >= began + 300
 
