@@ -86,6 +86,21 @@ def test_a_wheel_installed_outside_the_checkout_serves_a_message(tmp_path, targe
         assert broker.terminate() == 0
 
 
+def test_the_wheels_client_is_typed_and_works_beside_an_applications_modules(tmp_path, target):
+    assert (target / "hoofbeat" / "py.typed").exists()
+    for name in ("broker.py", "frames.py"):
+        (tmp_path / name).write_text("raise ImportError('this is the application')")
+    tests = """
+        from hoofbeat import Producer, Worker
+
+        def test_it(stomp_broker):
+            Producer(stomp_broker.url).send("/queue/hay", "bale")
+            worker = Worker("/queue/hay", lambda message: worker.stop(), stomp_broker.url)
+            worker.run()
+    """
+    assert "1 passed" in run_pytest(tmp_path, target, tests)
+
+
 def test_the_wheel_gives_pytest_the_fixture_that_the_manual_shows(tmp_path, target):
     page = (CHECKOUT / "docs" / "testing.rst").read_text()
     examples = [textwrap.dedent(each) for each in re.findall(r"code:: python\n((?:\n| {4}.*\n)+)", page)]
