@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARTEMIS := 2.40.0
 
-.PHONY: run bench peers test test-cluster test-haproxy test-lowest test-peers test-quick test-s3 test-redis8 test-valkey torture lint format redis mariadb programs browser clean
+.PHONY: run bench peers test test-cluster test-haproxy test-lowest test-peers test-prometheus test-quick test-s3 test-redis8 test-valkey torture lint format redis mariadb programs browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
@@ -32,6 +32,9 @@ test-peers: .venv/installed-dev redis .servers/rabbitmq/bin/rabbitmq-server
 test-haproxy: .venv/installed-dev redis
 	@sh scripts/install haproxy
 	$(BIN)/pytest --haproxy tests/transports/test_proxies.py $(ARGS)
+
+test-prometheus: .venv/installed-dev redis .servers/prometheus/bin/prometheus
+	PROMETHEUS="$(CURDIR)/.servers/prometheus/bin/prometheus" $(BIN)/pytest tests/admin/test_metrics.py $(ARGS)
 
 test-s3: .venv/installed-dev redis .servers/seaweedfs/bin/weed
 	PATH="$(CURDIR)/.servers/seaweedfs/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadfile --s3 \
@@ -102,9 +105,10 @@ build/lowest/installed: setup.cfg
 .servers/redis8/bin/redis-server: PACKAGE := redis-server=8
 .servers/valkey/bin/redis-server: PACKAGE := valkey-server
 .servers/seaweedfs/bin/weed: PACKAGE := seaweedfs
+.servers/prometheus/bin/prometheus: PACKAGE := prometheus
 .servers/rabbitmq/bin/rabbitmq-server: PACKAGE := rabbitmq-server
 .servers/redis8/bin/redis-server .servers/valkey/bin/redis-server .servers/seaweedfs/bin/weed \
-		.servers/rabbitmq/bin/rabbitmq-server:
+		.servers/prometheus/bin/prometheus .servers/rabbitmq/bin/rabbitmq-server:
 	@command -v micromamba >/dev/null || { echo "This target needs micromamba on PATH." >&2; exit 1; }
 	micromamba create --quiet --yes --prefix "$(abspath $(@D)/..)" --override-channels -c conda-forge $(PACKAGE)
 
