@@ -134,6 +134,7 @@ class Node:
             self._spawn(disk.run())
         await store.start(broker, alone=not (settings.redis or assignment))
         broker.start()
+        await backend.sampler.start()
         if archive:
             archive.start()
             stack.callback(archive.stop)

@@ -39,6 +39,7 @@ from broker.store.private.server import PrivateRedis
 from broker.store.queries.catalogue import FRONT, Catalogue, Figures, Found, Mark, State
 from broker.store.queries.editor import Choice, Decide, Move
 from broker.store.queries.extent import Extent
+from broker.store.queries.readings import Reading
 from broker.store.queries.timetable import rank_of
 from broker.store.records import (
     ClaimAnswer,
@@ -90,6 +91,7 @@ __all__ = [
     "Portion",
     "PrivateRedis",
     "Publish",
+    "Reading",
     "RedisUrl",
     "Refused",
     "Release",

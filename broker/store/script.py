@@ -151,7 +151,7 @@ def _link(main: str) -> str:
     modules = (
         f"name == '{name}' then module = (function()\n{source}end)()"
         for name, source in _SOURCES.items()
-        if name not in (main, "lease", "probe")
+        if name not in (main, "lease", "probe", "glance")
     )
     branches = "\nelseif ".join(modules)
     return _translate(
@@ -172,3 +172,4 @@ COMMIT_IF_ROOM = _script(f"#!lua\n{_COMMIT}")
 COMMIT = _script(f"#!lua flags=allow-oom\n{_COMMIT}")
 TAKE_LEASE = _script(_SOURCES["lease"])
 PROBE = _script(_SOURCES["probe"])
+GLANCE = _script(f"#!lua flags=no-writes\n{_translate(_SOURCES['glance'])}")

@@ -28,7 +28,9 @@ from broker.store.paging.pager import Pager
 from broker.store.queries.audit_log import AuditLog
 from broker.store.queries.catalogue import Catalogue
 from broker.store.queries.editor import Editor
+from broker.store.queries.readings import Readings
 from broker.store.queries.timetable import Timetable
+from broker.store.queries.trend_log import TrendLog
 from broker.store.records import News, QueueNews
 from broker.store.upgrade.procedure import upgrade
 from broker.store.upkeep.due_timer import DueTimer
@@ -68,6 +70,7 @@ class Store:
         self.catalogue = Catalogue(slots, pager.loader)
         self.editor = Editor(slots, self.catalogue, pager.loader)
         self.timetable = Timetable(slots)
+        self.readings, self.trend_log = Readings(slots, self.catalogue), TrendLog(slots)
         self.discard_page = pager.loader.discard
         self.bodies = pager.bodies
         self.meters, self.meter_reader, self.audit_log = state.meters, MeterReader(slots), AuditLog(slots)

@@ -62,6 +62,8 @@ REQUESTS = [
         )
     ),
     ("GET /metrics", None, ANY_USER),
+    *((f"GET /api/v1/{path}", None, ANY_USER) for path in ("trend", "trends")),
+    *((f"GET {each}/trend", None, WATCH) for each in (Q, STREAM, GROUP, "/api/v1/queues/%2Ftopic%2Fteam.a")),
     ("POST /api/v1/session", {"login": "root", "passcode": "secret"}, PUBLIC),
     ("DELETE /api/v1/session", None, ANY_USER),
     *((f"GET {Q}{rest}", None, WATCH) for rest in ("", "/similar", "/policies", "/count", "/holders")),
@@ -114,6 +116,8 @@ COMMANDS = [
         for name in ("queues", "topics", "streams", "durables", "connections", "attention", "nodes")
     ),
     *((name, ANY_USER) for name in ("policies", "history team.a")),
+    ("trend", ANY_USER),
+    ("trend team.a", WATCH),
     *((f"{name} team.a", WATCH) for name in ("exists", "policies", "holders", "subscribers")),
     *((f"{name} team.a", READ) for name in ("browse", "dead-letters", "export")),
     *((f"{name} team.a", MANAGE) for name in ("create", "pause", "resume", "audit")),

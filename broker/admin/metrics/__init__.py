@@ -1,4 +1,4 @@
-"""Serves Prometheus metrics. Any node reports on all of them; docs/operating.rst lists the series."""
+"""Serves Prometheus metrics. Any node reports on all of them; docs/monitoring.rst lists the series."""
 
 import asyncio
 from dataclasses import dataclass

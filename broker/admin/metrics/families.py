@@ -1,12 +1,15 @@
 """Turns a survey into Prometheus's series."""
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
 from broker.admin.metrics.survey import Survey
+from broker.admin.operations.timings import Timing
 from broker.admin.operations.views import NodeView, Overview, QueueView, StreamView, TopicView
 from broker.archive.records import Lag
 
@@ -46,6 +49,7 @@ def of(survey: Survey | None, warnings: list[str]) -> Iterator[Metric]:
         yield from _streams(survey.streams)
         yield from _topics(survey.topics)
         yield from _nodes(survey.nodes)
+        yield from _timings(survey.timings)
 
 
 def of_archive(lag: Lag | None) -> Iterator[Metric]:
@@ -119,3 +123,17 @@ def _nodes(nodes: list[NodeView]) -> Iterator[Metric]:
     yield _gauge("node_connections", "Its open connections.", ["node"], connections)
     losses = (([each.id], each.lost_to_lag) for each in answering)
     yield _counter("node_lost_to_lag", "Topic messages that its slow subscribers lost.", ["node"], losses)
+
+
+def _timings(timings: list[Timing]) -> Iterator[Metric]:
+    for name, text in (
+        ("wait", "How long after they were sent the node took messages from queues for its consumers."),
+        ("commit", "How long the node's batches took to be stored."),
+    ):
+        family = HistogramMetricFamily(f"hoofbeat_{name}_seconds", text, labels=["node"])
+        for each in timings:
+            if each.name == name:
+                bounds = [*map(floatToGoString, each.bounds), "+Inf"]
+                buckets = [*zip(bounds, itertools.accumulate(each.counts), strict=True)]
+                family.add_metric([each.node], buckets, each.total)
+        yield family

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from broker.access import Permissions
 from broker.admin.operations.listings import Listings
+from broker.admin.operations.timings import Timing, of_all_nodes
 from broker.admin.operations.views import DurableView, NodeView, Overview, QueueView, StreamView, TopicView
 
 _CHEAP = 0.25  # A survey that takes more than this many seconds is reused by later scrapes.
@@ -28,12 +29,17 @@ class Survey:
     streams: list[StreamView]
     topics: list[TopicView]
     nodes: list[NodeView]
+    timings: list[Timing]  # They are of all queues together, so only a monitor gets any.
 
 
 def _importance(queue: QueueView) -> tuple[bool, bool, int, int]:
     """Ranks a queue for one of the limited places in a survey. The greatest get them."""
     is_stuck = "held_too_long" in queue.attention
     return queue.dead_letters, is_stuck, queue.ready + queue.pending + queue.delayed, queue.consumers
+
+
+async def _timings(listings: Listings) -> list[Timing]:
+    return await of_all_nodes(listings.broker) if listings.permissions.monitor else []
 
 
 async def _take(listings: Listings) -> Survey:
@@ -49,9 +55,9 @@ async def _take(listings: Listings) -> Survey:
     # The rest is not timed, since it costs little but would wait for a stuck node.
     took = time.monotonic() - began
     topics = (await listings.topics(limit=most)).items if most else []
-    nodes = await listings.nodes()
+    nodes, histograms = await asyncio.gather(listings.nodes(), _timings(listings))
     good_until = time.monotonic() + (_REUSE_FACTOR * took if took > _CHEAP else 0)
-    return Survey(began, good_until, overview, queues, durables, streams, topics, nodes)
+    return Survey(began, good_until, overview, queues, durables, streams, topics, nodes, histograms)
 
 
 class _Surveyor:

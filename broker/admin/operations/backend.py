@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from broker.admin.operations import timings
 from broker.admin.operations.census import Census
 from broker.admin.operations.local import Holds
+from broker.admin.operations.sampler import Sampler
 from broker.delivery.broker import Broker
 from broker.stomp.sessions import Sessions
 
@@ -27,3 +29,5 @@ class Backend:
         self.archive = archive
         self.census = Census(broker)
         self.holds = Holds(broker)
+        self.sampler = Sampler(broker)
+        timings.answer_for(broker)

@@ -12,9 +12,10 @@ from time import monotonic
 from broker.delivery.consumer.subscription import LEAST_CLAIM_LIMIT, Consumer
 from broker.delivery.queues.matcher import Matcher
 from broker.model import envelope
-from broker.model.destination import Destination
+from broker.model.destination import Destination, Kind
 from broker.model.envelope import Fresh
 from broker.model.errors import ClientError, Code, Refused
+from broker.model.timings import WAITS, observe_waits
 from broker.store import (
     Claim,
     ClaimAnswer,
@@ -230,6 +231,7 @@ class QueueDispatcher:
             done += share
             consumer.was_used = True
             self._hungry.move_to_end(consumer)
+        WAITS.observe(0, done)
         return done
 
     # Claiming
@@ -302,6 +304,8 @@ class QueueDispatcher:
         self._return_credit(claim)
 
         if portions:
+            if self.queue.kind is not Kind.SYSTEM:
+                observe_waits(portions)
             self._claimed_at = monotonic()
             if not claim.direct:
                 self._unseen_until = self._claimed_at + _LONGEST_UNSEEN

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import orjson
@@ -16,6 +17,7 @@ from redis.exceptions import AskError, ClusterDownError, NoScriptError, OutOfMem
 
 from broker.background import Backoff
 from broker.model.destination import Destination
+from broker.model.timings import COMMITS
 from broker.store import bundles
 from broker.store.client.link import REDIS_TROUBLE, Link
 from broker.store.client.shard import Shard
@@ -71,6 +73,7 @@ class CommitLoop(Host):
         # These are in flight.
         self._passed: Mapping[Destination, int] = {}
         self._batch: Batch
+        self._began = 0.0
         self._bundle = self._new_bundle()
         self._lanes: list[Lane] = []
         self._claims: dict[Destination, tuple[Claimant, Claim]] = {}
@@ -190,6 +193,7 @@ class CommitLoop(Host):
             self.spawn(self._see_through(self._reconnect))
             return True
         self._batches += 1
+        self._began = monotonic()
         self._passed, self._is_batch_wanted = self._shortcut.take_counts(), False
         self._take_lanes()
         batch = self._encode(self._state.health.no_room)
@@ -308,6 +312,8 @@ class CommitLoop(Host):
         return COMMIT_IF_ROOM if batch.grows else COMMIT, batch.keys, arguments
 
     def _conclude(self, reply: Reply) -> None:
+        if reply.serial != self.lease.serial:
+            COMMITS.observe(monotonic() - self._began)
         self.lease.serial = reply.serial
         batch, lanes, claims = self._batch, self._lanes, self._claims
         if reply.news:
