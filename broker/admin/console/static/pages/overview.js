@@ -2,24 +2,36 @@
 
 import { linkTo } from "../addresses.js";
 import { get } from "../api.js";
-import { chartCards } from "../chart.js";
+import { trendCharts } from "../chart.js";
 import { fill, h } from "../dom.js";
-import { bytes, count, duration } from "../format.js";
+import { bytes, count, duration, moment } from "../format.js";
 import { poll } from "../poll.js";
 import { explanation, statusBadges } from "../queue-status.js";
-import { WHOLE_BROKER, record } from "../samples.js";
 import { user } from "../session.js";
 import { column, numeric, table } from "../table.js";
-import { empty, facts, heading } from "../widgets.js";
+import { badge, empty, facts, heading } from "../widgets.js";
 
 const EVERY = 2; // seconds
 const MOST_SHOWN = 50;
 
+// For each reason that the trend shows, this says what it means, given since when it has held.
+const LASTING = {
+  growing: (since) => `Its backlog has been growing since ${since}.`,
+  prefetched: (since) => `Its backlog has sat in its consumers' prefetch since ${since}.`,
+};
+
+function reasons(queue) {
+  const lasting = Object.entries(queue.since ?? {});
+  const others = { ...queue, attention: queue.attention.filter((name) => !queue.since?.[name]) };
+  return [...lasting.map(([name, since]) => LASTING[name](moment(since))), explanation(others)].join(" ");
+}
+
 /** The link leads to where the trouble can be mended. */
 function subject(queue) {
-  const link = linkTo(queue.address, undefined, queue.attention.includes("held_too_long") && { state: "pending" });
+  const isPrefetched = queue.attention.includes("prefetched");
+  const link = linkTo(queue.address, undefined, (isPrefetched || queue.attention.includes("held_too_long")) && { state: "pending" });
   if (queue.attention.includes("dead_letters")) link.href = `#/dead-letters?${new URLSearchParams({ open: queue.name })}`;
-  return [h("div", {}, link, statusBadges(queue)), h("small", {}, explanation(queue))];
+  return [h("div", {}, link, statusBadges(queue), isPrefetched && badge("prefetched", "warning")), h("small", {}, reasons(queue))];
 }
 
 const COLUMNS = [
@@ -32,17 +44,14 @@ const COLUMNS = [
 
 function summary(overview) {
   const { redis_memory: used, redis_max_memory: most } = overview;
-  return [
-    chartCards(record(WHOLE_BROKER, overview)),
-    facts([
-      ["Queues", h("a", { href: "#/queues" }, count(overview.queues))],
-      ["Consumers", count(overview.consumers)],
-      ["Redis", [bytes(used), most > 0 && h("small", {}, ` ${Math.round((100 * used) / most)}%`)]],
-      ["Pending", count(overview.pending)],
-      ["Delayed", count(overview.delayed)],
-      ["Dead-lettered", count(overview.totals.dead_lettered)],
-    ]),
-  ];
+  return facts([
+    ["Queues", h("a", { href: "#/queues" }, count(overview.queues))],
+    ["Consumers", count(overview.consumers)],
+    ["Redis", [bytes(used), most > 0 && h("small", {}, ` ${Math.round((100 * used) / most)}%`)]],
+    ["Pending", count(overview.pending)],
+    ["Delayed", count(overview.delayed)],
+    ["Dead-lettered", count(overview.totals.dead_lettered)],
+  ]);
 }
 
 function allWell(warnings) {
@@ -51,7 +60,7 @@ function allWell(warnings) {
 }
 
 export function overviewPage(visit) {
-  const [cards, more] = [h("div", { class: "cards" }), h("div")];
+  const [charts, more] = [trendCharts(visit), h("div")];
   const rows = table(COLUMNS, (queue) => queue.address);
   const { problem } = poll(visit.signal, EVERY, async (signal) => {
     const [overview, { warnings, items, total }] = await Promise.all([
@@ -59,10 +68,10 @@ export function overviewPage(visit) {
       get("attention", { limit: MOST_SHOWN }, signal),
     ]);
     const rest = h("a", { href: "#/queues?attention=true" }, "See all such queues");
-    fill(cards, summary(overview));
+    charts.show(overview, summary(overview));
     rows.show(items, allWell(warnings));
     fill(more, total > items.length && h("p", { class: "more" }, `The ${items.length} most urgent of ${count(total)}. `, rest));
   });
   const hint = !user.monitor && "Of the queues that you may read.";
-  return [heading("Overview", hint), problem, cards, h("h2", {}, "Needs attention"), rows.element, more];
+  return [heading("Overview", hint), problem, charts.element, h("h2", {}, "Needs attention"), rows.element, more];
 }

@@ -3,7 +3,7 @@
 import { kindOf, labelOf, linkTo, pageOf } from "../addresses.js";
 import { get, getQueue, queuePath } from "../api.js";
 import { auditPanel } from "../audit.js";
-import { chartCards } from "../chart.js";
+import { trendCharts } from "../chart.js";
 import { connectionList } from "../connection-list.js";
 import { fill, h } from "../dom.js";
 import { count, duration } from "../format.js";
@@ -14,7 +14,6 @@ import { pollFigures } from "../poll.js";
 import { deleteWhole, exportLink, purge, release, rewind, setPaused } from "../queue-changes.js";
 import { absence, diagnosis } from "../queue-status.js";
 import { rulesPanel } from "../rules.js";
-import { record } from "../samples.js";
 import { unlessAdmin, unlessManaged } from "../session.js";
 import { actions, column, numeric, table } from "../table.js";
 import { changeButton, empty, facts, heading, sendLink } from "../widgets.js";
@@ -24,17 +23,14 @@ const MOST_HOLDERS = 10; // those that have held theirs longest
 
 function summary(queue) {
   const share = h("small", {}, ` ${Math.round((100 * queue.paged) / (queue.ready + queue.pending + queue.delayed))}%`);
-  return [
-    chartCards(record(queue.address, queue)),
-    facts([
-      ["Pending", count(queue.pending)],
-      ["Delayed", count(queue.delayed)],
-      ["Consumers", count(queue.consumers)],
-      ["Oldest", queue.oldest_age === null ? "–" : duration(queue.oldest_age)],
-      ["Paged out", [count(queue.paged), queue.paged > 0 && share]],
-      ["Dead-lettered", count(queue.totals.dead_lettered)],
-    ]),
-  ];
+  return facts([
+    ["Pending", count(queue.pending)],
+    ["Delayed", count(queue.delayed)],
+    ["Consumers", count(queue.consumers)],
+    ["Oldest", queue.oldest_age === null ? "–" : duration(queue.oldest_age)],
+    ["Paged out", [count(queue.paged), queue.paged > 0 && share]],
+    ["Dead-lettered", count(queue.totals.dead_lettered)],
+  ]);
 }
 
 function totals(queue) {
@@ -58,7 +54,7 @@ export function queuePage(visit) {
   const kind = kindOf(address);
   const stream = kind === "group" && `/stream/${visit.name.replace(/\/[^/]*$/, "")}`;
   const [hint, notice, absent] = [h("span"), h("div"), absence(address)];
-  const [cards, controls, exporting] = [h("div", { class: "cards" }), h("div", { class: "actions" }), exportLink(address)];
+  const [charts, controls, exporting] = [trendCharts(visit, address), h("div", { class: "actions" }), exportLink(address)];
   const changed = () => figures.changed();
   let refusal; // why the user may not change the queue
   const messages = messageBrowser(visit, address, { changed, forbidden: () => exporting.remove() });
@@ -72,7 +68,7 @@ export function queuePage(visit) {
   const audit = auditPanel(visit, address);
   const consuming = h("div", {}, h("h2", {}, "Consumers"), consumers);
   const lists = [consuming, rules.element, h("h2", {}, "Messages"), messages.element];
-  const details = h("div", { hidden: true }, cards, holding, lists);
+  const details = h("div", { hidden: true }, charts.element, holding, lists);
   const leave = () => visit.goTo(stream ? pageOf(stream) : `#/${visit.section}`);
 
   const figures = pollFigures(visit.signal, async (signal, isChanged) => {
@@ -87,7 +83,7 @@ export function queuePage(visit) {
     holding.hidden = !held.length;
     holders.show(held.slice(0, MOST_HOLDERS));
     fill(hint, stream && ["A group of ", linkTo(stream), queue && " · "], queue && (queue.is_share ? SHARE : totals(queue)));
-    fill(cards, queue && summary(queue));
+    charts.show(queue, queue && summary(queue));
     fill(controls, queue && [
       changeButton("Import", unlessAdmin(), () => importFile(address, visit.signal).then(changed)),
       stream && changeButton("Rewind", refusal, () => rewind(address).then(changed)),
