@@ -87,6 +87,7 @@ class Settings(Table):
     dialect: Annotated[Literal["activemq", "rabbitmq", "artemis"], AnyCase] = "activemq"
     # By default the dialect decides.
     reply_style: Annotated[Literal["activemq", "rabbitmq"], AnyCase] | None = None
+    multicast_addresses: Annotated[tuple[str, ...], CommaSeparated] = ()  # Bare names that fit are topics.
     virtual_host: Annotated[str, Field(min_length=1)] | None = None  # Only RabbitMQ's dialect reads it.
     timezone: ZoneInfo = ZoneInfo("UTC")
     dedupe_window: Annotated[Duration, _Positive] = 600

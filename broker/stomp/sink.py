@@ -1,6 +1,7 @@
 """Writes one subscription's messages as MESSAGE frames, mostly by concatenation."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
@@ -9,12 +10,13 @@ from broker.model import envelope, jms_map
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import FIXED_SIZE, Envelope
 from broker.model.message import Flag, now_ms
-from broker.stomp.dialects.addresses import spell
+from broker.stomp.dialects.addresses import is_bare, spell
 from broker.stomp.write_buffer import WriteBuffer
 from frames import Frame, Version, encode, encode_headers
 
 # Messages from these kinds of destination are stored with a destination header of their own.
 _SELF_ADDRESSED = (Kind.TOPIC, Kind.EXCHANGE, Kind.ADVISORY, Kind.DURABLE)
+_TOPIC_HEADER = re.compile(rb"\A((?:.+\n)+?destination:)/topic/")
 _NO_TOKENS = itertools.repeat(b"")
 _LEAST_VIEWED = 8192  # bytes
 _V1_2 = Version.V1_2  # A member of an enumeration is slow to look up.
@@ -43,6 +45,9 @@ class MessageSink:
         self._headers = {} if subscription_id is None else {"subscription": subscription_id}
         self._subscribed_to = subscribed_to
         self._sole_source = sole_source  # Messages from it name their destination as the client spelt it.
+        self._is_bare = is_bare(
+            subscribed_to
+        )  # Topics are spelt without their prefix, as the client spelt them.
         self._json_maps = json_maps
         self._if_first = b"redelivered:false\n" if marks_first_delivery else b""
         # The last messages came from here, and `_opening` is for them.
@@ -50,10 +55,12 @@ class MessageSink:
         self._opening = b""
 
     def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
-        self._buffer.add_messages(self, self._frames(source, envelopes, tokens))
+        frames = self._frames(source, envelopes, tokens)
+        self._buffer.add_messages(self, _without_prefix(source, frames) if self._is_bare else frames)
 
     def try_to_write(self, source: Destination, envelopes: Sequence[Envelope]) -> bool:
-        return self._buffer.try_to_write(self._frames(source, envelopes, ()))
+        frames = self._frames(source, envelopes, ())
+        return self._buffer.try_to_write(_without_prefix(source, frames) if self._is_bare else frames)
 
     def _frames(
         self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]
@@ -121,6 +128,13 @@ def _render(
             )
         )
     return frames
+
+
+def _without_prefix(source: Destination, frames: list[bytes]) -> list[bytes]:
+    """Takes /topic/ out of the destination header of each frame from a topic or a durable subscription."""
+    if source.kind not in (Kind.TOPIC, Kind.DURABLE):
+        return frames
+    return [_TOPIC_HEADER.sub(rb"\1", frame, 1) for frame in frames]
 
 
 @lru_cache(maxsize=64)

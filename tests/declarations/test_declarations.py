@@ -413,3 +413,9 @@ def test_a_stream_and_its_alias_share_their_dedupe_ids(connect, name, first):
     for kind in "/queue/", "/stream/":
         receipt = connect().request("SEND", {"destination": kind + name, "dedupe-id": "a"}, "again")
         assert receipt.get("duplicate") == "true"
+
+
+def test_a_selector_on_artemis_s_size_is_refused_since_it_would_never_match(consumer, queue):
+    error = consumer.refused("SUBSCRIBE", {"id": "s", "destination": queue, "selector": "AMQSize > 9"})
+
+    assert "AMQSize is not known" in error["message"]

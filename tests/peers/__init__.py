@@ -1,4 +1,4 @@
 """Cases that have the same result on Hoofbeat and on the broker whose dialect they speak.
 
-`make test-peers` runs them on the real ActiveMQ and RabbitMQ too.
+`make test-peers` runs them on the real ActiveMQ, RabbitMQ and Artemis too.
 """

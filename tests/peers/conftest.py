@@ -3,23 +3,33 @@ import os
 import pytest
 
 from benchmarks.compare import Peer
+from tests.peers.java import JavaServer
 from tests.support.rig import Rig
 from tests.support.wire import Client
 
 HAS_PEERS = bool(os.environ.get("PEERS"))
 LOGIN = {"login": "guest", "passcode": "guest", "host": "/"}
+# Artemis makes any new address multicast. The cases that rely on that use these names.
+SETTINGS = {"artemis": {"multicast_addresses": "news.>"}}
 
 
 @pytest.fixture(scope="session")
 def real(tmp_path_factory, request):
-    """real("activemq") is that broker, started when it is first asked for."""
+    """real("activemq") is that broker, started when it is first asked for.
+
+    The other kinds are "activemq6", "rabbitmq" and "artemis".
+    """
     started = {}
 
     def real(kind):
         if not HAS_PEERS:
             pytest.skip("make test-peers starts the real brokers")
         if kind not in started:
-            started[kind] = Peer(tmp_path_factory.mktemp(kind), kind, synced=False).__enter__()
+            folder = tmp_path_factory.mktemp(kind)
+            peer = (
+                JavaServer(folder, kind, "data") if kind == "activemq6" else Peer(folder, kind, synced=False)
+            )
+            started[kind] = peer.__enter__()
             request.addfinalizer(started[kind].__exit__)
         return started[kind]
 
@@ -30,7 +40,13 @@ def real(tmp_path_factory, request):
 def ours(tmp_path_factory):
     started = {}
     with Rig(tmp_path_factory.mktemp("ours")) as rig:
-        yield lambda kind: started.get(kind) or started.setdefault(kind, rig.broker(dialect=kind))
+
+        def ours(kind):
+            if kind not in started:
+                started[kind] = rig.broker(dialect=kind, **SETTINGS.get(kind, {}))
+            return started[kind]
+
+        yield ours
 
 
 @pytest.fixture(params=["hoofbeat", "real"] if HAS_PEERS else ["hoofbeat"])

@@ -1,10 +1,14 @@
 import pytest
 
+from tests.peers.conftest import HAS_PEERS
 from tests.peers.django import run_django_stomp
 from tests.peers.slips import *  # noqa: F403
 from tests.support.wire import texts
 
-DIALECT = "activemq"
+
+@pytest.fixture(params=["hoofbeat", "activemq", "activemq6"] if HAS_PEERS else ["hoofbeat"])
+def nodes(request, ours, real):
+    return [ours("activemq") if request.param == "hoofbeat" else real(request.param)]
 
 
 def test_jms_names_set_the_usual_headers(producer, subscriber, queue):

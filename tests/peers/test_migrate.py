@@ -17,9 +17,14 @@ PERSISTENT = {"persistent": "true"}
 HOUR = 3_600_000
 
 
+@pytest.fixture(params=["activemq", "activemq6"])
+def activemq(request, real):
+    return real(request.param)
+
+
 @pytest.fixture
-def activemq(real):
-    return real("activemq")
+def artemis(real):
+    return real("artemis")
 
 
 @pytest.fixture
@@ -45,9 +50,11 @@ def peer_with(tmp_path_factory, request):
     return peer_with
 
 
-@pytest.fixture
-def openwire(peer_with):
+@pytest.fixture(params=["activemq", "activemq6"])
+def openwire(request, real, peer_with):
     """An ActiveMQ whose port takes JMS clients too."""
+    if request.param == "activemq6":
+        return real("activemq6")
     return peer_with("activemq", ACTIVEMQ_SCHEME="auto")
 
 
@@ -409,3 +416,99 @@ def test_rabbitmq_that_hides_its_name(rig, peer_with, queue):
     migration.run(queue, "--source-is", "rabbitmq")
 
     assert migration.bodies(queue) == bodies
+
+
+def test_artemis_queue_of_messages_that_are_nearly_all_alike(rig, artemis, queue):
+    migration = Migration(rig, artemis, dialect="artemis")
+    bodies = [f"m{n}" if n % 2500 == 0 else "alike" for n in range(10_001)]
+    fill(rig.connect(artemis), queue, bodies)
+
+    migration.kill_at('"m2500"', queue)
+    migration.kill_at('"alike"', queue)
+    migration.kill_at('"m5000"', queue, stored=False)
+    migration.kill_at('"m7500"', queue)
+    artemis.kill()
+    artemis.start()
+    migration.run(queue, "--idle", "3")
+
+    assert migration.bodies(queue) == bodies
+    assert_empty(rig, artemis, queue)
+
+
+def test_artemis_queue_is_moved_by_one_run_at_a_time(rig, artemis, queue):
+    migration = Migration(rig, artemis)
+    rig.connect(artemis).send(queue, "first")
+    migration.start(queue, "--follow")
+    rig.subscriber(migration.target, queue).message()
+    assert "another `hoofbeat migrate` is at work" in migration.run(queue, status=1)
+
+
+def test_artemis_headers_and_bodies(rig, artemis, name):
+    migration, producer = Migration(rig, artemis, dialect="artemis"), rig.connect(artemis)
+    kept = {"priority": "7", "correlation-id": "c", "type": "t", "own": "a:b", **PERSISTENT}
+    kept |= {"_AMQ_GROUP_ID": "g", "expires": str(now_ms() + HOUR), "reply-to": "replies"}
+    bodies = [b"text", "é".encode() * 200_000, b"\xff\0" * 200_000]
+    for body in *bodies, b"":
+        length = {"content-length": len(body)} if b"\0" in body else {}
+        producer.send(name, body, {**kept, **length, "destination-type": "ANYCAST"})
+
+    assert "came with no body" in migration.run(name, status=1)
+    migration.run(name, "--take-empty")
+
+    messages = rig.subscriber(migration.target, name).messages(4)
+    assert [each.body for each in messages] == [*bodies, b""]
+    for each in messages:
+        assert each.headers.items() >= {**kept, "JMSXGroupID": "g"}.items()
+        assert each["original-message-id"].isdecimal()
+        assert not {"receipt", "destination-type", "_AMQ_LARGE_SIZE"} & each.headers.keys()
+
+
+@pytest.mark.parametrize(
+    ("prefix", "routing"), [("", "MULTICAST"), ("/topic/", "MULTICAST"), ("/queue/", "ANYCAST")]
+)
+def test_artemis_queue_of_an_address(rig, artemis, name, prefix, routing):
+    migration = Migration(rig, artemis, dialect="artemis")
+    queue, terms = f"{prefix}{name}::{name}.billing", {"subscription-type": routing}
+    rig.subscriber(artemis, queue, headers=terms).disconnect()
+    rig.connect(artemis).send_all(queue if routing == "ANYCAST" else prefix + name, "ab", PERSISTENT)
+
+    migration.run(queue)
+
+    assert texts(rig.subscriber(migration.target, queue, headers=terms).messages(2)) == ["a", "b"]
+
+
+def test_artemis_durable(rig, artemis, topic, name):
+    migration, bodies = Migration(rig, artemis, dialect="artemis"), [f"m{n}" for n in range(3000)]
+    selector = "hyphenated_props:the-kind = 'a'"
+    terms, headers = {"durable-subscription-name": "audit", "selector": selector}, {"the-kind": "a"}
+    client = rig.connect(artemis, headers={"client-id": name})
+    client.subscribe(topic, headers=terms)
+    client.disconnect()
+    fill(rig.connect(artemis), topic, bodies, {**PERSISTENT, **headers})
+    arguments = topic, "--durable", "audit", "--client-id", name, "--selector", selector
+
+    migration.kill_at('"m700"', *arguments)
+    migration.kill_at('"m2100"', *arguments)
+    migration.run(*arguments, "--idle", "3")
+
+    for broker, backlog in ((migration.target, bodies), (artemis, [])):
+        rig.connect(broker).send(topic, "end", headers)
+        client = rig.connect(broker, headers={"client-id": name})
+        client.subscribe(topic, headers=terms)
+        assert texts(client.until("end")) == backlog
+
+
+def test_artemis_dead_letters_and_scheduled_messages(rig, artemis, queue):
+    migration, producer = Migration(rig, artemis, dialect="artemis"), rig.connect(artemis)
+    producer.send(queue, "poison", PERSISTENT)
+    for _ in range(10):  # This is Artemis's max-delivery-attempts.
+        worker = rig.subscriber(artemis, queue, "client-individual")
+        worker.message()
+        worker.disconnect()
+
+    migration.run("DLQ")
+    migration.output("retry", "DLQ", "--yes")
+    producer.send(queue, "later", {"AMQ_SCHEDULED_DELAY": 2000})
+    migration.start(queue, "--follow")
+
+    assert texts(rig.subscriber(migration.target, queue).messages(2)) == ["poison", "later"]

@@ -114,7 +114,10 @@ class Drain:
         """
         source, backlog = self._source, self._backlog
         with source.lock(backlog.own_name, backlog.durable.client_id if backlog.durable else "") as link:
-            keys: Keys = (KeysFromIds if source.product.has_lasting_ids else KeysInANote)(link, backlog)
+            product = source.product
+            keys = (
+                KeysFromIds(link, backlog, product) if product.has_lasting_ids else KeysInANote(link, backlog)
+            )
             link.subscribe({"id": "backlog", **source.subscription(backlog), **(terms or {})})
             while first := self._wait(link):
                 batch, size = [first], len(first.body)
@@ -148,7 +151,7 @@ class Drain:
                 whole.append(frame)
             elif reason := reason_to_leave(converted, message_id, take_empty=self._rules.take_empty):
                 self._left.add(message_id)
-                self._tally.leave_message(str(self._backlog), message_id, reason)
+                self._tally.leave_message(str(self._backlog), self._source.product.lasting_id(frame), reason)
             else:
                 whole.append(with_body_of(conversions[message_id], frame))
         return whole

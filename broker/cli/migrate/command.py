@@ -113,7 +113,7 @@ def migrate(
     )
     backlogs = run.backlogs()
     survey = [f"The source is {source.product} at {address}.", *run.survey(backlogs)]
-    if subscription:
+    if subscription and source.product is not Product.ARTEMIS:
         survey.append(_STARTS_AFRESH)
     if dry_run:
         _show([*survey, "Nothing was moved."])

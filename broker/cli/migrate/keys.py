@@ -11,7 +11,7 @@ from collections import OrderedDict
 from typing import Protocol
 
 from broker.cli.migrate.link import Link
-from broker.cli.migrate.source import Backlog
+from broker.cli.migrate.source import Backlog, Product
 from frames import Frame
 
 _OF_THE_DELIVERY = frozenset(
@@ -47,8 +47,9 @@ class Keys(Protocol):
 class KeysFromIds:
     """Makes keys from message ids, for a source that keeps a message's id when it redelivers it."""
 
-    def __init__(self, link: Link, backlog: Backlog) -> None:
+    def __init__(self, link: Link, backlog: Backlog, product: Product) -> None:
         self._link = link
+        self._product = product
         self._prefix = backlog.own_name
         self._times_seen: OrderedDict[str, int] = OrderedDict()
 
@@ -57,7 +58,7 @@ class KeysFromIds:
 
     def _key_of(self, frame: Frame) -> str:
         headers = frame.headers
-        message_id, job_id = headers["message-id"], headers.get("scheduledJobId", "")
+        message_id, job_id = self._product.lasting_id(frame), headers.get("scheduledJobId", "")
         # Only a job that fires once gives its message an id from the producer that the job's own id is from.
         is_only_turn = job_id and job_id.rpartition(":")[0] == message_id.rpartition(":")[0]
         if is_only_turn and "original-destination" not in headers:

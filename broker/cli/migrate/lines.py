@@ -36,7 +36,7 @@ def line_of(frame: Frame, product: Product, rules: Rules) -> Line:
     if headers.get("persistent") != "true":  # Some clients only test for the header.
         headers.pop("persistent", None)
     if product.has_lasting_ids:
-        headers.setdefault("original-message-id", headers["message-id"])
+        headers.setdefault("original-message-id", product.lasting_id(frame))
     match product:
         case Product.HOOFBEAT:
             line["id"] = headers["message-id"]
@@ -64,8 +64,11 @@ def _from_rabbitmq(headers: dict[str, str]) -> None:
 
 
 def _from_artemis(headers: dict[str, str]) -> None:
-    if group := headers.pop("_AMQ_GROUP_ID", None):
-        headers[GROUP_HEADER] = group
+    for name in ("receipt", "destination-type", "_AMQ_LARGE_SIZE"):  # These are about the SEND and the store.
+        headers.pop(name, None)
+    for own, usual in (("_AMQ_GROUP_ID", GROUP_HEADER), ("_AMQ_GROUP_SEQUENCE", "JMSXGroupSeq")):
+        if value := headers.get(own):
+            headers[usual] = value
     if address := headers.get("_AMQ_ORIG_ADDRESS"):
         queue = headers.get("_AMQ_ORIG_QUEUE", address)
         is_shared = queue == address or headers.get("_AMQ_ORIG_ROUTING_TYPE") == "1"  # ANYCAST

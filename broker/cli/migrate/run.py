@@ -61,8 +61,8 @@ class Run:
     def __post_init__(self) -> None:
         product = self.source.product
         self.with_jobs &= product is Product.ACTIVEMQ and not self.durable
-        self._patterns = {name: Pattern(destination_of(name)) for name in self.names}
-        self._exclusions = {name: Pattern(destination_of(name)) for name in self.excluded}
+        self._patterns = {name: Pattern(self._destination_of(name)) for name in self.names}
+        self._exclusions = {name: Pattern(self._destination_of(name)) for name in self.excluded}
         self._fitting: set[Destination] = set()  # These queues have fitted a name, wanted or not.
         # Each queue has here the client ids of its consumers, as they were when it was found.
         self._consumers: dict[Destination, list[str]] = {}
@@ -82,8 +82,15 @@ class Run:
         for name, pattern in self._patterns.items():
             if pattern.destination.kind is Kind.TOPIC and not self.with_jobs:
                 raise click.UsageError(f"{harmless(name)} is a topic; --durable names a subscription to it")
-            if not pattern.is_literal and not product.can_browse:
+            is_wildcard = not pattern.is_literal or (product is Product.ARTEMIS and "#" in name.split("."))
+            if is_wildcard and not product.can_browse:
                 raise click.UsageError(f"{product} cannot list its queues over STOMP, so name each of them")
+
+    def _destination_of(self, name: str) -> Destination:
+        """Reads a name as the source would. To Artemis, `address::queue` is a queue whatever its prefix."""
+        destination = destination_of(name)
+        is_qualified = self.source.product is Product.ARTEMIS and "::" in destination.name
+        return destination._replace(kind=Kind.QUEUE) if is_qualified else destination
 
     def backlogs(self) -> list[Backlog]:
         """Lists what is to be moved now: the subscription, or else the queues that fit the names.
@@ -110,7 +117,10 @@ class Run:
         for each in odd:
             is_served = any(map(Pattern(each).matches, named))
             self.tally.leave(str(each), None if is_served else "its name is a wildcard")
-        return [Backlog(self.source.spell(each, name), self.to or str(each)) for each, name in named.items()]
+        return [
+            Backlog(self.source.spell(each, name), self.to or self.source.target_of(each, name))
+            for each, name in named.items()
+        ]
 
     def _look_for_consumers(self, queues: list[Destination]) -> None:
         """Notes the consumers of the queues that are new to this run.
@@ -185,6 +195,11 @@ class Run:
             yield (
                 "RabbitMQ delivers only the headers that are text or whole numbers. Those of other types,"
                 " such as an AMQP client's booleans, times, lists and tables, are lost. So is x-death."
+            )
+        if product is Product.ARTEMIS:
+            yield (
+                "Artemis counts each run that is given a message and does not take it as a failed delivery,"
+                " and dead-letters the message after max-delivery-attempts of those."
             )
         if not (self.durable and product is Product.ACTIVEMQ):
             yield _UNSEEN[product]

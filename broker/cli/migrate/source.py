@@ -15,11 +15,14 @@ from broker.cli.api import Api
 from broker.cli.display import harmless
 from broker.cli.migrate.link import Address, Link, SourceError
 from broker.model.destination import Destination
+from broker.model.message import GROUP_HEADER
+from frames import Frame
 
 # The client ids and queues that the command uses at the source begin with this.
 OWN_PREFIX = "hoofbeat-migrate."
 BATCH = 500  # At most this many of a backlog's messages are stored here and not yet acknowledged there.
 _LOCK_WAIT = 10  # seconds for the source to notice that an earlier run has died
+_PROBE_WAIT = 2  # seconds for a message to come back through a lock that is free
 _TRIAL_WAIT = 10  # seconds for the source to end a browse of nothing
 # Artemis is given a window of this many bytes, since messages that we leave would soon fill its default of 10
 # KB.
@@ -55,6 +58,11 @@ class Product(StrEnum):
         RabbitMQ numbers each delivery afresh, and a Hoofbeat's copies of a message share its id.
         """
         return self in (Product.ACTIVEMQ, Product.ARTEMIS)
+
+    def lasting_id(self, message: Frame) -> str:
+        """Returns the part of a message's id that lasts. Artemis puts the consumer's number before it."""
+        message_id = message.headers["message-id"]
+        return message_id.rpartition(",")[2] if self is Product.ARTEMIS else message_id
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +133,18 @@ class Source:
             return f"/amq/queue/{queue.name.replace('/', '%2F')}"
         return str(queue)
 
+    def target_of(self, queue: Destination, typed: str) -> str:
+        """Returns the address here of what clients read, if they spell a queue as the user has.
+
+        The queues of an anycast address of Artemis's are one queue here, and each of a multicast address has
+        its whole name.
+        """
+        address, _, own = queue.name.partition("::")
+        if not (self.product is Product.ARTEMIS and address and own):
+            return str(queue)
+        is_anycast = typed.startswith("/queue/") or typed == f"{address}::{address}"
+        return f"/queue/{address}" if is_anycast else queue.name
+
     @contextlib.contextmanager
     def lock(self, name: str, client_id: str = "") -> Iterator[Link]:
         """Gives a connection that only one run at a time can have under this name.
@@ -139,12 +159,15 @@ class Source:
                     if self.product is Product.RABBITMQ:  # It takes no notice of client ids.
                         queue = {"exclusive": "true", "durable": "false", "x-queue-type": "classic"}
                         link.subscribe({"id": "lock", "destination": f"/queue/{name}.lock", **queue})
+                    elif self.product is Product.ARTEMIS:  # Nor does it, and it has no exclusive queues.
+                        _own_the_group(link, f"{name}.lock")
                 except SourceError as error:
                     if not re.search("already connected|in use|locked", error.message, re.IGNORECASE):
                         raise
                     if time.monotonic() > deadline:
+                        is_client = client_id and self.product is not Product.ARTEMIS
                         holder = (
-                            "the subscription's own client" if client_id else "another `hoofbeat migrate`"
+                            "the subscription's own client" if is_client else "another `hoofbeat migrate`"
                         )
                         raise click.ClickException(f"{holder} is at work there; {error.message}") from None
                 else:
@@ -169,6 +192,24 @@ class Source:
                     headers["subscription-type"] = "MULTICAST" if durable else "ANYCAST"
                 return headers | {"consumer-window-size": str(_ARTEMIS_WINDOW)}
         return headers | {"prefetch-count": str(2 * BATCH)}
+
+
+def _own_the_group(link: Link, queue: str) -> None:
+    """Becomes the owner of a queue's one message group, or raises SourceError if another connection is.
+
+    A group stays with one consumer until that leaves, so only its owner gets a probe back. The subscription
+    is in auto mode, so that the probes of those who were turned away do not pile up.
+    """
+    probe = uuid.uuid4().hex
+    terms = {"destination": queue, "subscription-type": "ANYCAST", "consumer-window-size": "-1"}
+    link.call("SUBSCRIBE", {"id": "lock", "ack": "auto", **terms})
+    link.call(
+        "SEND", {"destination": queue, "destination-type": "ANYCAST", GROUP_HEADER: "lock", "probe": probe}
+    )
+    while frame := link.take("lock", _PROBE_WAIT):
+        if frame.headers.get("probe") == probe:
+            return
+    raise SourceError(f"the queue {queue} is in use")
 
 
 def _is_seen_to_browse(link: Link) -> bool:

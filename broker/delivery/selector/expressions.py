@@ -217,6 +217,8 @@ def _unless_null(operand: Evaluator, apply: Callable[[Any], object]) -> Evaluato
 
 # Each JMS name stands for a STOMP header, and has a value for when that header is absent.
 _JMS_NAMES = {
+    "_AMQ_GROUP_ID": ("JMSXGroupID", None),
+    "AMQAddress": ("destination", None),
     "AMQExpiration": ("expires", None),
     "AMQGroupID": ("JMSXGroupID", None),
     "AMQPriority": ("priority", None),
@@ -245,6 +247,8 @@ def _header_reader(name: str) -> Callable[[Headers], str | None]:
     """Returns a function that gives the value of a name in a selector, from a message's headers."""
     if mode := _MODES.get(name):
         return lambda headers: mode if _to_boolean(headers.get("persistent")) else f"NON_{mode}"
+    if name == "AMQAddress":  # This is the destination without its prefix.
+        return _unless_null(lambda headers: headers.get("destination"), lambda text: text.split("/", 2)[-1])
     header, default = _JMS_NAMES.get(name, (name, None))
     return lambda headers: headers.get(header, default)
 

@@ -73,19 +73,21 @@ _KEYWORDS = frozenset({"AND", "BETWEEN", "ESCAPE", "IN", "IS", "LIKE", "NOT", "N
 _BOOLEANS = {"TRUE": True, "FALSE": False}
 
 # A number takes in the letters that touch it, so that 12abc is one bad number and not two tokens.
-_TOKEN = re.compile(
-    r"""
+_TOKENS = r"""
       (?P<space>    \s+ | --[^\r\n]*[\r\n] | /\*.*?\*/ )
     | (?P<number>   0[xX][\w$.]* | \.?[0-9] (?: [eE][+-] | [\w$.] )* )
-    | (?P<word>     (?!\d) [\w$]+ )
+    | (?P<word>     (?!\d) [\w$] %s* )
     | (?P<string>   ' (?: [^'] | '' )* ' (?!') )
     | (?P<quoted>   " (?: [^"] | "" )* " (?!") )
     | (?P<unclosed> ['"] | /\* )
-    | (?P<symbol>   <> | != | <= | >= | [-+*/%=<>(),] )
+    | (?P<symbol>   <> | != | <= | >= | [-+*/%%=<>(),] )
     | (?P<stray>    . )
-    """,
-    re.VERBOSE | re.DOTALL,
-)
+"""
+_TOKEN = re.compile(_TOKENS % r"[\w$]", re.VERBOSE | re.DOTALL)
+_HYPHENATED_TOKEN = re.compile(_TOKENS % r"[\w$-]", re.VERBOSE | re.DOTALL)
+# Artemis's selectors may begin with these. Headers are always converted here, so only the second matters.
+_PREFIXES = re.compile(r"(?:\s*(?:no_)?(?:convert_string_expressions|hyphenated_props):)*")
+_WANTS_HYPHENS = re.compile(r"\bhyphenated_props:")
 _INTEGERS = {
     16: re.compile(r"0[xX]([0-9a-fA-F]+)[lL]?"),
     8: re.compile(r"(0[0-7]*)[lL]?"),
@@ -105,7 +107,9 @@ class _Token(NamedTuple):
 
 def _tokenize(text: str) -> Iterator[_Token]:
     """Yields the selector's tokens, and then one of the kind "end". Raises Mistake at a bad one."""
-    for match in _TOKEN.finditer(text):
+    start = prefixes.end() if (prefixes := _PREFIXES.match(text)) else 0
+    token = _HYPHENATED_TOKEN if _WANTS_HYPHENS.search(text, 0, start) else _TOKEN
+    for match in token.finditer(text, start):
         source, position = match[0], match.start()
         match match.lastgroup:
             case "number":
@@ -134,6 +138,8 @@ def _word(source: str, position: int) -> _Token:
         return _Token(capitals, position)
     if capitals in _BOOLEANS:
         return _Token("literal", position, _BOOLEANS[capitals])
+    if source == "AMQSize":
+        raise Mistake("AMQSize is not known here; have the producer put the size in a header", position)
     return _Token("name", position, source)
 
 

@@ -6,7 +6,7 @@ the connection, on the frame's other headers, and on the bindings.
 
 import re
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from broker.config import Settings
@@ -14,13 +14,14 @@ from broker.delivery.consumer.options import Durable
 from broker.delivery.publishing.bindings import Bindings
 from broker.model.destination import Destination, Kind, queue_named, topic_named
 from broker.model.errors import ClientError, quoted
-from broker.model.pattern import Pattern
+from broker.model.pattern import THE_REST, Pattern
 from broker.stomp.dialects.dialect import dialect_of
 from broker.stomp.dialects.table import TABLE
 from broker.stomp.headers import first_of, optional
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 OPTIONS = "?consumer."  # These of ActiveMQ's options stand for headers, and their values may hold commas.
+_LAST_HASH = re.compile(r"(?<![^.])#$")
 _MOST_PARTS = 256
 _OWN = "."  # In a temporary name, this stands for the connection's token until that is known.
 _QUALIFIER = "::"  # Artemis puts this between an address and one of its queues.
@@ -83,6 +84,7 @@ class _Reading(NamedTuple):
     has_options: bool = True
     # If this is set, `address::queue` is understood after /queue/ and /topic/, and not only as a bare name.
     qualifies_all: bool = False
+    hash_is_the_rest: bool = False  # A last segment of `#` is a wildcard in a queue's name too.
     # If this is set, a bare name may not begin with a slash, since that is taken for a misspelt prefix.
     checks_prefix: bool = False
 
@@ -132,7 +134,10 @@ def _parse_one(text: str, reading: _Reading) -> Address:
         if not Pattern(queue_named(name)).is_literal:
             raise ClientError(f"{quoted(text)} would be a wildcard of queues; use a durable subscription")
         return Address(queue_named(name), "/queue/", collects=topic_named(address))
-    return Address(_ALL_PREFIXES.get(kind, queue_named)(name), kind)
+    destination = _ALL_PREFIXES.get(kind, queue_named)(name)
+    if reading.hash_is_the_rest and destination.kind is Kind.QUEUE:
+        destination = destination._replace(name=_LAST_HASH.sub(THE_REST, name))
+    return Address(destination, kind)
 
 
 @lru_cache(maxsize=1024)
@@ -181,8 +186,10 @@ class Addresses:
             settings.max_name_length,
             has_options=not dialect.is_rabbitmq,
             qualifies_all=dialect.is_artemis,
+            hash_is_the_rest=dialect.is_artemis,
             checks_prefix=dialect.is_rabbitmq,
         )
+        self._multicast = _topics_in(settings.multicast_addresses)
         self._token = token
         self._bindings = bindings
         # The connection is making these addresses and named durable subscriptions, and the node's bindings do
@@ -228,8 +235,8 @@ class Addresses:
     def _as_bound(self, address: Address) -> Destination:
         """Returns what an address means given the bindings.
 
-        A bare name means a topic if queues collect that address, as in Artemis. An /amq/queue/ name that
-        belongs to a durable subscription is refused.
+        A bare name means a topic if it is among `multicast_addresses`, or if queues collect that address, as
+        in Artemis. An /amq/queue/ name that belongs to a durable subscription is refused.
         """
         destination, bindings = address.destination, self._bindings
         if not bindings or destination.kind is not Kind.QUEUE:
@@ -244,6 +251,8 @@ class Addresses:
         if not address.prefix:
             topic = topic_named(destination.name)
             if topic in self.being_bound or bindings.has_collector(topic, topic.name + _QUALIFIER):
+                return topic
+            if any(each.matches(topic) for each in self._multicast):
                 return topic
         return destination
 
@@ -284,6 +293,11 @@ class Addresses:
         )
 
 
+@cache
+def _topics_in(names: tuple[str, ...]) -> tuple[Pattern, ...]:
+    return tuple(Pattern(topic_named(name.removeprefix("/topic/"))) for name in names)
+
+
 def _as_stream(address: Address) -> Address:
     """Returns the stream that an address means when the frame has `x-queue-type:stream`."""
     kind, name = address.destination
@@ -315,12 +329,17 @@ def spell(source: Destination, subscribed_to: str) -> str:
     return str(source)
 
 
+def is_bare(text: str) -> bool:
+    """Whether no part of a destination header has a prefix."""
+    return not any(_prefix_of(part.strip()) for part in text.partition(OPTIONS)[0].split(","))
+
+
 @lru_cache(maxsize=1024)
 def _unusual_prefixes(text: str) -> tuple[tuple[Pattern, str], ...]:
     """Returns the parts of a valid destination header that are not spelt with /queue/, and their prefixes."""
     parts = (part.strip() for part in text.partition(OPTIONS)[0].split(","))
     return tuple(
-        (Pattern(queue_named(part.removeprefix(prefix).partition("?")[0])), prefix)
+        (Pattern(queue_named(_LAST_HASH.sub(THE_REST, part.removeprefix(prefix).partition("?")[0]))), prefix)
         for part in parts
         if _ALL_PREFIXES.get(prefix := _prefix_of(part), queue_named) is queue_named and prefix != "/queue/"
     )

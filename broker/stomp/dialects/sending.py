@@ -410,7 +410,8 @@ def _read_rare_headers(message: Message, target: Resolved, longest: int) -> None
     check_supported("SEND", headers)
     for alias in _ALIASES.keys() & headers.keys():
         name, convert = _ALIASES[alias]
-        headers[name] = convert(headers.pop(alias))
+        # Artemis's consumers read a group under Artemis's names, so those are passed on too.
+        headers[name] = convert(headers[alias] if alias.startswith("_AMQ_GROUP_") else headers.pop(alias))
     if headers.get("destination-type", "").strip().upper() in ("ANYCAST", "MULTICAST"):
         del headers["destination-type"]
     with contextlib.suppress(ClientError):  # Any other value is an application's own.

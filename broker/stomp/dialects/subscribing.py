@@ -12,7 +12,7 @@ from broker.model.destination import Destination, Kind, virtual_topic_of
 from broker.model.errors import ClientError, quoted
 from broker.model.fate import Nack
 from broker.model.pattern import Pattern
-from broker.stomp.dialects.addresses import ONLY_FOR_STREAMS, Resolved
+from broker.stomp.dialects.addresses import ONLY_FOR_STREAMS, Resolved, is_bare
 from broker.stomp.dialects.declaring import limit, read_declaration
 from broker.stomp.dialects.dialect import Dialect
 from broker.stomp.dialects.sending import read_delay
@@ -70,7 +70,11 @@ def read_subscription(
     browser = flag(headers, "browser") or flag(headers, "activemq.browser")
     if browser and not all(destination.kind.is_stored for destination in destinations):
         raise ClientError("only a queue can be browsed")
-    durable = _durable_for(destinations, headers, client_id, longest)
+    is_said_to_be_a_queue = not is_bare(headers["destination"]) or "subscription-type" in headers
+    if dialect.is_artemis and is_said_to_be_a_queue and all(each.kind is Kind.QUEUE for each in destinations):
+        durable = None  # Artemis takes no notice of a durable subscription's name on an anycast queue.
+    else:
+        durable = _durable_for(destinations, headers, client_id, longest)
     is_private = flag(headers, "exclusive")
     if durable:
         auto_delete = durable.shared and not _is_lasting(headers)
@@ -154,7 +158,10 @@ def _durable_for(
     ):
         # A client that speaks both dialects at once sends these for queues too, which are durable anyway.
         if first_of(headers, *_DURABLE_NAMES) and "durable" not in headers:
-            raise ClientError("a durable subscription needs a topic; a queue is durable already")
+            raise ClientError(
+                "a durable subscription needs a topic; a queue is durable already, and a name with no prefix"
+                " is a queue's unless multicast_addresses has it"
+            )
         return None
     if len(first_of(headers, *_DURABLE_NAMES, "x-queue-name") or "") > longest:
         raise ClientError(f"the durable subscription's name is over {longest} characters (max_name_length)")
