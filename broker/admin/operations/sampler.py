@@ -60,9 +60,10 @@ class _Sample:
 
     time: int  # ms since 1970, by Redis's clock
     began: float = field(default_factory=lambda: monotonic())
-    readings: dict[Destination, Reading] = field(default_factory=dict)
+    # These two are by path, since many thousands of new Destinations would keep the garbage collector busy.
+    readings: dict[str, Reading] = field(default_factory=dict)
     # This has when each destination was read, by the monotonic clock, and its backlog then.
-    marks: dict[Destination, tuple[float, int]] = field(default_factory=dict)
+    marks: dict[str, tuple[float, int]] = field(default_factory=dict)
     backlogs: dict[str, Backlog] = field(default_factory=dict)
     total: Row = field(default_factory=Row)  # This is the sum over all queues.
     busiest: list[tuple[float, str, Row]] = field(default_factory=list)  # This is a heap of the rows.
@@ -78,7 +79,7 @@ class _Sample:
 
 def _traffic(reading: Reading, last: _Sample, queue: Destination) -> tuple[int, int]:
     """Returns how many messages a queue has been sent, and has had acknowledged, since the last sample."""
-    earlier = last.readings.get(queue)
+    earlier = last.readings.get(queue.path)
     if earlier and earlier.created == reading.created:
         # The counters fall if Redis has gone back to older data.
         return max(0, reading.enqueued - earlier.enqueued), max(0, reading.acked - earlier.acked)
@@ -195,22 +196,22 @@ class Sampler:
         backlog: Backlog | None,
     ) -> Row | None:
         """Enters one destination in the sample. Returns what it adds to a sum, or None if it is idle."""
-        last, now = self._last, monotonic()
+        last, now, path = self._last, monotonic(), queue.path
         if not reading:  # Its shard does not answer, so what was known of it is carried forward.
             sample.is_complete = False
             if backlog:
                 sample.backlogs[address_of(queue)] = backlog
-            if not (last and queue in last.readings):
+            if not (last and path in last.readings):
                 return None
-            sample.readings[queue], sample.marks[queue] = last.readings[queue], last.marks[queue]
-            return _row(last.readings[queue], 0, 0, 0)
+            sample.readings[path], sample.marks[path] = last.readings[path], last.marks[path]
+            return _row(last.readings[path], 0, 0, 0)
 
         ready = reading.ready + unread
-        sample.readings[queue], sample.marks[queue] = reading, (now, ready + reading.pending)
+        sample.readings[path], sample.marks[path] = reading, (now, ready + reading.pending)
         enqueued, acked = _traffic(reading, last, queue) if last else (0, 0)
         if not (ready or reading.pending or reading.delayed or enqueued or acked):
             return None
-        then, before = last.marks.get(queue, (last.began, 0)) if last else (now, 0)
+        then, before = last.marks.get(path, (last.began, 0)) if last else (now, 0)
         if last and queue.kind is not Kind.STREAM:
             figures = ready, reading.pending, reading.consumers, enqueued, acked
             backlog = (backlog or Backlog()).after(Change(sample.time, now - then, before, *figures))

@@ -61,9 +61,9 @@ class Readings:
         self._catalogue = catalogue
 
     async def take(
-        self, queues: Sequence[Destination], earlier: Mapping[Destination, Reading]
+        self, queues: Sequence[Destination], earlier: Mapping[str, Reading]
     ) -> dict[Destination, Reading]:
-        """Reads a slice of queues, and reuses the `earlier` reading of each that has not changed.
+        """Reads a slice of queues, and reuses the `earlier` reading, by path, of each that is unchanged.
 
         It leaves out those whose shard does not answer, so that one shard does not hide the rest.
         """
@@ -73,8 +73,8 @@ class Readings:
         readings, changed = dict[Destination, Reading](), dict[Destination, bytes]()
         for glances in await asyncio.gather(*(self._glance(slot, some) for slot, some in by_slot.items())):
             for queue, glance in glances.items():
-                if queue in earlier and earlier[queue].glance == glance:
-                    readings[queue] = earlier[queue]
+                if (known := earlier.get(queue.path)) and known.glance == glance:
+                    readings[queue] = known
                 elif reading := _reading_if_empty(queue, glance):
                     readings[queue] = reading
                 else:
