@@ -9,13 +9,13 @@ from broker.cli.check import check
 from broker.cli.history import history, replay
 from broker.cli.migrate.command import migrate
 from broker.cli.passwd import passwd
-from broker.cli.send_receive import receive, send
+from broker.cli.send_receive import cancel, receive, send
 from broker.cli.serve import serve
 from broker.cli.trend import trend
 
 _SECTIONS = {
     "Run": [serve, check, passwd, backup, restore],
-    "Send and receive": [send, receive],
+    "Send and receive": [send, cancel, receive],
     "Look": [
         *(listings.queues, listings.topics, listings.streams, listings.durables, listings.connections),
         *(listings.attention, listings.subscribers, listings.holders, messages.dead_letters),

@@ -1,4 +1,4 @@
-"""Implements `hoofbeat send` and `hoofbeat receive`, and the stomp.py connection that they use."""
+"""Implements `hoofbeat send`, `cancel` and `receive`, and the stomp.py connection that they use."""
 
 import io
 import itertools
@@ -99,10 +99,16 @@ class Connection:
         self.write("DISCONNECT", {"receipt": "finished"})
         self._expect("RECEIPT", timeout)
 
-    def _expect(self, command: str, timeout: float | None) -> None:
-        """Reads and discards frames until one has this command."""
+    def call(self, command: str, headers: Mapping[str, object]) -> Frame:
+        """Writes a frame, and returns its RECEIPT."""
+        self.write(command, {**headers, "receipt": "done"})
+        return self._expect("RECEIPT", None)
+
+    def _expect(self, command: str, timeout: float | None) -> Frame:
+        """Reads and discards frames until one has this command, and returns that."""
         while not (frame := self.read(timeout)) or frame.command != command:
             pass
+        return frame
 
     def _fail(self) -> NoReturn:
         """Raises the broker's ERROR as one printable line, or else says that the connection was lost."""
@@ -201,6 +207,24 @@ def _bodies(body: str | None, lines: bool) -> Iterator[bytes]:
         raise click.ClickException(str(error)) from None
     except OSError as error:
         raise click.ClickException(f"cannot read standard input: {error.strerror}") from None
+
+
+@click.command()
+@click.argument("destination", metavar="DEST", callback=check_text)
+@click.argument("key", callback=check_text)
+@connection_options
+def cancel(destination: str, key: str, **broker: Any) -> None:
+    """Cancel what waits for DEST with the replace-id KEY.
+
+    That may be a ready, delayed or repeating message. The exit status is 1 if there is none.
+    """
+    with Connection(**broker) as connection:
+        receipt = connection.call("SEND", {"destination": destination, "cancel-id": key}).headers
+        connection.finish()
+    held = "a consumer holds a message with that key, which will not be delivered again"
+    if receipt.get("cancelled", "0") == "0":
+        raise click.ClickException(held if "held" in receipt else "nothing is waiting with that key")
+    click.echo(f"cancelled; {held}" if "held" in receipt else "cancelled")
 
 
 @click.command()

@@ -56,6 +56,7 @@ class Policy:
     priority: bool
     group_prefetch: int
     max_rate: float  # per second
+    max_pending: int
     exclusive: bool
 
     # These say what is stored, and for how long.
@@ -280,6 +281,7 @@ class Policies:
             priority=stores and value("priority"),
             group_prefetch=value("group_prefetch"),
             max_rate=value("max_rate"),
+            max_pending=value("max_pending"),
             exclusive=terms.exclusive,
             raw=is_raw,
             max_message_size=value("max_message_size") or 0,

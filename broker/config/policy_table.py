@@ -37,6 +37,7 @@ class PolicyTable(Table):
     ack_timeout: Duration = 0
     group_prefetch: Count = 0
     max_rate: Rate = 0
+    max_pending: Count = 0
     format: Annotated[Literal["envelope", "raw"], AnyCase] = "envelope"
 
     max_length: Count = 0

@@ -8,9 +8,8 @@ Each firing has a lane of its own, so a job that is refused or held up waits alo
 
 import asyncio
 import contextlib
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from datetime import tzinfo
 from typing import Protocol
 
@@ -27,33 +26,16 @@ from broker.model import envelope
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Refused, quoted
-from broker.model.message import LATEST_TIME, REPLACE_HEADER, USER_HEADER, Flag, Message, now_ms
-from broker.model.schedule import FOREVER, Schedule, next_cron_time
-from broker.store import Dispose, PendingList, Publish, Store
+from broker.model.job import JOB_ID_HEADER, JOBS, REFUSAL_HEADER, Job, job_key
+from broker.model.message import LATEST_TIME, REPLACE_HEADER, Flag, Message, now_ms
+from broker.model.schedule import next_cron_time
+from broker.store import Dispose, Lane, PendingList, Publish, Store, Withdraw
 
 log = structlog.get_logger()
 
-JOBS = Destination(Kind.SYSTEM, "scheduler")
-_JOB_HEADER, JOB_ID_HEADER = "hoofbeat-job", "scheduledJobId"
-REFUSAL_HEADER = "scheduledJobRefusal"
-_WITHDRAWN = "the job has been cancelled or replaced"  # Redis then drops the job when it is put off.
 _PREFETCH = 500
 _RESTART_DELAY = 1  # seconds
 _SHORTEST_WAIT_MS, _LONGEST_WAIT_MS = 250, 5000  # A job that was refused waits within these bounds.
-
-
-@dataclass(frozen=True, slots=True)
-class _Job:
-    """Holds what is needed to fire a job. It is stored as JSON, in a header of the job's message."""
-
-    destinations: list[str]
-    schedule: dict[str, int | str]
-    due: int
-    lifetime: int  # Each copy has so many ms before it expires. With 0 it never does.
-    retain: bool
-    flags: int
-    replace_id: str = ""  # The copy gets this replace-id. The job's own has the destinations in it too.
-    user: str | None = None  # This user scheduled it, if any did. In format 1, only a header says who.
 
 
 class Host(Protocol):
@@ -83,10 +65,28 @@ class Scheduler(InternalConsumer):
         self, sender: Sender, destinations: Sequence[Destination], message: Message, message_id: bytes
     ) -> None:
         """Records a scheduled message in its sender's lane, either as a delayed message or as a job."""
-        schedule, now = message.schedule, now_ms()
-        assert schedule is not None
         if any(destination.kind is Kind.STATISTICS for destination in destinations):
             raise ClientError("a request for statistics cannot be scheduled")
+        if message.job_id or not message.flags & Flag.REPLACEABLE:
+            self._record(sender, destinations, message, message_id)
+            return
+        with sender.lane.atomic():
+            for destination in destinations:  # A key names one job at each.
+                # A consumer that sends a turn back to be tried later does not mean to end the whole job.
+                if JOB_ID_HEADER not in message.headers:
+                    _withdraw_other_kinds(sender.lane, destination, message, message_id)
+                self._record(sender, [destination], message, message_id, message.headers[REPLACE_HEADER])
+
+    def _record(
+        self,
+        sender: Sender,
+        destinations: Sequence[Destination],
+        message: Message,
+        message_id: bytes,
+        key: str = "",
+    ) -> None:
+        schedule, now = message.schedule, now_ms()
+        assert schedule is not None
         # As in ActiveMQ, the wait does not count against a message's lifetime.
         lifetime = 0
         if message.expires:
@@ -95,30 +95,21 @@ class Scheduler(InternalConsumer):
                 lifetime = -1
         job_id = message.job_id or message_id.decode()
         message = replace(message, headers={**message.headers, JOB_ID_HEADER: job_id})
-        if schedule.cron:
-            when = {"at": next_cron_time(schedule.cron, max(now, schedule.at), self._zone)}
-        elif schedule.at:
-            when = {"at": schedule.at}
-        else:
-            when = {"delay": schedule.delay}
-        due = when.get("at") or now + schedule.delay
+        at = (
+            next_cron_time(schedule.cron, max(now, schedule.at), self._zone) if schedule.cron else schedule.at
+        )
+        due, when = at or now + schedule.delay, {"at": at} if at else {"delay": schedule.delay}
 
         if schedule.is_once and all(destination.kind.is_stored for destination in destinations):
-            message = _copy_for(max(now, due), message, lifetime)
-        else:
-            paths = [destination.path for destination in destinations]
-            replace_id = message.headers.get(REPLACE_HEADER, "") if schedule.is_once else ""
-            terms = lifetime, message.retain, message.flags, replace_id, sender.permissions.name
-            job = _Job(paths, asdict(schedule), due, *terms)
-            message.headers[_JOB_HEADER] = json.dumps(asdict(job))
-            message.expires = 0
-            message.flags = Flag.REPLACEABLE if replace_id else 0
-            destinations = [JOBS]
-            if replace_id:
-                message.headers[REPLACE_HEADER] = json.dumps([replace_id, *sorted(paths)])
-        item = envelope.pack(message, message_id)
-        for queue in destinations:
-            sender.lane.publish(Publish(queue, delay=when.get("delay"), at=when.get("at")), [item])
+            item = envelope.pack(_copy_for(max(now, due), message, lifetime), message_id)
+            for queue in destinations:
+                sender.lane.publish(Publish(queue, when), [item])
+            return
+        user = sender.permissions.name
+        job = Job([*destinations], schedule, due, lifetime, message.retain, message.flags, key, user)
+        if key and not schedule.is_once:
+            when["keeps_turn"] = True
+        sender.lane.publish(Publish(JOBS, when), [job.wrap(message, message_id)])
 
     # Firing
 
@@ -153,61 +144,67 @@ class Scheduler(InternalConsumer):
             self._outage.end()
 
     async def _fire_or_put_off(self, pending: PendingList, stored: Envelope) -> None:
-        """Fires a job. If that is refused, it notes the reason in the job, and delays it for another try."""
-        store, message = self._host.store, stored.message()
-        try:
-            job = _Job(**json.loads(message.headers[_JOB_HEADER]))
-            refusal = await self._fire(job, message, Dispose(pending, stored.item))
-            wait = min(max(_SHORTEST_WAIT_MS, (now_ms() - job.due) // 4), _LONGEST_WAIT_MS)
-        except (ValueError, KeyError, TypeError):
-            refusal, wait = "the job is malformed", _LONGEST_WAIT_MS
-        if refusal:
-            if refusal not in (message.headers.get(REFUSAL_HEADER), _WITHDRAWN):
-                log.warning(
-                    "a scheduled job must wait", job=message.headers.get(JOB_ID_HEADER), cause=refusal
-                )
-            message.headers[REFUSAL_HEADER] = refusal
-            await store.perform(Dispose(pending, stored.item, envelope.pack(message, stored.id), wait))
+        """Fires a job. If that is refused, it notes the reason in the job, and delays it for another try.
 
-    async def _fire(self, job: _Job, message: Message, dispose: Dispose) -> str | None:
-        """Removes the job and sends what is due, in one transaction.
+        A job that has been cancelled or replaced is refused too, and Redis then drops it.
+        """
+        refusal: str | None = "the job is malformed"
+        wait = _LONGEST_WAIT_MS
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if job := Job.of(stored):
+                refusal = await self._fire(job, pending, stored)
+                wait = min(max(_SHORTEST_WAIT_MS, (now_ms() - job.due) // 4), _LONGEST_WAIT_MS)
+        if not refusal:
+            return
+        message = stored.message()
+        earlier_refusal, message.headers[REFUSAL_HEADER] = message.headers.get(REFUSAL_HEADER), refusal
+        instead = envelope.pack(message, stored.id, stored.enqueued)
+        await self._host.store.perform(put_off := Dispose(pending, stored.item, instead, {"delay": wait}))
+        if put_off.is_waiting and refusal != earlier_refusal:
+            log.warning("a scheduled job must wait", job=message.headers.get(JOB_ID_HEADER), cause=refusal)
+
+    async def _fire(self, job: Job, pending: PendingList, stored: Envelope) -> str | None:
+        """Sends what is due and books the job's next turn, in one transaction.
 
         Returns why that was refused, if it was.
         """
-        if any(self._host.store.is_on_slow_shard(Destination.at(path)) for path in job.destinations):
+        if any(map(self._host.store.is_on_slow_shard, job.destinations)):
             return "its destination's shard does not answer"
-        user = message.headers.get(USER_HEADER, "") if job.user is None else job.user
-        if not (permissions := self._host.accounts.of_absent(user)):
-            return f"its sender, {quoted(user)}, is no longer a user"
+        if not (permissions := self._host.accounts.of_absent(job.user)):
+            return f"its sender, {quoted(job.user)}, is no longer a user"
         if not (usage := self._host.usages.of(permissions.user)):
-            return await self._send(job, message, dispose, permissions)
+            return await self._send(job, pending, stored, permissions)
         await usage.pace.try_to_get_turns()
         # The SEND that made the job has paid for one turn, and each further one counts as another.
-        if not Schedule(**job.schedule).is_once:  # type: ignore[arg-type]
+        if not job.schedule.is_once:
             if usage.pace.turns() <= 0:
                 return "its sender has its quota of sends (max_send_rate)"
             usage.pace.spend(1)
-        with usage.replacing(dispose.cost):
-            return await self._send(job, message, dispose, permissions)
+        with usage.replacing(0 if job.after(now_ms(), self._zone) else len(stored.item)):
+            return await self._send(job, pending, stored, permissions)
 
     async def _send(
-        self, job: _Job, message: Message, dispose: Dispose, permissions: Permissions
+        self, job: Job, pending: PendingList, stored: Envelope, permissions: Permissions
     ) -> str | None:
-        destinations = [Destination.at(path) for path in job.destinations]
+        now, message = now_ms(), job.unwrap(stored)
+        if following := job.after(now, self._zone):
+            when = {"at": following.due} if following.wait is None else {"delay": following.due - now}
+            next_turn = following.wrap(message, stored.id, stored.enqueued)
+            dispose = Dispose(pending, stored.item, next_turn, when, fires=True)
+        else:
+            dispose = Dispose(pending, stored.item, fires=True)
+        copy = replace(_copy_for(now, message, job.lifetime), schedule=job.handed_on)
         try:
             async with self._host.store.internal_lane() as lane:
                 try:
-                    for destination in destinations:
+                    for destination in job.destinations:
                         permissions.check_write(destination)
                     with lane.atomic():
                         lane.add(dispose)
-                        turns = _turns(job, message)
-                        for turn in turns:
-                            if turn is turns[-1]:  # It takes the job's room.
-                                lane.allowance = dispose.cost
-                            self._host.publisher.send(
-                                Sender(lane, permissions=permissions), destinations, turn
-                            )
+                        lane.allowance = 0 if following else dispose.cost  # The last copy has the job's room.
+                        if job.sends_a_copy:
+                            sender = Sender(lane, permissions=permissions)
+                            self._host.publisher.send(sender, job.destinations, copy)
                 except ClientError as error:
                     return str(error)
         except Refused as refusal:
@@ -230,57 +227,24 @@ class Scheduler(InternalConsumer):
             self._restart = asyncio.get_running_loop().call_later(_RESTART_DELAY, self.start)
 
 
-def _turns(job: _Job, stored: Message) -> list[Message]:
-    """Returns what to send now that a job is due, which is a copy, its next turn, or both."""
-    now, schedule = now_ms(), Schedule(**job.schedule)  # type: ignore[arg-type]
-    headers = {
-        name: text for name, text in stored.headers.items() if name not in (_JOB_HEADER, REFUSAL_HEADER)
-    }
-    if job.replace_id:
-        headers[REPLACE_HEADER] = job.replace_id
-    message = replace(
-        stored, headers=headers, retain=job.retain, flags=job.flags, job_id=headers[JOB_ID_HEADER]
-    )
-
-    turns: list[Schedule | None] = [None]
-    if schedule.cron:
-        rest = replace(schedule, at=0, cron="")
-        turns = [rest if rest.delay or rest.repeat else None, replace(schedule, at=job.due)]
-    elif schedule.repeat:
-        # Missed turns are not made up in a burst, and no change of the clock makes a wait longer.
-        left = job.due + schedule.period - now
-        delay = left if 0 < left < schedule.period else schedule.period
-        repeat = FOREVER if schedule.repeat == FOREVER else schedule.repeat - 1
-        turns.append(replace(schedule, at=0, delay=delay, repeat=repeat))
-    return [replace(_copy_for(now, message, job.lifetime), schedule=turn) for turn in turns]
-
-
-def terms_of(stored: Envelope) -> tuple[list[Destination], Schedule] | None:
-    """Returns a job's destinations and schedule, or None if it is malformed."""
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        job = json.loads(stored.headers()[_JOB_HEADER])
-        return list(map(Destination.at, job["destinations"])), Schedule(**job["schedule"])
-    return None
-
-
-def scheduler_of(stored: Envelope) -> str:
-    """Returns the user who scheduled a job, or "" if none did."""
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        headers = stored.headers()
-        user = json.loads(headers[_JOB_HEADER]).get("user")
-        return headers.get(USER_HEADER, "") if user is None else str(user)
-    return ""
+def _withdraw_other_kinds(lane: Lane, destination: Destination, message: Message, message_id: bytes) -> None:
+    """Has a scheduled message replace whatever has its key and waits in another place than it will."""
+    assert message.schedule is not None
+    key, repeats = message.headers[REPLACE_HEADER], not message.schedule.is_once
+    if repeats and destination.kind.is_stored:
+        lane.add(Withdraw(destination, [envelope.probe(key, message_id)], only_scheduled=True))
+    else:
+        other = job_key(key, destination, repeats=not repeats)
+        lane.add(Withdraw(JOBS, [envelope.probe(other, message_id)]))
 
 
 def _longest_wait(stored: Envelope) -> int:
     """Returns the most ms that a job should still have to wait. A job for a fixed time has no limit."""
-    if terms := terms_of(stored):
-        if REFUSAL_HEADER in stored.headers():
-            return _LONGEST_WAIT_MS
-        _, schedule = terms
-        if not (schedule.at or schedule.cron):
-            return schedule.delay
-    return LATEST_TIME
+    if not (job := Job.of(stored)):
+        return LATEST_TIME
+    if REFUSAL_HEADER in stored.headers():
+        return _LONGEST_WAIT_MS
+    return LATEST_TIME if job.wait is None else job.wait
 
 
 def _copy_for(time: int, message: Message, lifetime: int) -> Message:

@@ -16,7 +16,16 @@ from typing import NamedTuple
 
 import xxhash
 
-from broker.model.message import GROUP_HEADER, LOSS_HEADER, USER_HEADER, Flag, Message, Series, now_ms
+from broker.model.message import (
+    GROUP_HEADER,
+    LOSS_HEADER,
+    REPLACE_HEADER,
+    USER_HEADER,
+    Flag,
+    Message,
+    Series,
+    now_ms,
+)
 from broker.model.suspicion import Suspicion
 from frames import FrameError, Version, encode_headers, parse_headers, unescape
 
@@ -85,9 +94,12 @@ def message_ids() -> Iterator[bytes]:
     return itertools.chain.from_iterable(map(start.__add__, ends) for start in starts)
 
 
-def pack(message: Message, message_id: bytes) -> bytes:
-    """Returns a message's envelope, with a `timestamp` header added if it has none."""
-    now, body, headers = now_ms(), message.body, encode_headers(message.headers)
+def pack(message: Message, message_id: bytes, sent: int = 0) -> bytes:
+    """Returns a message's envelope, with a `timestamp` header added if it has none.
+
+    `sent` is when the message was sent, if not just now.
+    """
+    now, body, headers = sent or now_ms(), message.body, encode_headers(message.headers)
     stamp = b"" if "timestamp" in message.headers else b"timestamp:%d\n" % now
     size = len(stamp) + len(headers)
     fixed = _pack_fixed(
@@ -109,6 +121,11 @@ def pack_series(series: Series, ids: Iterator[bytes]) -> list[bytes]:
         )
         items.append(join((fixed, shared, lines, b"\n", body)))
     return items
+
+
+def probe(replace_id: str, message_id: bytes, sent: int = 0) -> bytes:
+    """Returns an envelope that is never stored, by which Redis finds the message with this replace-id."""
+    return pack(Message({REPLACE_HEADER: replace_id}, flags=Flag.REPLACEABLE), message_id, sent)
 
 
 def group_of(item: bytes) -> bytes | None:

@@ -48,6 +48,8 @@ class Message:
     retain: bool = False
     broadcast: bool = False
     dedupe_id: str = ""
+    cancel_id: str = ""  # If this is set, nothing is stored, and what has this replace-id is removed.
+    wants_id: bool = False  # The RECEIPT is to give the message's id.
     declaration: Declaration | None = None  # This says what the message's queues are to be.
     reply_to: tuple[Destination, ...] = ()  # This is set if the broker itself is to reply.
 
@@ -68,6 +70,7 @@ class Series:
     expiries: Iterable[int] = _ZEROS
     dedupe_ids: list[str] | None = None  # A message that has none has "".
     declaration: Declaration | None = None
+    wants_ids: bool = False  # Each RECEIPT is to give its message's id.
     has_timestamps: bool = False  # They are among the lines.
     is_ordinary: bool = True  # No message has flags or an expiry.
     is_volatile: bool = False  # No message is persistent, in a transaction, or has a receipt or dedupe-id.
@@ -79,7 +82,7 @@ class Series:
             single = Series(self.shared, [lines], [body])
             single.flags, single.priorities, single.expiries = [flags], [priority], [expires]
             single.has_timestamps, single.is_ordinary = self.has_timestamps, not (flags or expires)
-            single.declaration = self.declaration
+            single.declaration, single.wants_ids = self.declaration, self.wants_ids
             if self.dedupe_ids and self.dedupe_ids[index]:
                 single.dedupe_ids = [self.dedupe_ids[index]]
             yield single

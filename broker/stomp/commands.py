@@ -99,7 +99,7 @@ class Commands:
         headers, body = frame.headers, frame.body
         text = headers.get("destination") or required(frame, "destination")
         fits = sending.fits_a_series(headers, self.dialect) and len(body) < MOST_UNREAD
-        target, declaration = self._target_at(text, headers.get("x-queue-type", "")) if fits else None, None
+        target, message = self._target_at(text, headers.get("x-queue-type", "")) if fits else None, None
         if self._client.permissions.token:
             self._check_reply_to(headers)
         if target and sending.is_plain(headers):
@@ -110,11 +110,11 @@ class Commands:
                 target.destination, Series(target.lines, [encode_headers(headers)], [body])
             )
         else:
-            declaration = self._send_with_options(frame, text).declaration
+            message = self._send_with_options(frame, text)
         # Many clients connect in order to send one message, and would gain nothing by an approval.
         is_first, self._has_sent = not self._has_sent, True
         if target and target.takes_runs and (self.parser.buffered or not is_first):
-            self.parser.expect_repeats(_SENDS, sending.meaning_of(headers, target, declaration))
+            self.parser.expect_repeats(_SENDS, sending.meaning_of(headers, target, message))
 
     def _check_reply_to(self, headers: dict[str, str]) -> None:
         """Refuses a token's `reply-to` that would have a service write beyond the token's grants."""

@@ -94,7 +94,10 @@ class WriteBuffer:
     def annotate(self, frame: int, headers: dict[str, str]) -> None:
         """Adds headers to the RECEIPT of the frame with this number, if it is to get one."""
         if self.replies:
-            self._notes.setdefault(frame, {}).update(headers)
+            note = self._notes.setdefault(frame, {})
+            note.update(headers)
+            if "duplicate" in note:  # No message has the id that a repeat was given.
+                note.pop("message-id", None)
 
     def withhold_replies(self, frame: int) -> str | None:
         """Drops the replies from this frame on. Returns the frame's own receipt id, if it has one."""

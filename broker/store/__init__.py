@@ -16,6 +16,7 @@ from broker.store.meta import WAYS_OUT
 from broker.store.meters import budget_meter, bytes_meter, durables_meter
 from broker.store.ops import calls
 from broker.store.ops.batch import Step
+from broker.store.ops.cancelling import Cancel
 from broker.store.ops.claims import (
     Claim,
     Look,
@@ -33,6 +34,7 @@ from broker.store.ops.pending import PendingList
 from broker.store.ops.publishing import Atomic, FanOut, Offer, Once, Publish, Retain
 from broker.store.ops.routes import Route
 from broker.store.ops.settling import Attach, Bar, Dispose, Release, Suspect
+from broker.store.ops.withdrawing import Withdraw
 from broker.store.private.disk import DiskWatch
 from broker.store.private.process import check_version, find_program
 from broker.store.private.server import PrivateRedis
@@ -51,6 +53,7 @@ from broker.store.records import (
     Overwritten,
     Turns,
     Want,
+    Withdrawn,
 )
 from broker.store.store import Store
 
@@ -61,6 +64,7 @@ __all__ = [
     "Atomic",
     "Attach",
     "Bar",
+    "Cancel",
     "Catalogue",
     "Choice",
     "Claim",
@@ -110,6 +114,8 @@ __all__ = [
     "Unavailable",
     "Want",
     "Window",
+    "Withdraw",
+    "Withdrawn",
     "back_up",
     "budget_meter",
     "bytes_meter",

@@ -125,6 +125,7 @@ class Keys:
         self.public_prefixes = (f"{namespace}:queue:", f"{namespace}:stream:")
         self.of_any_queue = f"{namespace}:*:{{*"
         self._queue_key = re.compile(rb"%b:([a-z]+):\{(.*)\}(?::(.+))?" % re.escape(namespace).encode(), re.S)
+        self.is_cluster = cluster
         self.declared = lru_cache(maxsize=1024)(self._declared)
         self.common = lru_cache(maxsize=1024)(self._common)
         self.queue = lru_cache(maxsize=_MOST_REMEMBERED)(self._queue)

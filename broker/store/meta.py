@@ -5,7 +5,7 @@ A name that ends in a colon is followed by a priority, or by the name of a count
 """
 
 # Each message that has left a queue for good is in one of these counters.
-WAYS_OUT = "acked", "dead_lettered", "expired", "dropped", "moved", "replaced"
+WAYS_OUT = "acked", "dead_lettered", "expired", "dropped", "moved", "replaced", "cancelled"
 # A message that has left a consumer to wait again is in one of these.
 WAYS_BACK = "returned", "retried"
 # A queue's pending messages number the first of these less the second. `unclaimed` counts the messages that

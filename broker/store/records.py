@@ -82,9 +82,9 @@ class ClaimAnswer(NamedTuple):
     dispatched: int  # The queue has handed out so many in its life.
     met_group: bool  # The next message has a group, so the node has to choose who gets it.
     is_clear: bool  # Nothing waits, and a new message would be handed out at once and as it is.
-    wait_ms: (
-        int  # max_rate or a lack of room holds the next message for so long. It is -1 if neither applies.
-    )
+    # max_rate or a lack of room holds the next message for so long. It is -1 if no rule limits claims.
+    wait_ms: int
+    is_full: bool  # Messages are waiting until one of the queue's max_pending is answered.
     frees_memory: bool  # Redis will use less memory once these messages are acknowledged.
     has_stubs: bool  # Some of them are stubs.
     portions: list[Any]  # Each taker has what `waiting.claim` returns, or 0 if Redis does not know its list.
@@ -260,6 +260,13 @@ class Deduped(NamedTuple):
 
     repeats: list[int]  # These count the ids from 1.
     results: list[Any] | None  # The guarded ops gave these when they last ran, if they did.
+
+
+class Withdrawn(NamedTuple):
+    """The result of `withdraw`."""
+
+    removed: int
+    held: int  # Consumers hold so many messages with those replace ids.
 
 
 class Description(NamedTuple):

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from broker.model import envelope
 from broker.model.errors import ClientError, Code, Refused
-from broker.model.message import DEFAULT_PRIORITY, USER_HEADER, Flag
+from broker.model.job import TURN_HEADER
+from broker.model.message import DEFAULT_PRIORITY, LATEST_TIME, USER_HEADER, Flag
 from broker.store import memory, meta, records
 from broker.store.keys import CommonKeys, QueueKeys
 
@@ -89,11 +90,13 @@ def _constants() -> dict[str, object]:
         "ENVELOPE.MEASURES": only("signature", "flags", "priority", "expires", "header_size", "body_size"),
         "ENVELOPE.FIXED_SIZE": envelope.FIXED_SIZE,
         "ENVELOPE.DEFAULT_PRIORITY": DEFAULT_PRIORITY,
+        "ENVELOPE.LATEST_TIME": LATEST_TIME,
         **{f"MEMORY.{name}": level for name, level in vars(memory).items() if name.isupper()},
         "META.PENDING_GAINS": _lua_list(meta.PENDING_GAINS),
         "META.PENDING_LOSSES": _lua_list(meta.PENDING_LOSSES),
         "META.TOTALS": _lua_list(meta.TOTALS),
         "TEXT.USER_LABEL": repr(f"{USER_HEADER}:"),
+        "TEXT.TURN_HEADER": repr(TURN_HEADER),
         "TEXT.FAILED_PARTWAY": repr(FAILED_PARTWAY),
         "OPS.MODULES": "{" + ", ".join(modules) + "}",
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tests.combinations.setups import MAX_BYTES, MAX_DELIVERIES, MAX_LENGTH
 
 COUNTERS = ("enqueued", "dispatched", "acked", "returned", "retried", "dead_lettered", "expired", "dropped")
-COUNTERS += ("replaced", "moved")
+COUNTERS += ("replaced", "cancelled", "moved")
 
 
 @dataclass(eq=False)

@@ -13,10 +13,13 @@ from broker.model import envelope
 from broker.model.declaration import Declaration, Terms
 from broker.model.destination import Destination, Kind
 from broker.model.fate import CONSUME, REQUEUE, Cause, DeadLetter, Retry
-from broker.model.message import Flag, Message
+from broker.model.job import JOBS, Job
+from broker.model.message import Flag, Message, now_ms
+from broker.model.schedule import Schedule
 from broker.store import (
     Attach,
     Bar,
+    Cancel,
     Choice,
     Claim,
     Declare,
@@ -161,7 +164,7 @@ class Node:
     def publish(self, queue, *bodies, delay=None, **fields):
         """As a step."""
         with self.lane() as lane:
-            lane.publish(Publish(queue, delay=delay), pack(*bodies, **fields))
+            lane.publish(Publish(queue, {} if delay is None else {"delay": delay}), pack(*bodies, **fields))
 
     def holding(self, queue, *bodies):
         self.publish(queue, *bodies)
@@ -382,8 +385,8 @@ def test_dispose_finds_a_message_by_value_and_counts_once(node):
     holder = Holder(node, PLAIN)
     _, b, c = holder.claim()
 
-    node.perform(*(Dispose(holder.pending, b.item) for _ in range(2)))
-    node.perform(Dispose(holder.pending, c.item, *pack("instead"), HOUR))
+    node.perform(*(Dispose(holder.pending, b.item, fires=True) for _ in range(2)))
+    node.perform(Dispose(holder.pending, c.item, *pack("instead"), {"delay": HOUR}))
 
     assert (holder.entries(), node.depths(PLAIN), node.figures(PLAIN).total("acked")) == (["a"], (0, 1, 1), 1)
 
@@ -400,9 +403,56 @@ def test_dispose_forgets_that_a_replace_id_is_held(node, is_put_off):
     send_version(node, "only")
     (held,) = (holder := Holder(node, PLAIN)).claim()
 
-    node.perform(Dispose(holder.pending, held.item, held.item if is_put_off else b"", HOUR))
+    node.perform(
+        Dispose(
+            holder.pending, held.item, held.item if is_put_off else b"", {"delay": HOUR}, fires=not is_put_off
+        )
+    )
 
     assert (node.redis.keys("hb:held:*"), node.depths(PLAIN)) == ([], (0, 0, is_put_off))
+
+
+def hourly_job(body, step=0, period=HOUR, message_id=None):
+    schedule, due = Schedule(period=period, repeat=-1), now_ms() + HOUR
+    job = Job([PLAIN], schedule, due, 0, False, 0, "k", step=step)
+    return job.wrap(Message({}, body.encode()), message_id or next(IDS))
+
+
+def register(node, item, delay):
+    with node.lane() as lane:
+        lane.publish(Publish(JOBS, {"delay": delay, "keeps_turn": True}), [item])
+
+
+@pytest.mark.parametrize(
+    ("way", "period", "step"),
+    [
+        ("fires", HOUR, 8),
+        ("is put off", HOUR, 7),
+        ("is requeued", HOUR, 7),
+        ("is requeued", 2 * HOUR, 0),
+        ("is cancelled", HOUR, 0),
+    ],
+)
+def test_a_job_that_is_held_hands_its_turn_to_one_with_its_schedule(node, way, period, step):
+    with node.lane() as lane:
+        lane.publish(Publish(JOBS), [hourly_job("old", step=7)])
+    (old,) = (holder := Holder(node, JOBS)).claim()
+    if way == "is cancelled":
+        node.perform(Cancel(PLAIN, "k", next(IDS), 0, list, None, lambda found: None))
+    register(node, hourly_job("new", period=period), HOUR)
+
+    if way == "is requeued":
+        node.perform(Release(JOBS, holder.pending.holder, 1))
+    else:
+        instead = hourly_job("old", step=7 + (way == "fires"), message_id=old.id)
+        node.perform(Dispose(holder.pending, old.item, instead, {"delay": HOUR}, fires=way == "fires"))
+
+    if not (waiting := node.redis.zrange("hb:delayed:{~system/scheduler}", 0, -1, withscores=True)):
+        waiting = [(bytes(16) + node.redis.lindex("hb:queue:{~system/scheduler}", 0), 0)]  # It was due.
+    ((member, due),) = waiting
+    heir = envelope.unpack(member[16:])
+    assert (heir.body(), Job.of(heir).step, sum(node.depths(JOBS))) == (b"new", step, 1)
+    assert due <= now_ms() + HOUR + 1
 
 
 def test_a_job_that_was_replaced_while_it_was_held_is_neither_fired_nor_put_off(node):
@@ -411,8 +461,8 @@ def test_a_job_that_was_replaced_while_it_was_held_is_neither_fired_nor_put_off(
     send_version(node, "new")
 
     with pytest.raises(Refused, match="replaced"):
-        node.perform(Dispose(holder.pending, old.item))
-    node.perform(Dispose(holder.pending, old.item, old.item, HOUR))
+        node.perform(Dispose(holder.pending, old.item, fires=True))
+    node.perform(Dispose(holder.pending, old.item, old.item, {"delay": HOUR}))
 
     assert (node.ready(PLAIN), node.depths(PLAIN)) == (["new"], (1, 0, 0))
     assert (node.figures(PLAIN).total("replaced"), node.redis.keys("hb:held:*")) == (1, [])
@@ -575,7 +625,7 @@ def test_a_refused_atomic_step_leaves_nothing(node):
             with lane.atomic(lambda steps: Once(OTHER, Dedupe(["id"], HOUR, print), [0], steps)):
                 lane.send(OTHER, pack("new"))
             lane.publish(Publish(SHORT), pack("fits"))
-            lane.publish(Publish(SHORT, delay=HOUR), pack("does not"))
+            lane.publish(Publish(SHORT, {"delay": HOUR}), pack("does not"))
 
     with pytest.raises(Refused, match="max_length is 2"):
         transact()

@@ -193,6 +193,8 @@ _JOB_POLICIES = {
     "pairs.": "group_prefetch = 2",
     "paced.": 'max_rate = "40/s"',
     "slow.": 'max_rate = "1/h"',
+    "three.": "max_pending = 3",
+    "single.": "max_pending = 1",
 }
 _ONLY_FOR_QUEUES = {"capped.": "max_length = 2", "raw.": 'format = "raw"', "ranked.": "priority = true"}
 # It has the same policies for queues, topics and streams, as the `jobs` fixture needs.

@@ -7,7 +7,7 @@ import time
 import pytest
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
 
-from broker.delivery.scheduler import JOBS
+from broker.model.job import JOBS
 from broker.store.keys import Keys
 from tests.support.cluster import queue_key, slot_of
 from tests.support.rig import Rig

@@ -105,6 +105,11 @@ class Sending(Body):
     headers: dict[str, str] = Field(default_factory=dict, description="As on a SEND frame.")
 
 
+class Cancelling(Body):
+    destination: str
+    key: str = Field(description="The replace-id of the message or job.")
+
+
 class Receiving(Body):
     destination: str
     wait: float = Field(1, ge=0, le=60, description="Seconds to wait for a message.")
@@ -126,7 +131,14 @@ class Count:
 
 @dataclass(frozen=True, slots=True)
 class Sent:
+    id: str | None  # A repeat of a dedupe-id has none, since it was not stored.
     receipt: dict[str, str]  # These are the headers that the RECEIPT adds, such as the mark of a duplicate.
+
+
+@dataclass(frozen=True, slots=True)
+class Cancelled:
+    cancelled: bool  # Something was waiting under the key, and has been removed.
+    held: bool  # A consumer holds a message with the key. It will not be delivered again.
 
 
 @dataclass(frozen=True, slots=True)

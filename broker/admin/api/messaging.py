@@ -2,7 +2,7 @@
 
 import contextlib
 
-from broker.admin.api.bodies import Received, Receiving, Sending, Sent, Verdict
+from broker.admin.api.bodies import Cancelled, Cancelling, Received, Receiving, Sending, Sent, Verdict
 from broker.admin.api.endpoints import endpoint
 from broker.admin.operations.records import read_body
 from broker.admin.operations.views import show_body
@@ -16,9 +16,18 @@ async def send(request: Request) -> Response:
     # Consumers tell bytes from text by whether there is a content-length.
     framing = {"content-length": str(len(body))} if sending.encoding == "base64" else {}
     with request.connect() as connection:
-        receipt = await connection.publish(sending.destination, body, sending.headers | framing)
+        headers = sending.headers | framing | {"receipt-message-id": "true"}
+        receipt = await connection.publish(sending.destination, body, headers)
     del receipt.headers["receipt-id"]
-    return json_response(Sent(receipt.headers))
+    return json_response(Sent(receipt.headers.pop("message-id", None), receipt.headers))
+
+
+@endpoint("POST /cancel", "Cancel the message or job that has a key", Cancelled, body=Cancelling)
+async def cancel(request: Request) -> Response:
+    asked = Cancelling.of(request)
+    with request.connect() as connection:
+        receipt = await connection.publish(asked.destination, b"", {"cancel-id": asked.key})
+    return json_response(Cancelled(receipt.headers["cancelled"] != "0", "held" in receipt.headers))
 
 
 @endpoint("POST /receive", "Take a message and hold it", Received, body=Receiving)

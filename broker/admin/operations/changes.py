@@ -23,11 +23,11 @@ from broker.admin.operations.listings import Listings
 from broker.admin.operations.names import address_of, destinations, handle_of, is_handle, is_named, stored_at
 from broker.admin.operations.scheduled import find_delayed
 from broker.delivery.consumer.options import Durable
-from broker.delivery.scheduler import JOB_ID_HEADER, JOBS
 from broker.delivery.selector import parse_selector
 from broker.model.destination import Destination, Kind, group_of
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Conflict, NeedsConsent, NotFound, quoted
+from broker.model.job import JOB_ID_HEADER, JOBS
 from broker.model.message import now_ms
 from broker.model.units import past_time
 from broker.store import Choice, Decide, Extent, Found, Move, Route, State, calls

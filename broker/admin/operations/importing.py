@@ -15,10 +15,10 @@ from broker.admin.operations.records import ExportedMessage
 from broker.delivery.broker import Broker
 from broker.delivery.publishing.broadcast import objection
 from broker.delivery.publishing.publisher import Sender
-from broker.delivery.scheduler import JOB_ID_HEADER
 from broker.model import envelope
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, Conflict, quoted
+from broker.model.job import JOB_ID_HEADER
 from broker.model.message import Flag, Message, now_ms
 from broker.model.schedule import Schedule, next_cron_time
 from broker.model.text import unmarked
@@ -166,7 +166,7 @@ class Import:
             self._broker.publisher.postpone(Sender(lane), [self._target], line.message, line.id)
         else:
             item = envelope.pack(line.message, line.id)
-            lane.publish(Publish(self._target, at=line.due or None), [item])
+            lane.publish(Publish(self._target, {"at": line.due} if line.due else {}), [item])
 
 
 def _schedule_of(exported: ExportedMessage) -> Schedule:

@@ -29,10 +29,10 @@ from broker.admin.operations.views import (
 from broker.config.profile import in_public
 from broker.delivery.broker import Broker
 from broker.delivery.publishing.bindings import Bindings
-from broker.delivery.scheduler import scheduler_of, terms_of
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Forbidden, NotFound, quoted
+from broker.model.job import Job
 from broker.model.pattern import Glob, Pattern
 from broker.store import Figures, Route, State, calls
 
@@ -319,10 +319,9 @@ class Listings:
 
     def is_own_job(self, job: Envelope) -> bool:
         """Whether the user has scheduled a job, or manages all of its destinations."""
-        if self.permissions.admin or scheduler_of(job) == self.permissions.name:
-            return True
-        terms = terms_of(job)
-        return terms is not None and all(map(self.may_manage, terms[0]))
+        if self.permissions.admin or not (terms := Job.of(job)):
+            return self.permissions.admin
+        return terms.user == self.permissions.name or all(map(self.may_manage, terms.destinations))
 
     # Other destinations
 

@@ -11,10 +11,10 @@ from collections.abc import AsyncIterator
 from broker.admin.operations.browsing import Row, Rows, mark_of
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.views import JobView
-from broker.delivery.scheduler import JOBS
 from broker.model.destination import Destination
 from broker.model.envelope import Envelope
 from broker.model.errors import Forbidden
+from broker.model.job import JOBS
 from broker.store import FRONT, Found, State, rank_of
 
 KINDS = "jobs", "delayed", "all"

@@ -4,14 +4,13 @@ The API writes them as JSON field for field, and their names and docstrings appe
 """
 
 import base64
-import json
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from broker.admin.operations.names import address_of, handle_of
-from broker.delivery.scheduler import JOB_ID_HEADER, REFUSAL_HEADER, terms_of
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import Envelope
+from broker.model.job import JOB_ID_HEADER, REFUSAL_HEADER, TERMS_HEADER, TURN_HEADER, Job
 from broker.model.message import REPLACE_HEADER, Flag, now_ms
 from broker.store import Figures, Found, State
 
@@ -20,12 +19,11 @@ T = TypeVar("T")
 _LONG_HELD, _LONG_WAITED = 300, 600  # seconds
 # A queue with fewer ready messages is never called growing, since so many come and go in any busy queue.
 _BACKLOG = 100
-_JOB_HEADER = "hoofbeat-job"
 
 BAD_CURSOR = "after must be the `next` of an earlier page"
 TOTALS = (
     *("enqueued", "dispatched", "acked", "returned", "retried"),
-    *("dead_lettered", "expired", "dropped", "moved", "replaced"),
+    *("dead_lettered", "expired", "dropped", "moved", "replaced", "cancelled"),
 )
 
 
@@ -144,17 +142,17 @@ class JobView:
 
     @staticmethod
     def of(stored: Envelope, zone: str) -> "JobView | None":
-        if not (terms := terms_of(stored)):
+        if not (job := Job.of(stored)):
             return None
-        (destinations, schedule), headers = terms, stored.headers()
+        destinations, schedule, headers = job.destinations, job.schedule, stored.headers()
         return JobView(
             headers.get(JOB_ID_HEADER, ""),
             [f"/{each.kind}/" if each.kind.is_temporary else address_of(each) for each in destinations],
             schedule.cron,
             schedule.period,
-            schedule.repeat,
+            job.repeats_left,
             headers.get(REFUSAL_HEADER, ""),
-            key=json.loads(headers[_JOB_HEADER]).get("replace_id", ""),
+            key=job.replace_id,
             zone=zone if schedule.cron else "",
         )
 
@@ -165,7 +163,7 @@ class JobView:
 
     def as_delivered(self, headers: dict[str, str]) -> dict[str, str]:
         """Returns a job's stored headers without what the scheduler keeps in them for itself."""
-        shown = {name: text for name, text in headers.items() if name != _JOB_HEADER}
+        shown = {name: text for name, text in headers.items() if name not in (TERMS_HEADER, TURN_HEADER)}
         return shown | {REPLACE_HEADER: self.key} if self.key else shown
 
 

@@ -284,7 +284,7 @@ class Client:
         transaction, publisher = self.transactions[name], self._services.publisher
         answered = {delivery.subscription for delivery in transaction.answers}
         pace = publisher.in_bulk(self.sender) if transaction.size > MOST_UNREAD else contextlib.nullcontext()
-        with pace, self.lane.atomic():
+        with pace, publisher.as_one(self.sender):
             self.unacked.commit(transaction)
             self.transactions.end(name)
             for destinations, message in transaction.sends:

@@ -12,6 +12,7 @@ from broker.config import Policies
 from broker.config.policy import Policy
 from broker.delivery.publishing.bindings import Bindings
 from broker.delivery.publishing.broadcast import Broadcast, objection
+from broker.delivery.publishing.receipts import Annotate, Cancels, Ids
 from broker.delivery.topics.relays import MOST_UNREAD, Relays
 from broker.delivery.topics.subscribers import Topics
 from broker.model import envelope
@@ -20,7 +21,7 @@ from broker.model.destination import TOPICS, Destination, Kind
 from broker.model.errors import ClientError, quoted
 from broker.model.message import USER_HEADER, Flag, Message, Series
 from broker.model.pattern import Glob
-from broker.store import Declare, Dedupe, FanOut, Lane, Once, Publish, Retain, Store, calls
+from broker.store import Cancel, Declare, Dedupe, FanOut, Lane, Once, Publish, Retain, Store, calls
 from frames import encode_headers
 
 # A run of repeated frames is one step, which would be too heavy for a topic with many bound queues.
@@ -41,7 +42,10 @@ class Sender:
     # Within `Publisher.in_bulk`, this gathers what is to be relayed.
     bulk: list[tuple[Destination, list[bytes], int]] | None = None
     # This adds headers to the receipt of the frame with the given number.
-    annotate: Callable[[int, dict[str, str]], None] = lambda frame, headers: None
+    annotate: Annotate = lambda frame, headers: None
+    # Within `Publisher.as_one`, these gather what the COMMIT's RECEIPT is to say.
+    ids: Ids | None = None
+    cancels: Cancels | None = None
 
     def as_maker(self, sources: Sequence[Destination]) -> calls.Maker:
         """Describes the user to Redis, for a queue that collects from these topics or this stream."""
@@ -121,6 +125,8 @@ class Publisher:
             self.declare(sender, destination, series.declaration, with_message=True)
         items, dedupe = envelope.pack_series(series, self.ids), None
         sender.last_message_id = items[-1][envelope.ID]
+        if series.wants_ids:
+            _give_ids(sender, [item[envelope.ID] for item in items])
         if series.dedupe_ids:
             dedupe = Dedupe(series.dedupe_ids, self._dedupe_window_ms, partial(_note_repeat, sender))
         if not is_topic:
@@ -144,10 +150,51 @@ class Publisher:
         dedupe = None
         if message.dedupe_id:
             dedupe = Dedupe([message.dedupe_id], self._dedupe_window_ms, partial(_note_repeat, sender))
+        if message.cancel_id:
+            self._cancel(sender, destinations, message.cancel_id, message_id, dedupe)
+            return
+        if message.wants_id:
+            _give_ids(sender, [message_id])
         if message.broadcast:
             self._broadcast(sender, destinations, message, message_id, dedupe)
         else:
             self._send_to_each(sender, destinations, message, message_id, dedupe)
+
+    def _cancel(
+        self,
+        sender: Sender,
+        destinations: Sequence[Destination],
+        key: str,
+        message_id: bytes,
+        dedupe: Dedupe | None,
+    ) -> None:
+        """Removes whatever waits under a key at any of the destinations, from all of them or from none."""
+        lane = sender.lane
+        on_result = (sender.cancels or Cancels(sender.annotate, lane.frame)).add()
+        with lane.atomic():
+            for each in destinations:
+                if not (each.kind.is_stored or each.kind.is_topic) or self._policies.of(each).raw:
+                    raise ClientError(f"{quoted(str(each))} keeps no replace-ids, so it takes no cancel-id")
+                queues = partial(self._queues_fed_by, each)
+                lane.add(Cancel(each, key, message_id, lane.frame, queues, dedupe, on_result))
+
+    def _queues_fed_by(self, destination: Destination) -> list[Destination]:
+        if not destination.kind.is_topic:
+            return [destination]
+        return [*dict.fromkeys(self.bindings.queues_of(destination))]
+
+    @contextlib.contextmanager
+    def as_one(self, sender: Sender) -> Iterator[None]:
+        """Has what the block sends stored all or nothing, and answered by the present frame's RECEIPT."""
+        frame = sender.lane.frame
+        ids = sender.ids = Ids(sender.annotate, frame)
+        sender.cancels = Cancels(sender.annotate, frame)
+        try:
+            with sender.lane.atomic():
+                yield
+        finally:
+            sender.ids = sender.cancels = None
+        ids.report()
 
     @contextlib.contextmanager
     def in_bulk(self, sender: Sender) -> Iterator[None]:
@@ -315,6 +362,15 @@ class Publisher:
 def _check_fit(destination: Destination, policy: Policy, message: Message) -> None:
     if reason := objection(policy, message):
         raise ClientError(f"{quoted(str(destination))} cannot take the message: {reason}")
+
+
+def _give_ids(sender: Sender, ids: list[bytes]) -> None:
+    """Has RECEIPTs give the ids of messages that came in as many frames, from the lane's present one on."""
+    if sender.ids:
+        sender.ids.add(ids)
+        return
+    for frame, message_id in enumerate(ids, sender.lane.frame):
+        sender.annotate(frame, {"message-id": message_id.decode()})
 
 
 def _note_repeat(sender: Sender, frame: int) -> None:

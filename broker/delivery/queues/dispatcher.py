@@ -100,6 +100,7 @@ class QueueDispatcher:
         self._claimed_at = self._unseen_until = -math.inf
         self._echo: asyncio.TimerHandle | None = None
         self._next_turn: asyncio.TimerHandle | None = None  # Until then, max_rate lets nothing be claimed.
+        self._is_full = False  # Until it is woken, max_pending lets nothing be claimed.
 
     # Consumers
 
@@ -173,7 +174,7 @@ class QueueDispatcher:
         if self._echo:
             self._echo.cancel()
             self._echo = None
-        self._expected = max(self._expected, _GUESSED_DEPTH)
+        self._expected, self._is_full = max(self._expected, _GUESSED_DEPTH), False
         self._schedule_if_useful()
 
     def notice(self) -> None:
@@ -201,7 +202,7 @@ class QueueDispatcher:
     def _schedule_if_useful(self) -> None:
         may_serve = next(iter(self._exclusive)) in self._hungry if self._exclusive else self._hungry
         is_matching = self._matcher and self._matcher.has_work and (self._selective or self._has_groups)
-        has_work = may_serve and not self._next_turn and (self._expected or is_matching)
+        has_work = may_serve and not (self._next_turn or self._is_full) and (self._expected or is_matching)
         if has_work or (not self._is_simple and self.consumers and self._fair_share.is_news(self._want())):
             self.loop.schedule(self)
 
@@ -240,9 +241,10 @@ class QueueDispatcher:
         self._expected += arriving
         takers: list[Taker] = []
         take = look = None
-        if not self._next_turn and (self._selective or self._has_groups):
+        may_claim = not (self._next_turn or self._is_full)
+        if may_claim and (self._selective or self._has_groups):
             take, look = self._match(takers)
-        elif self._expected and not self._next_turn:
+        elif may_claim and self._expected:
             self._name_takers(takers)
         if self._is_simple:
             want, must_post = Want(len(self._hungry)), False
@@ -283,7 +285,9 @@ class QueueDispatcher:
 
     def claimed(self, claim: Claim, answer: ClaimAnswer, portions: list[Portion]) -> None:
         wait_ms, self._was_clear = answer.wait_ms, answer.is_clear
-        self.depth = answer.depth or int(wait_ms > 0)
+        self.depth = answer.depth or int(wait_ms > 0 or answer.is_full)
+        # A wake that came while the claim was in flight may be for a vacancy that the claim has not seen.
+        self._is_full = answer.is_full and not self._expected
         if wait_ms > 0 and not self._next_turn:
             wait = max(wait_ms, _SHORTEST_TURN_MS) / 1000
             self._next_turn = asyncio.get_running_loop().call_later(wait, self._take_turn)

@@ -115,6 +115,21 @@ def _read_replace_id(headers: Headers, message: Message) -> None:
         message.flags |= Flag.REPLACEABLE
 
 
+def _read_cancel_id(headers: Headers, message: Message) -> None:
+    message.cancel_id = headers["cancel-id"].strip()
+    if not message.cancel_id:
+        raise ClientError("cancel-id is empty; give the replace-id of the message to cancel")
+
+
+def _check_cancel(message: Message) -> None:
+    if message.schedule or message.broadcast or message.flags & Flag.REPLACEABLE:
+        raise ClientError("cancel-id stores nothing, so it takes no replace-id, delay or broadcast")
+
+
+def _read_wants_id(headers: Headers, message: Message) -> None:
+    message.wants_id = flag(headers, WANTS_ID)
+
+
 def _read_retain(headers: Headers, message: Message) -> None:
     message.retain = flag(headers, "ActiveMQ.Retain")
 
@@ -177,6 +192,7 @@ _ALIASES: dict[str, tuple[str, Callable[[str], str]]] = {
     "_AMQ_GROUP_SEQUENCE": ("JMSXGroupSeq", str),
 }
 _REPLACE_IDS = (REPLACE_HEADER, "_AMQ_LVQ_NAME")
+WANTS_ID = "receipt-message-id"
 _DEDUPE_IDS = ("dedupe-id", "_AMQ_DUPL_ID")
 # These headers are taken out of a message and given to their reader, which may put them back.
 _READERS: dict[str, Callable[[Headers, Message], None]] = {
@@ -196,6 +212,8 @@ _READERS: dict[str, Callable[[Headers, Message], None]] = {
     ),
     **dict.fromkeys(_DEDUPE_IDS, _read_dedupe_id),
     **dict.fromkeys(_REPLACE_IDS, _read_replace_id),
+    "cancel-id": _read_cancel_id,
+    WANTS_ID: _read_wants_id,
     "broadcast": _read_broadcast,
 }
 _HAS_A_READER = frozenset(_READERS)
@@ -225,6 +243,7 @@ COLUMNS = (
 # The messages of a series all have the same of these headers, so what one frame has meant by them holds for
 # all.
 SHARED_HEADERS = (
+    WANTS_ID,
     *(
         "persistent",
         "reply-to",
@@ -253,18 +272,24 @@ class Meaning:
     lines: bytes  # Each message has these header lines before its own.
     is_persistent: bool
     declaration: Declaration | None
+    wants_ids: bool
     lifetime: int | None  # ms
     highest_priority: int  # It is 0 unless the queue is declared to have priorities.
 
 
-def meaning_of(headers: Headers, target: Target, declaration: Declaration | None) -> Meaning:
-    """Takes the headers of a SEND that has been read, which are therefore as consumers get them."""
+def meaning_of(headers: Headers, target: Target, message: Message | None) -> Meaning:
+    """Takes the headers of a SEND that has been read, which are therefore as consumers get them.
+
+    `message` is what they were read into, unless the SEND was plain.
+    """
+    declaration = message.declaration if message else None
     shared = {name: headers[name] for name in SHARED_HEADERS if name in headers}
     return Meaning(
         target.destination,
         target.lines + encode_headers(shared),
         "persistent" in shared,
         declaration,
+        wants_ids=bool(message and message.wants_id),
         lifetime=number(shared, "x-message-ttl") if "x-message-ttl" in shared else None,
         highest_priority=(declaration and number(shared, "x-max-priority")) or 0,
     )
@@ -301,7 +326,7 @@ def read_series(run: Run) -> Series:
     """Returns the messages of a run of repeated SENDs."""
     meaning: Meaning = run.meaning
     series = Series(meaning.lines, run.lines, run.bodies)
-    series.declaration = meaning.declaration
+    series.declaration, series.wants_ids = meaning.declaration, meaning.wants_ids
     if run.columns:
         _read_columns(run.columns, series)
     if meaning.lifetime is not None:
@@ -401,6 +426,8 @@ def read_message(frame: Frame, target: Resolved, dialect: Dialect, user: str, lo
         # With a glob, a value that is neither true nor false is a slip, and this raises the error that says
         # so.
         flag(headers, "broadcast")
+    if message.cancel_id:
+        _check_cancel(message)
     return message
 
 

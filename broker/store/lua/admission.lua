@@ -237,14 +237,15 @@ local function begin_metering(queue)
   queue:set('metered', 1)
 end
 
--- Adds items that are to wait until a `time`, or that may each replace another.
-local function store_singly(queue, items, op, time)
+-- Adds items that are to wait until `own_time`, or that may each replace another.
+local function store_singly(queue, items, op, own_time)
   local ttl = queue.policy.ttl_ms
   for i = op.first, op.last do
-    local item = items[i]
+    local item, time = items[i], own_time
+    if op.keeps_turn then item, time = require('jobs').inherit(queue, item, time) end
     if ttl and not time then item = envelope.expiring_by(item, now + ttl) end
     if op.replaces then require('replace_ids').supersede(queue, item) end
-    if op.replaces and require('replacing')(queue, item, time) then
+    if op.replaces and require('replacing').make_way(queue, item, time) then
       make_room(queue, 1)
     elseif time then
       waiting.delay(queue, item, time)

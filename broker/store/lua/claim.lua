@@ -57,8 +57,8 @@ local function share_out(queue, claim, portions, share)
 end
 
 local function bears_on_each_message(policy)
-  return policy.max_rate or policy.ttl_ms or policy.max_length or policy.counts_bytes or policy.max_message_size
-    or policy.raw
+  return policy.max_rate or policy.max_pending or policy.ttl_ms or policy.max_length or policy.counts_bytes
+    or policy.max_message_size or policy.raw
 end
 
 return function(queue, claim)
@@ -76,6 +76,8 @@ return function(queue, claim)
   local ready = is_open and waiting.length(queue) or 0
   local available = ready
   if queue.policy.max_rate then available = min(ready, require('pace').turns_available(queue)) end
+  local vacancies = queue.policy.max_pending and require('vacancies').count(queue)
+  if vacancies then available = min(available, vacancies) end
   local share, turn = available, nil
   if nodes ~= 1 or claim.post then
     turn = require('fair_share').begin(queue, claim.want, available)
@@ -97,6 +99,7 @@ return function(queue, claim)
   local is_refilled = queue.policy.group or numbers.sealed and queue:get('paged')
   local wait_ms = queue.policy.max_rate and require('pace').spend(queue, taken, ready - taken) or -1
   if queue.is_held_back and ready == taken then wait_ms = math.max(wait_ms, ROOM_WAIT_MS) end
+  if vacancies then wait_ms = math.max(wait_ms, 0) end
   return RECORD.ClaimAnswer{
     depth = available - taken,
     share = math.max(0, share - taken),
@@ -105,6 +108,7 @@ return function(queue, claim)
     met_group = queue.met_group,
     is_clear = is_open and ready == taken and not (queue.has_policy and bears_on_each_message(queue.policy)),
     wait_ms = wait_ms,
+    is_full = vacancies == taken and ready > taken,
     frees_memory = not is_refilled,
     has_stubs = queue.has_handed_out_stubs,
     portions = portions,

@@ -114,6 +114,7 @@ if batch.has_stubs or request.bundle then require('stubs').save(request.bundle) 
 for _, queue in Queue.each() do
   if queue.arriving > 0 then waiting.lists(queue) end -- This stores the arrivals that no claim has taken.
   if queue.changed_groups then require('groups').save(queue) end
+  if queue.policy.max_pending then require('vacancies').announce(queue) end
   queue:save_counters()
 end
 if units or batch.news[1] then require('bindings').report_changes() end

@@ -54,6 +54,7 @@ function copies.put_off(queue, items, op)
   local copy = {
     op = 'copy', queue = batch.settings().slot .. ' ' .. queue:tag(), room = require('reservations').reserve(plan),
     list = lane.id, from = from, count = op.last - op.first + 1, bound = op.bound, replaces = op.replaces,
+    keeps_turn = op.keeps_turn,
     charges = op.charges, delay = op.delay and string.format('%d', op.delay), at = op.at and string.format('%d', op.at),
   }
   outbox.add_for_queue(copy, {''}, 1, 1, true)
@@ -74,7 +75,7 @@ function copies.store(queue, copy)
   end
   require('reservations').give_back(copy.room)
   local op = {first = 1, last = copy.count, bound = copy.bound, replaces = copy.replaces, charges = copy.charges}
-  op.delay, op.at = tonumber(copy.delay), tonumber(copy.at)
+  op.delay, op.at, op.keeps_turn = tonumber(copy.delay), tonumber(copy.at), copy.keeps_turn
   admission.publish(queue, read[name], op)
 end
 

@@ -49,6 +49,7 @@ end
 function pending.remove(queue, key, removal, scope)
   if removal.groups then require('groups').note_settled(queue, {{key, scope.args[removal.groups]}}) end
   remove(queue, key, removal)
+  queue.has_settled = true
 end
 
 -- Returns whether the lists that these ACKs are for are open, and as long as the node believes.
@@ -94,6 +95,7 @@ function pending.consume(queue, acks)
   if emptied[1] then write('UNLINK', unpack(emptied)) end
   queue:sample()
   queue:count('acked', count)
+  queue.has_settled = true
 end
 
 return pending

@@ -6,7 +6,7 @@
 -- was sent, its id}.
 --
 -- A message that a consumer holds cannot be replaced, but it must not come back after a newer one either. So the `held` hash
--- maps the same digest to the ids of such messages, each with whether a newer one has been sent since.
+-- maps the same digest to the ids of such messages. Each has a *mark*: false, true once a newer one is sent, or 'cancelled'.
 
 local batch, envelope = require('batch'), require('envelope')
 
@@ -97,31 +97,39 @@ function replace_ids.hold(queue, item)
   save_held(queue, field, held)
 end
 
--- Notes that a client has sent the item, which is therefore newer than any with its replace id that consumers hold.
-function replace_ids.supersede(queue, item)
+-- Notes that a client has sent the item, which is therefore newer than any with its replace id that consumers hold; or with
+-- `is_cancel`, that it has cancelled those. Returns how many they hold, and how many of those were still wanted.
+function replace_ids.supersede(queue, item, is_cancel)
   local field = field_of(item)
-  local held = field and read_held(queue, field) or {}
-  for id in pairs(held) do
-    held[id] = true
+  local held, count, wanted = field and read_held(queue, field) or {}, 0, 0
+  for id, mark in pairs(held) do
+    held[id], count, wanted = is_cancel and 'cancelled' or mark or true, count + 1, wanted + (mark and 0 or 1)
   end
-  if next(held) then save_held(queue, field, held) end
+  if count > 0 then save_held(queue, field, held) end
+  return count, wanted
 end
 
--- Returns whether a newer message with the item's replace id has been sent while a consumer has held it.
-function replace_ids.is_superseded(queue, item)
+-- Returns whether a consumer holds any message with the item's replace id.
+function replace_ids.is_held(queue, item)
+  return redis.call('HEXISTS', queue:key('held'), field_of(item)) == 1
+end
+
+-- Returns the mark of an item that has been replaced or cancelled while a consumer has held it.
+function replace_ids.mark_of(queue, item)
   local field = field_of(item)
   return field and read_held(queue, field)[envelope.identity(item)]
 end
 
--- Notes that the item is leaving a consumer. Returns whether a newer one has been sent meanwhile. Safe to run twice.
+-- Notes that the item is leaving a consumer. If it must not come back, it returns why, which is the name of a counter.
+-- Safe to run twice.
 function replace_ids.let_go(queue, item)
   local field, id = field_of(item), envelope.identity(item)
   local held = field and read_held(queue, field) or {}
-  local is_superseded = held[id]
-  if is_superseded == nil then return false end
+  local mark = held[id]
+  if mark == nil then return false end
   held[id] = nil
   save_held(queue, field, held)
-  return is_superseded
+  return mark == true and 'replaced' or mark
 end
 
 return replace_ids

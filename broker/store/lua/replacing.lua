@@ -1,11 +1,9 @@
--- Makes way for a new item, by removing the waiting message that has its replace id.
---
--- Returns true if the item has taken that one's place in a ready list. It does not if it `is_delayed`, has another
--- priority, or is of another group, whose earlier messages it must not overtake; or if that place is out in a page. The
--- caller then adds it as usual.
+-- Finds the waiting message that has a replace id, and removes it or puts a new one in its place.
 
 local common, delayed, envelope = require('common'), require('delayed'), require('envelope')
 local batch, replace_ids, waiting = require('batch'), require('replace_ids'), require('waiting')
+
+local replacing = {}
 
 local NEAR = 16
 
@@ -62,40 +60,61 @@ local function find_ready(queue, list, sublist, entry)
   return scan(sublist, entry.id, from, sublist.span)
 end
 
-local function count_replaced(queue)
-  queue:count('replaced', 1)
-  queue:count('unclaimed', 1)
-end
-
-return function(queue, item, is_delayed)
-  local entry = replace_ids.find(queue, item)
-  if not entry then return false end
-  replace_ids.forget(queue, item) -- Another program may have popped the message.
+-- Returns where the message of an entry in the index is, or nothing if another program has taken it. It is delayed, as
+-- {item, member, due}; ready, as {item, list, position}; or out in a page, as {list, segment}.
+function replacing.locate(queue, entry)
   if entry.due then
-    local member = delayed.at(queue, delayed.index_of(queue, tonumber(entry.due), entry.sequence))
-    if member and delayed.split(member) == entry.sequence then
-      waiting.undelay(queue, member)
-      count_replaced(queue)
-    end
-    return false
+    local member, due = delayed.at(queue, delayed.index_of(queue, tonumber(entry.due), entry.sequence))
+    local sequence, item = delayed.split(member or '')
+    return sequence == entry.sequence and {item = item, member = member, due = due} or nil
   end
   local list = waiting.list_for(queue, entry.priority)
   local sublist = waiting.sublist(queue, list, entry.segment and require('segments').get(queue, entry.segment))
-  if sublist.segment and sublist.segment.is_out then
-    waiting.remove_from_page(queue, list, sublist.segment, entry)
-    count_replaced(queue)
+  if sublist.segment and sublist.segment.is_out then return {list = list, segment = sublist.segment} end
+  local item, position = find_ready(queue, list, sublist, entry)
+  return item and {item = item, list = list, position = sublist.from + position}
+end
+
+local function count_gone(queue, cause)
+  queue:count(cause, 1)
+  queue:count('unclaimed', 1)
+end
+
+-- Removes the message that `locate` has found for an entry. The `cause` is the counter's name.
+function replacing.remove(queue, entry, found, cause)
+  if found.member then
+    waiting.undelay(queue, found.member)
+  elseif found.segment then
+    waiting.remove_from_page(queue, found.list, found.segment, entry)
+  else
+    waiting.extract(queue, found.list, found.position, {found.item}, function() return true end)
+  end
+  count_gone(queue, cause)
+end
+
+-- Whether a new item may have the place of a ready one. It may not if it has another priority, or is of another group, whose
+-- earlier messages it must not overtake.
+local function may_take_place(queue, item, found)
+  local has_priorities = queue.policy.priority or queue.numbers.has_priorities
+  if has_priorities and envelope.priority(item) ~= found.list.priority then return false end
+  return not envelope.group(item) or envelope.group(item) == envelope.group(found.item)
+end
+
+-- Makes way for a new item, by removing the waiting message that has its replace id. Returns true if the item has taken that
+-- one's place in a ready list, which it cannot if it `is_delayed`. Otherwise the caller adds it as usual.
+function replacing.make_way(queue, item, is_delayed)
+  local entry = replace_ids.find(queue, item)
+  if not entry then return false end
+  replace_ids.forget(queue, item) -- Another program may have popped the message.
+  local found = replacing.locate(queue, entry)
+  if not found then return false end
+  if is_delayed or not (found.position and may_take_place(queue, item, found)) then
+    replacing.remove(queue, entry, found, 'replaced')
     return false
   end
-  local old, position = find_ready(queue, list, sublist, entry)
-  if not old then return false end
-  position = sublist.from + position
-  count_replaced(queue)
-  local has_priorities = queue.policy.priority or queue.numbers.has_priorities
-  local has_same_priority = not has_priorities or envelope.priority(item) == list.priority
-  if has_same_priority and not is_delayed and (not envelope.group(item) or envelope.group(item) == envelope.group(old)) then
-    waiting.overwrite(queue, list, position, old, item, {age_of(entry)})
-    return true
-  end
-  waiting.extract(queue, list, position, {old}, function() return true end)
-  return false
+  count_gone(queue, 'replaced')
+  waiting.overwrite(queue, found.list, found.position, found.item, item, {age_of(entry)})
+  return true
 end
+
+return replacing

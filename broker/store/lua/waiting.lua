@@ -624,11 +624,13 @@ function waiting.delay(queue, item, time)
   queue:tend_by(time)
 end
 
--- Has a message that a consumer held wait again: at the front, or with a `time`, until then. If a newer message has been
--- sent with its replace id meanwhile, it is replaced now.
+-- Has a message that a consumer held wait again: at the front, or with a `time`, until then. If it has been replaced or
+-- cancelled meanwhile, it goes now. Returns whether it waits.
 function waiting.take_back(queue, item, time)
-  if require('envelope').replace_id(item) and require('replace_ids').let_go(queue, item) then
-    queue:count('replaced', 1)
+  local cause = require('envelope').replace_id(item) and require('replace_ids').let_go(queue, item)
+  if cause then
+    queue:count(cause, 1)
+    if queue.policy.system then require('jobs').hand_over(queue, item, cause == 'replaced' and item, time) end
   elseif time then
     waiting.delay(queue, item, time)
     queue:count('retried', 1)
@@ -636,6 +638,7 @@ function waiting.take_back(queue, item, time)
     waiting.put_back(queue, item)
     queue:count('returned', 1)
   end
+  return not cause
 end
 
 -- Removes a member from the delayed set, and returns its item.

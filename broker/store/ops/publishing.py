@@ -11,6 +11,7 @@ from broker.model.destination import ARCHIVE_FEED, Destination
 from broker.model.envelope import any_replaces
 from broker.store.ops.batch import OVERHEAD, Batch, Op, Step
 from broker.store.ops.dedupe import Dedupe
+from broker.store.ops.withdrawing import replacing_delayed
 from broker.store.records import Deduped
 from frames import Version, escape_value
 
@@ -193,21 +194,19 @@ class Run(Step):
 
 
 class Publish(Run):
-    """Adds envelopes to a stream or the back of a queue: now, after `delay` ms, or `at` a time."""
+    """Adds envelopes to a stream or the back of a queue.
+
+    If they are for later, `when` has the `publish` op's terms for that, such as `delay` or `at`.
+    """
 
     def __init__(
-        self,
-        queue: Destination,
-        *,
-        delay: int | None = None,
-        at: int | None = None,
-        dedupe: Dedupe | None = None,
+        self, queue: Destination, when: Mapping[str, int] = {}, *, dedupe: Dedupe | None = None
     ) -> None:
         super().__init__()
-        self.kind = queue, delay, at, bool(dedupe)
+        self.kind = queue, when, bool(dedupe)
         self.queue = queue
         self._dedupe = dedupe  # It has an id for each item.
-        self._when = {name: time for name, time in (("delay", delay), ("at", at)) if time is not None}
+        self._when = when
         self._once: Once | None = None  # The step was last split into this.
 
     def absorb(self, later: Step) -> bool:
@@ -308,7 +307,9 @@ class FanOut(Run):
         self._relay.copied = sum(map(len, routed.values()))
         terms = {"bound": True, "on_allowance": self.on_allowance}
         copies = [Append(queue, items, terms) for queue, items in routed.items()]
-        return [*copies, *_archiving(self._topic, self.items, policies, self.on_allowance), self._relay]
+        replacing = replacing_delayed(self._topic, self.items) if any_replaces(self.items) else []
+        archiving = _archiving(self._topic, self.items, policies, self.on_allowance)
+        return [*replacing, *copies, *archiving, self._relay]
 
     def finish(self, results: Sequence[Any]) -> None:
         self._relay.finish(results)

@@ -1,6 +1,6 @@
 """The steps on pending lists. See lua/ops/settle.lua and holders.lua."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from broker.model.destination import Destination
@@ -65,25 +65,37 @@ class Settle(Step):
 
 
 class Dispose(Step):
-    """Takes a message out of a pending list by its value, and perhaps has another wait in its stead."""
+    """Takes a job out of a pending list by its value. It `fires`, or else is put off.
+
+    `instead` is to wait in its place, as `when` says with a `delay` or an `at`. Afterwards, `is_waiting` says
+    whether it does, which is not so if the job has been cancelled or replaced.
+    """
 
     can_be_prepared = True
 
-    def __init__(self, pending: PendingList, item: bytes, instead: bytes = b"", delay_ms: int = 0) -> None:
+    def __init__(
+        self,
+        pending: PendingList,
+        item: bytes,
+        instead: bytes = b"",
+        when: Mapping[str, int] = {},
+        *,
+        fires: bool = False,
+    ) -> None:
         self.place: Destination = pending.queue
         self.pins = pending.holder
         self.cost = OVERHEAD + len(item) + len(instead)
+        self.is_waiting = False
         self._items = [item, instead]
-        self._delay_ms = delay_ms
+        self._terms = {**when, "fires": fires}
 
     def encode(self, batch: Batch) -> list[Op]:
         places = batch.span(self._items, stored=False)  # One takes the other's room.
-        terms = {
-            "item": places["first"],
-            "instead": bool(self._items[1]) and places["last"],
-            "delay": self._delay_ms,
-        }
-        return [_naming(batch, "dispose", self.place, self.pins) | terms]
+        items = {"item": places["first"], "instead": bool(self._items[1]) and places["last"]}
+        return [_naming(batch, "dispose", self.place, self.pins) | items | self._terms]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        self.is_waiting = bool(results[0])
 
 
 class Suspect(Step):

@@ -11,7 +11,7 @@ from broker.config import Policies
 from broker.model.destination import Destination, Kind, stream_and_group
 from broker.model.envelope import Envelope, unpack
 from broker.model.errors import Conflict, Refused
-from broker.model.message import DEFAULT_PRIORITY, HIGHEST_PRIORITY
+from broker.model.message import DEFAULT_PRIORITY, HIGHEST_PRIORITY, LATEST_TIME
 from broker.store.cluster.slots import Slots
 from broker.store.ops import calls, claims
 from broker.store.ops.batch import Batch, Op, Step, takes_stubs
@@ -406,6 +406,8 @@ class Editor:
         async for messages in self._catalogue.find(queue, State.DELAYED):
             waits = ((found.place, longest_wait(found.envelope)) for found in messages)
             if late := [
-                {**place, "delay": wait} for place, wait in waits if place["due"] > now + wait + 1000
+                {**place, "delay": wait}
+                for place, wait in waits
+                if now + wait + 1000 < place["due"] < LATEST_TIME  # lua/jobs.lua parks a job at that time.
             ]:
                 await self._slots.call("relocate", queue=queue, delayed=late)

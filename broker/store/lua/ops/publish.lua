@@ -8,7 +8,8 @@ local ops = {}
 
 -- publish: add messages to a stream or the back of a queue, now or later.
 -- op: queue; first and last, the envelopes' places;
---     delay (ms) or at (ms since 1970), if later; bound, if a binding asked for these copies;
+--     delay (ms) or at (ms since 1970), if later; keeps_turn, if they are repeating jobs with keys (see jobs.lua);
+--     bound, if a binding asked for these copies;
 --     replaces, if any has a replace id; charges (see meters.lua); on_allowance (see batch.lua).
 ops.publish = {}
 

@@ -80,15 +80,17 @@ function ops.suspect.run(op, scope)
   end
 end
 
--- dispose: take a message out of a pending list by its value, so that a refusal disturbs no positions.
+-- dispose: take a job out of a pending list by its value, so that a refusal disturbs no positions.
 -- It is for a list whose messages are all settled this way.
--- op: queue; holder; pending; item, its place; instead and delay (ms), for one to wait in its stead.
--- A job that is being cancelled, or has been replaced, may not be consumed, which would fire it. Nothing waits in its stead.
+-- op: queue; holder; pending; item, its place; fires, unless it is being put off;
+--     instead, the place of what is to wait in its stead, with delay (ms) or at (ms since 1970).
+-- A job that has been cancelled or replaced may not fire, and nothing waits in its stead.
+-- Returns 1 if something does.
 ops.dispose = {}
 
 function ops.dispose.check(op, scope)
   local queue, item = Queue.open(scope, op.queue), scope.args[op.item]
-  if not op.instead and (require('cancelling').covers(queue, item) or require('replace_ids').is_superseded(queue, item)) then
+  if op.fires and (require('cancelling').covers(queue, item) or not require('jobs').may_fire(queue, item)) then
     return CODE.CONFLICT .. 'the job has been cancelled or replaced'
   end
   local misuse = lifecycle.check(queue)
@@ -96,16 +98,28 @@ function ops.dispose.check(op, scope)
   if not is_own_and_open(queue, op.holder) then return LOST end
 end
 
+-- The job may have been sent again, or in a two-phase commit have been cancelled since the check.
+local function fire(queue, item, next_turn, time)
+  local cause = require('replace_ids').let_go(queue, item)
+  queue:count('acked', 1)
+  if cause then return require('jobs').hand_over(queue, item, cause == 'replaced' and next_turn, time) end
+  if next_turn then waiting.delay(queue, next_turn, time) end
+  return next_turn
+end
+
+local function put_off(queue, item, instead, time)
+  if not require('cancelling').covers(queue, item) then return waiting.take_back(queue, instead, time) end
+  require('cancelling').note_dropped(queue, item)
+  if require('replace_ids').let_go(queue, item) then require('jobs').hand_over(queue, item) end
+end
+
 function ops.dispose.run(op, scope)
-  local queue = Queue.open(scope, op.queue)
-  if batch.write('LREM', scope.keys[op.pending], -1, scope.args[op.item]) == 0 then return end
-  local cancelling, item = require('cancelling'), scope.args[op.item]
+  local queue, item = Queue.open(scope, op.queue), scope.args[op.item]
+  if batch.write('LREM', scope.keys[op.pending], -1, item) == 0 then return end
   require('pending').count_off(queue, {item})
-  if op.instead and not cancelling.covers(queue, item) then
-    return waiting.take_back(queue, scope.args[op.instead], common.after(op.delay))
-  end
-  require('replace_ids').let_go(queue, item)
-  if op.instead then cancelling.note_dropped(queue, item) else queue:count('acked', 1) end
+  local instead, time = op.instead and scope.args[op.instead], op.at or op.delay and common.after(op.delay)
+  local dispose = op.fires and fire or put_off
+  return dispose(queue, item, instead, time) and 1 or 0
 end
 
 return ops
