@@ -8,6 +8,7 @@ from broker.background import Job
 from broker.config import Policies, Register, Settings
 from broker.config.tables import UserTable
 from broker.delivery.activemq.advisories import Advisories
+from broker.delivery.activemq.scheduler_topic import SchedulerTopic
 from broker.delivery.activemq.statistics import Statistics
 from broker.delivery.connection.client import Client
 from broker.delivery.connection.readers import Readers
@@ -55,6 +56,7 @@ class Broker:
             store, self.bindings, self.topics, self._relays, policies, settings.dedupe_window
         )
         self.publisher.postpone = self._scheduler.postpone
+        self.publisher.ask_scheduler = SchedulerTopic(store, self.publisher).request
         self.publisher.handlers[Kind.STATISTICS] = Statistics(store, self.publisher, settings).request
         # Another node asks this to have the bindings here brought up to date, which any batch does.
         store.peers.answerers["bindings"] = lambda: store.run(calls.clock())

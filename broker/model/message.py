@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from broker.model.declaration import Declaration
 from broker.model.destination import Destination
-from broker.model.schedule import Schedule
+from broker.model.schedule import Schedule, SchedulerRequest
 
 DEFAULT_PRIORITY = 4
 HIGHEST_PRIORITY = 9
@@ -51,6 +51,7 @@ class Message:
     cancel_id: str = ""  # If this is set, nothing is stored, and what has this replace-id is removed.
     wants_id: bool = False  # The RECEIPT is to give the message's id.
     declaration: Declaration | None = None  # This says what the message's queues are to be.
+    request: SchedulerRequest | None = None  # If this is set, the message goes nowhere.
     reply_to: tuple[Destination, ...] = ()  # This is set if the broker itself is to reply.
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
+from typing import Literal
 
 from cronsim import CronSim, CronSimError
 
@@ -26,6 +27,16 @@ class Schedule:
     @property
     def is_once(self) -> bool:
         return not (self.repeat or self.cron)
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerRequest:
+    """What a SEND to ActiveMQ's scheduler topic asks for."""
+
+    action: Literal["BROWSE", "REMOVE", "REMOVEALL"]
+    job_id: str
+    start: int  # It is for the jobs that are next due from this time to `end`, in ms since 1970.
+    end: int
 
 
 def next_cron_time(cron: str, after_ms: int, zone: tzinfo = UTC) -> int:

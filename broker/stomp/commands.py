@@ -18,7 +18,7 @@ from broker.delivery.topics.relays import MOST_UNREAD
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, Forbidden, quoted
 from broker.model.message import Message, Series
-from broker.stomp.dialects import sending, subscribing
+from broker.stomp.dialects import scheduling, sending, subscribing
 from broker.stomp.dialects.addresses import Addresses, Resolved, check_not_advisory
 from broker.stomp.dialects.dialect import dialect_of
 from broker.stomp.headers import optional, required
@@ -185,9 +185,11 @@ class Commands:
             and (message.schedule or any(each.kind is not Kind.QUEUE for each in destinations))
         ):
             raise ClientError("a broadcast goes to queues, and cannot be scheduled")
+        if scheduling.ACTION in headers and (request := scheduling.read_request(headers, destinations)):
+            message.request, destinations = request, ()
         if reply_to := headers.get("reply-to"):
             self._prepare_for_reply(headers)
-            if any(destination.kind is Kind.STATISTICS for destination in destinations):
+            if message.request or any(destination.kind is Kind.STATISTICS for destination in destinations):
                 message.reply_to = check_not_advisory(self._addresses.read(reply_to))
         self._client.send(destinations, message, transaction)
         return message

@@ -337,6 +337,14 @@ class DelayedRest(NamedTuple):
     due: int  # The first of those messages is due at this time.
 
 
+class Sought(NamedTuple):
+    """The result of `seek_delayed`."""
+
+    found: list[list[Any]]  # Each is a `DelayedItem`.
+    due: int | None  # This and `sequence` are those of the last one searched, unless the set has ended.
+    sequence: int | None
+
+
 class Relocated(NamedTuple):
     """The result of `relocate`."""
 

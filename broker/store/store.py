@@ -28,6 +28,7 @@ from broker.store.paging.pager import Pager
 from broker.store.queries.audit_log import AuditLog
 from broker.store.queries.catalogue import Catalogue
 from broker.store.queries.editor import Editor
+from broker.store.queries.jobs import Jobs
 from broker.store.queries.readings import Readings
 from broker.store.queries.timetable import Timetable
 from broker.store.queries.trend_log import TrendLog
@@ -69,6 +70,7 @@ class Store:
         self.run, self.perform, self.close = slots.run, slots.perform, server.close
         self.catalogue = Catalogue(slots, pager.loader)
         self.editor = Editor(slots, self.catalogue, pager.loader)
+        self.jobs = Jobs(slots, self.catalogue, self.editor)
         self.timetable = Timetable(slots)
         self.readings, self.trend_log = Readings(slots, self.catalogue), TrendLog(slots)
         self.discard_page = pager.loader.discard

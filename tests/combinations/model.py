@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tests.combinations.setups import MAX_BYTES, MAX_DELIVERIES, MAX_LENGTH
+from tests.combinations.setups import MAX_BYTES, MAX_DELIVERIES, MAX_LENGTH, MAX_PENDING
 
 COUNTERS = ("enqueued", "dispatched", "acked", "returned", "retried", "dead_lettered", "expired", "dropped")
 COUNTERS += ("replaced", "cancelled", "moved")
@@ -20,7 +20,8 @@ class Message:
     deliveries: int = 0  # those that ended without an ACK
     nacks: int = 0
     crashes: int = 0
-    is_superseded: bool = False  # A newer message with its key was sent while a consumer held it.
+    doom: str = ""  # It was "replaced" or "cancelled" while a consumer held it.
+    id: str = ""  # Its RECEIPT gave this, if it was asked to.
     sent: int = 0  # It rises in the order of sending, and an operator's retry counts as sending again.
 
 
@@ -41,6 +42,7 @@ class Model:
         self.ready, self.delayed, self.dead, self.moved = [], [], [], []
         self.consumers, self.owners = [], {}  # The owners are by group.
         self.seen = set()  # dedupe ids
+        self.jobs = {}  # What waits in the scheduler, by key, is "delayed" or "repeating".
         self.is_paused = False
         self.totals = Counter()
 
@@ -85,11 +87,11 @@ class Model:
 
     def send(self, message, *, is_delayed=False, may_keep_place=True):
         """Stores a message that has not been refused. `may_keep_place` is false if its elder is in a page."""
-        old = next(
-            (each for each in self.ready + self.delayed if message.key and each.key == message.key), None
-        )
-        for each in (each for consumer in self.consumers for each in consumer.held):
-            each.is_superseded |= bool(message.key) and each.key == message.key
+        old = self._waiting_with(message.key)
+        for each in self._held_with(message.key):
+            each.doom = each.doom or "replaced"
+        if is_delayed or self.jobs.get(message.key) == "delayed":
+            self.jobs.pop(message.key, None)
         if old:
             self.totals["replaced"] += 1
             fits_there = self._rank(old) == self._rank(message) and message.group in ("", old.group)
@@ -100,6 +102,28 @@ class Model:
                 return
             self.remove(old)
         (self.delayed.append if is_delayed else self.enqueue)(message)
+
+    def _waiting_with(self, key):
+        return next((each for each in self.ready + self.delayed if key and each.key == key), None)
+
+    def _held_with(self, key):
+        return [each for consumer in self.consumers for each in consumer.held if key and each.key == key]
+
+    def schedule_job(self, key, kind):
+        """Notes a job that never comes due. It replaces a message whose own time has not come."""
+        self.jobs[key] = kind
+        if (old := self._waiting_with(key)) in self.delayed and not old.deliveries:
+            self.remove(old)
+            self.totals["replaced"] += 1
+
+    def cancel(self, key):
+        """Returns whether anything is removed, and whether a consumer holds a message with the key."""
+        if old := self._waiting_with(key):
+            self.remove(old)
+            self.totals["cancelled"] += 1
+        for each in (held := self._held_with(key)):
+            each.doom = "cancelled"
+        return bool(self.jobs.pop(key, None) or old), bool(held)
 
     def remove(self, message):
         (self.ready if message in self.ready else self.delayed).remove(message)
@@ -139,10 +163,16 @@ class Model:
                 passed.add(message.group)
         return None
 
+    @property
+    def pending(self):
+        return sum(len(each.held) for each in self.consumers)
+
     def dispatch(self):
         """Returns the messages that the active consumer, if there is one, is now given."""
         consumer, given = next((each for each in self.consumers if each.is_active), None), []
         while consumer and not self.is_paused and len(consumer.held) < consumer.prefetch:
+            if self.setup.is_limited and self.pending >= MAX_PENDING:
+                break
             if not (message := self._next_for(consumer)):
                 break
             self.ready.remove(message)
@@ -169,8 +199,8 @@ class Model:
     def nack(self, consumer, message, *, comes_back):
         consumer.held.remove(message)
         message.deliveries, message.nacks, message.crashes = message.deliveries + 1, message.nacks + 1, 0
-        self.totals["replaced" if message.is_superseded else "retried"] += 1
-        if message.is_superseded:
+        self.totals[message.doom or "retried"] += 1
+        if message.doom:
             return
         if comes_back and not self.is_retrying(message.group):
             earlier = [each for each in self.ready if self._goes_back_before(each, message)]
@@ -189,22 +219,20 @@ class Model:
         for message in consumer.held:
             message.deliveries += 1
             message.crashes += has_crashed
-            self.totals["replaced" if message.is_superseded else "returned"] += 1
-        self._line_up(
-            [*(each for each in _in_group_order(consumer.held) if not each.is_superseded), *self.ready]
-        )
+            self.totals[message.doom or "returned"] += 1
+        self._line_up([*(each for each in _in_group_order(consumer.held) if not each.doom), *self.ready])
         self.consumers.remove(consumer)
         self.owners = {group: owner for group, owner in self.owners.items() if owner is not consumer}
 
     def summary(self):
-        pending = sum(len(each.held) for each in self.consumers)
         return {
             "ready": [(each.number, each.deliveries) for each in self.ready],
             "delayed": sorted(each.number for each in self.delayed),
             "dead": sorted(each.number for each in self.dead),
             "moved": [each.number for each in self.moved],
-            "depths": (len(self.ready), pending, len(self.delayed)),
+            "depths": (len(self.ready), self.pending, len(self.delayed)),
             "consumers": len(self.consumers),
+            "jobs": sorted(self.jobs.items()),
             "totals": {name: self.totals[name] for name in COUNTERS},
         }
 

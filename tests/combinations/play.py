@@ -15,11 +15,13 @@ from tests.combinations.model import Consumer, Message, Model
 from tests.combinations.setups import LARGE, MAX_BYTES, RATE, Setup
 from tests.support.calls import Api, at
 from tests.support.rig import PATIENCE
+from tests.support.scheduler_topic import ask, browse_jobs
 from tests.support.servers import eventually
 from tests.support.wire import Client, encode
 
 SOON_MS, NEVER_MS = 15, 3_600_000
 _MOST_CONSUMERS, _LONGEST_QUEUE = 3, 60
+_JOBS = "hb:delayed:{~system/scheduler}"
 _FIXED_SIZE, _IN_FIXED_FIELDS = 66, ("message-id", "expires", "priority", "redelivered", "delivery-count")
 
 
@@ -65,6 +67,7 @@ class Play:
         model, active = self.model, self._active
         has_room = len(model.ready) + len(model.delayed) < _LONGEST_QUEUE
         sends = {self.send: 8, self.send_in_a_transaction: 2} if has_room else {}
+        sends |= {self.cancel: 1.5, self.schedule_a_job: 0.7}
         if active:
             return {**sends, self.stop_consuming: 8}
         choices = {**sends, self.purge: 0.3, self.pause_or_resume: 1.5 if model.is_paused else 0.3}
@@ -78,6 +81,8 @@ class Play:
             choices |= {self.answer: 12, self.leave: 2}
         if model.ready or model.delayed:
             choices[self.remove] = 1
+        if any(each.id and not each.deliveries for each in model.delayed):
+            choices[self.remove_by_job_id] = 2
         if model.ready:
             choices[self.move] = 1
         if any(not each.key for each in model.dead):
@@ -142,6 +147,7 @@ class Play:
         assert answer.command == ("ERROR" if is_refused else "RECEIPT"), answer
         if is_refused:
             assert ("budget" if self.setup.cap == "budget" else "max_") in answer["message"], answer
+            assert (answer["code"], answer["retry"]) in (("full", "true"), ("bad-frame", "false")), answer
             self._drop_producer(producer)
         return not is_refused
 
@@ -156,13 +162,18 @@ class Play:
         self._tell("send", message, "delay", delay, "dedupe", dedupe_id)
         if dedupe_id in model.seen and model.is_over([message]):
             return  # A node may refuse a body that could never fit before it asks Redis about the id.
-        frame = self._frame(message, **{"x-delay": delay, "dedupe-id": dedupe_id})
+        wants_id = self.rng.random() < 0.7
+        frame = self._frame(
+            message, **{"x-delay": delay, "dedupe-id": dedupe_id, "receipt-message-id": wants_id}
+        )
         answer = producer.request("SEND", *frame)
         if not self._is_accepted(producer, answer, dedupe_id not in model.seen and model.refuses(message)):
             return
         assert ("duplicate" in answer) == (dedupe_id in model.seen)
+        assert ("message-id" in answer) == (wants_id and dedupe_id not in model.seen)
         if dedupe_id in model.seen:
             return
+        message.id = answer.get("message-id", "")
         model.seen |= {dedupe_id} - {""}
 
         def store(model, *, may_keep_place):
@@ -184,6 +195,35 @@ class Play:
         summaries = [(each.dispatch(), each.summary())[1] for each in copy.deepcopy(outcomes)]
         found = self._await_one_of(summaries)
         self.model = outcomes[summaries.index(found)]
+
+    def schedule_a_job(self):
+        """A queue's own delayed messages are no jobs, but a topic's are."""
+        key = self.rng.choice("xy")
+        kind = self.rng.choice(["repeating"] if self.setup.way == "direct" else ["repeating", "delayed"])
+        repeats = (
+            {"AMQ_SCHEDULED_PERIOD": NEVER_MS, "AMQ_SCHEDULED_REPEAT": -1} if kind == "repeating" else {}
+        )
+        self._tell("schedule a job", key, kind)
+        self._producer().send(self.setup.destination, "", {"replace-id": key, "x-delay": NEVER_MS, **repeats})
+        self.model.schedule_job(key, kind)
+
+    def cancel(self, key=None):
+        key, producer = key or self.rng.choice("xy"), self._producer()
+        transaction = producer.begin() if self.rng.random() < 0.3 else {}
+        self._tell("cancel", key, transaction)
+        answer = producer.request(
+            "SEND", {"destination": self.setup.destination, "cancel-id": key, **transaction}
+        )
+        answer = producer.request("COMMIT", transaction) if transaction else answer
+        assert (answer["cancelled"] == "1", "held" in answer) == self.model.cancel(key), answer
+
+    def remove_by_job_id(self):
+        message = self.rng.choice([each for each in self.model.delayed if each.id and not each.deliveries])
+        self._tell("remove by the scheduler's topic", message)
+        assert message.id in [job["scheduledJobId"] for job in browse_jobs(self._producer())]
+        ask(self._producer(), "REMOVE", scheduledJobId=message.id)
+        self.model.remove(message)
+        self.model.totals["dropped"] += 1
 
     def send_a_burst(self):
         """The frames come in one write, and a queue that rejects must take just those that fit."""
@@ -278,6 +318,7 @@ class Play:
                 f"{found[0]} came in place of {message}, among {[each.number for each in given]}"
             )
             assert (frame["expires"] != "0") == self.setup.is_mortal
+            assert message.id in ("", frame["message-id"])
         return len(given)
 
     def stop_consuming(self):
@@ -399,6 +440,10 @@ class Play:
         for queue in (setup.address, setup.dead_letters, f"moved.{setup.token}") if setup.is_metered else ():
             answer = api.ask("GET", at(queue, "/export"))
             totals["bytes"] += sum(map(_stored_size, answer.lines if answer.status == 200 else ()))
+        # The plays share the scheduler's queue, which meters all senders once it has met one with a quota.
+        if self.site.redis.client.hexists("hb:meta:{~system/scheduler}", "metered"):
+            # A member of a delayed set is 16 digits and an envelope.
+            totals["bytes"] += sum(len(job) - 16 for job in self.site.redis.client.zrange(_JOBS, 0, -1))
         return +totals
 
     def _await_one_of(self, summaries):
@@ -419,7 +464,9 @@ class Play:
             return [(int(each["headers"]["number"]), each["deliveries"]) for each in items]
 
         setup, view = self.setup, api.do("GET", at(self.setup.address))
+        jobs = [each["job"] for each in api.items("scheduled", search=setup.token)]
         return {
+            "jobs": sorted((job["key"], "repeating" if job["repeat"] else "delayed") for job in jobs),
             "ready": listed(setup.address),
             "delayed": sorted(number for number, _ in listed(setup.address, "delayed")),
             "dead": sorted(number for number, _ in listed(setup.dead_letters)),
@@ -435,6 +482,8 @@ class Play:
             self._close(self.model.consumers[0], has_crashed=False)
             self._compare()
         self.purge()
+        for key in [*self.model.jobs]:
+            self.cancel(key)
         self._compare()
         setup, redis = self.setup, self.site.redis
         own = f"*{setup.token}}}*" if setup.way == "durable" else f"*{{{setup.name}}}*"

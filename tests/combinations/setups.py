@@ -8,6 +8,7 @@ from tests.support.servers import eventually, free_port
 from tests.support.users import user_table
 
 MAX_LENGTH, MAX_BYTES, MAX_DELIVERIES, RATE, TTL_MS = 8, 1500, 3, 400, 3_600_000
+MAX_PENDING = 3
 LARGE = 1000  # A body over this size goes to the page store.
 
 # A name has one segment for each of these, and a word there picks the policy beside it. Any other word picks
@@ -24,6 +25,7 @@ _POLICIES = [
     {"buries": 'dead_letter_queue = "DLQ.<name>"'},
     {"strict": "group_prefetch = 1"},
     {"paced": f'max_rate = "{RATE}/s"'},
+    {"limited": f"max_pending = {MAX_PENDING}"},
     {"all": f'max_deliveries = {MAX_DELIVERIES}; redelivery_delay = "1h"; max_redelivery_delay = "1h"'},
 ]
 USERS = user_table("guest", "guest", admin=True) + user_table(
@@ -47,6 +49,7 @@ class Setup:
     is_mortal: bool
     is_strict: bool
     is_paced: bool
+    is_limited: bool  # It has a max_pending.
     is_metered: bool  # Its producers have a quota on the bytes that they store.
     declared: (
         frozenset  # the rules that a client declares: any of "ranked", "cap", "mortal" and "dead letters"
@@ -75,6 +78,7 @@ class Setup:
             is_strict=rng.random() < 0.4,
             is_paced=rng.random() < 0.2,
             is_metered=rng.random() < 0.5,
+            is_limited=rng.random() < 0.3,
             declared=frozenset(declared),
             token=uuid.uuid4().hex[:12],
         )
@@ -92,6 +96,7 @@ class Setup:
             self._by_policy("dead letters", "buries"),
             "strict" if self.is_strict else "no",
             "paced" if self.is_paced else "no",
+            "limited" if self.is_limited else "no",
         ]
         return ".".join([_STEMS[self.way], *words, "all", self.token])
 

@@ -163,7 +163,7 @@ def test_a_worker_that_hangs_does_not_end_its_auto_delete_queue(producer, subscr
         ("SEND", {"x-queue-type": "lazy"}, "classic"),
         ("SEND", {"x-max-priority": 255, "priority": 200}, "0 to 9"),
         ("SEND", {"destination-type": "MULTICAST"}, "/topic/"),
-        ("SEND", {"AMQ_SCHEDULER_ACTION": "BROWSE"}, "hoofbeat scheduled"),
+        ("SEND", {"AMQ_SCHEDULER_ACTION": "BROWSE"}, "is for /topic/ActiveMQ.Scheduler.Management"),
         ("SUBSCRIBE", {"activemq.clientId": "c"}, "CONNECT"),
         ("SUBSCRIBE", {"x-queue-type": "stream", "x-expires": 9}, "x-max-age"),
     ],

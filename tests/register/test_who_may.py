@@ -71,6 +71,7 @@ REQUESTS = [
     *((f"GET {Q}/{rest}", None, READ) for rest in ("messages", "dead-letters", "export", "count?contains=a")),
     ("POST /api/v1/receive", {"destination": "/queue/team.b", "wait": 0}, READ),
     ("POST /api/v1/send", {"destination": "/topic/team.b"}, WRITE),
+    ("POST /api/v1/cancel", {"destination": "/topic/team.b", "key": "k"}, WRITE),
     *((f"POST /api/v1/{verb}", {"token": "x"}, ANY_USER) for verb in ("ack", "nack")),
     *(
         (f"POST {Q}/{verb}", None, MANAGE)
@@ -140,7 +141,7 @@ COMMANDS = [
     ("replay team.a --since 1h --yes", ADMIN),
 ]
 # These do not use the API. The first two speak STOMP, whose permissions tests/security has.
-WITHOUT_THE_API = {"send", "receive", "migrate", "serve", "check", "passwd", "backup", "restore"}
+WITHOUT_THE_API = {"send", "cancel", "receive", "migrate", "serve", "check", "passwd", "backup", "restore"}
 REFUSAL = re.compile(r"may not|not an admin|needs --login|login and passcode are needed")
 
 

@@ -7,9 +7,7 @@ An *extent* records which messages a queue had when it was counted. A change tha
 messages that have come since, so an operator loses only what they agreed to.
 """
 
-import asyncio
 import re
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from dataclasses import asdict, replace
 from datetime import tzinfo
@@ -27,7 +25,6 @@ from broker.delivery.selector import parse_selector
 from broker.model.destination import Destination, Kind, group_of
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Conflict, NeedsConsent, NotFound, quoted
-from broker.model.job import JOB_ID_HEADER, JOBS
 from broker.model.message import now_ms
 from broker.model.units import past_time
 from broker.store import Choice, Decide, Extent, Found, Move, Route, State, calls
@@ -41,7 +38,6 @@ _DROP = Move(None)
 _PLACES = {"first": "0-0", "last": "last", "next": "next"}  # These words name places in a stream.
 _ENTRY_ID = re.compile(r"[0-9]{1,19}-[0-9]{1,19}")
 _MOST_HANDLES = 20  # A refusal names at most this many handles.
-_CANCEL_PATIENCE, _CANCEL_PAUSE = 20, 0.02  # seconds
 
 
 def _ambiguity(origins: dict[str, str]) -> Conflict:
@@ -426,39 +422,11 @@ class Changes:
 
     async def _cancel_job(self, job_id: str) -> None:
         """Removes every turn of the job, whether it is waiting or a node is about to fire it."""
-        editor, deadline = self._store.editor, time.monotonic() + _CANCEL_PATIENCE
-
-        def decide(stored: Envelope) -> Move | None:
-            return _DROP if stored.headers().get(JOB_ID_HEADER) == job_id else None
-
-        async def is_held() -> bool:
-            pages = self._store.catalogue.find(JOBS, State.PENDING)
-            return any([decide(found.envelope) async for page in pages for found in page])
-
-        async def is_own() -> bool:
-            """Whether the job is the user's. One that fires passes from state to state, so it looks twice."""
-            for state in (*State, *State):
-                async for page in self._store.catalogue.find(JOBS, state):
-                    if turns := [found.envelope for found in page if decide(found.envelope)]:
-                        return all(map(self._listings.is_own_job, turns))
-            return False
-
+        jobs = self._store.jobs
         with self._actor.doing("cancel", job_id):
-            if not (self._permissions.admin or await is_own()):
-                raise NotFound(f"no scheduled job {quoted(job_id)} is waiting")
-            async with editor.cancelling(JOBS, job_id) as dropped:
-                while True:
-                    # A job goes from delayed to ready to held. Looking in that order, none slips past.
-                    was_held = await is_held()
-                    dropped += [
-                        n async for n in editor.relocate(JOBS, (State.DELAYED, State.READY), Choice(decide))
-                    ]
-                    if not (was_held or await is_held()):
-                        break
-                    if time.monotonic() > deadline:
-                        raise Conflict("the job is held by a node that does not answer; try again")
-                    await asyncio.sleep(_CANCEL_PAUSE)
-            if not any(dropped):
+            turns = [] if self._permissions.admin else await jobs.turns(job_id)
+            may_cancel = self._permissions.admin or (turns and all(map(self._listings.is_own_job, turns)))
+            if not (may_cancel and await jobs.cancel(job_id)):
                 raise NotFound(f"no scheduled job {quoted(job_id)} is waiting")
 
     async def importer(self, name: str, job: str = "") -> Import:

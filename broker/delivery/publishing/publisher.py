@@ -72,7 +72,8 @@ Handler = Callable[[Sender, Destination, Message, bytes], None]  # The last argu
 class Publisher:
     """Records a message in its sender's lane, in the way that its destinations and headers call for.
 
-    The broker sets `postpone` and the handler for statistics, since their code is in higher layers.
+    The broker sets `postpone`, `ask_scheduler` and the handler for statistics, since their code is in
+    higher layers.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class Publisher:
             kind: self._to_topic if kind.is_topic else self._to_queue for kind in Kind
         }
         self.postpone: Callable[[Sender, Sequence[Destination], Message, bytes], None]
+        self.ask_scheduler: Callable[[Sender, Message], None]
         self.ids = envelope.message_ids()
         self.epoch = 0  # It rises when targets may no longer be right.
         self._store = store
@@ -142,6 +144,9 @@ class Publisher:
 
         Copies to several destinations have one id, and are stored together or not at all.
         """
+        if message.request:
+            self.ask_scheduler(sender, message)
+            return
         if sender.bulk is None and len(message.body) * len(destinations) > MOST_UNREAD:
             with self.in_bulk(sender):
                 self.send(sender, destinations, message)

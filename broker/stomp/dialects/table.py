@@ -48,13 +48,13 @@ TABLE = {
         AMQ_SCHEDULED_PERIOD AMQ_SCHEDULED_CRON x-delay _AMQ_SCHED_DELIVERY JMSXGroupID JMSXGroupSeq
         _AMQ_GROUP_ID _AMQ_GROUP_SEQUENCE JMSType JMSCorrelationID JMSReplyTo JMSPriority JMSExpiration
         JMSTimestamp JMSDeliveryMode ActiveMQ.Retain dedupe-id _AMQ_DUPL_ID replace-id _AMQ_LVQ_NAME
-        cancel-id receipt-message-id broadcast {_DECLARING}
+        cancel-id receipt-message-id AMQ_SCHEDULER_ACTION ACTION_START_TIME ACTION_END_TIME
+        broadcast {_DECLARING}
         """,
         f"""
         content-type content-encoding correlation-id type app-id amqp-message-id transformation durable
         exclusive x-queue-name x-stream-filter-value {_OF_STORAGE}
         """,
-        {"AMQ_SCHEDULER_ACTION": "list and cancel jobs with `hoofbeat scheduled`, or the HTTP API"},
     ),
     "SUBSCRIBE": Treatment(
         f"""

@@ -1,7 +1,6 @@
 """Removes and moves stored messages, a slice at a time. Each slice is atomic, so stopping loses nothing."""
 
 import asyncio
-import contextlib
 import hashlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -27,7 +26,6 @@ from frames.escaping import escape_value
 _ERAS_AT_ONCE = 125
 _MOST_BODY_BYTES = 4 * 2**20  # in one step
 _TIME_SLICE = 0.005  # seconds
-_CANCELLING_MS = 300_000  # A job stays barred for so long if the node that cancels it dies.
 _WHOLE_TRIM = 5120  # A trim that drops fewer entries than this was the last. See `cut` in lua/streams.lua.
 
 
@@ -253,19 +251,6 @@ class Editor:
         length, lags = await self._catalogue.stream(stream)
         return length if (unread := lags.get(name)) is None else unread
 
-    @contextlib.asynccontextmanager
-    async def cancelling(self, jobs: Destination, job_id: str) -> AsyncIterator[list[int]]:
-        """Has every node drop a job with this id during the block, and not fire it. See lua/cancelling.lua.
-
-        It gives a list, to which it adds 1 at the end if any was dropped, and otherwise 0.
-        """
-        dropped, job = list[int](), escape_value(job_id, Version.V1_2)
-        await self._slots.call("begin_cancelling", queue=jobs, job=job, lifetime=_CANCELLING_MS)
-        try:
-            yield dropped
-        finally:
-            dropped.append(await self._slots.call("end_cancelling", queue=jobs, job=job))
-
     async def trim(self, stream: Destination, *, keep: int = 0, before: str = "") -> AsyncIterator[int]:
         """Drops a stream's entries before an id, or else all but the newest `keep`."""
         strategy, threshold = ("MINID", before) if before else ("MAXLEN", str(keep))
@@ -305,6 +290,11 @@ class Editor:
             if queue.kind is Kind.GROUP:
                 async for count in self._relocate_unread(queue, choice, counted):
                     yield count
+
+    async def drop_delayed(self, queue: Destination, messages: list[Found]) -> int:
+        """Drops delayed messages that have just been read. Returns how many were still there."""
+        moves = [(found, Move(None)) for found in messages]
+        return sum([count async for count, _ in self._carry_out(queue, moves)])
 
     async def relocate_one(self, queue: Destination, found: Found, move: Move) -> bool:
         """Moves or drops a message that has just been read. Returns False if it is no longer there."""
