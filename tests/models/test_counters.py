@@ -49,6 +49,7 @@ COUNTERS = (
     "expired",
     "dropped",
     "replaced",
+    "cancelled",
     "moved",
 )
 SIZES = st.sampled_from([0, 0, 1, 300, 950])
