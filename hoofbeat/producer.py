@@ -232,7 +232,8 @@ class Producer:
 
         def attempt(connection: Connection) -> Frame:
             if connection not in self._able_to_cancel:
-                if "cancelled" not in _Batch([_PROBE], self._timeout).send_on(connection).headers:
+                probe = _Batch([_PROBE], batch.deadline - time.monotonic())
+                if "cancelled" not in probe.send_on(connection).headers:
                     raise Refused("this broker cannot cancel a message by its key")
                 self._able_to_cancel.add(connection)
             return batch.send_on(connection)

@@ -73,6 +73,12 @@ def test_a_user_with_no_more_than_its_queue_can_ask_and_answer(guarded, name):
         assert producer.ask(queue, "ho").text == "hoho"
 
 
+def test_a_user_with_no_more_than_its_queue_can_cancel(guarded, name):
+    with Producer(**guarded) as producer:
+        producer.send(f"/queue/shop.{name}", "bale", replace_id="k")
+        assert producer.cancel(f"/queue/shop.{name}", "k")
+
+
 def test_a_certificate_that_is_not_trusted_is_named(guarded):
     with pytest.raises(Unconfirmed, match="CERTIFICATE_VERIFY_FAILED"):
         Producer(**guarded | {"tls": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}, timeout=1).send("/queue/a", "")

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from hoofbeat import NoReply, Producer, Refused, Unconfirmed
+from hoofbeat import Cancellation, NoReply, Producer, Refused, Unconfirmed
 from tests.client.helpers import PATIENCE, Inbox, Script, hosts_of, in_background, program
 from tests.support.servers import eventually, free_port
 from tests.support.wire import now_ms, texts
@@ -18,6 +18,12 @@ BAD = {"priority": "high"}  # The broker refuses this header for good.
 def test_a_message_is_stored_when_send_returns(client, queue, stored):
     client.send(queue, "bale")
     assert stored.ready(queue) == ["bale"]
+
+
+def test_send_returns_the_id_of_what_it_stored(client, queue, drain):
+    ids = [client.send(queue, "a"), client.send(queue, "b", dedupe_id="b")]
+    assert client.send(queue, "b", dedupe_id="b") is None
+    assert [each["message-id"] for each in drain(queue)] == ids
 
 
 def test_a_consumer_can_tell_text_from_bytes(client, queue, drain):
@@ -287,6 +293,31 @@ def test_a_request_is_not_stored_twice_if_its_connection_is_lost(rig, here, ther
     with pytest.raises(NoReply, match="has been lost"):
         asking.result(PATIENCE)
     assert stored.ready(queue) == ["whoa"]
+
+
+@pytest.mark.parametrize(
+    "when", [{}, {"delay": 600}, {"cron": "0 0 1 1 *"}], ids=["ready", "delayed", "cron"]
+)
+def test_a_message_is_cancelled_by_its_key_through_another_node(client, hosts, queue, stored, when):
+    client.send(queue, "stays", replace_id="other")
+    client.send(queue, "goes", replace_id="k", **when)
+    with Producer(hosts[1]) as other:
+        first, second = other.cancel(queue, "k"), other.cancel(queue, "k")
+    assert (first, second) == (Cancellation(True, held=False), Cancellation(False, held=False))
+    assert (bool(first), bool(second)) == (True, False)
+    assert stored.ready(queue) == ["stays"]
+
+
+def test_a_cancel_that_is_resent_spares_a_newer_message(rig, here, there, client, queue, stored):
+    client.send(queue, "old", replace_id="the key")
+    proxy = rig.proxy(here)
+    trap = proxy.catch_reply(b"the key")
+    cancelling = in_background(Producer(hosts_of(proxy, there)).cancel, queue, "the key")
+    trap.wait()
+    client.send(queue, "new", replace_id="the key")
+    trap.cut()
+    assert cancelling.result(PATIENCE).cancelled is None
+    assert stored.ready(queue) == ["new"]
 
 
 def test_a_broker_that_cannot_cancel_is_sent_no_cancel():

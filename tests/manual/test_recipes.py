@@ -24,7 +24,13 @@ match = "/queue/orders"
 redelivery_delay = "1ms"
 """
 layout = runs_on(
-    Layout("recipes", nodes=1, redis="single", config=CONFIG + PROGRAMS["rate.toml"] + PROGRAMS["order.toml"])
+    Layout(
+        "recipes",
+        nodes=1,
+        redis="single",
+        http=True,
+        config=CONFIG + PROGRAMS["rate.toml"] + PROGRAMS["order.toml"],
+    )
 )
 
 
@@ -180,6 +186,24 @@ def test_a_delayed_job(terminal, subscriber):
     terminal.run("remind.py", "feed", "0.3", "Feed the horses")
     assert consumer.message().text == "Feed the horses"
     assert now_ms() >= began + 300
+
+
+def test_cancelling_a_reminder(terminal, subscriber):
+    terminal.run("remind.py", "groom", "600", "Groom")
+    assert terminal.run("forget.py", "groom") == "cancelled\n"
+    assert terminal.run("forget.py", "groom") == "nothing was waiting\n"
+
+    terminal.run("remind.py", "groom", "0", "Groom")
+    worker = subscriber("/queue/reminders", "client-individual")
+    held = worker.message()
+    assert terminal.run("forget.py", "groom") == "a worker has it\n"
+    worker.ack(held)
+
+
+def test_a_schedule_that_is_registered_at_each_start(terminal, api):
+    for _ in range(2):
+        terminal.run("schedule.py")
+    assert [each["job"]["cron"] for each in api.items("scheduled", search="chores")] == ["0 6 * * *"]
 
 
 def test_two_groups_on_one_stream(terminal):

@@ -6,6 +6,7 @@ import pytest
 
 from hoofbeat import GiveUp, Producer, Refused
 from tests.client.helpers import Gate, Inbox, hosts_of, working
+from tests.support.servers import Broker
 from tests.support.wire import DLQ, now_ms, texts
 
 DIALECT = "activemq"
@@ -77,3 +78,14 @@ def test_a_bad_message_is_refused_and_the_next_is_sent(client, queue, drain):
         client.send(queue, "bad", {"transaction": "never begun"})
     client.send(queue, "good")
     assert texts(drain(queue)) == ["good"]
+
+
+def test_a_cancel_is_never_stored_as_a_message(client, queue, drain, nodes):
+    client.send(queue, "bale", replace_id="k")
+    if isinstance(nodes[0], Broker):
+        assert client.cancel(queue, "k")
+        assert drain(queue) == []
+    else:
+        with pytest.raises(Refused, match="cannot cancel"):
+            client.cancel(queue, "k")
+        assert texts(drain(queue)) == ["bale"]
