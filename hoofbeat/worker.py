@@ -127,12 +127,10 @@ class Worker:
 
     @contextlib.contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:
-        pid = os.getpid()
-
         def on_signal(number: int, _frame: object) -> None:
-            if self._stops < 2 and os.getpid() == pid:
+            if self._stops < 2:
                 self.stop()
-            else:  # It is the third signal, or one for a process that a handler has forked.
+            else:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
 
@@ -140,6 +138,8 @@ class Worker:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGTERM, signal.SIGINT):
                     restoring.callback(signal.signal, number, signal.signal(number, on_signal))
+                # A process that a handler forks has no worker to stop, and has to die of SIGTERM as usual.
+                os.register_at_fork(after_in_child=restoring.close)
             yield
 
     def _supervise(self) -> None:
