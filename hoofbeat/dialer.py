@@ -95,7 +95,8 @@ class Dialer:
             link = self._tls.wrap_socket(link, server_hostname=host)
         connection = Connection(link, self._heartbeat)
         try:
-            headers = {"host": host, "login": self._login, "passcode": passcode, "client-id": client_id}
+            # With no `host`, a broker takes its default virtual host. It might refuse a server's name.
+            headers = {"login": self._login, "passcode": passcode, "client-id": client_id}
             connection.log_in(headers, deadline)
         except BaseException:
             connection.abort()

@@ -96,3 +96,9 @@ def test_a_passcode_cannot_add_a_header(guarded):
     with pytest.raises(ValueError, match="'passcode' has a character") as caught:
         Producer(**guarded | {"passcode": "straw\nclient-id:x"}).send("/queue/shop.a", "")
     assert "straw" not in str(caught.value)
+
+
+def test_a_broker_with_a_virtual_host_takes_the_client_under_any_name(rig, queue):
+    broker = rig.broker(dialect="rabbitmq", virtual_host="shop")
+    # This is 127.0.0.1 as one word, like a short name that the broker does not know as its own.
+    assert Producer(f"2130706433:{broker.port}").send(queue, "bale")
