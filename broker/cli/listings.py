@@ -80,7 +80,10 @@ def attention(api: Api, limit: int, as_json: bool) -> None:
         return
     for warning in found["warnings"]:
         click.echo(f"warning: {harmless(warning)}")
-    why: Columns = {"WHY": lambda queue: ", ".join(queue["attention"]).replace("_", " ")}
+    why: Columns = {
+        "WHY": lambda queue: ", ".join(queue["attention"]).replace("_", " "),
+        "SINCE": lambda queue: moment(min(queue["since"].values(), default=None)),
+    }
     show(found["items"], {**_fields("address"), **_QUEUE_FIGURES, **why}, as_json=False)
     if found["total"] > len(found["items"]):
         remark(f"These are {len(found['items']):,} of {found['total']:,}.")

@@ -1,11 +1,13 @@
 """Backlogs that only the trend can show, on a real node and then on simulated queues."""
 
 import random
+from datetime import datetime
 
 import pytest
 
 from broker.admin.operations import backlogs
 from broker.admin.operations.backlogs import Backlog, Change
+from tests.support.calls import at
 from tests.trend.conftest import ROOT
 
 
@@ -48,6 +50,9 @@ def test_a_backlog_that_climbs_in_steps_is_growing_between_them_too(watcher, cli
 
     assert [look["attention"] for look in looks] == [[]] * 6 + [["growing"]] * 11
     assert {look["since"]["growing"] for look in looks[6:]} == {began}
+    assert watcher.api.do("GET", at(queue))["since"] == {"growing": began}
+    login = {"HOOFBEAT_LOGIN": "root", "HOOFBEAT_PASSCODE": "secret"}
+    assert f"{datetime.fromtimestamp(began / 1000)}" in watcher.api.output("attention", **login)
     slow.work(12_000 - 17 * 400)
     assert watcher.attention(queue)["attention"] == []
 

@@ -79,3 +79,6 @@ def test_the_front_page_says_since_when_and_the_list_has_the_past(page, visit, r
     # What this tab has seen of the queue is flat, so only the trend can make its line climb.
     line = row(page, "climbing").locator(".chart .ready polyline")
     expect(line).to_have_attribute("points", re.compile(r",100\.0 .*,87\.\d .*,48\.\d .*,9\.1$"))
+    expect(row(page, "climbing")).to_contain_text("growing")
+    page.get_by_role("link", name=f"{name}.hoarded").click()
+    expect(page.locator(".problem")).to_contain_text(f"prefetch since {began:%Y-%m-%d %H:%M:%S}.")

@@ -19,8 +19,6 @@ from typing import NamedTuple
 import orjson
 import zstandard
 
-from broker.admin.operations.views import QueueView
-
 LEAST = 100  # Fewer messages are never called a backlog, since so many come and go in any busy queue.
 _LEAST_STEP, _FEWEST_STEPS = 50, 2
 # These are in seconds. The first is a minute less the few seconds by which the times of samples vary.
@@ -147,11 +145,11 @@ def unpack(packed: bytes) -> Mapping[str, Backlog]:
         return {}
 
 
-def troubles_of(view: QueueView, packed: bytes) -> dict[str, int]:
+def troubles_of(packed: bytes, address: str, ready: int, pending: int, consumers: int) -> dict[str, int]:
     """Returns what the stored backlogs say of a queue, less what has been mended since the last sample."""
-    if view.ready + view.pending < LEAST or view.is_share:
+    if ready + pending < LEAST:
         return {}
-    troubles = unpack(packed).get(view.address, Backlog()).troubles
-    if not _is_mostly_prefetched(view.ready, view.pending, view.consumers):
+    troubles = unpack(packed).get(address, Backlog()).troubles
+    if not _is_mostly_prefetched(ready, pending, consumers):
         troubles.pop("prefetched", None)
     return troubles

@@ -5,14 +5,14 @@ import heapq
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 
-from broker.admin.operations import backlogs, dead_letters
+from broker.admin.operations import dead_letters
 from broker.admin.operations.browsing import ALL, Filter
 from broker.admin.operations.dead_letters import DEATH_HEADER, DeadLetters
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.names import address_of, stored_at
-from broker.admin.operations.views import Page, QueueView
+from broker.admin.operations.views import REASONS, Page, QueueView
 from broker.delivery.selector import headers_in
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.errors import NotFound, quoted
@@ -21,7 +21,6 @@ from broker.store import State
 _SAMPLED = 1000  # A hint is drawn from the headers of this many messages.
 _MOST_GROUPS = 1000
 _SUGGESTIONS, _LIKENESS = 3, 0.7
-_URGENCY = ("held_too_long", "growing", "prefetched", "behind", "dead_letters", "no_consumers", "paused")
 
 _STRING = r"'(?:[^']|'')*'"
 _QUOTED_NAME = r'"(?:[^"]|"")*"'
@@ -33,19 +32,11 @@ _AS_A_VALUE = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Troubled(QueueView):
-    """The figures of a queue that needs attention. Its reasons may include `prefetched`."""
-
-    # For each reason that the trend shows, this says since when it has held, in ms since 1970.
-    since: dict[str, int] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
 class Attention:
     """Lists what an operator should look at."""
 
     warnings: list[str]  # These are about the broker: its memory, its disk and its nodes.
-    items: list[Troubled]  # These are queues, durable subscriptions and groups, the most urgent first.
+    items: list[QueueView]  # These are queues, durable subscriptions and groups, the most urgent first.
     total: int  # This counts all such items, shown or not.
 
 
@@ -76,27 +67,16 @@ async def warnings(listings: Listings) -> list[str]:
     return [*seen, *(f"node {node.id} does not answer" for node in nodes if not node.answering)]
 
 
-def _troubled(listings: Listings, view: QueueView) -> Troubled | None:
-    """Adds what the trend shows to the troubles that a queue has just now. Returns None if it has none."""
-    since = backlogs.troubles_of(view, listings.broker.store.trend_log.backlogs)
-    # The rates of the moment cannot tell growth from a burst, unless there is nobody to drain one.
-    at_present = [reason for reason in view.attention if reason != "growing" or not view.consumers]
-    if not (reasons := sorted({*at_present, *since}, key=_URGENCY.index)):
-        return None
-    figures = {each.name: getattr(view, each.name) for each in fields(view)}
-    return replace(Troubled(**figures), attention=reasons, since=since)
-
-
 async def attention(listings: Listings, limit: int) -> Attention:
     """Finds the `limit` most urgent of the queues, durable subscriptions and groups that have trouble."""
-    items, total = list[Troubled](), 0
+    items, total = list[QueueView](), 0
 
     def keep(views: list[QueueView]) -> None:
         nonlocal total
-        troubled = [found for view in views if (found := _troubled(listings, view))]
+        troubled = [view for view in views if view.attention]
         total += len(troubled)
         items[:] = heapq.nsmallest(
-            limit, items + troubled, lambda view: (_URGENCY.index(view.attention[0]), -view.ready)
+            limit, items + troubled, lambda view: (REASONS.index(view.attention[0]), -view.ready)
         )
 
     async for views in listings.each_queue():

@@ -240,6 +240,7 @@ class Listings:
             dead_letters=self.broker.policies.of(figures.queue).retry.dead_letters is None,
             oldest_pending=self._longest_holds.get(figures.queue.path) if self._longest_holds else None,
             may_manage=self.may_manage(figures.queue),
+            stored_backlogs=self.broker.store.trend_log.backlogs,
         )
 
     async def names(self, kind: Kind, text: str = "*", after: str = "") -> AsyncIterator[list[Destination]]:

@@ -7,6 +7,7 @@ import base64
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from broker.admin.operations import backlogs
 from broker.admin.operations.names import address_of, handle_of
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import Envelope
@@ -17,8 +18,8 @@ from broker.store import Figures, Found, State
 T = TypeVar("T")
 
 _LONG_HELD, _LONG_WAITED = 300, 600  # seconds
-# A queue with fewer ready messages is never called growing, since so many come and go in any busy queue.
-_BACKLOG = 100
+# These are the reasons for attention, the most urgent first.
+REASONS = ("held_too_long", "growing", "prefetched", "behind", "dead_letters", "no_consumers", "paused")
 
 BAD_CURSOR = "after must be the `next` of an earlier page"
 TOTALS = (
@@ -63,8 +64,11 @@ class QueueView:
     totals: dict[str, int]  # The totals count from when the queue was created.
     address: str = ""  # The address names it in any route, whatever its kind.
     oldest_pending: float | None = None  # seconds for which a consumer has held a message
-    # This lists what is amiss: dead_letters, paused, no_consumers, growing, behind or held_too_long.
+    # This lists what is amiss, the most urgent first: held_too_long, growing, prefetched, behind,
+    # dead_letters, no_consumers or paused.
     attention: list[str] = field(default_factory=list)
+    # For each of those that the trend shows, this says since when it has held, in ms since 1970.
+    since: dict[str, int] = field(default_factory=dict)
     may_manage: bool = False  # The user may change it.
     # The user may see and change only the dead letters from what it manages, and the figures count only
     # those.
@@ -77,6 +81,7 @@ class QueueView:
         dead_letters: bool = False,
         oldest_pending: float | None = None,
         may_manage: bool = False,
+        stored_backlogs: bytes = b"",
     ) -> "QueueView":
         view = QueueView(
             name=figures.queue.name,
@@ -97,7 +102,9 @@ class QueueView:
             may_manage=may_manage,
         )
         if (view.ready or view.pending) and figures.queue.kind is not Kind.STREAM:
-            view.attention.extend(view._troubles())
+            depths = view.ready, view.pending, view.consumers
+            view.since.update(backlogs.troubles_of(stored_backlogs, view.address, *depths))
+            view.attention.extend(sorted({*view._troubles(), *view.since}, key=REASONS.index))
         return view
 
     def _troubles(self) -> list[str]:
@@ -106,7 +113,8 @@ class QueueView:
             "dead_letters": self.ready and self.dead_letters,
             "paused": self.ready and self.paused,
             "no_consumers": is_live and not self.consumers,
-            "growing": self.ready >= _BACKLOG and self.enqueue_rate > 1.1 * self.ack_rate,
+            # The rates of the moment cannot tell growth from a burst, unless there is nobody to drain one.
+            "growing": self.ready >= backlogs.LEAST and self.enqueue_rate and not self.consumers,
             "behind": is_live and self.consumers and (self.oldest_age or 0) > _LONG_WAITED,
             "held_too_long": (self.oldest_pending or 0) > _LONG_HELD,
         }

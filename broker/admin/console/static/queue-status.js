@@ -2,14 +2,20 @@
 
 import { linkTo, nounOf } from "./addresses.js";
 import { h } from "./dom.js";
-import { count, duration, plural, rate } from "./format.js";
+import { count, duration, moment, plural, rate } from "./format.js";
 import { namesLike, suggestions } from "./target.js";
 import { badge } from "./widgets.js";
+
+function growth({ since, enqueue_rate, ack_rate }) {
+  if (since.growing) return `Its backlog has been growing since ${moment(since.growing)}.`;
+  return `Each second it gets ${rate(enqueue_rate)}, and ${rate(ack_rate)} are acknowledged.`;
+}
 
 // For each of the API's reasons for attention, the most urgent first: its tone, and what it means for a queue.
 const TROUBLES = {
   held_too_long: ["bad", (queue) => `A consumer has held a message for ${duration(queue.oldest_pending)}.`],
-  growing: ["bad", (queue) => `Each second it gets ${rate(queue.enqueue_rate)}, and ${rate(queue.ack_rate)} are acknowledged.`],
+  growing: ["bad", growth],
+  prefetched: ["warning", (queue) => `Its backlog has sat in its consumers' prefetch since ${moment(queue.since.prefetched)}.`],
   behind: ["warning", (queue) => `The next message has waited for ${duration(queue.oldest_age)}.`],
   dead_letters: ["bad", (queue) => `${plural(queue.ready, "message")} could not be delivered.`],
   no_consumers: ["warning", () => "Messages are waiting, and nothing is subscribed."],

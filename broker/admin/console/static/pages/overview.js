@@ -4,34 +4,22 @@ import { linkTo } from "../addresses.js";
 import { get } from "../api.js";
 import { trendCharts } from "../chart.js";
 import { fill, h } from "../dom.js";
-import { bytes, count, duration, moment } from "../format.js";
+import { bytes, count, duration } from "../format.js";
 import { poll } from "../poll.js";
 import { explanation, statusBadges } from "../queue-status.js";
 import { user } from "../session.js";
 import { column, numeric, table } from "../table.js";
-import { badge, empty, facts, heading } from "../widgets.js";
+import { empty, facts, heading } from "../widgets.js";
 
 const EVERY = 2; // seconds
 const MOST_SHOWN = 50;
 
-// For each reason that the trend shows, this says what it means, given since when it has held.
-const LASTING = {
-  growing: (since) => `Its backlog has been growing since ${since}.`,
-  prefetched: (since) => `Its backlog has sat in its consumers' prefetch since ${since}.`,
-};
-
-function reasons(queue) {
-  const lasting = Object.entries(queue.since ?? {});
-  const others = { ...queue, attention: queue.attention.filter((name) => !queue.since?.[name]) };
-  return [...lasting.map(([name, since]) => LASTING[name](moment(since))), explanation(others)].join(" ");
-}
-
 /** The link leads to where the trouble can be mended. */
 function subject(queue) {
-  const isPrefetched = queue.attention.includes("prefetched");
-  const link = linkTo(queue.address, undefined, (isPrefetched || queue.attention.includes("held_too_long")) && { state: "pending" });
+  const isHeld = ["held_too_long", "prefetched"].some((name) => queue.attention.includes(name));
+  const link = linkTo(queue.address, undefined, isHeld && { state: "pending" });
   if (queue.attention.includes("dead_letters")) link.href = `#/dead-letters?${new URLSearchParams({ open: queue.name })}`;
-  return [h("div", {}, link, statusBadges(queue), isPrefetched && badge("prefetched", "warning")), h("small", {}, reasons(queue))];
+  return [h("div", {}, link, statusBadges(queue)), h("small", {}, explanation(queue))];
 }
 
 const COLUMNS = [
