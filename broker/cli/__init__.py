@@ -24,7 +24,7 @@ _SECTIONS = {
     ],
     "Change": [
         *(changes.create, changes.pause, changes.resume, changes.purge, changes.delete),
-        *(messages.remove, messages.move, messages.retry, transfer.import_, migrate),
+        *(messages.remove, messages.move, messages.retry, messages.correct, transfer.import_, migrate),
         *(messages.release, changes.trim, changes.rewind),
         *(changes.discard_page, changes.close),
     ],

@@ -1,5 +1,9 @@
 """Implements the admin commands that change a queue as a whole, or a connection."""
 
+import contextlib
+import re
+import time
+from datetime import datetime
 from urllib.parse import quote
 
 import click
@@ -22,11 +26,14 @@ def create(api: Api, name: str, topic: str | None, client_id: str | None, select
     """
     if topic and client_id:
         fields = {"client_id": client_id, "name": name, "topic": topic, "selector": selector}
-        click.echo(harmless(api.call("POST", "durables", fields)["address"]))
+        created = api.call("POST", "durables", fields)
+        click.echo(harmless(created["address"]))
     elif topic is not None or client_id is not None or selector:
         raise click.UsageError("a durable subscription needs both --topic and --client-id")
     else:
-        api.call("PUT", f"queues/{segment(name)}")
+        created = api.call("PUT", f"queues/{segment(name)}")
+    if created["existed"]:
+        remark(f"{created['address']} existed already")
 
 
 @click.command()
@@ -77,6 +84,10 @@ def delete(api: Api, name: str, durable: bool, group: str | None, yes: bool) -> 
     """
     name = f"/durable/{name.removeprefix('/durable/')}" if durable else _group_address(name, group)
     path, (contents, extent) = f"queues/{segment(name)}", _contents(api, name)
+    if not yes and api.call("GET", path)["is_in_use"]:
+        raise click.ClickException(
+            harmless(f"{name} has consumers; close their connections first, or purge it")
+        )
     confirm(f"Delete {name} and its {contents}?", yes)
     try:
         api.call("DELETE", path, extent=None if yes else extent)
@@ -91,6 +102,15 @@ def delete(api: Api, name: str, durable: bool, group: str | None, yes: bool) -> 
 
 def _stream_address(name: str) -> str:
     return f"/stream/{name.removeprefix('/stream/')}"
+
+
+def _is_in_the_future(text: str) -> bool:
+    """Whether a TIME, as `with_zone` leaves it, is yet to come. The broker takes such a time for now."""
+    if re.fullmatch(r"[0-9]{12,16}", text):
+        return int(text) > 1000 * time.time()
+    with contextlib.suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text).timestamp() > time.time()
+    return False
 
 
 def _group_address(name: str, group: str | None) -> str:
@@ -112,6 +132,8 @@ def trim(api: Api, stream: str, keep: int | None, before: str | None, yes: bool,
     if (keep is None) == (not before):
         raise click.UsageError("give either --keep or --before")
     stream = _stream_address(stream)
+    if before and _is_in_the_future(before):
+        remark(f"warning: {before} is in the future, so every entry will go")
     which = f"those before {before}" if before else f"all but {keep:,}"
     confirm(f"Of the {_contents(api, stream)[0]} in {stream}, drop {which}?", yes)
     counts = api.progress_with(f"queues/{segment(stream)}/trim", {"keep": keep, "before": before})
@@ -127,6 +149,8 @@ def trim(api: Api, stream: str, keep: int | None, before: str | None, yes: bool,
 def rewind(api: Api, stream: str, group: str | None, to: str, yes: bool) -> None:
     """Move a group's place in STREAM, back or forward."""
     address = _group_address(stream, group)
+    if _is_in_the_future(to):
+        remark(f"warning: {to} is in the future, so the group will skip all that it has yet to read")
     confirm(f"Make {address} read on from {to}?", yes)
     ready = api.call("POST", f"queues/{segment(address)}/rewind", {"to": to})["ready"]
     click.echo(f"{count_of_messages(ready)} to read")

@@ -2,6 +2,7 @@
 
 import json
 from operator import itemgetter
+from typing import Any
 
 import click
 
@@ -39,7 +40,14 @@ def history(api: Api, limit: int, as_json: bool, **search: str | None) -> None:
     It may have wildcards, and '>' is every queue, topic and stream.
     The oldest come first. --json has their headers and whole bodies.
     """
-    found = list(api.items("history", limit + 1, most_bytes=None if as_json else PREVIEW, **search))
+    found: list[Any] = []
+    terms = {**search, "most_bytes": None if as_json else PREVIEW}
+    while True:
+        page = api.call("GET", "history", limit=limit + 1 - len(found), **terms)
+        found += page["items"]
+        if len(found) > limit or not page["next"]:
+            break
+        terms["after"] = page["next"]
     columns: Columns = {
         "ID": itemgetter("id"),
         "SENT": lambda message: moment(message["enqueued"]),
@@ -52,6 +60,10 @@ def history(api: Api, limit: int, as_json: bool, **search: str | None) -> None:
     show(found[:limit], columns, as_json=as_json)
     if len(found) > limit:
         click.echo(f"These are the first {limit:,}. Raise --limit, or narrow the search.", err=True)
+    if page["elsewhere"]:
+        remark(f"A bare name is a queue's. There are messages under {' and '.join(page['elsewhere'])}.")
+    if page["is_behind"]:
+        remark("Some copies have yet to reach MySQL, so messages may be missing here.")
 
 
 @click.command(epilog=TIME_FORMS)
@@ -75,6 +87,8 @@ def replay(api: Api, again: bool, yes: bool, as_json: bool, **choice: str | None
     if not yes:
         remark(note)
         span = api.call("GET", "history/count", job=job, again=str(again).lower(), **choice)
+        for warning in span["warnings"]:
+            remark(f"warning: {warning}")
         # The counted span replaces the given one, since a time such as 2h would slide while the user thinks.
         choice |= {"since": span["since"], "until": span["until"]}
         source, target = choice["destination"], choice["to"] or choice["destination"]

@@ -139,8 +139,16 @@ def exists(api: Api, queue: str) -> None:
 @json_option
 @with_api
 def topics(api: Api, glob: str, as_json: bool) -> None:
-    """List topics that have subscribers or recent messages."""
-    columns = _fields("name", "consumers", "enqueued", "dispatched")
+    """List topics that have subscribers or recent messages.
+
+    COPIES were made for subscribers, and WAITING are in their queues still. A wildcard has the sums of the
+    topics that it matches.
+    """
+    columns: Columns = {
+        **_fields("name", "consumers", "enqueued"),
+        "COPIES": itemgetter("dispatched"),
+        **_fields("waiting"),
+    }
     show(api.items("topics", glob=glob), columns, as_json=as_json)
 
 
@@ -168,7 +176,7 @@ def streams(api: Api, glob: str, as_json: bool) -> None:
 def durables(api: Api, glob: str, as_json: bool) -> None:
     """List durable subscriptions."""
     columns: Columns = {
-        **_fields("id"),
+        **_fields("id", "client_id", "name"),
         "TOPICS": lambda durable: ",".join(durable["topics"]),
         "READY": lambda durable: durable["queue"]["ready"],
         "PENDING": lambda durable: durable["queue"]["pending"],
@@ -190,6 +198,9 @@ def connections(api: Api, queue: str | None, search: str | None, as_json: bool) 
         "OPENED": lambda connection: moment(connection["opened"]),
         "SUBSCRIPTIONS": itemgetter("subscription_count"),
         "UNACKED": lambda connection: sum(each["unacked"] for each in connection["subscriptions"]),
+        "": lambda connection: (
+            "stalled" if any(each["stalled"] for each in connection["subscriptions"]) else ""
+        ),
     }
     show(api.items("connections", queue=queue, search=search), columns, as_json=as_json)
 

@@ -1,9 +1,12 @@
 """Implements the admin commands that look at messages, or pick some out to change."""
 
+import base64
+import json
+import os
 import time
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 
@@ -15,13 +18,14 @@ from broker.cli.display import (
     count_of_messages,
     duration,
     exact_duration,
+    harmless,
     moment,
     preview,
     remark,
     report,
     show,
 )
-from broker.cli.options import TIME_FORMS, json_option, limit_option, with_zone, yes_option
+from broker.cli.options import TIME_FORMS, header_option, json_option, limit_option, with_zone, yes_option
 from broker.model.errors import ClientError
 
 
@@ -76,18 +80,26 @@ def _count(api: Api, queue: str, **filters: object) -> Any:
 @click.option(
     "--state", type=click.Choice(["ready", "pending", "delayed"]), default="ready", show_default=True
 )
-@click.option("--since", metavar="TIME", callback=_time_in_ms, help="Only those sent from then on.")
+@click.option("--since", metavar="TIME", callback=_time_in_ms, help="Only those enqueued from then on.")
+@click.option("--newest-first", is_flag=True, help="Read a stream backwards.")
+@click.option("--from", "start", metavar="ID|TIME", callback=with_zone, help="Begin there in a stream.")
 @_filter_options
 @limit_option
 @json_option
 @with_api
-def browse(api: Api, queue: str, limit: int, as_json: bool, **filters: object) -> None:
+def browse(
+    api: Api, queue: str, newest_first: bool, start: str | None, limit: int, as_json: bool, **filters: object
+) -> None:
     """Show QUEUE's messages without taking them.
 
     --json has their headers and whole bodies. A search also says how many match in all.
     """
-    most_bytes = None if as_json else PREVIEW
-    found = list(api.items(f"queues/{segment(queue)}/messages", limit, most_bytes=most_bytes, **filters))
+    reading = {
+        "most_bytes": None if as_json else PREVIEW,
+        "order": "newest" if newest_first else None,
+        "from": start,
+    }
+    found = list(api.items(f"queues/{segment(queue)}/messages", limit, **reading, **filters))
     optional: Columns = {
         "DUE": lambda message: moment(message["due"]),
         "HOLDER": lambda message: message["holder"] and message["holder"]["connection"],
@@ -99,7 +111,7 @@ def browse(api: Api, queue: str, limit: int, as_json: bool, **filters: object) -
     }
     columns: Columns = {
         "HANDLE": itemgetter("handle"),
-        "SENT": lambda message: moment(message["enqueued"]),
+        "SENT": lambda message: moment(message["sent"]),
         "DELIVERIES": itemgetter("deliveries"),
         "SIZE": itemgetter("size"),
         **{heading: read for heading, read in optional.items() if any(map(read, found))},
@@ -107,7 +119,7 @@ def browse(api: Api, queue: str, limit: int, as_json: bool, **filters: object) -
     }
     show(found, columns, as_json=as_json)
     if any(value for name, value in filters.items() if name != "state"):
-        total = len(found) if 0 < len(found) < limit else _count(api, queue, **filters)["count"]
+        total = len(found) if 0 < len(found) < limit and not start else _count(api, queue, **filters)["count"]
         remark(f"{count_of_messages(total)} matched")
 
 
@@ -201,6 +213,50 @@ def retry(
         which, filters["extent"] = _describe_choice(api, queue, message_id, filters, retry="true")
         confirm(f"Retry {which} in {queue}?", yes)
     _relocate(api, queue, "retry", "retried", as_json, {"id": message_id, **filters})
+
+
+@click.command()
+@click.argument("queue")
+@click.argument("message_id", metavar="ID", callback=_not_blank)
+@click.option("--body", metavar="TEXT", help="The new body.")
+@click.option("--body-file", type=click.File("rb"), help="A file with the new body, or - for standard input.")
+@header_option("corrected MESSAGE")
+@click.option(
+    "--remove-header", "removed", metavar="NAME", multiple=True, help="A header to remove. Repeatable."
+)
+@yes_option
+@json_option
+@with_api
+def correct(
+    api: Api,
+    queue: str,
+    message_id: str,
+    body: str | None,
+    body_file: BinaryIO | None,
+    headers: dict[str, str],
+    removed: tuple[str, ...],
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Change a dead letter's body or headers, and send it back.
+
+    ID is its handle in QUEUE, as `browse` shows it, or its id. The original is removed in the same step.
+    """
+    if body is not None and body_file:
+        raise click.UsageError("give --body or --body-file, and not both")
+    if both := headers.keys() & removed:
+        raise click.UsageError(f"the header {min(both)} cannot be both set and removed")
+    content = body_file.read() if body_file else None if body is None else os.fsencode(body)
+    fields: dict[str, object] = {"id": message_id, "headers": {**headers, **dict.fromkeys(removed)}}
+    changes = [f"the header {name}" for name in (*headers, *removed)]
+    if content is not None:
+        fields |= {"body": base64.b64encode(content).decode(), "encoding": "base64"}
+        changes.insert(0, f"the body (to {len(content):,} bytes)")
+    if not changes:
+        raise click.UsageError("give a new body or some headers; `retry` sends a dead letter back as it is")
+    confirm(f"Change {', '.join(changes)} of {message_id} in {queue}, and send it back?", yes)
+    answer = api.call("POST", f"queues/{segment(queue)}/correct", fields)
+    click.echo(json.dumps(answer) if as_json else harmless(f"corrected, and sent back to {answer['to']}"))
 
 
 @click.command("dead-letters")

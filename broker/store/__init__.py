@@ -38,7 +38,7 @@ from broker.store.ops.withdrawing import Withdraw
 from broker.store.private.disk import DiskWatch
 from broker.store.private.process import check_version, find_program
 from broker.store.private.server import PrivateRedis
-from broker.store.queries.catalogue import FRONT, Catalogue, Figures, Found, Mark, State
+from broker.store.queries.catalogue import FRONT, Catalogue, Figures, Found, Mark, State, entry_mark
 from broker.store.queries.editor import Choice, Decide, Move
 from broker.store.queries.extent import Extent
 from broker.store.queries.readings import Reading
@@ -122,6 +122,7 @@ __all__ = [
     "calls",
     "check_version",
     "durables_meter",
+    "entry_mark",
     "examine",
     "find_program",
     "inspect_data",

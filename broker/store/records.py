@@ -277,6 +277,7 @@ class Description(NamedTuple):
     consumers: int
     oldest: int  # The oldest ready message was sent at this time. It is 0 if that is unknown.
     meta: list[bytes]  # Each field of the meta hash is followed by its value.
+    holders: int  # So many connections have a pending list, though it may be empty.
 
 
 class Outline(NamedTuple):

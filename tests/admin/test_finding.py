@@ -121,7 +121,7 @@ def test_a_topic_counts_and_lists_every_kind_of_subscriber(api, producer, subscr
     producer.send(f"/topic/{short}", "news")
     wild.message()
     assert api.items("topics", glob=short) == [
-        {"name": short, "consumers": 4, "enqueued": 1, "dispatched": 3}
+        {"name": short, "consumers": 4, "enqueued": 1, "dispatched": 3, "waiting": 1}
     ]
     assert [each["kind"] for each in api.items(f"topics/{short}/subscribers")] == [
         "live",

@@ -12,7 +12,9 @@ def test_topics_count_the_subscribers_of_all_nodes(api, subscriber, producer, to
     producer.send(topic, "news")
     for each in listeners:
         each.message()
-    assert api.items("topics", glob=name) == [{"name": name, "consumers": 2, "enqueued": 1, "dispatched": 2}]
+    assert api.items("topics", glob=name) == [
+        {"name": name, "consumers": 2, "enqueued": 1, "dispatched": 2, "waiting": 0}
+    ]
 
 
 def test_a_stream_shows_its_groups_lag(api, subscriber, producer, name):

@@ -69,7 +69,7 @@ def test_a_move_that_stops_says_how_many_moved(regions, name):
     press(regions, "Move all")
     move_to_new(regions, f"{name}.short")
 
-    expect(regions.locator(".toast.failed")).to_contain_text(re.compile("Moved 2 messages, .*full"))
+    expect(regions.locator("dialog .problem")).to_contain_text(re.compile("Moved 2 messages, .*full"))
 
 
 def test_one_copy_of_a_dead_letter_is_retried_or_deleted_alone(visit, producer, subscriber, drain, queue):

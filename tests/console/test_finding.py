@@ -153,11 +153,10 @@ def test_a_topic_lists_every_kind_of_subscriber(visit, connect, producer, subscr
 
     page.get_by_role("link", name=short).click()
 
-    expect(figure(page, "Delivered")).to_have_text("3")
-    expect(page.locator("td .name")).to_have_text(
-        [f"live-{name}", f"/durable/client/{name}/feed", f"Consumer.a.{short}"]
-    )
-    page.get_by_role("link", name="/durable/").click()
+    expect(figure(page, "Copies made")).to_have_text("3")
+    expect(figure(page, "Waiting")).to_have_text("2")
+    expect(page.locator("td .name")).to_have_text([f"live-{name}", f"feed of {name}", f"Consumer.a.{short}"])
+    page.get_by_role("link", name="feed of").click()
     expect(bodies(page)).to_have_text(["news"])
 
 

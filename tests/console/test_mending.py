@@ -119,15 +119,16 @@ def test_every_queue_operation_works_on_a(visit, producer, subscriber, durable, 
     move_to_new(page, name)
     expect(bodies(page)).to_have_count(3)
     press(page.get_by_role("listitem").first, "Delete")
-    agree(page, re.compile(f"/{kind}/.*{name}/feed.*“deleted”"), "Delete")
+    label = f"feed of {name}" if kind == "durable" else f"/group/{name}/feed"
+    agree(page, re.compile(f"{label}.*“deleted”"), "Delete")
     expect(bodies(page)).to_have_text(["purged", "purged"])
     press(page, "Purge")
-    agree(page, re.compile(f"/{kind}/.*2 messages"), "Purge")
+    agree(page, re.compile(f"{label}.*2 messages"), "Purge")
     expect(page.get_by_text("No ready messages")).to_be_visible()
     press(page, f"Delete {kind}")
-    agree(page, f"{name}/feed?", "Delete")
+    agree(page, f"{label}?", "Delete")
 
-    expect(page.get_by_text(f"Deleted /{kind}/")).to_be_visible()
+    expect(page.get_by_text(f"Deleted {label}")).to_be_visible()
     assert texts(drain(queue)) == ["moved"]
 
 

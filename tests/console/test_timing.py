@@ -87,6 +87,7 @@ def test_a_slow_creation_does_not_pull_the_user_back(visit, name):
         press(page, "New queue")
         page.get_by_role("dialog").get_by_label("Name").fill(name)
         press(page, "Create")
+        press(page, "Close")
         page.get_by_role("link", name="Nodes").click()
 
     expect(page.get_by_text(f"Created {name}")).to_be_visible()
@@ -144,9 +145,10 @@ def test_a_replay_reaches_what_is_shown_after_the_last_hour_has_moved_on(visit, 
         {"id": body, "body": body, "enqueued": time, **alike}
         for body, time in [("first", 1_700_000_000_000), ("second", 1_700_000_005_000)]
     ]
-    page.route(re.compile("/v1/history"), lambda route: route.fulfill(json={"items": found, "next": None}))
-    span = {"count": 2, "since": "1700000000000", "until": "1700000009000"}
-    page.route(re.compile("/history/count.*since=1700000000000"), lambda route: route.fulfill(json=span))
+    findings = {"items": found, "next": None, "is_behind": False, "elsewhere": []}
+    page.route(re.compile("/v1/history"), lambda route: route.fulfill(json=findings))
+    span = {"count": 2, "since": "1700000000000", "until": "1700000009000", "warnings": []}
+    page.route(re.compile(f"/history/count.*since={wanted['since']}"), lambda route: route.fulfill(json=span))
     visit(f"history?destination={queue}&since=1h")
 
     page.get_by_role("button", name=label, exact=True).last.click()

@@ -80,6 +80,7 @@ REQUESTS = [
     (f"POST {Q}/move", {"to": "team.b"}, MANAGE),
     (f"POST {Q}/move", {"to": "rival.b"}, ADMIN),
     (f"DELETE {Q}/messages/x", None, MANAGE),
+    (f"POST {Q}/correct", {"id": "x", "body": "y"}, MANAGE),
     (f"PUT {Q}", None, MANAGE),
     ("DELETE /api/v1/queues/team.gone", None, MANAGE),
     (f"POST {STREAM}/trim", {"keep": 9}, MANAGE),
@@ -130,6 +131,7 @@ COMMANDS = [
         (f"{name} --yes", MANAGE)
         for name in ("move team.a team.b", "delete team.doomed", "trim team.a --keep 9")
     ),
+    ("correct team.a x --body y --yes", MANAGE),
     ("rewind team.a --group g --to first --yes", MANAGE),
     *((name, MANAGERS) for name in ("scheduled", "audit")),
     *((name, ADMIN) for name in ("users", "revoke new2", "import team.a", "policy set team.a max_rate=9/s")),

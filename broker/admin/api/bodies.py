@@ -16,6 +16,7 @@ from broker.model.text import unmarked
 from broker.store import State
 
 ZONE = "The zone of times that have no offset, such as `Europe/Paris`. The default is UTC."
+ANY_SPACING = "In JSON, `contains` ignores the white space around brackets, commas and colons."
 EXTENT = "As a count gave it. Messages that have come since are left alone."
 
 
@@ -42,13 +43,15 @@ class Choice(Body):
     id: str = Field("", min_length=1, description="A message's handle, or its id if no copy shares it.")
     selector: str = ""
     contains: str = Field("", description="A text in the body, letter for letter.")
+    any_spacing: bool = Field(False, description=ANY_SPACING)
     origin: str | None = Field(None, description="Of dead letters, as their group has it.")
     reason: str | None = Field(None, description="Likewise.")
     extent: str = Field("", min_length=1, description=EXTENT)
 
     @property
     def filter(self) -> Filter:
-        return Filter(self.selector, self.contains, origin=self.origin, reason=self.reason)
+        any_spacing = self.any_spacing and bool(self.contains)
+        return Filter(self.selector, self.contains, 0, self.origin, self.reason, any_spacing=any_spacing)
 
 
 class Releasing(Body):
@@ -86,6 +89,17 @@ class Transfer(Choice):
     """Chooses the ready messages to move, and says where to."""
 
     to: str
+
+
+class Correcting(Body):
+    """Names a dead letter, and says what is to change in it."""
+
+    id: str = Field(min_length=1, description="Its handle, or its id if no copy shares it.")
+    body: str | None = Field(None, description="The default leaves the body as it is.")
+    encoding: Literal["text", "base64"] = "text"
+    headers: dict[str, str | None] = Field(
+        default_factory=dict, description="Those to set, or with null to remove. The others stay."
+    )
 
 
 class Subscribing(Body):
@@ -127,6 +141,11 @@ class Verdict(Body):
 @dataclass(frozen=True, slots=True)
 class Count:
     count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Corrected:
+    to: str  # This is the address of the queue that the message has gone back to.
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,7 @@ from broker.admin.api import answers
 from broker.admin.api.bodies import ZONE, Body, Count
 from broker.admin.api.endpoints import endpoint
 from broker.admin.operations.changes import Progress
-from broker.admin.operations.history import ArchivedView, History, Replay, Search, Span
-from broker.admin.operations.views import Page
+from broker.admin.operations.history import Findings, History, Replay, Search, Span
 from broker.admin.web import Request, Response, json_response
 from broker.admin.web.responses import HttpError
 from broker.archive.records import Unavailable
@@ -46,7 +45,7 @@ def _search(query: dict[str, str]) -> Search:
     )
 
 
-@endpoint("GET /history", "Search the archive, oldest first", Page[ArchivedView], _SEARCHING)
+@endpoint("GET /history", "Search the archive, oldest first", Findings, _SEARCHING)
 async def search(request: Request) -> Response:
     history, query = History(request.listings, request.backend.archive), request.query
     limit = min(answers.page_size(request, 100), _LARGEST_PAGE)

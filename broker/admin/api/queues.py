@@ -1,27 +1,39 @@
 """Handles the API's requests about queues and their messages. The handlers' docstrings appear in OpenAPI."""
 
 import io
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from broker.admin.api import answers
-from broker.admin.api.bodies import Choice, Count, Releasing, Removal, Rewinding, Transfer, Trimming
+from broker.admin.api.bodies import (
+    Choice,
+    Corrected,
+    Correcting,
+    Count,
+    Releasing,
+    Removal,
+    Rewinding,
+    Transfer,
+    Trimming,
+)
 from broker.admin.api.endpoints import endpoint
 from broker.admin.operations import diagnosis
-from broker.admin.operations.browsing import Filter
+from broker.admin.operations.browsing import Filter, Order
 from broker.admin.operations.changes import Changes
+from broker.admin.operations.correcting import Correction
 from broker.admin.operations.dead_letters import DeadLetters
 from broker.admin.operations.importing import Imported
+from broker.admin.operations.names import entry_at
 from broker.admin.operations.ranking import Ranking, rank
-from broker.admin.operations.records import ExportedMessage
+from broker.admin.operations.records import ExportedMessage, read_body
 from broker.admin.operations.rules import RulesView, rules_in_force
-from broker.admin.operations.views import HolderView, MessageView, Page, QueueView
+from broker.admin.operations.views import Created, HolderView, MessageView, Page, QueueView
 from broker.admin.web import Request, Response, json_response
 from broker.model.errors import ClientError, NotFound, quoted
 from broker.model.units import zone_named
-from broker.store import State
+from broker.store import State, entry_mark
 
-_FILTERS = ("selector", "contains", "since", "zone", "origin", "reason")
-_BROWSING = ("state", *_FILTERS, "after", "limit", "most_bytes")
+_FILTERS = ("selector", "contains", "any_spacing", "since", "zone", "origin", "reason")
+_BROWSING = ("state", *_FILTERS, "message.id", "order", "from", "after", "limit", "most_bytes")
 
 
 @endpoint("GET /queues", "List queues", Ranking, [*answers.PAGING, "sort", "search", "attention"])
@@ -64,10 +76,10 @@ async def policies(request: Request) -> Response:
     return json_response(await rules_in_force(request.listings, request.path_args["name"]))
 
 
-@endpoint("PUT /queues/{name}", "Create a queue that stays when idle", QueueView)
+@endpoint("PUT /queues/{name}", "Create a queue that stays when idle", Created)
 async def create(request: Request) -> Response:
-    await request.changes.create(request.path_args["name"])
-    return await describe(request)
+    existed = await request.changes.create(name := request.path_args["name"])
+    return json_response(Created(**asdict(await request.listings.queue(name)), existed=existed))
 
 
 @endpoint(
@@ -105,17 +117,32 @@ def _state(request: Request) -> State:
 
 def _filter(request: Request) -> Filter:
     given = request.query.get
-    return Filter(
-        given("selector", ""), given("contains", ""), answers.since(request), given("origin"), given("reason")
+    terms = (
+        given("selector", ""),
+        given("contains", ""),
+        answers.since(request),
+        given("origin"),
+        given("reason"),
     )
+    return Filter(*terms, any_spacing=request.flag("any_spacing") and bool(given("contains")))
+
+
+def _order(request: Request) -> Order:
+    if (order := request.query.get("order") or "oldest") not in ("oldest", "newest"):
+        raise ClientError("order must be oldest or newest")
+    if not (start := request.query.get("from")):
+        return Order(order == "newest")
+    entry = entry_at(start, zone_named(request.query.get("zone", "")), last=order == "newest")
+    return Order(order == "newest", entry_mark(entry))
 
 
 @endpoint("GET /queues/{name}/messages", "Browse, oldest first", Page[MessageView], _BROWSING)
 async def browse(request: Request) -> Response:
     after, limit = request.query.get("after", ""), request.number("limit", 100, least=1)
     most_bytes = request.number("most_bytes", request.broker.settings.max_body_size)
+    wanted = replace(_filter(request), id=request.query.get("id", ""))
     rows = await request.listings.messages(
-        request.path_args["name"], [_state(request)], after, _filter(request), with_holders=True
+        request.path_args["name"], [_state(request)], after, wanted, with_holders=True, order=_order(request)
     )
     return answers.messages_response(rows, limit, most_bytes)
 
@@ -209,6 +236,24 @@ async def retry(request: Request) -> Response:
     changes, choice = request.changes, Choice.of(request)
     progress = changes.retry(request.path_args["name"], choice.id, choice.filter, choice.extent)
     return await answers.progress_response(request, progress)
+
+
+@endpoint(
+    "POST /queues/{name}/correct",
+    "Change a dead letter and send it back",
+    Corrected,
+    body=Correcting,
+    large_body=True,
+)
+async def correct(request: Request) -> Response:
+    """One atomic step removes the dead letter and stores its new form, which keeps its id.
+
+    The user must also be allowed to write to the message's origin, and becomes its `JMSXUserID`.
+    """
+    changes, given = request.changes, Correcting.of(request)
+    body = None if given.body is None else read_body(given.body, given.encoding)
+    origin = await changes.correct(request.path_args["name"], given.id, Correction(body, given.headers))
+    return json_response(Corrected(origin))
 
 
 @endpoint("GET /queues/{name}/export", "Copy out every message, one a line", MessageView)

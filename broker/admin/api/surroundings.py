@@ -1,5 +1,7 @@
 """Handles the API's requests about all but queues: other destinations, jobs, connections and nodes."""
 
+from dataclasses import asdict
+
 from broker.admin.api.answers import PAGING, messages_response, page_response, page_size, paging
 from broker.admin.api.bodies import Subscribing
 from broker.admin.api.endpoints import endpoint
@@ -8,12 +10,12 @@ from broker.admin.operations.names import stored_at
 from broker.admin.operations.scheduled import KINDS, scheduled
 from broker.admin.operations.views import (
     ConnectionView,
+    Created,
     DurableView,
     MessageView,
     NodeView,
     Overview,
     Page,
-    QueueView,
     StreamView,
     SubscriberView,
     TopicView,
@@ -39,7 +41,7 @@ async def warnings(request: Request) -> Response:
 
 @endpoint("GET /topics", "List topics", Page[TopicView], PAGING)
 async def topics(request: Request) -> Response:
-    return page_response(await request.listings.topics(*paging(request)))
+    return page_response(await request.listings.topics_in_full(*paging(request)))
 
 
 @endpoint("GET /topics/{name}/subscribers", "List what takes a topic's messages", Page[SubscriberView])
@@ -57,12 +59,14 @@ async def durables(request: Request) -> Response:
     return page_response(await request.listings.durables(*paging(request)))
 
 
-@endpoint("POST /durables", "Create a durable subscription for a client", QueueView, body=Subscribing)
+@endpoint("POST /durables", "Create a durable subscription for a client", Created, body=Subscribing)
 async def create_durable(request: Request) -> Response:
     """It collects from now on. One that exists is left as it is, with a 409 if it differs."""
     changes, body = request.changes, Subscribing.of(request)
-    address = await changes.create_durable(body.client_id, body.name, body.topic, body.selector, body.owner)
-    return json_response(await request.listings.queue(address))
+    address, existed = await changes.create_durable(
+        body.client_id, body.name, body.topic, body.selector, body.owner
+    )
+    return json_response(Created(**asdict(await request.listings.queue(address)), existed=existed))
 
 
 @endpoint("DELETE /durables/{id}", "Delete a durable subscription that is not in use")

@@ -14,10 +14,10 @@ from broker.model.errors import ClientError
 from broker.model.pattern import GlobPattern
 
 _ID = re.compile(r"[0-9]{16}-[0-9a-f-]{1,60}")
-# The target of each of these actions is a destination, as is any `to` of a move or a replay.
+# The target of each of these actions is a destination, as is any `to` of a move, a correction or a replay.
 _ON_DESTINATIONS = {
     *("create", "delete", "pause", "resume", "purge", "trim", "rewind", "release"),
-    *("remove", "move", "retry", "import", "export", "replay"),
+    *("remove", "move", "retry", "correct", "import", "export", "replay"),
 }
 _ON_PATTERNS = {"set-policy", "remove-policy"}
 _FIELDS = "action", "target", "user", "address", "face", "outcome"
@@ -41,7 +41,7 @@ class AuditEntry:
     def destinations(self) -> dict[str, Destination]:
         """Returns the destinations that it names, by the field that names each."""
         named = {"target": self.target} if self.action in _ON_DESTINATIONS else {}
-        if self.action in ("move", "replay") and "to" in self.details:
+        if self.action in ("move", "correct", "replay") and "to" in self.details:
             named["to"] = self.details["to"]
         return {field: place for field, text in named.items() if (place := _destination(text))}
 
@@ -72,7 +72,12 @@ def _as_seen_by_manager(
     beyond = {field for field, each in named.items() if not listings.may_manage(each)}
     if not (place or len(beyond) < len(named)):
         return None
-    hidden = {"cause", "origin", *beyond, *(("selector", "id", "reason") if "target" in beyond else ())}
+    hidden = {
+        "cause",
+        "origin",
+        *beyond,
+        *(("selector", "id", "reason", "headers", "sender") if "target" in beyond else ()),
+    }
     details = {name: value for name, value in entry.details.items() if name not in hidden}
     return replace(entry, address="", target="" if "target" in beyond else entry.target, details=details)
 

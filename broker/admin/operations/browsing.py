@@ -6,8 +6,10 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from broker.admin.operations import dead_letters
+from broker.admin.operations.names import is_named
 from broker.admin.operations.views import BAD_CURSOR, HolderView, JobView, MessageView
 from broker.delivery.selector import Selector, parse_selector
 from broker.model.destination import Destination
@@ -16,6 +18,7 @@ from broker.model.errors import ClientError
 from broker.store import FRONT, Found, Mark, State, Store
 
 _CURSOR = re.compile(r"([a-z]+)\.([0-9a-f]{1,200})\.(-?[0-9]{1,14})\.([0-9]{1,14})")
+_JSON_START, _JSON_PUNCTUATION = re.compile(rb"\s*+[{\[]"), re.compile(rb"\s*([][{},:])\s*")
 _LARGE = 2**18  # The view of a message of this many bytes or more is made in a thread.
 # A text to search for has at most this many characters, since Redis's search takes time in proportion.
 _LONGEST_TEXT = 256
@@ -33,6 +36,9 @@ class Filter:
     reason: str | None = None
     # If this is given, only the dead letters whose origin it accepts exist for the user at all.
     share: Callable[[Destination], bool] | None = None
+    # In a body that is JSON, `contains` may differ in the white space around brackets, commas and colons.
+    any_spacing: bool = False
+    id: str = ""  # The message must have this id or handle.
 
     def __post_init__(self) -> None:
         if len(self.contains) > _LONGEST_TEXT:
@@ -42,6 +48,29 @@ class Filter:
     @cached_property
     def _selector(self) -> Selector | None:
         return parse_selector(self.selector) if self.selector else None
+
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        """The stretches of `contains` between which a body may have any white space."""
+        text = self.contains.encode()
+        pieces = list(filter(None, _JSON_PUNCTUATION.split(text.strip()))) if self.any_spacing else []
+        return pieces or [text]
+
+    @cached_property
+    def _spaced(self) -> re.Pattern[bytes]:
+        return re.compile(rb"\s*+".join(map(re.escape, self._pieces)))
+
+    @property
+    def sure_text(self) -> str:
+        """A text that every message which fits has, letter for letter. Redis passes over the others."""
+        return max(self._pieces, key=len).decode()
+
+    def _has_text(self, whole: Envelope) -> bool:
+        if whole.body_contains(self.contains.encode()):
+            return True
+        return self.any_spacing and bool(
+            _JSON_START.match(body := whole.body()) and self._spaced.search(body)
+        )
 
     def is_visible(self, stored: Envelope) -> bool:
         if not self.share:
@@ -53,9 +82,9 @@ class Filter:
         """Whether a message fits. For a stub, `is_in_body` has to be asked too."""
         if not self.is_visible(stored):
             return False
-        if stored.enqueued < self.since or not (
-            stored.is_stub or stored.body_contains(self.contains.encode())
-        ):
+        if self.id and not is_named(stored, self.id):
+            return False
+        if stored.enqueued < self.since or not (stored.is_stub or self._has_text(stored)):
             return False
         if self.origin is not None or self.reason is not None:
             origin, reason = dead_letters.cause_of(stored.headers())
@@ -70,10 +99,20 @@ class Filter:
         if not (self.contains and stored.is_stub):
             return True
         whole = await store.bodies.read_if_stored(stored)
-        return whole is not None and whole.body_contains(self.contains.encode())
+        return whole is not None and self._has_text(whole)
 
 
 ALL = Filter()
+
+
+class Order(NamedTuple):
+    """Says where to begin reading a stream, and which way to go."""
+
+    newest_first: bool = False
+    start: Mark | None = None
+
+
+OLDEST_FIRST = Order()
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +170,7 @@ async def rows(
     after: str = "",
     wanted: Filter = ALL,
     holds: FindHolders | None = None,
+    order: Order = OLDEST_FIRST,
 ) -> Rows:
     """Yields a queue's messages in each of the states, from the cursor `after` on.
 
@@ -138,9 +178,12 @@ async def rows(
     searching for another match.
     """
     for state in states:
-        async for page in store.catalogue.find(
-            queue, state, mark_of(after, state) if after else FRONT, wanted.contains
-        ):
+        first = mark_of(after, state) if after else order.start
+        if order.newest_first:
+            pages = store.catalogue.find_newest(queue, first)
+        else:
+            pages = store.catalogue.find(queue, state, first or FRONT, wanted.sure_text)
+        async for page in pages:
             holders: dict[str, HolderView] = {}
             if holds and page and state is State.PENDING:
                 ids = [found.envelope.id.decode(errors="replace") for found in page]

@@ -4,6 +4,7 @@ import asyncio
 import heapq
 import itertools
 import os
+import re
 import socket
 import time
 from collections import Counter
@@ -16,12 +17,13 @@ from broker.admin.operations.names import address_of
 from broker.admin.operations.views import ConnectionView, HolderView, NodeView, SubscriptionView, TopicView
 from broker.delivery.broker import Broker
 from broker.delivery.connection.client import Client
-from broker.delivery.consumer.subscription import Delivery, Subscription
+from broker.delivery.consumer.subscription import Delivery, State, Subscription
 from broker.model.destination import Destination, Kind, group_of
 from broker.model.errors import Code
 from broker.model.message import now_ms
 from broker.model.pattern import Pattern, PatternIndex
 
+_CONNECTION_ID = re.compile(r"[0-9a-f]{14}\.[0-9]+")
 _MOST_SUBSCRIPTIONS = 100
 _AT_ONCE = 250  # Other work gets a turn after this many connections or topics.
 
@@ -38,6 +40,7 @@ def _view(subscription: Subscription) -> SubscriptionView:
         len(subscription.unacked),
         not subscription.active,
         address_of(options.durable.queue) if options.durable else "",
+        subscription.state is State.STALLED,
     )
 
 
@@ -51,7 +54,12 @@ def _reads(subscription: Subscription, destination: Destination) -> bool:
 
 
 def _fits(client: Client, text: str) -> bool:
-    """Returns whether a connection's names or destinations contain a text, which must be casefolded."""
+    """Returns whether a connection's names or destinations contain a text, which must be casefolded.
+
+    A whole id finds only its own connection, and not those whose numbers begin with the same digits.
+    """
+    if _CONNECTION_ID.fullmatch(text):
+        return text == client.id
     names = (name for each in client.subscriptions for name in _view(each).destinations)
     facts = itertools.chain((client.id, client.peer, client.user, client.client_id), names)
     return any(text in each.casefold() for each in facts)

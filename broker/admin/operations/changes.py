@@ -7,7 +7,7 @@ An *extent* records which messages a queue had when it was counted. A change tha
 messages that have come since, so an operator loses only what they agreed to.
 """
 
-import re
+import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from dataclasses import asdict, replace
 from datetime import tzinfo
@@ -16,17 +16,27 @@ from functools import partial
 import structlog
 
 from broker.admin.operations.browsing import ALL, Filter, pending_list_of, rows
+from broker.admin.operations.correcting import Correction, corrected
+from broker.admin.operations.dead_letters import revived, true_origin
 from broker.admin.operations.importing import Import, topic_header
 from broker.admin.operations.listings import Listings
-from broker.admin.operations.names import address_of, destinations, handle_of, is_handle, is_named, stored_at
+from broker.admin.operations.names import (
+    ENTRY_ID,
+    address_of,
+    destinations,
+    entry_at,
+    handle_of,
+    is_handle,
+    is_named,
+    stored_at,
+)
 from broker.admin.operations.scheduled import find_delayed
 from broker.delivery.consumer.options import Durable
 from broker.delivery.selector import parse_selector
 from broker.model.destination import Destination, Kind, group_of
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Conflict, NeedsConsent, NotFound, quoted
-from broker.model.message import now_ms
-from broker.model.units import past_time
+from broker.model.message import USER_HEADER
 from broker.store import Choice, Decide, Extent, Found, Move, Route, State, calls
 
 log = structlog.get_logger()
@@ -36,7 +46,6 @@ Progress = AsyncGenerator[int, None]
 _WAITING = (State.READY, State.DELAYED)
 _DROP = Move(None)
 _PLACES = {"first": "0-0", "last": "last", "next": "next"}  # These words name places in a stream.
-_ENTRY_ID = re.compile(r"[0-9]{1,19}-[0-9]{1,19}")
 _MOST_HANDLES = 20  # A refusal names at most this many handles.
 
 
@@ -64,13 +73,6 @@ def _in_use(queue: Destination) -> Conflict:
     return Conflict(f"{quoted(name)} has consumers; close their connections first, or purge it")
 
 
-def _entry_id(text: str, zone: tzinfo) -> str:
-    """Returns the first id that a stream's entry at or after this id or time can have."""
-    if _ENTRY_ID.fullmatch(text := text.strip()):
-        return text
-    return f"{past_time(text, 1000 * now_ms(), zone) // 1000}-0"
-
-
 def _terms(message_id: str, wanted: Filter) -> dict[str, object]:
     """Returns the fields that tell the audit log which messages were chosen.
 
@@ -81,6 +83,7 @@ def _terms(message_id: str, wanted: Filter) -> dict[str, object]:
         "share": None,
         "id": message_id,
         "since": wanted.since or None,
+        "any_spacing": None,
         "contains": bool(wanted.contains) or None,
     }
 
@@ -97,10 +100,13 @@ class Changes:
 
     # Queues
 
-    async def create(self, name: str) -> None:
-        """Creates a queue that stays, however long it is empty and unused."""
-        with self._actor.doing("create", name):
-            await self._store.run(calls.mark(await self._target(name), "kept", True))
+    async def create(self, name: str) -> bool:
+        """Creates a queue that stays, however long it is empty and unused. Returns whether it existed."""
+        with self._actor.doing("create", name) as noted:
+            (before,) = await self._store.catalogue.figures([await self._target(name)])
+            await self._store.run(calls.mark(before.queue, "kept", True))
+            noted["existed"] = before.exists or None
+        return before.exists
 
     async def set_paused(self, name: str, paused: bool) -> None:
         """Pauses or resumes a queue. A paused queue takes messages and hands none out."""
@@ -156,7 +162,7 @@ class Changes:
                 _, lags = await self._store.catalogue.stream(queue)
                 groups = [group_of(queue, group) for group in lags]
             for figures in await self._store.catalogue.figures([*groups, queue]):
-                if figures.consumers:
+                if figures.is_in_use:
                     raise _in_use(figures.queue)
             expected = await self._check_extent(queue, extent)
             for group in groups:
@@ -189,7 +195,7 @@ class Changes:
             if stored_at(name).kind is not Kind.STREAM:
                 raise ClientError("only a stream can be trimmed; write /stream/NAME")
             stream = await self._managed(name)
-            first_kept = _entry_id(before, zone) if before else ""
+            first_kept = entry_at(before, zone) if before else ""
             async for count in self._store.editor.trim(stream, keep=keep or 0, before=first_kept):
                 yield count
 
@@ -201,15 +207,18 @@ class Changes:
             if stored_at(name).kind is not Kind.GROUP:
                 raise ClientError("only a stream's group can be rewound; write /group/STREAM/GROUP")
             group = await self._queue(name)
-            place = _PLACES.get(to.strip().lower()) or _entry_id(to, zone)
-            if _ENTRY_ID.fullmatch(to.strip()) and await self._store.catalogue.is_yet_to_come(group, place):
+            place = _PLACES.get(to.strip().lower()) or entry_at(to, zone)
+            if ENTRY_ID.fullmatch(to.strip()) and await self._store.catalogue.is_yet_to_come(group, place):
                 raise ClientError(f"{quoted(to)} is in the future, so the group would skip new entries")
             await self._store.editor.rewind(group, place)
 
-    async def create_durable(self, client_id: str, name: str, topics: str, selector: str, owner: str) -> str:
-        """Creates a durable subscription as its client's first SUBSCRIBE would, and returns its address.
+    async def create_durable(
+        self, client_id: str, name: str, topics: str, selector: str, owner: str
+    ) -> tuple[str, bool]:
+        """Creates a durable subscription as its client's first SUBSCRIBE would.
 
-        Unlike a SUBSCRIBE, it never empties one that exists with other terms, but raises Conflict.
+        It returns the subscription's address, and whether it existed. Unlike a SUBSCRIBE, it never
+        empties one that exists with other terms, but raises Conflict.
         """
         settings, queue = self._broker.settings, Durable.of_client(client_id, name).queue
         if max(len(client_id), len(name)) > settings.max_name_length:
@@ -226,7 +235,7 @@ class Changes:
             if old and set(old) != set(routes):
                 raise Conflict(f"{quoted(queue.name)} exists with another topic or selector; delete it first")
             await self._store.run(calls.bind(queue, routes, calls.Maker(owner, may_share=True)))
-        return address_of(queue)
+        return address_of(queue), bool(old)
 
     async def discard_page(self, page: str) -> int:
         """Gives up the messages of a page that cannot be read, so that its queue goes on."""
@@ -275,7 +284,10 @@ class Changes:
     def move(
         self, name: str, to: str, message_id: str = "", wanted: Filter = ALL, extent: str = ""
     ) -> Progress:
-        """Moves the chosen ready messages to the back of another queue."""
+        """Moves the chosen ready messages to the back of another queue.
+
+        A dead letter that is moved to where it came from is live again, as after a retry.
+        """
         progress = self._move(name, to, message_id, wanted, extent)
         return self._actor.counting("move", name, progress, to=to, **_terms(message_id, wanted))
 
@@ -285,6 +297,8 @@ class Changes:
         target = await self._target(to)
 
         def decide(stored: Envelope) -> Move:
+            if true_origin(stored) == target:
+                return Move(target, revived(stored, target))
             if Kind.DURABLE not in (source.kind, target.kind):
                 return Move(target)
             headers = stored.headers()
@@ -315,6 +329,35 @@ class Changes:
                 yield total
             if (message_id and total) or not await origins.look_up_groups():
                 return
+
+    async def correct(self, name: str, message_id: str, correction: Correction) -> str:
+        """Sends a dead letter back with another body or other headers, and returns the address it went to.
+
+        One atomic step removes the original and stores the new form, and only if the original is still there.
+        So of two who correct it at once, one succeeds and the other gets NotFound.
+        """
+        terms = {"body": correction.body is not None or None, "headers": ", ".join(correction.headers)}
+        with self._actor.doing("correct", name, id=message_id, **terms) as noted:
+            queue, wanted = await self._chosen(name, ALL)
+            gone = NotFound(f"no message {quoted(message_id)} is ready in {quoted(address_of(queue))}")
+            handle: str | None = message_id
+            if not is_handle(message_id):
+                handle = await self._only_handle(queue, [State.READY], message_id, wanted)
+            if not (handle and (dead := await self._first_ready(queue, replace(wanted, id=handle)))):
+                raise gone
+            origins = await self._listings.origins()
+            if not (await origins.is_retryable(dead) and (origin := true_origin(dead))):
+                raise Conflict("it is not a dead letter, or has no origin that you can send it back to")
+            noted |= {"to": address_of(origin), "sender": dead.headers().get(USER_HEADER)}
+            move = Move(origin, await corrected(self._listings, dead, origin, correction))
+            if not await self._relocate_one(queue, [State.READY], handle, Choice(lambda _: move)):
+                raise gone
+            noted["count"] = 1
+        return address_of(origin)
+
+    async def _first_ready(self, queue: Destination, wanted: Filter) -> Envelope | None:
+        async with contextlib.aclosing(rows(self._store, queue, [State.READY], wanted=wanted)) as found:
+            return await anext((row.found.envelope async for row in found if row.is_match), None)
 
     async def release(self, name: str, message_id: str, connection: str) -> int:
         """Requeues all that is held by the consumer of one message, by one connection, or by everyone.

@@ -12,7 +12,7 @@ from broker.model.message import Flag, damage_flag, flags_for
 from broker.store import Catalogue, Move
 
 REASON_HEADER, DEATH_HEADER = "dlqDeliveryFailureCause", "dead-lettered-at"
-_DEAD_LETTER_HEADERS = (
+DEAD_LETTER_HEADERS = (
     "original-destination",
     "original-queue",
     "originalExpiration",
@@ -37,6 +37,15 @@ def named_origin(headers: Mapping[str, str]) -> Destination | None:
 def true_origin(stored: Envelope) -> Destination | None:
     """Returns the origin of a message that the broker itself has dead-lettered."""
     return named_origin(stored.headers()) if stored.flags & Flag.DEAD else None
+
+
+def revived(dead: Envelope, origin: Destination) -> bytes:
+    """Returns the envelope with which a dead letter goes back to its origin, as a live message."""
+    before = dead.headers()
+    headers = {name: value for name, value in before.items() if name not in DEAD_LETTER_HEADERS}
+    if origin.kind is Kind.DURABLE:
+        headers["destination"] = before.get("original-destination", "")
+    return dead.repacked(headers, flags_for(headers) | damage_flag(headers, dead.body_size))
 
 
 def cause_of(headers: Mapping[str, str]) -> tuple[str, str]:
@@ -121,12 +130,5 @@ class Origins:
 
     def move_back(self, stored: Envelope) -> Move | None:
         """Returns the move that sends a dead letter back as a live message, or None if it cannot go."""
-        if not (origin := self._of(stored)):
-            return None
-        before = stored.headers()
-        headers = {name: value for name, value in before.items() if name not in _DEAD_LETTER_HEADERS}
-        if origin.kind is Kind.DURABLE:
-            headers["destination"] = before.get("original-destination", "")
-        return Move(
-            origin, stored.repacked(headers, flags_for(headers) | damage_flag(headers, stored.body_size))
-        )
+        origin = self._of(stored)
+        return Move(origin, revived(stored, origin)) if origin else None

@@ -7,6 +7,7 @@ import base64
 import codecs
 import json
 import re
+import sys
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -18,10 +19,10 @@ from broker.admin.operations.names import destinations
 from broker.admin.operations.views import BAD_CURSOR, Page
 from broker.archive.records import REPLAY_HEADER, Position, Query, Record, destination_of, to_datetime
 from broker.delivery.publishing.publisher import Sender
-from broker.model.destination import Destination, Kind
+from broker.model.destination import ARCHIVE_FEED, Destination, Kind
 from broker.model.errors import ClientError, NotFound, quoted
 from broker.model.message import LATEST_TIME, USER_HEADER, Message, now_ms
-from broker.model.pattern import ANY_SEGMENT, THE_REST, segments
+from broker.model.pattern import ANY_SEGMENT, THE_REST, Pattern, PatternIndex, segments
 from broker.model.schedule import Schedule
 from broker.model.units import past_time, zone_named
 from broker.store import calls
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _ARCHIVED_KINDS = (Kind.QUEUE, Kind.TOPIC, Kind.STREAM)
 _REPLAYED_AT_ONCE, _COUNTED_AT_ONCE = 500, 1000
+_MOST_WARNINGS = 5
 _CURSOR = re.compile(r"([0-9]{1,17})\.([0-9a-f-]{26})\.([0-9]{1,17})")
 
 
@@ -53,6 +55,7 @@ class Span:
     count: int
     since: str
     until: str
+    warnings: list[str]  # These tell an admin why the messages may not reach anyone.
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +134,15 @@ class ArchivedView:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class Findings(Page[ArchivedView]):
+    """A page of archived messages. The last one also says why some may be missing."""
+
+    is_behind: bool = False  # Copies of some messages have yet to reach MySQL.
+    # If a bare name has found nothing as a queue's, these are the topic or stream of that name that would.
+    elsewhere: list[str] = field(default_factory=list)
+
+
 class History:
     """The operations of one user on the archive. They raise Unavailable while MySQL cannot be used."""
 
@@ -147,7 +159,7 @@ class History:
 
     async def search(
         self, search: Search, after: str = "", limit: int = 100, most_bytes: int | None = None
-    ) -> Page[ArchivedView]:
+    ) -> Findings:
         """Returns a page of archived messages, oldest first.
 
         A page of large messages may be short, and still have a `next`.
@@ -159,27 +171,72 @@ class History:
             # The cursor fixes the span, which would otherwise slide if it was given as "2h".
             position = Position(int(cursor[1]), cursor[2])
             query = replace(query, since=position.time, until=int(cursor[3]))
+        # The backlog is read first, since a copy may leave it just after the search has missed it.
+        (feed,) = await self._broker.store.catalogue.figures([ARCHIVE_FEED])
         records, last = await self._archive.search(
             await self._archive.expand(query), position, limit, most_bytes
         )
         following = f"{last.time}.{last.id}.{query.until}" if last else None
-        return Page([ArchivedView.of(record) for record in records], following)
+        return Findings(
+            [ArchivedView.of(record) for record in records],
+            following,
+            is_behind=not last and feed.ready + feed.pending + feed.delayed > 0,
+            elsewhere=[] if records or after else await self._elsewhere(search.destination, query),
+        )
+
+    async def _elsewhere(self, text: str, query: Query) -> list[str]:
+        """Returns the topic and the stream with a bare name, if the user would find messages there."""
+        if query.kinds or text.strip() != query.destination.name:
+            return []
+        found = []
+        for place in (Destination(kind, query.destination.name) for kind in (Kind.TOPIC, Kind.STREAM)):
+            if self._permissions.may_read(place):
+                there = await self._archive.expand(replace(query, destination=place))
+                records, _ = await self._archive.search(there, None, 1, most_bytes=0)
+                found += [str(place)] if records else []
+        return found
 
     async def count(self, search: Search, replay: Replay) -> Span:
         """Counts the messages that a replay would send.
 
         The span ends with the last of them, so that it leaves out those that have yet to reach MySQL.
         """
-        query, _, _, place = await self._resume(search, replay)
+        query, target, _, place = await self._resume(search, replay)
+        targets = {target} if replay.to else set[Destination]()
         total, end, position, is_done = 0, query.since, place.position, place.is_done
         while not is_done:
             records, position = await self._archive.search(query, position, _COUNTED_AT_ONCE, most_bytes=0)
             total += sum(map(place.is_due, await self._archive.without_copies(query, records)))
+            if not replay.to:
+                targets.update(destination_of(record.destination) for record in records)
             if records:
                 end = records[-1].time + 1
             is_done = not position
         since, until = (f"{to_datetime(time).isoformat()}Z" for time in (query.since, end))
-        return Span(total, since, until)
+        return Span(total, since, until, await self._warnings(targets) if self._permissions.admin else [])
+
+    async def _warnings(self, targets: set[Destination]) -> list[str]:
+        """Says which of a replay's targets are wildcards, or topics to which nothing is subscribed."""
+        wildcards = {each for each in targets if not Pattern(each).is_literal}
+        warnings = [
+            f"{each} is a wildcard, so the messages go to a {each.kind} of just that name,"
+            " and not to those that it matches"
+            for each in sorted(wildcards)
+        ]
+        if topics := {each for each in targets - wildcards if each.kind is Kind.TOPIC}:
+            heard = PatternIndex[bool]()
+            for topic in (await self._listings.topics(limit=sys.maxsize)).items:
+                if topic.consumers:
+                    heard.add(Destination(Kind.TOPIC, topic.name), True)
+            warnings += [
+                f"{each} has no subscribers, so what is sent there reaches nobody"
+                for each in sorted(topics)
+                if not heard.match(each)
+            ]
+        more = len(warnings) - _MOST_WARNINGS
+        return warnings[:_MOST_WARNINGS] + (
+            [f"there are {more:,} more such destinations"] if more > 0 else []
+        )
 
     def replay(self, search: Search, replay: Replay) -> Progress:
         terms = {"since": search.since, "until": search.until, "id": search.id, "to": replay.to}

@@ -1,5 +1,6 @@
 """Implements the operations that only look. A user sees what they may read, and a monitor every figure."""
 
+import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
@@ -8,7 +9,7 @@ from typing import TypeVar
 from urllib.parse import unquote
 
 from broker.access import Actor, Permissions
-from broker.admin.operations.browsing import ALL, Filter, Rows, rows
+from broker.admin.operations.browsing import ALL, OLDEST_FIRST, Filter, Order, Rows, rows
 from broker.admin.operations.census import Census
 from broker.admin.operations.dead_letters import Origins
 from broker.admin.operations.names import address_of, check_prefix, new_queue, stored_at
@@ -33,7 +34,7 @@ from broker.model.destination import Destination, Kind, group_of, stream_and_gro
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Forbidden, NotFound, quoted
 from broker.model.job import Job
-from broker.model.pattern import Glob, Pattern
+from broker.model.pattern import Glob, Pattern, PatternIndex
 from broker.store import Figures, Route, State, calls
 
 T = TypeVar("T", QueueView, StreamView, TopicView)
@@ -44,6 +45,11 @@ _DESCRIBED_AT_ONCE = 250
 def _page(items: list[T], limit: int) -> Page[T]:
     """Makes a page of the first `limit` items. Any item beyond those shows that there is a next page."""
     return Page(items[:limit], items[limit - 1].name if len(items) > limit else None)
+
+
+def _page_of_topics(topics: list[TopicView], glob: str, after: str, limit: int) -> Page[TopicView]:
+    wanted = Glob(glob.removeprefix("/topic/"))
+    return _page([each for each in topics if each.name > after and wanted.matches(each.name)], limit)
 
 
 def _durable_view(queue: QueueView, routes: Sequence[Route]) -> DurableView:
@@ -103,6 +109,9 @@ class Listings:
             return await self._view(figures)
         stream, group = stream_and_group(figures.queue)
         length, lags = await self.broker.store.catalogue.stream(stream)
+        if not group:  # A stream is deleted with its groups, so it is in use if they are.
+            groups = await self.broker.store.catalogue.figures([group_of(stream, each) for each in lags])
+            figures = replace(figures, is_in_use=any(each.is_in_use for each in (figures, *groups)))
         return await self._view(figures, length if (lag := lags.get(group)) is None else lag)
 
     async def existing(self, name: str, *, figures_only: bool = False) -> Figures:
@@ -285,8 +294,14 @@ class Listings:
         wanted: Filter = ALL,
         *,
         with_holders: bool = False,
+        order: Order = OLDEST_FIRST,
     ) -> Rows:
-        """Checks that the user may read a queue, and returns its rows, oldest first in each state."""
+        """Checks that the user may read a queue, and returns its rows, oldest first in each state.
+
+        Only a stream can be read in another `order`.
+        """
+        if order != OLDEST_FIRST and (stored_at(name).kind is not Kind.STREAM or states != [State.READY]):
+            raise ClientError("only a stream's entries can be read newest first, or from a time")
         if await self.has_only_a_share(queue := stored_at(name)):
             wanted = replace(wanted, share=self.may_manage)
         else:
@@ -296,7 +311,7 @@ class Listings:
             found = await self.census.holds(queue, pending_list, ids)
             return {message_id: self._masked(holder) for message_id, holder in found.items()}
 
-        return rows(self.broker.store, queue, states, after, wanted, holds if with_holders else None)
+        return rows(self.broker.store, queue, states, after, wanted, holds if with_holders else None, order)
 
     async def export(self, name: str) -> Rows:
         """Yields a queue's messages in every state, and leaves an audit event with their count."""
@@ -348,15 +363,39 @@ class Listings:
         return StreamView(stream.name, length, own.total("enqueued"), own.total("trimmed"), views)
 
     async def topics(self, glob: str = "*", after: str = "", limit: int = 1000) -> Page[TopicView]:
+        """Returns a page of topics. Each message counts under one name only, so the figures can be summed."""
+        return _page_of_topics(await self._topics(), glob, after, limit)
+
+    async def _topics(self) -> list[TopicView]:
         await self.bindings()  # The census counts them.
-        wanted = Glob(glob.removeprefix("/topic/"))
-        found = [
-            topic
-            for topic in await self.census.topics()
-            if topic.name > after and wanted.matches(topic.name)
-            if self.permissions.may_watch(Destination(Kind.TOPIC, topic.name))
-        ]
-        return _page(found, limit)
+        may_watch = self.permissions.may_watch
+        return [each for each in await self.census.topics() if may_watch(Destination(Kind.TOPIC, each.name))]
+
+    async def topics_in_full(self, glob: str, after: str, limit: int) -> Page[TopicView]:
+        """Does as `topics`, and adds what waits for subscribers, and to a wildcard the traffic under it."""
+        topics = await self._topics()
+        page = _page_of_topics(topics, glob, after, limit)
+        shown = {Destination(Kind.TOPIC, each.name): replace(each) for each in page.items}
+        wildcards, collectors = PatternIndex[Destination](), PatternIndex[Destination]()
+        for place in (each for each in shown if not Pattern(each).is_literal):
+            wildcards.add(place, place)
+        for number, topic in enumerate(topics if wildcards else [], 1):
+            for place in set(wildcards.match(Destination(Kind.TOPIC, topic.name))):
+                if place.name != topic.name:
+                    shown[place].enqueued += topic.enqueued
+                    shown[place].dispatched += topic.dispatched
+            if number % _DESCRIBED_AT_ONCE == 0:
+                await asyncio.sleep(0)
+
+        for queue, routes in (await self.bound(Kind.DURABLE) | await self.bound(Kind.QUEUE)).items():
+            for route in routes:
+                collectors.add(route.pattern, queue)
+        takers = {place: set(collectors.match(place)) for place in shown}
+        queues = list(set[Destination]().union(*takers.values()))
+        views = dict(zip(queues, await self._views(queues), strict=True))
+        for place, view in shown.items():
+            view.waiting = sum(views[queue].ready + views[queue].delayed for queue in takers[place])
+        return replace(page, items=list(shown.values()))
 
     async def subscribers(self, name: str) -> list[SubscriberView]:
         """Lists whatever takes a topic's messages, by name or by wildcard, with 500 connections at most."""

@@ -7,14 +7,18 @@ which an id does not, since all the copies of a message have its id.
 import difflib
 import hashlib
 import re
+from datetime import tzinfo
 from urllib.parse import quote, unquote
 
 from broker.config import Settings
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, quoted
-from broker.model.message import Flag
+from broker.model.message import Flag, now_ms
+from broker.model.units import past_time
 from broker.stomp.dialects.addresses import Addresses
+
+ENTRY_ID = re.compile(r"[0-9]{1,19}-[0-9]{1,19}")
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _KINDS = (Kind.QUEUE, Kind.DURABLE, Kind.GROUP, Kind.STREAM)
@@ -74,6 +78,13 @@ def new_queue(name: str, settings: Settings) -> Destination:
     if queue.kind is not Kind.QUEUE or destinations(name, settings) != (queue,):
         raise ClientError(f"{quoted(name)} is not the plain name of one queue, such as /queue/orders")
     return queue
+
+
+def entry_at(text: str, zone: tzinfo, *, last: bool = False) -> str:
+    """Reads a stream entry's id, or a time, which gives the first or `last` id of that moment."""
+    if ENTRY_ID.fullmatch(text := text.strip()):
+        return text
+    return f"{past_time(text, 1000 * now_ms(), zone) // 1000}-{2**64 - 1 if last else 0}"
 
 
 def handle_of(stored: Envelope) -> str:

@@ -4,6 +4,7 @@ The API writes them as JSON field for field, and their names and docstrings appe
 """
 
 import base64
+import re
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -35,6 +36,14 @@ def show_body(body: bytes, most_bytes: int | None = None) -> tuple[str, str]:
     except UnicodeDecodeError:
         return base64.b64encode(body[:most_bytes]).decode(), "base64"
     return body[:most_bytes].decode(errors="ignore"), "text"  # The cut may split a character.
+
+
+def _time_sent(enqueued: int, timestamp: str) -> int:
+    """Returns when a message was first sent, which only its `timestamp` header remembers.
+
+    That header is passed over if it is later, as a delayed message's is, or is not in ms.
+    """
+    return min(enqueued, int(timestamp)) if re.fullmatch(r"[1-9][0-9]{12}", timestamp) else enqueued
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +82,7 @@ class QueueView:
     # The user may see and change only the dead letters from what it manages, and the figures count only
     # those.
     is_share: bool = False
+    is_in_use: bool = False  # It has consumers, even draining ones, and so cannot be deleted.
 
     @staticmethod
     def of(
@@ -100,6 +110,7 @@ class QueueView:
             address=address_of(figures.queue),
             oldest_pending=oldest_pending,
             may_manage=may_manage,
+            is_in_use=figures.is_in_use,
         )
         if (view.ready or view.pending) and figures.queue.kind is not Kind.STREAM:
             depths = view.ready, view.pending, view.consumers
@@ -119,6 +130,13 @@ class QueueView:
             "held_too_long": (self.oldest_pending or 0) > _LONG_HELD,
         }
         return [name for name, is_so in troubles.items() if is_so]
+
+
+@dataclass(frozen=True, slots=True)
+class Created(QueueView):
+    """The figures of a queue that has been asked for."""
+
+    existed: bool = False  # It was there already.
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,7 +200,8 @@ class MessageView:
     id: str
     handle: str  # The handle names this copy alone, and may be given wherever an id is taken.
     state: State
-    enqueued: int  # ms since 1970
+    sent: int  # ms since 1970; a retry or an import does not change it
+    enqueued: int  # ms since 1970; a retry or an import stores the message afresh
     due: int | None  # ms since 1970, if it is delayed
     deliveries: int  # So many deliveries have ended without an ACK.
     size: int
@@ -197,17 +216,18 @@ class MessageView:
     @staticmethod
     def of(found: Found, stored: Envelope, state: State, most_bytes: int | None = None) -> "MessageView":
         """`stored` is the message that was found, with its body."""
-        whole = stored.body()
+        whole, headers = stored.body(), stored.all_headers()
         body, encoding = show_body(whole, most_bytes)
         return MessageView(
             id=stored.id.decode(errors="replace"),
             handle=handle_of(found.envelope),
             state=state,
+            sent=_time_sent(stored.enqueued, headers.get("timestamp", "")),
             enqueued=stored.enqueued,
             due=found.place.get("due"),
             deliveries=stored.deliveries,
             size=len(whole),
-            headers=stored.all_headers(),
+            headers=headers,
             body=body,
             encoding=encoding,
             truncated=most_bytes is not None and most_bytes < len(whole),
@@ -256,13 +276,15 @@ class DurableView:
 class TopicView:
     """A topic that has subscribers or has lately had messages. Its totals restart with each node.
 
-    Durable subscriptions, virtual-topic queues and wildcards count, among both consumers and dispatches.
+    Durable subscriptions, virtual-topic queues and wildcards count, among both consumers and dispatches. In
+    the API, a wildcard has the sums of the topics that it matches.
     """
 
     name: str
     consumers: int = 0
     enqueued: int = 0
-    dispatched: int = 0
+    dispatched: int = 0  # So many copies were made for subscribers, whether or not they have had them yet.
+    waiting: int = 0  # So many messages are ready or delayed in the queues that take its copies.
 
 
 @dataclass(frozen=True, slots=True)
@@ -288,6 +310,7 @@ class SubscriptionView:
     unacked: int
     draining: bool
     durable: str  # This is its address if it is durable, and otherwise empty.
+    stalled: bool = False  # Its messages were released or timed out, and it gets none until it answers.
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ from broker.store.meta import PENDING_GAINS, PENDING_LOSSES, TEXTS
 from broker.store.ops.calls import Call, Key, clock, locate, read_stream
 from broker.store.paging.loader import Loader
 from broker.store.queries import lag
-from broker.store.records import DelayedItem, Description, ListSlice, Outline, Span
+from broker.store.records import DelayedItem, Description, ListSlice, Outline, Span, StreamSlice
 
 _QUEUES_AT_ONCE = 125  # So many queues are described in one batch, which other clients have to wait for.
 _ENTRIES, _ENTRY_BYTES = 512, 2**20  # These limit a slice of a stream.
@@ -61,6 +61,7 @@ class Figures:
     oldest: int  # This is when the oldest ready message was sent, or 0.
     meta: dict[str, int]  # store/meta.py lists its fields.
     owner: str = ""  # This is the user who made a durable subscription.
+    is_in_use: bool = False  # It has consumers, even draining ones, so it cannot be deleted.
 
     def total(self, counter: str) -> int:
         return self.meta.get(counter, 0)
@@ -97,6 +98,7 @@ def _figures(queue: Destination, described: Description) -> Figures:
         oldest=described.oldest,
         meta={name: int(value) for name, value in stored.items() if name not in TEXTS},
         owner=stored.get("owner", b"").decode(),
+        is_in_use=bool(described.consumers or described.holders),
     )
 
 
@@ -109,6 +111,17 @@ def entry_number(text: str) -> int:
 def entry_id(number: int) -> str:
     """Turns a number back into an entry's id. One that is out of range gives the least or the greatest id."""
     return "{}-{}".format(*divmod(min(max(0, number), 2**128 - 1), 2**64))
+
+
+def entry_mark(entry: str) -> Mark:
+    """Returns the mark of the stream entry with this id."""
+    return _AFTER_LISTS + entry_number(entry), 0, 0
+
+
+def _found_entry(stored: Envelope) -> Found:
+    """Returns a stream's entry with its mark. Each begins with the header `offset`, which is its id."""
+    line = stored.item[envelope.FIXED_SIZE : envelope.FIXED_SIZE + 64].partition(b"\n")[0]
+    return Found(stored, {}, entry_mark(line.decode().removeprefix("offset:")))
 
 
 class Catalogue:
@@ -221,19 +234,18 @@ class Catalogue:
                     after = max(after, entry_number(each["last-delivered-id"].decode()))
         while max(0, after) < end:
             entries = await self._slots.run(read_stream(stream, entry_id(after), _ENTRIES, _ENTRY_BYTES))
-            # Each begins with the header `offset`.
-            offsets = (
-                each.item[envelope.FIXED_SIZE : envelope.FIXED_SIZE + 64] for each in entries.envelopes
-            )
-            numbers = (
-                entry_number(each.partition(b"\n")[0].decode().removeprefix("offset:")) for each in offsets
-            )
             yield [
-                Found(each, {}, (_AFTER_LISTS + number, 0, 0))
-                for each, number in zip(entries.envelopes, numbers, strict=True)
-                if number <= end
+                each for each in map(_found_entry, entries.envelopes) if each.mark[0] <= _AFTER_LISTS + end
             ]
             after = entry_number(entries.last) if entries.more else end
+
+    async def find_newest(self, stream: Destination, first: Mark | None) -> AsyncIterator[list[Found]]:
+        """Yields slices of a stream's entries backwards, from the mark `first` or else from its end."""
+        before, has_more = entry_id(first[0] - _AFTER_LISTS + 1 if first else 2**128), True
+        while has_more and entry_number(before):
+            found = await self._slots.run(Call("browse_back", StreamSlice._make, queue=stream, before=before))
+            yield [_found_entry(envelope.unpack(item)) for item in found.items]
+            before, has_more = found.last.decode(), found.has_more
 
     async def _slices(
         self, start: int, end: int, priority: int, order: int, **where: object

@@ -10,8 +10,18 @@ export const partsOf = (address) => /^\/(queue|durable|group|stream|topic)\/(.+)
 export const kindOf = (address) => partsOf(address)[0];
 export const nounOf = (address) => NOUNS[kindOf(address)] ?? kindOf(address);
 
-/** A queue goes by its bare name. */
-export const labelOf = (address) => address.replace(/^\/queue\//, "");
+/** A durable subscription's id is the way in which it was made, and then its client's id and its name, or a name first. */
+function durableLabel(id) {
+  try {
+    const [spelling, first, second] = id.split("/").map(decodeURIComponent);
+    return (spelling === "client" ? second && `${second} of ${first}` : first) || id;
+  } catch {
+    return id; // typed by hand, with a bare %
+  }
+}
+
+/** A queue goes by its bare name, and a durable subscription by the names that its client gave. */
+export const labelOf = (address) => (kindOf(address) === "durable" ? durableLabel(partsOf(address)[1]) : address.replace(/^\/queue\//, ""));
 
 export function pageOf(address, parameters) {
   const [kind, name] = partsOf(address);

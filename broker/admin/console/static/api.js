@@ -79,8 +79,8 @@ export function get(path, parameters, signal) {
 export async function getPage(path, parameters, limit, signal) {
   const page = await get(path, { ...parameters, limit }, signal);
   while (page.next && page.items.length < limit) {
-    const { items, next } = await get(path, { ...parameters, after: page.next, limit: limit - page.items.length }, signal);
-    Object.assign(page, { items: page.items.concat(items), next });
+    const more = await get(path, { ...parameters, after: page.next, limit: limit - page.items.length }, signal);
+    Object.assign(page, more, { items: page.items.concat(more.items) });
   }
   return page;
 }

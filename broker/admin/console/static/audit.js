@@ -1,5 +1,6 @@
 // Entries of the audit log: the table of them, and the panel with a destination's own.
 
+import { kindOf, labelOf } from "./addresses.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { count, moment } from "./format.js";
@@ -13,7 +14,7 @@ const MOST_IN_A_PANEL = 10;
 const TONES = { done: "good", failed: "bad" };
 
 const who = ({ user, address }) => [user || "Anonymous", " ", h("small", {}, address)];
-const what = ({ action, target }) => [h("strong", {}, action), " ", h("span", { class: "name" }, target)];
+const what = ({ action, target }) => [h("strong", {}, action), " ", h("span", { class: "name" }, kindOf(target) === "durable" ? labelOf(target) : target)];
 const spelt = ([name, value]) => [name, typeof value === "number" ? count(value) : String(value)];
 
 const COLUMNS = [

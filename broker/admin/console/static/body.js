@@ -7,6 +7,7 @@ const JSON_TOKEN = /"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s{}[\],:"]+/g
 const DEEPEST_INDENT = 40; // levels; with no limit, a body of brackets would grow by its square
 const HEX_ROW = 16; // bytes
 const PREVIEW_LENGTH = 200;
+const DOWNLOAD_PATIENCE = 60_000; // ms
 
 function isJson(text) {
   try {
@@ -54,6 +55,14 @@ function binary({ body, encoding }) {
   // eslint-disable-next-line no-control-regex -- Control characters are what marks a body as binary.
   if (!/[\0-\x08\x0e-\x1f]/.test(body)) return null;
   return Array.from(new TextEncoder().encode(body), (octet) => String.fromCharCode(octet)).join("");
+}
+
+/** Has the browser save a whole body as a file, byte for byte. */
+export function download({ id, body, encoding }) {
+  const content = encoding === "base64" ? Uint8Array.from(atob(body), (octet) => octet.charCodeAt(0)) : body;
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+  h("a", { href, download: id }).click();
+  setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_PATIENCE);
 }
 
 export function bodyPreview(message) {

@@ -17,7 +17,7 @@ function client({ client_id, peer, user }) {
   return [h("div", { class: "name" }, client_id || peer), h("small", {}, details)];
 }
 
-function subscription({ destinations, ack, prefetch, selector, unacked, draining }) {
+function subscription({ destinations, ack, prefetch, selector, unacked, draining, stalled }) {
   const terms = ack === "auto" ? "auto ack" : `${ack} · holds ${count(unacked)} of ${count(prefetch)}`;
   return h(
     "div",
@@ -26,6 +26,7 @@ function subscription({ destinations, ack, prefetch, selector, unacked, draining
     h("small", {}, terms),
     selector && h("code", {}, selector),
     draining && badge("draining"),
+    stalled && [badge("stalled", "bad"), h("small", {}, "Its messages were taken back, and it gets none until it answers.")],
     ack !== "auto" && prefetch > 0 && unacked >= prefetch && badge("prefetch full", "warning"),
   );
 }

@@ -5,6 +5,8 @@ import { plural, sentence } from "./format.js";
 import { targetNote } from "./target.js";
 import { button, field, submitButton, toast } from "./widgets.js";
 
+const AGAIN = "Press the button again to go ahead all the same.";
+
 /** Runs `work`, and shows the sentence that it returns or the error that it throws. */
 export async function attempt(work) {
   const working = toast("Working…", "working");
@@ -17,16 +19,19 @@ export async function attempt(work) {
   }
 }
 
-/** Awaits a `changeMany`, and says how many messages it took, even if it stopped. `done` is a word such as "Moved". */
-export function attemptOnMessages(changing, done, ifNone) {
-  return attempt(async () => {
-    const { count, error } = await changing;
-    const outcome = `${done} ${plural(count, "message")}`;
-    if (error) throw new Error(count ? `${outcome}, and then stopped: ${error}` : error);
-    if (!count && ifNone) throw new Error(ifNone);
-    return outcome;
-  });
+/**
+ * Awaits a `changeMany`, and resolves to a sentence about how many messages it took. If it stopped, it throws an error that
+ * says how far it got. `done` is a word such as "Moved".
+ */
+export async function outcomeOf(changing, done, ifNone) {
+  const { count, error } = await changing;
+  const outcome = `${done} ${plural(count, "message")}`;
+  if (error) throw new Error(count ? `${outcome}, and then stopped: ${error}` : error);
+  if (!count && ifNone) throw new Error(ifNone);
+  return outcome;
 }
+
+export const attemptOnMessages = (...terms) => attempt(() => outcomeOf(...terms));
 
 /**
  * Resolves to whether the user agreed. `consequence` is a sentence, or a function of an abort signal that counts
@@ -74,32 +79,40 @@ export function confirmed(title, consequence, verb, tone = "primary danger", fie
 }
 
 /**
- * Shows a form, which stays open with the reason for as long as `save` fails. That returns the sentence to show once it
- * has succeeded, or nothing if the user has drawn back.
+ * Shows a form, which stays open with the reason for as long as `save` fails, so that nothing typed is lost. That returns
+ * the sentence to show once it has succeeded, or nothing if the user has drawn back or has a warning to read.
  */
-export function edit(title, explanation, fields, save) {
+export function edit(title, consequence, fields, save, verb = "Save", tone = "primary") {
   const problem = h("div", { role: "alert" });
   let isSaving = false;
 
   async function mayGoOn() {
     if (isSaving) return false;
     isSaving = true;
+    fill(problem);
+    leave.textContent = "Close"; // It is too late to cancel.
+    const working = toast("Working…", "working");
     try {
       const outcome = await save();
       if (outcome) toast(outcome, "done");
       return Boolean(outcome);
     } catch (error) {
-      fill(problem, h("p", { class: "problem" }, sentence(error.message)));
+      // The user may have closed the form during a long change.
+      if (problem.isConnected) fill(problem, h("p", { class: "problem" }, sentence(error.message)));
+      else toast(sentence(error.message), "failed");
       return false;
     } finally {
+      working.remove();
+      leave.textContent = "Cancel";
       isSaving = false;
     }
   }
 
-  const outcome = confirmed(title, explanation, "Save", "primary", [fields, problem], mayGoOn);
+  const outcome = confirmed(title, consequence, verb, tone, [fields, problem], mayGoOn);
   const dialog = problem.closest("dialog");
-  dialog.classList.toggle("roomy", dialog.querySelectorAll("input").length > 4);
-  dialog.querySelector("input:not([readonly]), select")?.focus();
+  const leave = dialog.querySelector("form > .actions > button");
+  dialog.classList.toggle("roomy", dialog.querySelectorAll("input").length > 4 || Boolean(dialog.querySelector("textarea")));
+  dialog.querySelector("input:not([readonly]), select, textarea")?.focus();
   return outcome;
 }
 
@@ -107,24 +120,50 @@ export function dismissDialog() {
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
 }
 
-const textBox = () => h("input", { required: true, pattern: ".*\\S.*", spellcheck: "false", autocapitalize: "none" });
+export const noted = (warnings) => warnings.map((warning) => h("p", { class: "note" }, `${sentence(warning)}.`));
 
-/** Resolves to what was typed, or to null. */
-export async function ask(title, explanation, label, verb, hint) {
-  const input = textBox();
-  return (await confirmed(title, explanation, verb, "primary", field(label, input, hint))) ? input.value.trim() : null;
-}
+/**
+ * Has the user read some warnings before going on. `isHeeded(warnings)` shows them in `element`, and returns true if there
+ * are none, or they are the ones that were shown the last time.
+ */
+export function caution() {
+  const element = h("div", { role: "status", class: "target" });
+  let shown = "";
 
-/** Asks for a destination. A new one is taken only once the user has been told that it is new. */
-export async function askForTarget(title, explanation, label, verb) {
-  const input = textBox();
-  const note = targetNote(input);
-
-  async function mayGoOn() {
-    const typed = input.value;
-    return note.hasWarned() || (!(await note.check()) && input.value === typed);
+  function isHeeded(warnings) {
+    const [before, present] = [shown, warnings.filter(Boolean)];
+    shown = present.join("\n");
+    fill(element, noted(present), shown && h("small", {}, AGAIN));
+    return !shown || shown === before;
   }
 
-  const agreed = await confirmed(title, explanation, verb, "primary", [field(label, input), note.element], mayGoOn);
-  return agreed ? input.value.trim() : null;
+  return { element, isHeeded };
+}
+
+const textBox = () => h("input", { required: true, pattern: ".*\\S.*", spellcheck: "false", autocapitalize: "none" });
+
+/** Asks for one text, and gives it to `save`, as `edit` does. `warn(text)` may give a reason to think again. */
+export function ask(title, explanation, { label, verb, hint, warn }, save) {
+  const [input, warning] = [textBox(), caution()];
+  const typed = () => input.value.trim();
+  const fields = [field(label, input, hint), warning.element];
+  return edit(title, explanation, fields, () => warning.isHeeded([warn?.(typed())]) && save(typed()), verb);
+}
+
+/**
+ * Asks for a destination, and gives it to `save`. A new one is taken only once the user has been told that it is new, and
+ * has read any warnings that `warn(text)` resolves to.
+ */
+export function askForTarget(title, explanation, { label, verb, warn }, save) {
+  const [input, warning] = [textBox(), caution()];
+  const note = targetNote(input);
+
+  async function saveIfMeant() {
+    const typed = input.value;
+    const isKnown = note.hasWarned() || !(await note.check());
+    const isHeeded = warning.isHeeded((await warn?.(typed.trim())) ?? []);
+    return isKnown && isHeeded && input.value === typed && input.isConnected && save(typed.trim());
+  }
+
+  return edit(title, explanation, [field(label, input), note.element, warning.element], saveIfMeant, verb);
 }

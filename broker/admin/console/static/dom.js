@@ -33,22 +33,49 @@ export function svg(tag, attributes = {}, ...children) {
   return build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
+const FOCUSABLE = "a[href], button, input, select, textarea, summary, [tabindex]";
+
+/** Gives the focus to an element that is not in the tab order, so that Tab goes on from its place. */
+function focusPlace(element) {
+  if (!element.matches(FOCUSABLE)) element.tabIndex = -1;
+  element.focus({ preventScroll: true });
+}
+
+/** Returns the control that takes over from one of `before`: itself, one that looks the same, or the one in its place. */
+function successor(focused, before, after) {
+  if (after.includes(focused)) return focused;
+  const inItsPlace = after.length === before.length ? after[before.indexOf(focused)] : null;
+  return inItsPlace?.isEqualNode(focused) ? inItsPlace : (after.find((each) => each.isEqualNode(focused)) ?? inItsPlace);
+}
+
 /**
  * Replaces an element's content unless it would look the same, so that focus and selection survive. What stays takes
  * the new handlers, since a button that looks the same may now stand for something else.
  */
 export function fill(element, ...children) {
+  const focused = document.activeElement;
+  const controls = focused !== element && element.contains(focused) && [...element.querySelectorAll(FOCUSABLE)];
   const wanted = build(element.cloneNode(false), {}, children);
-  if (!wanted.isEqualNode(element)) return element.replaceChildren(...wanted.childNodes);
+  if (!wanted.isEqualNode(element)) {
+    element.replaceChildren(...wanted.childNodes);
+    if (controls) focusPlace(successor(focused, controls, [...element.querySelectorAll(FOCUSABLE)]) ?? element);
+    return;
+  }
   const kept = element.querySelectorAll("*");
   wanted.querySelectorAll("*").forEach((twin, index) => setHandlers(kept[index], handlers.get(twin) ?? {}));
 }
 
-/** Makes `wanted` the children of `parent`. One that is already in place is not moved, which would blur it. */
+/**
+ * Makes `wanted` the children of `parent`. A child that moves keeps the focus. If the one with the focus goes, the child
+ * in its place gets it, and not a button in that child, which a stray Enter would press.
+ */
 export function arrange(parent, wanted) {
-  const kept = new Set(wanted);
+  const [kept, focused] = [new Set(wanted), document.activeElement];
+  const place = [...parent.children].findIndex((child) => child.contains(focused));
   for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
   wanted.forEach((child, index) => {
     if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
   });
+  if (place < 0 || document.activeElement === focused) return;
+  focusPlace(focused.isConnected ? focused : (wanted[place] ?? wanted.at(-1) ?? parent.closest(".card") ?? parent));
 }

@@ -34,6 +34,12 @@ export function withOffset(text) {
   return `${local}${ahead < 0 ? "-" : "+"}${twoDigits(Math.floor(minutes / 60))}:${twoDigits(minutes % 60)}`;
 }
 
+/** Whether a typed time is yet to come. The broker takes such a time for now. */
+export function isInTheFuture(text) {
+  const time = withOffset(text);
+  return (/^\d{12,16}$/.test(time) ? Number(time) : /^\d{4}-\d\d-\d\d/.test(time) && Date.parse(time)) > Date.now();
+}
+
 export function duration(seconds) {
   const [size, unit] = DURATIONS.find(([size]) => seconds >= size) ?? DURATIONS.at(-1);
   return `${count(Math.max(0, Math.floor(seconds / size)))} ${unit}`;

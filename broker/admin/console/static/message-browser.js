@@ -3,8 +3,8 @@
 import { kindOf, labelOf } from "./addresses.js";
 import { get, getPage, queuePath } from "./api.js";
 import { fill, h } from "./dom.js";
-import { count, plural, sentence } from "./format.js";
-import { MOST_BYTES, isDeadLetter, messageList } from "./message.js";
+import { TIMES, count, plural, sentence, withOffset } from "./format.js";
+import { MOST_BYTES, getWhole, isDeadLetter, messageList } from "./message.js";
 import { pager } from "./place.js";
 import { follow } from "./poll.js";
 import { describeFilter, messageChanges, release } from "./queue-changes.js";
@@ -18,6 +18,7 @@ const MEANINGS = {
   pending: "Pending messages are with a consumer that has yet to acknowledge them.",
   delayed: "Delayed messages are waiting for their time, or for another try.",
 };
+const BEYOND = "The stream has none from there on, in this order.";
 const PLAIN_NAME = /^(?!(and|between|escape|false|in|is|like|not|null|or|true)$)[a-z_]\w*$/i;
 
 /** The selector that asks for this header as well as for what `selector` does. */
@@ -37,19 +38,25 @@ export function messageBrowser(visit, address, { changed, forbidden, states = Ob
   const state = () => states.find((each) => each === visit.recall("state")) ?? states[0];
   const noun = () => (isStream ? "message" : `${state()} message`);
   const filter = () => Object.fromEntries(FILTERS.map((name) => [name, visit.recall(name) ?? undefined]));
-  const isFiltered = (terms) => Object.values(terms).some((term) => term != null);
+  // Bodies are shown indented, so a text that is copied from one has white space that the message may lack.
+  const terms = () => ({ ...filter(), any_spacing: filter().contains ? true : undefined });
+  const order = () => ({ order: visit.recall("order"), from: visit.recall("from") && withOffset(visit.recall("from")) });
+  const whole = (message) =>
+    getWhole(queuePath(address, "messages"), { state: message.state, ...order(), id: message.handle, after: pages.after() }, message);
+  const isFiltered = (chosen) => Object.values(chosen).some((term) => term != null);
   const [tally, hints, bulk, cause] = [h("span", { role: "status" }), h("div"), h("div", { class: "actions" }), h("span")];
-  const list = messageList({ actionsOn, pick });
+  const elsewhere = h("span");
+  const list = messageList({ actionsOn, pick, whole });
   const pages = pager(visit, () => reader.refresh());
   const reader = follow(visit.signal, load, list.isOpen);
   let shown = [];
   let figures;
 
   async function load(signal) {
-    const wanted = { state: state(), ...filter() };
-    const nothing = empty(`No ${noun()}s${isFiltered(filter()) ? " match" : ""}`, !isStream && MEANINGS[state()]);
+    const wanted = { state: state(), ...terms() };
+    const nothing = empty(`No ${noun()}s${isFiltered(filter()) ? " match" : ""}`, isStream ? order().from && BEYOND : MEANINGS[state()]);
     try {
-      const query = { ...wanted, after: pages.after(), most_bytes: MOST_BYTES };
+      const query = { ...wanted, ...order(), after: pages.after(), most_bytes: MOST_BYTES };
       const page = await getPage(queuePath(address, "messages"), query, PAGE_SIZE, signal);
       if (!pages.accept(page)) return;
       draw(page.items, nothing);
@@ -58,12 +65,29 @@ export function messageBrowser(visit, address, { changed, forbidden, states = Ob
       const found = await get(queuePath(address, "count"), wanted, signal);
       fill(tally, `${plural(found.count, noun())} ${found.count === 1 ? "matches" : "match"}`);
       fill(hints, found.hints?.map((hint) => h("p", { class: "problem mild" }, `Hint: ${hint}`)));
+      await countElsewhere(signal);
     } catch (error) {
       if (signal.aborted || !error.status || error.status >= 500) throw error;
       clear(error.status === 404 && nothing);
       if (error.status === 403) refuse(error);
       else if (error.status !== 404) throw error;
     }
+  }
+
+  /** Says how many messages in the other states match, since the one that is sought may well be among those. */
+  async function countElsewhere(signal) {
+    const links = [];
+    for (const other of states.filter((each) => each !== state() && figures?.[each] > 0)) {
+      const found = await get(queuePath(address, "count"), { state: other, ...terms() }, signal);
+      const label = `${plural(found.count, `${other} message`)} ${found.count === 1 ? "matches" : "match"}`;
+      if (found.count) links.push(links.length > 0 && " · ", button(label, () => turnTo(other), "plain link"));
+    }
+    fill(elsewhere, links);
+  }
+
+  function turnTo(other) {
+    form.elements.state.value = other;
+    search();
   }
 
   function drawSize() {
@@ -84,19 +108,22 @@ export function messageBrowser(visit, address, { changed, forbidden, states = Ob
     draw([], notice);
     fill(tally);
     fill(hints);
+    fill(elsewhere);
   }
 
   /** The buttons go by what is typed, whether or not it has been searched for yet. */
   function drawBulk() {
     const which = isFiltered(typed()) ? "matching" : "all";
+    // Elsewhere Purge deletes all, but the page of dead letters has no such button, and a share cannot be purged.
+    const mayDelete = state() !== "pending" && (which !== "all" || figures?.dead_letters);
     const onTyped = (change) => () => {
       if (JSON.stringify(typed()) !== JSON.stringify(filter())) search();
-      return change(filter(), state());
+      return change(terms(), state());
     };
     fill(bulk, shown.length > 0 && !isStream && [
       state() === "ready" && shown.some(isDeadLetter) && changeButton(`Retry ${which}`, unlessOwn(figures), onTyped(changes.retryAll)),
       state() === "ready" && changeButton(`Move ${which}`, unlessOwn(figures), onTyped(changes.moveAll)),
-      state() !== "pending" && which !== "all" && changeButton("Delete matching", unlessOwn(figures), onTyped(changes.removeAll), "danger"),
+      mayDelete && changeButton(`Delete ${which}`, unlessOwn(figures), onTyped(changes.removeAll), "danger"),
     ]);
     const { origin, reason } = filter();
     const showAll = () => search({ origin: null, reason: null });
@@ -109,7 +136,10 @@ export function messageBrowser(visit, address, { changed, forbidden, states = Ob
       return message.holder && changeButton("Release", unlessManaged(figures), () => release(address, message.holder).then(changed), "small");
     }
     return [
-      message.state === "ready" && isDeadLetter(message) && changeButton("Retry", unlessOwn(figures), () => changes.retry(message), "small primary"),
+      message.state === "ready" && isDeadLetter(message) && [
+        changeButton("Retry", unlessOwn(figures), () => changes.retry(message), "small primary"),
+        changeButton("Correct", unlessOwn(figures), () => changes.correct(message, whole), "small"),
+      ],
       message.state === "ready" && changeButton("Move", unlessOwn(figures), () => changes.move(message), "small"),
       changeButton("Delete", unlessOwn(figures), () => changes.remove(message), "small danger"),
     ];
@@ -119,10 +149,11 @@ export function messageBrowser(visit, address, { changed, forbidden, states = Ob
 
   /** Searches for what the form says, and for any `more` terms. */
   function search(more = {}) {
-    const before = JSON.stringify([state(), filter()]);
+    const before = JSON.stringify([state(), filter(), order()]);
     const chosen = form.elements.state?.value;
     visit.remember({ ...typed(), state: chosen === states[0] ? null : chosen, ...more });
-    if (JSON.stringify([state(), filter()]) === before) return reader.refresh();
+    if (isStream) visit.remember({ order: direction.value || null, from: from.value.trim() || null });
+    if (JSON.stringify([state(), filter(), order()]) === before) return reader.refresh();
     clear(empty("Searching…"));
     pages.restart();
   }
@@ -140,8 +171,12 @@ export function messageBrowser(visit, address, { changed, forbidden, states = Ob
 
   const box = (name, label, placeholder) =>
     h("input", { type: "search", "aria-label": label, placeholder, spellcheck: "false", value: visit.recall(name), oninput: drawBulk });
-  const contains = box("contains", "Search bodies", "Text in the body, letter for letter");
+  const contains = box("contains", "Search bodies", "Text in the body");
   const selector = box("selector", "Selector", "Selector, such as region = 'eu'");
+  const from = box("from", "From", "From a time or an offset");
+  from.title = TIMES;
+  const option = (value, label) => h("option", { value, selected: value === visit.recall("order") }, label);
+  const direction = h("select", { "aria-label": "Order", onchange: submit }, option("", "Oldest first"), option("newest", "Newest first"));
   const sizes = Object.fromEntries(states.map((each) => [each, h("small")]));
   const radio = (value) => h("input", { type: "radio", name: "state", value, checked: value === state(), onchange: submit });
   const choices = states.map((value) => h("label", {}, radio(value), sentence(value), sizes[value]));
@@ -151,9 +186,10 @@ export function messageBrowser(visit, address, { changed, forbidden, states = Ob
     states.length > 1 && h("div", { class: "segments", role: "radiogroup", "aria-label": "State" }, choices),
     contains,
     selector,
+    isStream && [from, direction],
     h("button", {}, "Search"),
   );
-  const results = h("div", { class: "toolbar results" }, tally, cause, reader.notice, bulk, pages.element);
+  const results = h("div", { class: "toolbar results" }, tally, elsewhere, cause, reader.notice, bulk, pages.element);
   const element = h("section", {}, form, reader.problem, hints, results, list.element);
 
   function sync(queue, atOnce) {

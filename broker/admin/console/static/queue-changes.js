@@ -3,9 +3,10 @@
 import { kindOf, labelOf, nounOf, partsOf } from "./addresses.js";
 import { change, changeMany, get, queuePath, url } from "./api.js";
 import { bodyPreview } from "./body.js";
-import { ask, askForTarget, attempt, attemptOnMessages, confirmed } from "./dialogs.js";
+import { correct } from "./correcting.js";
+import { ask, askForTarget, attempt, attemptOnMessages, caution, confirmed, edit, outcomeOf } from "./dialogs.js";
 import { h } from "./dom.js";
-import { TIMES, plural, withOffset } from "./format.js";
+import { TIMES, isInTheFuture, plural, withOffset } from "./format.js";
 import { holderName } from "./message.js";
 import { field } from "./widgets.js";
 
@@ -55,6 +56,9 @@ export async function deleteWhole(address, deleted) {
   let isOutgrown = false;
 
   async function consequence(signal) {
+    if ((await get(queuePath(address), {}, signal)).is_in_use) {
+      throw new Error("it has consumers, so it cannot be deleted; close their connections first, or purge it");
+    }
     const [kind, messages] = [kindOf(address), await waiting(address, signal, choice)];
     if (kind === "group") return `The group loses its place, with ${messages} to go. The stream keeps its entries.`;
     return `The ${nounOf(address)}${kind === "stream" ? ", its groups" : ""} and its ${messages} will be gone for good.`;
@@ -76,7 +80,7 @@ export async function deleteWhole(address, deleted) {
   if (isOutgrown && (await confirmed(title, growth, "Delete anyway"))) await deleteWith({});
 }
 
-export async function trim(address) {
+export function trim(address) {
   const value = h("input", { required: true, spellcheck: "false" });
   const rule = h(
     "select",
@@ -95,18 +99,25 @@ export async function trim(address) {
 
   describe();
   const consequence = async (signal) => `It has ${await waiting(address, signal)}. Those trimmed are gone for good, read or not.`;
-  const fields = [field("Rule", rule), field(label, value, hint)];
-  if (!(await confirmed(`Trim ${address}?`, consequence, "Trim", "primary danger", fields))) return;
-  const choice = rule.value === "keep" ? { keep: Number(value.value.replace(/\D/g, "")) } : { before: withOffset(value.value) };
-  await attemptOnMessages(changeMany(queuePath(address, "trim"), choice), "Trimmed");
+  const warning = caution();
+
+  function save() {
+    const keeps = rule.value === "keep";
+    const isFuture = !keeps && isInTheFuture(value.value);
+    if (!warning.isHeeded([isFuture && "that time is in the future, so every entry will go"])) return null;
+    const choice = keeps ? { keep: Number(value.value.replace(/\D/g, "")) } : { before: withOffset(value.value) };
+    return outcomeOf(changeMany(queuePath(address, "trim"), choice), "Trimmed");
+  }
+
+  const fields = [field("Rule", rule), field(label, value, hint), warning.element];
+  return edit(`Trim ${address}?`, consequence, fields, save, "Trim", "primary danger");
 }
 
-export async function rewind(address) {
+export function rewind(address) {
   const consequence = "The group will read on from there, and forgets the entries that it was to retry.";
   const hint = `first, last, next, an entry's offset header, or a time. ${TIMES}`;
-  const to = await ask(`Rewind ${address}?`, consequence, "To", "Rewind", hint);
-  if (!to) return;
-  await attempt(async () => {
+  const warn = (to) => isInTheFuture(to) && "that time is in the future, so the group will skip all that it has yet to read";
+  return ask(`Rewind ${address}?`, consequence, { label: "To", verb: "Rewind", hint, warn }, async (to) => {
     const { ready } = await change("POST", queuePath(address, "rewind"), { to: withOffset(to) });
     return `Rewound ${address}, which has ${plural(ready, "message")} to read`;
   });
@@ -141,27 +152,28 @@ export function messageChanges(address, changed) {
   const name = labelOf(address);
   const quote = (message) => `${message.id} (“${bodyPreview(message).slice(0, QUOTED)}”)`;
 
-  async function apply(operation, choice, done) {
+  function carryOut(operation, choice, done) {
     const ifNone = `nothing was ${done.toLowerCase()}: the message has gone, or has nowhere to go`;
-    await attemptOnMessages(changeMany(queuePath(address, operation), choice), done, ifNone);
-    changed();
+    return outcomeOf(changeMany(queuePath(address, operation), choice), done, ifNone).finally(changed);
   }
+
+  const apply = (...terms) => attempt(() => carryOut(...terms));
 
   const counted = (choice, noun, fate, more) => async (signal) => {
     const count = await countFor(choice, address, { ...choice, ...more }, signal);
     return `${plural(count, noun)} in ${name}${describeFilter(choice)} will ${fate}.`;
   };
 
-  async function moveTo(title, consequence, choice) {
-    const to = await askForTarget(title, consequence, "To the queue", "Move");
-    if (to) await apply("move", { ...choice, to }, "Moved");
-  }
+  const moveTo = (title, consequence, choice) =>
+    askForTarget(title, consequence, { label: "To the queue", verb: "Move" }, (to) => carryOut("move", { ...choice, to }, "Moved"));
 
   return {
     retry: (message) => apply("retry", { id: message.handle }, "Retried"),
 
     move: (message) =>
       moveTo(`Move a message from ${name}?`, `${quote(message)} will go to the back of another queue.`, { id: message.handle }),
+
+    correct: (message, whole) => correct(address, message, whole).then(changed),
 
     async remove(message) {
       if (await confirmed(`Delete a message from ${name}?`, `${quote(message)} will be gone for good.`, "Delete")) {

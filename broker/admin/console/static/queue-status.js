@@ -18,7 +18,7 @@ const TROUBLES = {
   prefetched: ["warning", (queue) => `Its backlog has sat in its consumers' prefetch since ${moment(queue.since.prefetched)}.`],
   behind: ["warning", (queue) => `The next message has waited for ${duration(queue.oldest_age)}.`],
   dead_letters: ["bad", (queue) => `${plural(queue.ready, "message")} could not be delivered.`],
-  no_consumers: ["warning", () => "Messages are waiting, and nothing is subscribed."],
+  no_consumers: ["warning", () => "Messages are waiting, and it has no consumer, or only stalled ones."],
   paused: ["warning", () => "It is paused, so it takes messages and hands none out."],
 };
 

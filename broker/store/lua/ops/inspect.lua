@@ -14,7 +14,7 @@ ops.describe = {}
 function ops.describe.run(op, scope)
   local queue, consumers, oldest = Queue.open(scope, op.queue), 0, math.huge
   if lifecycle.check(queue) or queue.policy.is_alias then
-    return RECORD.Description{ready = 0, delayed = 0, consumers = 0, oldest = 0, meta = {}}
+    return RECORD.Description{ready = 0, delayed = 0, consumers = 0, oldest = 0, meta = {}, holders = 0}
   end
   for _, entry in pairs(require('fair_share').entries(queue)) do
     consumers = consumers + entry.consumers
@@ -29,6 +29,7 @@ function ops.describe.run(op, scope)
     consumers = consumers,
     oldest = oldest < math.huge and oldest or 0,
     meta = call('HGETALL', queue.meta),
+    holders = call('HLEN', queue.holders),
   }
 end
 
@@ -117,6 +118,24 @@ function ops.browse.run(op, scope)
   if slice.page then return slice.page end
   local following = #items > 0 and shift + slice.from + #items or op.to
   return RECORD.ListSlice{following = following, shift = shift, position = slice.from, items = items}
+end
+
+-- browse_back: read a slice of a stream, the newest entry first.
+-- op: queue; before, an entry id.
+-- Returns a StreamSlice.
+ops.browse_back = {}
+
+function ops.browse_back.check(op, scope)
+  return require('streams').check(Queue.open(scope, op.queue))
+end
+
+function ops.browse_back.run(op, scope)
+  local streams = require('streams')
+  local stream = streams.key(Queue.open(scope, op.queue))
+  local items, last, has_more = streams.read(stream, batch.SLICE_ITEMS, batch.SLICE_BYTES / 4, function(wanted, previous)
+    return call('XREVRANGE', stream, '(' .. (previous or op.before), '-', 'COUNT', wanted)
+  end)
+  return RECORD.StreamSlice{items = items, last = last or op.before, has_more = has_more}
 end
 
 -- browse_delayed: read a slice of the delayed set, in the order in which it is due.

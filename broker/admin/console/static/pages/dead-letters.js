@@ -15,6 +15,8 @@ const EVERY = 3; // seconds
 const MOST_OPEN_AT_FIRST = 3;
 
 function groupTable(changes, browse) {
+  let groups = [];
+  const hasOtherReasons = (group) => groups.some((each) => each !== group && each.origin === group.origin && each.retryable);
   const causeOf = ({ origin, reason }) => ({ origin, reason });
   const subject = ({ origin, reason }) => [
     h("div", {}, origin ? linkTo(origin) : "No known origin"),
@@ -28,10 +30,13 @@ function groupTable(changes, browse) {
     actions((group) => [
       button("Show", () => browse(causeOf(group)), "small"),
       group.retryable > 0 && changeButton("Retry group", unlessManager(), () => changes.retryAll(causeOf(group)), "small primary"),
+      group.retryable > 0 && hasOtherReasons(group) &&
+        changeButton("Retry all from this queue", unlessManager(), () => changes.retryAll({ origin: group.origin }), "small"),
       changeButton("Delete group", unlessManager(), () => changes.removeAll(causeOf(group)), "small danger"),
     ]),
   ];
-  return table(columns, (group) => JSON.stringify(causeOf(group)));
+  const { element, show } = table(columns, (group) => JSON.stringify(causeOf(group)));
+  return { element, show: (items) => show((groups = items)) };
 }
 
 /** What an open section holds. It keeps itself up to date, and tells `showSize` of the count that it agrees with. */
@@ -93,6 +98,6 @@ export function deadLettersPage(visit) {
     for (const [name, { update }] of sections) update(found.get(name)?.ready ?? 0);
     fill(notice, !sections.size && nothingToSee("dead letters", "No dead letters", "A message comes here when it has failed too often."));
   });
-  const hint = "Messages that could not be delivered. Retry sends them back to where they came from.";
+  const hint = "Messages that could not be delivered. Retry sends them back to where they came from, and Correct lets you edit one first.";
   return [heading("Dead letters", hint), problem, list, notice];
 }

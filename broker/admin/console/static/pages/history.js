@@ -2,16 +2,17 @@
 
 import { linkTo } from "../addresses.js";
 import { changeMany, get, getPage } from "../api.js";
-import { askForTarget, attemptOnMessages, confirmed } from "../dialogs.js";
+import { askForTarget, attemptOnMessages, confirmed, noted, outcomeOf } from "../dialogs.js";
 import { fill, h } from "../dom.js";
 import { TIMES, moment, plural, withOffset } from "../format.js";
-import { MOST_BYTES, messageList } from "../message.js";
+import { MOST_BYTES, getWhole, messageList } from "../message.js";
 import { pager } from "../place.js";
 import { poll } from "../poll.js";
 import { unlessAdmin } from "../session.js";
-import { changeButton, empty, field, heading } from "../widgets.js";
+import { button, changeButton, empty, field, heading } from "../widgets.js";
 
 const PAGE_SIZE = 50;
+const BEHIND = "Some copies have yet to reach MySQL, so messages may be missing here.";
 const FIELDS = {
   destination: { label: "Destination", placeholder: "orders.* or /topic/news", required: true },
   since: { label: "Since", placeholder: "2h", required: true },
@@ -35,10 +36,11 @@ const story = ({ destination, enqueued, user }) => [
 export function historyPage(visit) {
   const search = () => valuesBy((name) => visit.recall(name) ?? (name === "since" ? "1h" : null));
   const typed = () => valuesBy((name) => form.elements[name].value);
-  const bulk = h("div", { class: "actions" });
+  const [bulk, backlog] = [h("div", { class: "actions" }), h("div", { role: "status" })];
   const list = messageList({
     keyOf: (message) => `${message.destination} ${message.id}`,
     describe: story,
+    whole: (message) => getWhole("history", only(message), message),
     actionsOn: (message) => changeButton("Replay", unlessAdmin(), () => replayOne(message), "small"),
   });
   const pages = pager(visit, () => refresh());
@@ -49,12 +51,26 @@ export function historyPage(visit) {
     return { ...rest, since: since && withOffset(since), until: until && withOffset(until) };
   }
 
+  const only = (message) => ({ ...query(), ...startingAt(message), id: message.id, destination: message.destination });
+
+  function nothingFound({ elsewhere, is_behind }) {
+    function searchIn(address) {
+      form.elements.destination.value = address;
+      searchAgain();
+    }
+    const offers = elsewhere.map((address) => [" ", button(`Search ${address}`, () => searchIn(address), "small")]);
+    if (offers.length) return empty("No queue of that name has any", "A bare name is a queue's, but there are messages elsewhere.", offers);
+    return is_behind ? empty("Nothing has arrived yet") : empty("Nothing was found", "Only what [archive] matches is kept.");
+  }
+
   async function load(signal) {
+    fill(backlog);
     try {
       const page = await getPage("history", { ...query(), after: pages.after(), most_bytes: MOST_BYTES }, PAGE_SIZE, signal);
       if (!pages.accept(page)) return;
       if (!pages.after()) oldest = page.items[0];
-      list.show(page.items, empty("Nothing was found", "Only what [archive] matches is kept."));
+      list.show(page.items, nothingFound(page));
+      fill(backlog, page.is_behind && h("p", { class: "problem mild" }, BEHIND, " ", button("Search again", refresh, "small")));
       fill(bulk, page.items.length > 0 && [
         changeButton("Replay all", unlessAdmin(), () => replayAll(false)),
         changeButton("Replay all to…", unlessAdmin(), () => replayAll(true)),
@@ -71,10 +87,14 @@ export function historyPage(visit) {
   const replay = (choice) => attemptOnMessages(changeMany("replay", choice), "Replayed");
 
   async function replayOne(message) {
-    const { id, destination } = message;
-    if (await confirmed(`Replay to ${destination}?`, `${id} will be sent again.`, "Replay", "primary")) {
-      await replay({ ...query(), ...startingAt(message), id, destination });
+    const [choice, notes] = [only(message), h("div", { class: "target" })];
+
+    async function consequence(signal) {
+      fill(notes, noted((await get("history/count", choice, signal)).warnings));
+      return `${message.id} will be sent again.`;
     }
+
+    if (await confirmed(`Replay to ${message.destination}?`, consequence, "Replay", "primary", notes)) await replay(choice);
   }
 
   async function replayAll(elsewhere) {
@@ -83,18 +103,22 @@ export function historyPage(visit) {
     const choice = { ...query(), ...(oldest && startingAt(oldest)) };
     // The same search names the same job, so a replay that stopped part of the way is finished and not doubled.
     const job = { job: JSON.stringify(search()), again: true };
+    const notes = h("div", { class: "target" });
 
     async function consequence(signal) {
-      const { count, ...span } = await get("history/count", { ...choice, ...(!elsewhere && job) }, signal);
+      const { count, warnings, ...span } = await get("history/count", { ...choice, ...(!elsewhere && job) }, signal);
       Object.assign(choice, span); // so that what is sent is what was counted
+      fill(notes, noted(warnings));
       const where = elsewhere ? "there" : "again";
       return `${plural(count, "message")} from the history of ${choice.destination} will be sent ${where}.`;
     }
 
     if (elsewhere) {
-      const to = await askForTarget(`Replay ${choice.destination} elsewhere?`, consequence, "To the destination", "Replay");
-      if (to) await replay({ ...choice, ...job, to });
-    } else if (await confirmed(`Replay ${choice.destination}?`, consequence, "Replay", "primary")) {
+      // An empty span is enough to check the target, and spares a second count.
+      const warn = async (to) => (await get("history/count", { ...choice, since: choice.until, to })).warnings;
+      const send = (to) => outcomeOf(changeMany("replay", { ...choice, ...job, to }), "Replayed");
+      await askForTarget(`Replay ${choice.destination} elsewhere?`, consequence, { label: "To the destination", verb: "Replay", warn }, send);
+    } else if (await confirmed(`Replay ${choice.destination}?`, consequence, "Replay", "primary", notes)) {
       await replay({ ...choice, ...job });
     }
   }
@@ -118,5 +142,5 @@ export function historyPage(visit) {
   );
   const form = h("form", { class: "toolbar fields", onsubmit: submit }, inputs, h("button", { class: "primary" }, "Search"));
   const results = h("div", { class: "toolbar results" }, h("small", {}, TIMES), pages.element);
-  return [heading("History", "What was sent, from the archive in MySQL.", bulk), form, results, problem, list.element];
+  return [heading("History", "What was sent, from the archive in MySQL.", bulk), form, results, problem, backlog, list.element];
 }

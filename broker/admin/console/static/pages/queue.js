@@ -1,6 +1,6 @@
 // The page of a queue, a durable subscription or a stream's group.
 
-import { kindOf, labelOf, linkTo, pageOf } from "../addresses.js";
+import { kindOf, labelOf, linkTo, literalGlob, pageOf } from "../addresses.js";
 import { get, getQueue, queuePath } from "../api.js";
 import { auditPanel } from "../audit.js";
 import { trendCharts } from "../chart.js";
@@ -49,6 +49,17 @@ function holderTable(address, changed, refusal) {
   return table(columns, (holder) => holder.connection || holder);
 }
 
+/** Says what a durable subscription collects. */
+async function subscribedTo(address, signal) {
+  const [durable] = (await get("durables", { glob: literalGlob(address) }, signal)).items;
+  return durable && [
+    "A durable subscription to ",
+    durable.topics.map((topic, index) => [index > 0 && ", ", linkTo(topic)]),
+    durable.selector && [" where ", h("code", {}, durable.selector)],
+    " · ",
+  ];
+}
+
 export function queuePage(visit) {
   const { address } = visit;
   const kind = kindOf(address);
@@ -76,14 +87,15 @@ export function queuePage(visit) {
     refusal = unlessManaged(queue);
     if (isChanged) audit.refresh();
     const held = queue?.pending ? (await get(queuePath(address, "holders"), {}, signal)).items : [];
+    const source = queue && kind === "durable" && (await subscribedTo(address, signal));
     if (queue && !queue.is_share) await rules.load(signal);
     rules.element.hidden = consuming.hidden = queue?.is_share;
     fill(notice, queue ? diagnosis(queue) : await absent(signal));
     details.hidden = exporting.hidden = !queue;
     holding.hidden = !held.length;
     holders.show(held.slice(0, MOST_HOLDERS));
-    fill(hint, stream && ["A group of ", linkTo(stream), queue && " · "], queue && (queue.is_share ? SHARE : totals(queue)));
     charts.show(queue, queue && summary(queue));
+    fill(hint, source, stream && ["A group of ", linkTo(stream), queue && " · "], queue && (queue.is_share ? SHARE : totals(queue)));
     fill(controls, queue && [
       changeButton("Import", unlessAdmin(), () => importFile(address, visit.signal).then(changed)),
       stream && changeButton("Rewind", refusal, () => rewind(address).then(changed)),

@@ -1,7 +1,7 @@
 import { labelOf, linkTo, pageOf } from "../addresses.js";
 import { change, queuePath } from "../api.js";
 import { DEPTH, RATES, sparkline } from "../chart.js";
-import { ask, attempt } from "../dialogs.js";
+import { ask } from "../dialogs.js";
 import { fill, h } from "../dom.js";
 import { count, duration, rate } from "../format.js";
 import { listing } from "../listing.js";
@@ -41,13 +41,11 @@ function totals({ total, sums }) {
   return facts(pairs, "card facts strip");
 }
 
-async function create(visit) {
-  const name = await ask("New queue", "A queue made here stays, however long it is empty.", "Name", "Create");
-  if (!name) return;
-  await attempt(async () => {
-    const { address } = await change("PUT", queuePath(name));
+function create(visit) {
+  return ask("New queue", "A queue made here stays, however long it is empty.", { label: "Name", verb: "Create" }, async (name) => {
+    const { address, existed } = await change("PUT", queuePath(name));
     visit.goTo(pageOf(address));
-    return `Created ${labelOf(address)}`;
+    return existed ? `${labelOf(address)} existed already, and now stays however long it is empty` : `Created ${labelOf(address)}`;
   });
 }
 

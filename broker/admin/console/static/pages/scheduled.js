@@ -5,7 +5,7 @@ import { attempt, confirmed } from "../dialogs.js";
 import { h } from "../dom.js";
 import { ZONE, exactDuration, moment, plural, sentence } from "../format.js";
 import { bySearch, listing } from "../listing.js";
-import { MOST_BYTES, messageList } from "../message.js";
+import { MOST_BYTES, getWhole, messageList } from "../message.js";
 import { isManager, unlessManaged } from "../session.js";
 import { changeButton, empty, heading } from "../widgets.js";
 
@@ -81,6 +81,7 @@ export function scheduledPage(visit) {
   const jobs = steadied(
     messageList({
       keyOf,
+      whole: (message) => getWhole("scheduled", { kind: "all", search: keyOf(message), after: visit.recallAll("after").at(-1) }, message),
       describe: (message) => message.job && terms(message),
       actionsOn: (message) =>
         message.job &&

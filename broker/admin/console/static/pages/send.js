@@ -1,20 +1,11 @@
 import { linkTo } from "../addresses.js";
 import { change } from "../api.js";
+import { codeBox, encodingChoice, jsonWarning, parsedHeaders } from "../composing.js";
+import { caution } from "../dialogs.js";
 import { fill, h } from "../dom.js";
 import { moment, plural, sentence } from "../format.js";
 import { targetNote } from "../target.js";
 import { field, heading, submitButton, whileBusy } from "../widgets.js";
-
-function parsedHeaders(text) {
-  const lines = text.split("\n").filter((line) => line.trim());
-  return Object.fromEntries(
-    lines.map((line) => {
-      const [, name, value] = /^([^:]+):(.*)$/.exec(line) ?? [];
-      if (!name) throw new Error(`a header is name:value, and "${line}" is not`);
-      return [name.trim(), value.trim()];
-    }),
-  );
-}
 
 /** A link if `destination` is plainly one queue. The broker reads the other spellings. */
 function linked(destination) {
@@ -32,12 +23,10 @@ function report(destination, { duplicate, matched, rejected }, isNew) {
 }
 
 export function sendPage(visit) {
-  const plain = { spellcheck: "false", class: "code" };
   const preset = visit.recall("destination");
-  const destination = h("input", { ...plain, required: true, placeholder: "/queue/orders", value: preset });
-  const headers = h("textarea", { ...plain, rows: 3, placeholder: "content-type:application/json" });
-  const body = h("textarea", { ...plain, rows: 10 });
-  const encoding = h("select", {}, h("option", { value: "text" }, "Text"), h("option", { value: "base64" }, "Base64"));
+  const destination = h("input", { spellcheck: "false", class: "code", required: true, placeholder: "/queue/orders", value: preset });
+  const headers = codeBox(3, { placeholder: "content-type:application/json" });
+  const [body, encoding, warning] = [codeBox(10), encodingChoice(), caution()];
   const outcome = h("div", { role: "status" });
   const note = targetNote(destination);
   const submit = submitButton("Send", { class: "primary" });
@@ -48,9 +37,11 @@ export function sendPage(visit) {
     visit.remember({ destination: to });
     try {
       const message = { body: body.value, encoding: encoding.value, headers: parsedHeaders(headers.value) };
+      if (!warning.isHeeded([jsonWarning(message)])) return;
       const isNew = await note.check();
       const { receipt } = await change("POST", "send", { destination: to, ...message });
       note.forget();
+      warning.isHeeded([]);
       fill(outcome, report(to, receipt, isNew));
     } catch (error) {
       fill(outcome, h("p", { class: "problem" }, sentence(error.message)));
@@ -65,6 +56,7 @@ export function sendPage(visit) {
     field("Headers", headers, "One name:value on each line, such as priority:7 or AMQ_SCHEDULED_DELAY:60000."),
     field("Body", body),
     field("Encoding", encoding, "Base64 is decoded before sending, for binary messages."),
+    warning.element,
     h("div", { class: "actions" }, submit),
     outcome,
   );

@@ -11,7 +11,7 @@ import { actions, column, numeric, table } from "../table.js";
 import { facts, heading, sendLink } from "../widgets.js";
 
 const EVERY = 2; // seconds
-const FIGURES = { Subscribers: "consumers", Published: "enqueued", Delivered: "dispatched" };
+const FIGURES = { Subscribers: "consumers", Published: "enqueued", "Copies made": "dispatched", Waiting: "waiting" };
 const KINDS = { live: "Live", durable: "Durable", virtual: "Virtual-topic queue" };
 
 export function topicsPage(visit) {
@@ -26,7 +26,8 @@ export function topicsPage(visit) {
     rows: table(columns, (topic) => topic.name),
     nothing: () => nothingToSee("topics", "No topics in use", "A topic is listed while it has subscribers or has lately had messages."),
   });
-  return [heading("Topics", "Each subscriber gets a copy. Totals restart with each node."), list.element];
+  const hint = "Each subscriber gets a copy, which may wait in its queue. A wildcard sums what it matches. Totals restart with each node.";
+  return [heading("Topics", hint), list.element];
 }
 
 function subscriber({ name, client_id, queue }) {
@@ -49,7 +50,7 @@ export function topicPage(visit) {
       get("topics", { glob: literalGlob(address) }, signal),
       get(`topics/${encodeURIComponent(address)}/subscribers`, {}, signal),
     ]);
-    const known = topics.items[0] ?? { consumers: items.length, enqueued: 0, dispatched: 0 };
+    const known = topics.items[0] ?? { consumers: items.length, enqueued: 0, dispatched: 0, waiting: 0 };
     fill(sums, facts(Object.entries(FIGURES).map(([title, name]) => [title, count(known[name])]), "card facts strip"));
     // One connection can subscribe twice in the same way, so only its place tells a row apart.
     const keyed = items.map((each, index) => ({ ...each, key: `${index} ${each.name}` }));
