@@ -25,8 +25,7 @@ test-redis8 test-valkey: test-%: .venv/installed-dev .servers/%/bin/redis-server
 test-cluster: .venv/installed-dev redis mariadb
 	$(BIN)/pytest -n 3 --cluster -m cluster $(ARGS)
 
-test-peers: .venv/installed-dev redis .servers/rabbitmq/bin/rabbitmq-server
-	@sh scripts/install activemq xstream jettison
+test-peers: .venv/installed-dev redis peers browser .servers/activemq6/installed .servers/spring/installed
 	PEERS=1 PATH="$$PATH:$(CURDIR)/.servers/rabbitmq/bin" $(BIN)/pytest tests/peers $(ARGS)
 
 test-haproxy: .venv/installed-dev redis
@@ -112,8 +111,14 @@ build/lowest/installed: setup.cfg
 	@command -v micromamba >/dev/null || { echo "This target needs micromamba on PATH." >&2; exit 1; }
 	micromamba create --quiet --yes --prefix "$(abspath $(@D)/..)" --override-channels -c conda-forge $(PACKAGE)
 
+.servers/%/installed: tests/peers/%/pom.xml
+	@sh scripts/install javac mvn
+	@rm -rf $(@D)
+	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DoutputDirectory="$(abspath $(@D))"
+	@touch $@
+
 .servers/artemis/bin/artemis:
-	@command -v mvn >/dev/null || { echo "This target needs Maven's mvn on PATH." >&2; exit 1; }
+	@sh scripts/install javac mvn
 	mvn --quiet --batch-mode dependency:copy -DoutputDirectory=build \
 		-Dartifact=org.apache.activemq:apache-artemis:$(ARTEMIS):tar.gz:bin
 	mkdir -p .servers/artemis

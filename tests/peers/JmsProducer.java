@@ -43,6 +43,16 @@ public class JmsProducer {
                 MapMessage map = session.createMapMessage();
                 map.setString("hay", "dry");
                 return map;
+            case "wide":
+                MapMessage wide = session.createMapMessage();
+                for (int number = 0; number < 9; number++) {
+                    wide.setInt("bale" + number, number);
+                }
+                return wide;
+            case "binary":
+                BytesMessage binary = session.createBytesMessage();
+                binary.writeInt(7);
+                return binary;
             case "object":
                 return session.createObjectMessage("hay");
             case "unknown":

@@ -11,6 +11,7 @@ import pytest
 from benchmarks.compare import Peer
 from tests.peers.conftest import HAS_PEERS
 from tests.support.migration import Migration
+from tests.support.servers import eventually, is_listening
 from tests.support.wire import DLQ, now_ms, texts
 
 PERSISTENT = {"persistent": "true"}
@@ -66,7 +67,8 @@ def bare(peer_with):
 
 def send_by_jms(activemq, destination, kinds, delay=0):
     java = ["java", "-cp", "/usr/share/activemq/lib/*", Path(__file__).with_name("JmsProducer.java")]
-    subprocess.run([*java, f"tcp://127.0.0.1:{activemq.port}", destination, str(delay), *kinds], check=True)
+    url = f"tcp://127.0.0.1:{activemq.port}?jms.userName=guest&jms.password=guest"
+    subprocess.run([*java, url, destination, str(delay), *kinds], check=True)
 
 
 def kinds_here(migration, queue):
@@ -512,3 +514,22 @@ def test_artemis_dead_letters_and_scheduled_messages(rig, artemis, queue):
     migration.start(queue, "--follow")
 
     assert texts(rig.subscriber(migration.target, queue).messages(2)) == ["poison", "later"]
+
+
+def test_artemis_messages_whose_bodies_do_not_come_stay(rig, artemis, queue):
+    artemis.kill()
+    settings = artemis.folder / "data/etc/broker.xml"
+    settings.write_text(settings.read_text().replace("protocols=STOMP;", "protocols=STOMP,OPENWIRE;"))
+    artemis.launch([artemis.folder / "data/bin/artemis", "run"])
+    eventually(lambda: is_listening(artemis.port), timeout=120)
+    migration = Migration(rig, artemis)
+    send_by_jms(artemis, queue, ["first", "map", "wide", "object", "binary", "last"])
+    send_by_jms(artemis, f"{queue}.maps", ["wide"])
+
+    report = migration.run(queue, status=1)
+    migration.run(f"{queue}.maps", "--take-empty", status=1)
+
+    assert (report.count("came with no body"), report.count("is a JMS map")) == (2, 1)
+    assert kinds_here(migration, queue) == ["first", "binary", "last"]
+    assert kinds_left(rig, artemis, queue) == ["map", "wide", "object"]
+    assert kinds_left(rig, artemis, f"{queue}.maps") == ["wide"]

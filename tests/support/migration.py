@@ -77,7 +77,9 @@ class Migration:
         return [message["body"] for message in self.messages(queue)]
 
     def jobs(self):
-        return json.loads(self.output("scheduled", "--json"))
+        """The scheduler's jobs, without the queues' delayed messages, whose ids have an @."""
+        listed = json.loads(self.output("scheduled", "--json"))
+        return [each for each in listed if "@" not in each["job"]["id"]]
 
 
 class Recorder(Proxy):

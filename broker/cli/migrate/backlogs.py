@@ -143,15 +143,15 @@ class Drain:
             conversions = convert(link, list(doubtful), self._browse_as_json)
         else:
             conversions = doubtful if conversion is _Conversion.AS_DELIVERED else {}
-        whole = []
+        whole, product = [], self._source.product
         for frame in batch:
             message_id = frame.headers["message-id"]
             converted = conversions.get(message_id)
-            if not is_in_doubt(frame, self._source.product):
+            if not is_in_doubt(frame, product):
                 whole.append(frame)
-            elif reason := reason_to_leave(converted, message_id, take_empty=self._rules.take_empty):
+            elif reason := reason_to_leave(converted, message_id, product, take_empty=self._rules.take_empty):
                 self._left.add(message_id)
-                self._tally.leave_message(str(self._backlog), self._source.product.lasting_id(frame), reason)
+                self._tally.leave_message(str(self._backlog), product.lasting_id(frame), reason)
             else:
                 whole.append(with_body_of(conversions[message_id], frame))
         return whole

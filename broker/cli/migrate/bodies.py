@@ -3,6 +3,9 @@
 ActiveMQ delivers JMS's map, object, stream and blob messages exactly as it does empty text. On request it
 converts the first two to JSON, but it drops the connection at an object whose class it lacks or distrusts.
 So conversions are asked for on a connection of their own, and only for the messages that are in doubt.
+
+Artemis converts nothing. It reads every body but bytes as if it were text, so an object comes empty, and a
+map comes as a few characters of its encoding.
 """
 
 import re
@@ -22,6 +25,7 @@ _EMPTY = (
     "it came with no body, as JMS messages do that STOMP cannot carry."
     " If it is only empty text, --take-empty moves it"
 )
+_GARBLED = "it is a JMS map, of which Artemis delivers only a few garbled characters over STOMP"
 _NOT_CONVERTED = (
     "it has no body in STOMP, and ActiveMQ could not convert it to text."
     " That needs XStream and Jettison, and for an object a class that ActiveMQ has and trusts"
@@ -30,6 +34,8 @@ _NOT_CONVERTED = (
 
 def is_in_doubt(frame: Frame, product: Product) -> bool:
     """Returns whether the message may have a body that the source has left out of this frame."""
+    if _is_garbled(frame, product):
+        return True
     if frame.body or "content-length" in frame.headers:
         return False
     if product is Product.ACTIVEMQ:
@@ -38,13 +44,28 @@ def is_in_doubt(frame: Frame, product: Product) -> bool:
     return product is Product.ARTEMIS
 
 
-def reason_to_leave(converted: Frame | None, message_id: str, *, take_empty: bool) -> str | None:
+def _is_garbled(frame: Frame, product: Product) -> bool:
+    """Returns whether this is what Artemis makes of a map: text that begins with a NUL.
+
+    Bytes may begin so too, but Artemis writes their content-length before the message-id.
+    """
+    if product is not Product.ARTEMIS or not frame.body.startswith(b"\0"):
+        return False
+    names = list(frame.headers)
+    return names.index("content-length") > names.index("message-id")
+
+
+def reason_to_leave(
+    converted: Frame | None, message_id: str, product: Product, *, take_empty: bool
+) -> str | None:
     """Returns why a message that was in doubt must stay at the source, or None if it can move.
 
     `converted` is what came of its conversion, or None if that failed.
     """
     if converted is None:
         return _NOT_CONVERTED
+    if _is_garbled(converted, product):
+        return _GARBLED
     if converted.body or take_empty or _FROM_STOMP.fullmatch(message_id):
         return None
     return _EMPTY

@@ -183,7 +183,7 @@ class Jobs:
         """Returns the job with its whole body. Raises ValueError, with the reason, if that has not come."""
         if not job.is_in_doubt:
             return job
-        if reason := reason_to_leave(converted, job.id, take_empty=self._rules.take_empty):
+        if reason := reason_to_leave(converted, job.id, Product.ACTIVEMQ, take_empty=self._rules.take_empty):
             raise ValueError(reason)
         assert converted is not None
         return job._replace(frame=with_body_of(converted, job.frame))

@@ -66,9 +66,10 @@ def _from_rabbitmq(headers: dict[str, str]) -> None:
 def _from_artemis(headers: dict[str, str]) -> None:
     for name in ("receipt", "destination-type", "_AMQ_LARGE_SIZE"):  # These are about the SEND and the store.
         headers.pop(name, None)
-    for own, usual in (("_AMQ_GROUP_ID", GROUP_HEADER), ("_AMQ_GROUP_SEQUENCE", "JMSXGroupSeq")):
-        if value := headers.get(own):
-            headers[usual] = value
+    if group := headers.get("_AMQ_GROUP_ID"):
+        headers[GROUP_HEADER] = group
+        if sequence := headers.get("_AMQ_GROUP_SEQUENCE"):
+            headers["JMSXGroupSeq"] = sequence
     if address := headers.get("_AMQ_ORIG_ADDRESS"):
         queue = headers.get("_AMQ_ORIG_QUEUE", address)
         is_shared = queue == address or headers.get("_AMQ_ORIG_ROUTING_TYPE") == "1"  # ANYCAST

@@ -201,6 +201,10 @@ class Run:
                 "Artemis counts each run that is given a message and does not take it as a failed delivery,"
                 " and dead-letters the message after max-delivery-attempts of those."
             )
+            yield (
+                "Artemis garbles a JMS stream message over STOMP, or holds it back unseen. If there may be"
+                " any, drain them with a JMS client first."
+            )
         if not (self.durable and product is Product.ACTIVEMQ):
             yield _UNSEEN[product]
 
