@@ -2,6 +2,6 @@
 std = 'lua51'
 read_globals = {
   'redis', 'cjson', 'cmsgpack', 'struct', 'bit', 'KEYS', 'ARGV',
-  'CODE', 'KEY', 'QUEUE_KEY', 'ENVELOPE', 'EVENT', 'MEMORY', 'META', 'OPS', 'RECORD', 'TEXT',
+  'CODE', 'WHAT', 'KEY', 'QUEUE_KEY', 'ENVELOPE', 'EVENT', 'MEMORY', 'META', 'OPS', 'RECORD', 'TEXT',
 }
 max_line_length = 125

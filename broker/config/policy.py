@@ -82,6 +82,8 @@ class Policy:
     has_alias: bool
     is_alias: bool
 
+    trace: str  # This says whose events are recorded: "all", "sampled" or "off".
+
     # These are for plain topics.
     max_lag: int
     drops_when_lagging: bool
@@ -303,6 +305,7 @@ class Policies:
             keep_ms=ms("message_ttl") if is_stream else 0,
             has_alias=terms.has_alias,
             is_alias=terms.is_alias,
+            trace=value("trace"),
             max_lag=value("max_lag"),
             drops_when_lagging=value("on_lag") == "drop-oldest",
         )

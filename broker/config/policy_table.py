@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from broker.config.tables import AnyCase, Table
 from broker.model.pattern import THE_REST, GlobPattern
@@ -14,6 +14,12 @@ OWN_NAME = "<name>"
 _QUEUE_NAME = re.compile(r"(?!/|\w+://)[^,*>{}\x00-\x1f]+")
 _NOT_FOR_RAW = frozenset({"message_ttl", "priority", "max_deliveries", "group_prefetch"})
 _NOT_FOR_STREAMS = frozenset({"max_bytes", "budget", "overflow", "expire_after", "format", "priority"})
+
+
+def _trace_mode(value: object) -> str:
+    """Reads the rule `trace`, which people also write as a switch."""
+    word = str(value).strip().lower()
+    return {"true": "all", "on": "all", "false": "off"}.get(word, word)
 
 
 class PolicyTable(Table):
@@ -47,6 +53,8 @@ class PolicyTable(Table):
     max_message_size: Size | None = None
     message_ttl: Duration = 0
     expire_after: Duration = 0
+
+    trace: Annotated[Literal["sampled", "all", "off"], BeforeValidator(_trace_mode)] = "sampled"
 
     max_lag: Size = 64 * 2**20
     on_lag: Annotated[Literal["close", "drop-oldest"], AnyCase] = "close"

@@ -115,6 +115,7 @@ class Settings(Table):
     # Logs
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    trace_size: Annotated[Size, Field(ge=2**16, le=2**28)] = 16 * 2**20  # The ring of events is so large.
     audit_length: Annotated[Count, Field(ge=10, le=1_000_000)] = 10_000  # So many changes are kept in Redis.
 
     @property

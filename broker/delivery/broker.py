@@ -46,7 +46,7 @@ class Broker:
         self.accounts = Accounts(settings, self.auditor.keep)
         self.usages = Usages(store)
         self.dispatchers = Dispatchers(store)
-        self.topics = Topics(policies)
+        self.topics = Topics(policies, store.tracer)
         self.wildcards = Wildcards(store)
         self.readers = Readers(store)
         self.bindings = Bindings(policies)
@@ -104,6 +104,7 @@ class Broker:
         self.store.health.note("users_lost", _USERS_LOST, applies=is_shut)
         self.usages.review(self._user_named)
         self.publisher.review()
+        self.store.tracer.modes.review()
         for dispatcher in self.dispatchers.of.values():
             dispatcher.review()
         for client in self.connections():
@@ -175,6 +176,7 @@ class Broker:
     def bindings_changed(self, routes: dict[Destination | str, list[Route]], *, afresh: bool) -> bool:
         self.bindings.apply(routes, afresh=afresh)
         self.publisher.review()
+        self.store.tracer.modes.review()
         return self.bindings.has_advisory_listeners
 
     def missed_news(self) -> None:

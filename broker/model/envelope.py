@@ -183,6 +183,16 @@ def expiring_by(items: list[bytes], time: int) -> list[bytes]:
     ]
 
 
+def head_of(item: bytes, preview: int = 0) -> bytes:
+    """Returns an envelope without its body, or with only so many bytes of it."""
+    return item[: FIXED_SIZE + _sizes(item)[0] + (preview and 1 + preview)]
+
+
+def unescaped(value: bytes) -> str:
+    """Reads a header's value as it is stored."""
+    return unescape(value.decode(errors="replace"), Version.V1_2)
+
+
 def size_from(head: bytes) -> int:
     """Returns the size of the envelope that begins with this head, which is all of it but the body."""
     return len(head) + 1 + _sizes(head)[1]

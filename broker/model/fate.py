@@ -37,11 +37,12 @@ class DeadLetter:
     cause: Cause
     reason: str
     as_body: bool = False  # The stored item is unsound, and becomes the body of a new message.
+    is_unseen: bool = False  # It was claimed, but its consumer was never given it.
 
 
 Fate = Consume | Requeue | Retry | DeadLetter
 
-EXPIRED = DeadLetter(Cause.EXPIRED, "expired before it was delivered")
+EXPIRED = DeadLetter(Cause.EXPIRED, "expired before it was delivered", is_unseen=True)
 OVERFLOW = DeadLetter(Cause.DEAD, "overflow: the queue was over its cap")
 CONSUME = Consume()
 REQUEUE = Requeue()

@@ -88,7 +88,8 @@ class Job:
             message.headers.pop(name, None)
         if self.replace_id:
             message.headers[REPLACE_HEADER] = self.replace_id
-        return replace(message, retain=self.retain, flags=self.flags, job_id=message.headers[JOB_ID_HEADER])
+        job_id = message.headers.get(JOB_ID_HEADER) or stored.id.decode()
+        return replace(message, retain=self.retain, flags=self.flags, job_id=job_id)
 
     # Its turns
 

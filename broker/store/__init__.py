@@ -43,6 +43,7 @@ from broker.store.queries.editor import Choice, Decide, Move
 from broker.store.queries.extent import Extent
 from broker.store.queries.readings import Reading
 from broker.store.queries.timetable import rank_of
+from broker.store.queries.trace_ring import LONGEST_NAME, Entry, Snapshot
 from broker.store.records import (
     ClaimAnswer,
     DroppedUnread,
@@ -56,9 +57,11 @@ from broker.store.records import (
     Withdrawn,
 )
 from broker.store.store import Store
+from broker.store.upkeep.tracer import Tracer
 
 __all__ = [
     "FRONT",
+    "LONGEST_NAME",
     "REPLACE_ID_BYTES",
     "WAYS_OUT",
     "Atomic",
@@ -76,6 +79,7 @@ __all__ = [
     "DiskWatch",
     "Dispose",
     "DroppedUnread",
+    "Entry",
     "Era",
     "Extent",
     "FanOut",
@@ -102,6 +106,7 @@ __all__ = [
     "Retain",
     "Route",
     "Seen",
+    "Snapshot",
     "State",
     "Step",
     "Store",
@@ -110,6 +115,7 @@ __all__ = [
     "Suspect",
     "Take",
     "Taker",
+    "Tracer",
     "Turns",
     "Unavailable",
     "Want",

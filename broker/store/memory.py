@@ -27,6 +27,8 @@ TIMES_FREE = 4
 SMALL = 1 / 256
 # Its dedupe-ids may always take this much if they come from a consumer that is passing messages on.
 SMALL_ON_ALLOWANCE = 1 / 4
+# The ring of events takes no more than this.
+TRACE = 1 / 64
 
 # A replace-id takes so many bytes in its queue's index, which count against an allowance as its message does.
 REPLACE_ID_BYTES = 260

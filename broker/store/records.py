@@ -249,8 +249,22 @@ class Posted(NamedTuple):
     is_awaited: bool  # The client's RECEIPT has to wait until they have arrived.
 
 
+class Traced(NamedTuple):
+    """These things have happened to the messages of queues that are traced. See lua/trace.lua."""
+
+    time: int  # µs
+    runs: list[list[Any]]  # Each is a `TracedRun`.
+
+
+class TracedRun(NamedTuple):
+    tag: bytes
+    what: bytes
+    detail: bytes | int | None
+    heads: list[bytes]
+
+
 QueueNews = Created | Deleted | Defined | Filled | GaveUp | Throttled | PageWanted | PageHasExpired
-News = QueueNews | Alerted | Due | BindingsChanged | MemoryUsed | Metered | PagesGivenUp | Posted
+News = QueueNews | Alerted | Due | BindingsChanged | MemoryUsed | Metered | PagesGivenUp | Posted | Traced
 
 # The results of ops. Each op's contract is under lua/ops/.
 
@@ -402,6 +416,14 @@ class Trimmed(NamedTuple):
 
     entries: int
     has_more: bool
+
+
+class TraceSlice(NamedTuple):
+    """The result of `read_trace`."""
+
+    lines: bytes
+    start: int  # This is the number of its first chunk.
+    dropped: int  # So many chunks have been pushed out of the ring.
 
 
 class Outgoing(NamedTuple):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from broker.model import envelope
 from broker.model.errors import ClientError, Code, Refused
+from broker.model.events import What
 from broker.model.job import TURN_HEADER
 from broker.model.message import DEFAULT_PRIORITY, LATEST_TIME, USER_HEADER, Flag
 from broker.store import memory, meta, records
@@ -41,7 +42,7 @@ _CODE_END = "|"
 # A refusal that begins with this is the only kind after which some of the unit may have been done.
 FAILED_PARTWAY = f"{Code.INTERNAL}{_CODE_END}Redis failed part of the way: "
 
-_CONSTANT = re.compile(r"\b(?:CODE|KEY|QUEUE_KEY|ENVELOPE|MEMORY|META|OPS|TEXT)\.[A-Z_]+")
+_CONSTANT = re.compile(r"\b(?:CODE|WHAT|KEY|QUEUE_KEY|ENVELOPE|MEMORY|META|OPS|TEXT)\.[A-Z_]+")
 _CONSTRUCTOR = re.compile(r"\b(RECORD|EVENT)\.(\w+)\{")
 _BRACKET_COMMA_OR_STRING = re.compile(r"""[][(){},]|'[^'\n]*'""")
 _META_FIELD = re.compile(r"(?:\b(?:queue|self):(?:get|set|count)\('|\bnumbers\.)(\w+:?)")
@@ -78,6 +79,7 @@ def _constants() -> dict[str, object]:
     )
     return {
         **{f"CODE.{code.name}": repr(code + _CODE_END) for code in Code},
+        **{f"WHAT.{what.name}": repr(what.value) for what in What},
         **{f"KEY.{name.upper()}": place for place, name in enumerate(CommonKeys._fields, 1)},
         **{f"QUEUE_KEY.{name.upper()}": offset for offset, name in enumerate(QueueKeys._fields)},
         **{f"ENVELOPE.{name.upper()}_AT": offset + 1 for name, offset in envelope.OFFSETS.items()},

@@ -10,6 +10,7 @@ from broker.config import Policies, Settings
 from broker.model.declaration import Definition
 from broker.model.destination import Destination
 from broker.model.errors import ClientError, StartupError
+from broker.model.events import Who
 from broker.store import records
 from broker.store.client.link import REDIS_TROUBLE
 from broker.store.client.replicas import Replicas
@@ -31,6 +32,7 @@ from broker.store.queries.editor import Editor
 from broker.store.queries.jobs import Jobs
 from broker.store.queries.readings import Readings
 from broker.store.queries.timetable import Timetable
+from broker.store.queries.trace_ring import TraceRing
 from broker.store.queries.trend_log import TrendLog
 from broker.store.records import News, QueueNews
 from broker.store.upgrade.procedure import upgrade
@@ -40,6 +42,7 @@ from broker.store.upkeep.key_scanner import KeyScanner
 from broker.store.upkeep.lease_watch import LeaseWatch
 from broker.store.upkeep.meter_reader import MeterReader
 from broker.store.upkeep.registrar import Registrar
+from broker.store.upkeep.tracer import Tracer
 
 log = structlog.get_logger()
 
@@ -73,6 +76,8 @@ class Store:
         self.jobs = Jobs(slots, self.catalogue, self.editor)
         self.timetable = Timetable(slots)
         self.readings, self.trend_log = Readings(slots, self.catalogue), TrendLog(slots)
+        self.trace_ring = TraceRing(slots)
+        self.tracer = Tracer(slots, self.trace_ring)
         self.discard_page = pager.loader.discard
         self.bodies = pager.bodies
         self.meters, self.meter_reader, self.audit_log = state.meters, MeterReader(slots), AuditLog(slots)
@@ -92,8 +97,10 @@ class Store:
         """The name of the node's lease where a queue is, or at home."""
         return self.loop_for(place).lease.id
 
-    def new_pending_list(self, queue: Destination) -> PendingList:
-        return PendingList(queue, self.lease(queue), self._keys.pending(queue, ""))
+    def new_pending_list(self, queue: Destination, who: Who | None = None) -> PendingList:
+        pending = PendingList(queue, self.lease(queue), self._keys.pending(queue, ""), who)
+        self.tracer.note_holder(pending)
+        return pending
 
     # Starting and stopping
 
@@ -152,6 +159,7 @@ class Store:
 
         In a cluster it is left as lapsed, so that another node sweeps the slots and takes over their work.
         """
+        await self.tracer.flush()
         await self._pager.token.leave()
         await self._slots.home.call("resign", lapse=self._server.is_cluster)
 
@@ -178,6 +186,8 @@ class Store:
     def _hear(self, slot: int, news: News) -> Hold | None:
         state = self._state
         match news:
+            case records.Traced():
+                self.tracer.hear(news)
             case records.Alerted():
                 return Hold(news.lane, partial(self._alert_others, news.tags))
             case records.Due():

@@ -1,12 +1,13 @@
 """What one queue should do, as the manual describes it. It knows nothing of sockets, time or Redis."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from tests.combinations.setups import MAX_BYTES, MAX_DELIVERIES, MAX_LENGTH, MAX_PENDING
 
 COUNTERS = ("enqueued", "dispatched", "acked", "returned", "retried", "dead_lettered", "expired", "dropped")
 COUNTERS += ("replaced", "cancelled", "moved")
+_EVENTS = {"acked": "acknowledged", "returned": "requeued", "dead_lettered": "dead-lettered"}
 
 
 @dataclass(eq=False)
@@ -45,6 +46,16 @@ class Model:
         self.jobs = {}  # What waits in the scheduler, by key, is "delayed" or "repeating".
         self.is_paused = False
         self.totals = Counter()
+        self.stories = defaultdict(list)  # These are each message's events in the queue, by its number.
+
+    def tell(self, message, *events):
+        self.stories[message.number] += events
+
+    def _count(self, message, counter):
+        """Counts a message that leaves the queue, or its consumer."""
+        self.totals[counter] += 1
+        if counter != "retried":
+            self.tell(message, _EVENTS.get(counter, counter))
 
     # Caps
 
@@ -68,7 +79,7 @@ class Model:
             self._give_up(oldest, "dead_lettered" if self.setup.overflow == "dead-letter" else "dropped")
 
     def _give_up(self, message, counter):
-        self.totals[counter] += 1
+        self._count(message, counter)
         if counter == "dead_lettered":
             self.dead.append(message)
 
@@ -80,7 +91,9 @@ class Model:
     def _line_up(self, messages):
         self.ready = sorted(messages, key=self._rank, reverse=True)  # The sort keeps the order of equals.
 
-    def enqueue(self, *messages):
+    def enqueue(self, *messages, by="sent"):
+        for message in messages if by else ():
+            self.tell(message, by)
         self._line_up([*self.ready, *messages])
         self.totals["enqueued"] += len(messages)
         self._shed()
@@ -88,20 +101,24 @@ class Model:
     def send(self, message, *, is_delayed=False, may_keep_place=True):
         """Stores a message that has not been refused. `may_keep_place` is false if its elder is in a page."""
         old = self._waiting_with(message.key)
+        self.tell(message, "sent")
         for each in self._held_with(message.key):
             each.doom = each.doom or "replaced"
         if is_delayed or self.jobs.get(message.key) == "delayed":
             self.jobs.pop(message.key, None)
         if old:
-            self.totals["replaced"] += 1
+            self._count(old, "replaced")
             fits_there = self._rank(old) == self._rank(message) and message.group in ("", old.group)
             if old in self.ready and fits_there and may_keep_place and not is_delayed:
                 self.ready[self.ready.index(old)] = message
                 self.totals["enqueued"] += 1
                 self._shed()
                 return
-            self.remove(old)
-        (self.delayed.append if is_delayed else self.enqueue)(message)
+            self._take_out(old)
+        if is_delayed:
+            self.delayed.append(message)
+        else:
+            self.enqueue(message, by=None)
 
     def _waiting_with(self, key):
         return next((each for each in self.ready + self.delayed if key and each.key == key), None)
@@ -113,30 +130,31 @@ class Model:
         """Notes a job that never comes due. It replaces a message whose own time has not come."""
         self.jobs[key] = kind
         if (old := self._waiting_with(key)) in self.delayed and not old.deliveries:
-            self.remove(old)
-            self.totals["replaced"] += 1
+            self.remove(old, "replaced")
 
     def cancel(self, key):
         """Returns whether anything is removed, and whether a consumer holds a message with the key."""
         if old := self._waiting_with(key):
-            self.remove(old)
-            self.totals["cancelled"] += 1
+            self.remove(old, "cancelled")
         for each in (held := self._held_with(key)):
             each.doom = "cancelled"
         return bool(self.jobs.pop(key, None) or old), bool(held)
 
-    def remove(self, message):
+    def remove(self, message, counter):
+        self._take_out(message)
+        self._count(message, counter)
+
+    def _take_out(self, message):
         (self.ready if message in self.ready else self.delayed).remove(message)
 
     def come_due(self, message):
         if message in self.delayed:
             self.delayed.remove(message)
-            self.enqueue(message)
+            self.enqueue(message, by="due")
 
     def expire(self, message, *, is_persistent):
         if message in self.ready:
-            self.ready.remove(message)
-            self.totals["expired"] += 1
+            self.remove(message, "expired")
             self.dead += [message] * is_persistent
 
     # Delivering
@@ -184,25 +202,29 @@ class Model:
             else:
                 consumer.held.append(message)
                 given.append(message)
+                self.tell(message, "delivered")
         return given
 
     # Answering
 
     def ack(self, consumer, message):
         consumer.held.remove(message)
-        self.totals["acked"] += 1
+        self._count(message, "acked")
 
     def reject(self, consumer, message):
         consumer.held.remove(message)
+        self.tell(message, "nacked")
         self._give_up(message, "dead_lettered")
 
     def nack(self, consumer, message, *, comes_back):
         consumer.held.remove(message)
         message.deliveries, message.nacks, message.crashes = message.deliveries + 1, message.nacks + 1, 0
-        self.totals[message.doom or "retried"] += 1
+        self.tell(message, "nacked")
+        self._count(message, message.doom or "retried")
         if message.doom:
             return
         if comes_back and not self.is_retrying(message.group):
+            self.tell(message, "due")
             earlier = [each for each in self.ready if self._goes_back_before(each, message)]
             rest = [each for each in self.ready if each not in earlier]
             self._line_up([*_in_group_order([message, *earlier]), *rest])
@@ -219,7 +241,7 @@ class Model:
         for message in consumer.held:
             message.deliveries += 1
             message.crashes += has_crashed
-            self.totals[message.doom or "returned"] += 1
+            self._count(message, message.doom or "returned")
         self._line_up([*(each for each in _in_group_order(consumer.held) if not each.doom), *self.ready])
         self.consumers.remove(consumer)
         self.owners = {group: owner for group, owner in self.owners.items() if owner is not consumer}

@@ -54,6 +54,7 @@ class Play:
                 [step] = self.rng.choices([*choices], [*choices.values()])
                 step()
                 self._compare()
+            self._compare_stories()
             self._end()
         except AssertionError as failure:
             failure.add_note("\n".join([self.story[0], *self.story[1:][-60:]]))
@@ -140,7 +141,7 @@ class Play:
     def _frame(self, message, **more):
         headers = {"destination": self.setup.destination, "number": message.number, "colour": message.colour}
         options = {"priority": message.priority != 4 and message.priority, "JMSXGroupID": message.group}
-        options["replace-id"] = message.key
+        options |= {"replace-id": message.key, "correlation-id": f"{self.setup.token}-{message.number}"}
         return headers | {name: value for name, value in (options | more).items() if value}, _body_of(message)
 
     def _is_accepted(self, producer, answer, is_refused):
@@ -222,8 +223,7 @@ class Play:
         self._tell("remove by the scheduler's topic", message)
         assert message.id in [job["scheduledJobId"] for job in browse_jobs(self._producer())]
         ask(self._producer(), "REMOVE", scheduledJobId=message.id)
-        self.model.remove(message)
-        self.model.totals["dropped"] += 1
+        self.model.remove(message, "dropped")
 
     def send_a_burst(self):
         """The frames come in one write, and a queue that rejects must take just those that fit."""
@@ -258,6 +258,7 @@ class Play:
             assert (frame := reader.message())["number"] == str(message.number)
             assert (frame["expires"] != "0") == self.setup.is_mortal
             self.model.totals.update(("enqueued", "dispatched", "acked"))
+            self.model.tell(message, "sent", "delivered", "acknowledged")
             time.sleep(0.003)
         reader.disconnect()
         producer.disconnect()
@@ -380,17 +381,15 @@ class Play:
     def remove(self):
         message = self.rng.choice(self.model.ready + self.model.delayed)
         assert self._operate(self.setup.address, "remove", message).json == {"count": 1}
-        self.model.remove(message)
-        self.model.totals["dropped"] += 1
+        self.model.remove(message, "dropped")
 
     def move(self):
         message = self.rng.choice(self.model.ready)
         assert self._operate(self.setup.address, "move", message, to=f"moved.{self.setup.token}").json == {
             "count": 1
         }
-        self.model.remove(message)
+        self.model.remove(message, "moved")
         self.model.moved.append(message)
-        self.model.totals["moved"] += 1
 
     def retry(self):
         message = self.rng.choice([each for each in self.model.dead if not each.key])
@@ -400,14 +399,14 @@ class Play:
             self.model.dead.remove(message)
             message.deliveries = message.nacks = message.crashes = 0
             message.sent = next(self._numbers)
-            self.model.enqueue(message)
+            self.model.enqueue(message, by="arrived")
 
     def purge(self):
         self._tell("purge")
         count = len(self.model.ready + self.model.delayed)
         assert self._api.do("POST", at(self.setup.address, "/purge")) == {"count": count}
-        self.model.ready, self.model.delayed = [], []
-        self.model.totals["dropped"] += count
+        for message in self.model.ready + self.model.delayed:
+            self.model.remove(message, "dropped")
 
     def pause_or_resume(self):
         self._tell(operation := "resume" if self.model.is_paused else "pause")
@@ -424,6 +423,28 @@ class Play:
             while (found := self._meters()) != (expected := self._expected_meters()):
                 assert time.monotonic() < deadline, (found, expected)
                 time.sleep(0.005)
+
+    def _compare_stories(self):
+        """Every message's trace must be what has happened to it, and one that was refused must have none."""
+        model, setup = self.model, self.setup
+        address = setup.address if setup.way == "durable" else f"/queue/{setup.name}"
+        places = {each.number: "ready" for each in model.ready} | {
+            each.number: "delayed" for each in model.delayed
+        }
+        places |= {each.number: "pending" for consumer in model.consumers for each in consumer.held}
+        for number in range(next(self._numbers)):
+            trace = self._api.do("GET", "trace", id=f"{setup.token}-{number}")
+            expected, place = model.stories[number], places.get(number, "gone")
+            assert len(trace["stories"]) == bool(expected), (number, trace)
+            for story in trace["stories"]:
+                events = [each["event"] for each in story["events"] if each["destination"] == address]
+                found = ["sent" if each == "copied" else each for each in events]
+                if expected[-1] == "dropped" and found == expected[:-1] and trace["gaps"]:
+                    place = "unknown"  # Its whole page was purged, unread.
+                else:
+                    assert found == expected, (number, found, expected)
+                (now,) = (each["state"] for each in story["now"] if each["destination"] == address)
+                assert now == place or (place == "unknown" and self.site.pages), (number, now, place)
 
     def _meters(self):
         """Returns what the meters of each kind read together."""

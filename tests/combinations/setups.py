@@ -26,7 +26,10 @@ _POLICIES = [
     {"strict": "group_prefetch = 1"},
     {"paced": f'max_rate = "{RATE}/s"'},
     {"limited": f"max_pending = {MAX_PENDING}"},
-    {"all": f'max_deliveries = {MAX_DELIVERIES}; redelivery_delay = "1h"; max_redelivery_delay = "1h"'},
+    {
+        "all": f"max_deliveries = {MAX_DELIVERIES}; trace = true; "
+        'redelivery_delay = "1h"; max_redelivery_delay = "1h"'
+    },
 ]
 USERS = user_table("guest", "guest", admin=True) + user_table(
     "metered", "guest", admin=True, max_stored_bytes="1TB"

@@ -1,6 +1,16 @@
 """Serves the JSON API, which docs/operating.rst introduces. Importing a handlers' module adds its routes."""
 
-from broker.admin.api import history, messaging, openapi, queues, register, session, surroundings, trends  # noqa: F401
+from broker.admin.api import (  # noqa: F401
+    history,
+    messaging,
+    openapi,
+    queues,
+    register,
+    session,
+    surroundings,
+    tracing,
+    trends,
+)
 from broker.admin.api.endpoints import ENDPOINTS
 
 ROUTES = [each.route for each in ENDPOINTS]

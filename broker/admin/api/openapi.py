@@ -57,6 +57,8 @@ _PARAMETERS: dict[str, tuple[dict[str, Any], str]] = {
     "history.since": (_TEXT | {"default": "1h"}, TIME_FORMS),
     "until": (_TEXT, "Written as `since` is. The default is now."),
     "id": (_TEXT, "Keeps messages with this message-id."),
+    "trace.id": (_TEXT, "A message id, correlation id, replace-id, dedupe-id or job id. It is required."),
+    "wait": (_NUMBER | {"default": 1}, "Seconds to wait for a message, up to 30."),
     "correlation_id": (_TEXT, "Keeps messages with this correlation-id."),
 }
 _NAMES = (

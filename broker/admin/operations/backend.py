@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from broker.admin.operations import timings
+from broker.admin.operations import stories, timings
 from broker.admin.operations.census import Census
 from broker.admin.operations.local import Holds
 from broker.admin.operations.sampler import Sampler
+from broker.admin.operations.tail import Lookout
 from broker.delivery.broker import Broker
 from broker.stomp.sessions import Sessions
 
@@ -30,4 +31,6 @@ class Backend:
         self.census = Census(broker)
         self.holds = Holds(broker)
         self.sampler = Sampler(broker)
+        self.lookout = Lookout(broker)
         timings.answer_for(broker)
+        stories.answer_for(broker)

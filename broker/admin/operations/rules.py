@@ -23,15 +23,15 @@ _TOPIC_PREFIXES = ("/topic/", "topic://", "/exchange/")
 
 # A topic or a stream has only the rules that are listed for it.
 _ONLY_FOR = {
-    Kind.TOPIC: {"max_message_size", "max_lag", "on_lag"},
-    Kind.STREAM: {"max_length", "message_ttl", "max_message_size"},
+    Kind.TOPIC: {"max_message_size", "max_lag", "on_lag", "trace"},
+    Kind.STREAM: {"max_length", "message_ttl", "max_message_size", "trace"},
 }
 # A queue of any kind has every rule but those that are listed for it, so a new policy is shown by itself.
 _NOT_FOR = {
     Kind.QUEUE: {"max_lag", "on_lag"},
     Kind.DURABLE: {"max_lag", "on_lag", "format"},
     Kind.GROUP: {"max_lag", "on_lag", "format", "priority", "max_bytes", "budget", "overflow", "expire_after"}
-    | _ONLY_FOR[Kind.STREAM],
+    | _ONLY_FOR[Kind.STREAM] - {"trace"},
 }
 # A raw queue has no envelopes, in which a message's priority, group, expiry and failures are kept.
 _NOT_FOR_RAW = {

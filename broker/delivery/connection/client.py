@@ -77,7 +77,13 @@ class Client:
             store,
         )
         self._consumers = Consumers(
-            self.lane, store, services.dispatchers, self.unacked.claimed, connection.fail, self._divert
+            self.lane,
+            store,
+            services.dispatchers,
+            self.unacked.claimed,
+            connection.fail,
+            self._divert,
+            self.sender.who,
         )
         self._sources = Sources(services, self.sender, connection, self._consumers, self.unacked, self.lag)
 
@@ -95,6 +101,7 @@ class Client:
         self.sender.permissions = permissions
         self.user = permissions.name or login
         self.client_id = self.sender.client_id = client_id
+        self.sender.who += self.id, self.user, client_id, peer
         self.holdings.open(permissions)
         if client_id and permissions.name:
             self.names.own_client_id(client_id, permissions, self._services.accounts)

@@ -9,6 +9,7 @@ from broker.delivery.consumer.subscription import LEAST_CLAIM_LIMIT, Consumer, M
 from broker.delivery.queues.dispatchers import Dispatchers
 from broker.model.destination import Destination
 from broker.model.errors import ClientError
+from broker.model.events import Who
 from broker.model.fate import REQUEUE
 from broker.store import Attach, Bar, Lane, PendingList, Release, Store, calls
 
@@ -35,6 +36,7 @@ class Consumers:
     receive: Callable[[Subscription, PendingList, int, list[bytes], int], None]
     fail: Callable[[ClientError], None]
     divert: Callable[[Consumer, int], bool]  # See `Attach`.
+    who: Who
     _by_queue: dict[Destination, _Sharers] = field(default_factory=dict)
     _of: defaultdict[Subscription, dict[Destination, Consumer]] = field(
         default_factory=lambda: defaultdict(dict)
@@ -49,7 +51,7 @@ class Consumers:
             self._left.setdefault(subscription, {})[queue] = from_wildcard
             return
         if queue not in self._by_queue:
-            self._by_queue[queue] = _Sharers(self.store.new_pending_list(queue))
+            self._by_queue[queue] = _Sharers(self.store.new_pending_list(queue, self.who))
         sharers = self._by_queue[queue]
         limit = LEAST_CLAIM_LIMIT if from_wildcard or len(subscription.options.destinations) > 1 else 0
         suffix = f"/{sharers.opened}" if sharers.opened else ""
@@ -100,7 +102,7 @@ class Consumers:
         """Starts new pending lists under the new lease. The old ones are requeued with the old lease."""
         for pending in outdated:
             sharers = self._by_queue[pending.queue]
-            sharers.pending = self.store.new_pending_list(pending.queue)
+            sharers.pending = self.store.new_pending_list(pending.queue, self.who)
             for consumer in sharers.consumers:
                 consumer.pending = sharers.pending
                 self._attach(consumer, sharers)

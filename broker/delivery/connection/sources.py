@@ -163,7 +163,9 @@ class Sources:
     def _open_topics(self, subscription: Subscription, patterns: list[Destination]) -> None:
         """Joins plain topics as of a time on Redis's clock, and has any history delivered first."""
         lane, listener = self.sender.lane, self.origins.store.listener
-        subscriber = Subscriber(subscription, self.sender.connection, self.lag, self.unacked.published)
+        subscriber = Subscriber(
+            subscription, self.sender.connection, self.sender.who, self.lag, self.unacked.published
+        )
         advisory = [pattern for pattern in patterns if pattern.kind is Kind.ADVISORY]
 
         def join(time: int) -> None:

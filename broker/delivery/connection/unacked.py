@@ -587,17 +587,18 @@ def _cleared(envelopes: list[Envelope]) -> list[Envelope]:
 def _fate_if_unfit(policy: Policy, message: Envelope) -> Fate | None:
     """Returns what becomes of a claimed message that is unsound, expired or poison."""
     if not message.is_sound():
-        return DeadLetter(Cause.DEAD, _MALFORMED, as_body=True)
+        return DeadLetter(Cause.DEAD, _MALFORMED, as_body=True, is_unseen=True)
     if message.has_expired():
         return EXPIRED
     if not policy.retry.dead_letters:
         return None
     if message.flags & Flag.DAMAGED:
-        return DeadLetter(Cause.DEAD, f"its body is lost: {loss}" if (loss := message.loss()) else _MALFORMED)
+        reason = f"its body is lost: {loss}" if (loss := message.loss()) else _MALFORMED
+        return DeadLetter(Cause.DEAD, reason, is_unseen=True)
     suspicion = message.suspicion()
     crashes = suspicion.crashes if suspicion and suspicion.company is Company.NOBODY else 0
     if 0 < policy.max_deliveries <= (charges := crashes + message.nacks * policy.nacks_are_deliveries):
         cause = ", and its consumer's connection dropped while it held nothing else" if crashes else ""
         reason = f"delivered {charges} times with no ACK, which is the limit (max_deliveries){cause}"
-        return DeadLetter(Cause.DEAD, reason)
+        return DeadLetter(Cause.DEAD, reason, is_unseen=True)
     return None

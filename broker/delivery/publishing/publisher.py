@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from broker.model import envelope
 from broker.model.declaration import Declaration, Terms
 from broker.model.destination import TOPICS, Destination, Kind
 from broker.model.errors import ClientError, quoted
+from broker.model.events import Who
 from broker.model.message import USER_HEADER, Flag, Message, Series
 from broker.model.pattern import Glob
 from broker.store import Cancel, Declare, Dedupe, FanOut, Lane, Once, Publish, Retain, Store, calls
@@ -38,6 +39,7 @@ class Sender:
     connection: str = ""
     client_id: str = ""
     permissions: Permissions = ANYONE
+    who: Who = field(default_factory=list)
     last_message_id: bytes = b""
     # Within `Publisher.in_bulk`, this gathers what is to be relayed.
     bulk: list[tuple[Destination, list[bytes], int]] | None = None
@@ -93,6 +95,7 @@ class Publisher:
         self.ids = envelope.message_ids()
         self.epoch = 0  # It rises when targets may no longer be right.
         self._store = store
+        self._tracer = store.tracer
         self.bindings = bindings
         self._topics = topics
         self._relays = relays
@@ -127,6 +130,8 @@ class Publisher:
             self.declare(sender, destination, series.declaration, with_message=True)
         items, dedupe = envelope.pack_series(series, self.ids), None
         sender.last_message_id = items[-1][envelope.ID]
+        if self._tracer.modes[destination]:
+            self._tracer.note_sender(sender.who, [item[envelope.ID] for item in items])
         if series.wants_ids:
             _give_ids(sender, [item[envelope.ID] for item in items])
         if series.dedupe_ids:
@@ -158,6 +163,7 @@ class Publisher:
         if message.cancel_id:
             self._cancel(sender, destinations, message.cancel_id, message_id, dedupe)
             return
+        self._tracer.note_sender(sender.who, [message_id])
         if message.wants_id:
             _give_ids(sender, [message_id])
         if message.broadcast:

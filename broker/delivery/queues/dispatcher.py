@@ -25,6 +25,7 @@ from broker.store import (
     Portion,
     Take,
     Taker,
+    Tracer,
     Want,
     read_seen,
 )
@@ -80,13 +81,16 @@ class QueueDispatcher:
     A consumer is *hungry* until it is found to have no credit. It is then *parked* until it has some again.
     """
 
-    def __init__(self, queue: Destination, loop: CommitLoop, arrivals: deque[Arrival]) -> None:
+    def __init__(
+        self, queue: Destination, loop: CommitLoop, arrivals: deque[Arrival], tracer: Tracer
+    ) -> None:
         self.queue = queue
         self.loop = loop
         self.consumers: dict[Consumer, partial[None]] = {}  # Each, oldest first, has what ends its parking.
         self.depth = 0  # This is as last heard.
         self.takers: list[Consumer] = []  # These are named in the claim in flight.
         self._arrivals = arrivals  # What is claimed waits here until the next batch has left.
+        self._tracer = tracer
         self._hungry: OrderedDict[Consumer, None] = OrderedDict()  # The longest unserved is first.
         self._expected = 0  # There may be so many messages for this node that no claim has asked for.
         self._fair_share = FairShare(self.wake)
@@ -229,6 +233,8 @@ class QueueDispatcher:
                 break
             if not subscription.sink.try_to_write(self.queue, envelopes[done : done + share]):
                 break
+            if self._tracer.modes[self.queue]:
+                self._tracer.note_passed(self.queue, items[done : done + share], consumer.pending.who)
             done += share
             consumer.was_used = True
             self._hungry.move_to_end(consumer)

@@ -24,7 +24,9 @@ class Dispatchers:
     def add(self, consumer: Consumer) -> None:
         if (queue := consumer.pending.queue) not in self.of:
             loop = self._store.loop_for(queue)
-            self.of[queue] = loop.claimants[queue] = QueueDispatcher(queue, loop, self.arrivals)
+            self.of[queue] = loop.claimants[queue] = QueueDispatcher(
+                queue, loop, self.arrivals, self._store.tracer
+            )
             if queue.kind is Kind.GROUP:
                 self._groups[stream_and_group(queue)[0]].add(queue)
         self.of[queue].add(consumer)

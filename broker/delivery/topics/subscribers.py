@@ -15,13 +15,16 @@ from broker.model import envelope
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, Code, quoted
+from broker.model.events import What, Who
 from broker.model.pattern import PatternIndex
+from broker.store import Tracer
 
 log = structlog.get_logger()
 
 _ENVELOPE_OVERHEAD = 400  # An envelope takes so many bytes of memory beyond its item.
 _MOST_AT_ONCE, _MOST_BYTES_AT_ONCE = 2000, 2**20
 _TOPICS_COUNTED = 10_000
+_SUBSCRIBERS_NAMED = 8
 _LATEST_RELAY = 30_000_000  # A relay that seems older than this many µs is from a clock that was set back.
 
 
@@ -60,10 +63,12 @@ class Subscriber:
         self,
         subscription: Subscription,
         connection: str,
+        who: Who,
         lag: Lag,
         deliver: Callable[[Subscription, Destination, list[Envelope]], None],
     ) -> None:
         self.subscription = subscription
+        self.who = who
         self.since = 0  # This is when it began, in µs by Redis's clock.
         self.lag = lag
         self.declined = 0  # It did not want so many messages of the last run that it was offered.
@@ -169,11 +174,12 @@ def _size(message: Envelope) -> int:
 class Topics:
     """Matches each topic message against the patterns of this node's subscribers, and counts the traffic."""
 
-    def __init__(self, policies: Policies) -> None:
+    def __init__(self, policies: Policies, tracer: Tracer) -> None:
         self.dropped = 0  # Subscribers have lost so many messages, by lagging or through missed relays.
         # This counts each topic's messages in and out, with the most lately used topic last.
         self.traffic = OrderedDict[str, tuple[int, int]]()
         self._policies = policies
+        self._tracer = tracer
         self._index: PatternIndex[Subscriber] = PatternIndex()
 
     def add(self, subscriber: Subscriber, patterns: list[Destination]) -> None:
@@ -191,6 +197,8 @@ class Topics:
         `copied` counts the copies that bound queues got.
         """
         self._count(topic, len(items), copied)
+        if self._tracer.modes[topic]:
+            self._tracer.note(topic, items, (What.SENT, {}))
         if subscribers := self._index.match(topic):
             self.fan_out(subscribers, topic, list(map(envelope.unpack, items)), origin)
 
@@ -235,6 +243,18 @@ class Topics:
             except Exception:
                 report_crash(subscriber.lag.fail)
         self._count(topic, 0, dispatched)
+        if dispatched and self._tracer.modes[topic]:
+            self._trace(subscribers, topic, run)
+
+    def _trace(self, subscribers: list[Subscriber], topic: Destination, run: Shared) -> None:
+        """Notes who has been given a run. Past the first few subscribers, it only notes how many more."""
+        takers = [each for each in subscribers if each.declined < len(run)]
+        for taker in takers[:_SUBSCRIBERS_NAMED]:
+            selector = taker.subscription.selector
+            wanted = itertools.compress(run, map(selector, run.headers)) if selector else run
+            self._tracer.note(topic, [each.item for each in wanted], (What.DELIVERED, {"who": taker.who}))
+        if others := sum(not each.declined for each in takers[_SUBSCRIBERS_NAMED:]):
+            self._tracer.note(topic, [each.item for each in run], (What.DELIVERED, {"subscribers": others}))
 
     def _count(self, topic: Destination, enqueued: int, dispatched: int) -> None:
         if topic.kind is Kind.TOPIC:

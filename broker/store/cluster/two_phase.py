@@ -165,7 +165,15 @@ class _Prepare(_PartStep):
 
     def encode(self, batch: Batch) -> list[Op]:
         own, decision = (
-            Batch(batch.names, batch.policies, batch.meters, batch.slot, batch.lease, batch.bundle),
+            Batch(
+                batch.names,
+                batch.policies,
+                batch.meters,
+                batch.tracing,
+                batch.slot,
+                batch.lease,
+                batch.bundle,
+            ),
             self._decision,
         )
         for number, unit in self._units.items():

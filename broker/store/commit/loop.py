@@ -253,7 +253,9 @@ class CommitLoop(Host):
         """Builds the batch from the work that is set aside. `full` is why no message may be stored."""
         state, lease, bundle = self._state, self.lease.id, self._bundle
         bundle.is_open, bundle.is_used = not full or full == MEMORY_IS_FULL, False
-        batch = self._batch = Batch(state.keys, state.policies, state.meters, self.slot, lease, bundle, full)
+        batch = self._batch = Batch(
+            state.keys, state.policies, state.meters, state.tracing, self.slot, lease, bundle, full
+        )
         for number, lane in enumerate(self._lanes):
             if full or as_units:
                 lane.make_steps(lease)

@@ -18,6 +18,7 @@ from broker.store.keys import Keys
 from broker.store.meters import Meters
 from broker.store.ops.routes import Route
 from broker.store.records import News
+from broker.store.tracing import Tracing
 
 log = structlog.get_logger()
 
@@ -108,6 +109,7 @@ class NodeState:
         self.spawn = spawn
         self.health = Health()
         self.meters = Meters()
+        self.tracing = Tracing(policies)
         self.clock_stepped_back = asyncio.Event()  # This is set when Redis's clock does.
         self.node = new_incarnation()
         self.bindings_version = -1  # This is of the node's copy of the table. -1 asks for all of it.

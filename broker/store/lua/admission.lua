@@ -16,6 +16,7 @@ local call, now, integer = redis.call, batch.now, common.integer
 local admission = {}
 
 local ONE_DEAD_LETTER = {first = 1, last = 1, is_dead = true}
+local OVER_THE_CAP = 'the queue was over its cap'
 
 -- Returns a reason to refuse if one of the messages is too large for the queue, however empty that is.
 local function check_sizes(queue, items, op)
@@ -109,7 +110,7 @@ local function overflow(queue, item)
   if rule and not (rule.is_declared and envelope.is_dead(item)) then
     admission.give_up(queue, item, 'dead_lettered', rule, queue.scope)
   else
-    admission.give_up(queue, item, 'dropped', {}, queue.scope)
+    admission.give_up(queue, item, 'dropped', {reason = OVER_THE_CAP}, queue.scope)
   end
   queue:count('unclaimed', 1)
   return true
@@ -259,6 +260,10 @@ end
 function admission.store(queue, items, op)
   local time = op.at or op.delay and common.after(op.delay)
   if op.charges then begin_metering(queue) end
+  local target = admission.follow_alias(queue)
+  if target.traced then
+    require('trace').note_each(target, op.bound and WHAT.COPIED or WHAT.SENT, items, op.first, op.last, time)
+  end
   if time or op.replaces then store_singly(queue, items, op, time) else admission.append(queue, items, op.first, op.last) end
   if queue.policy.budget_charges then require('meters').update_budgets(queue) end -- The batch's later checks count it.
 end
@@ -277,8 +282,11 @@ end
 
 -- Adds what another queue, or the delayed set, has let go of. Nobody is there to be refused a dead letter, so
 -- a dead-letter queue that is full drops it. `terms` may have: dead, if it has just been dead-lettered; is_declared, if a
--- client chose the queue for its failed messages; and is_metered, if it comes from a queue that is.
+-- client chose the queue for its failed messages; is_metered, if it comes from a queue that is; and is_due, if it has
+-- been delayed in this queue.
 function admission.take_in(queue, item, terms)
+  local target = admission.follow_alias(queue)
+  if target.traced then require('trace').note(target, terms.is_due and WHAT.DUE or WHAT.ARRIVED, item) end
   if terms.is_declared and not (queue.policy.is_alias or queue.takes_dead_letters) then
     queue.takes_dead_letters = true
     local was_stale = queue.is_stale
@@ -286,11 +294,11 @@ function admission.take_in(queue, item, terms)
     queue.is_stale = was_stale -- The term says only what becomes of its messages later, so this batch may go on.
   end
   if terms.dead and queue.policy.caps_dead_letters and admission.check_limits(queue, {item}, ONE_DEAD_LETTER, {}) then
+    if queue.traced then require('trace').note(queue, WHAT.DROPPED, item, OVER_THE_CAP) end
     queue:count('dropped', 1)
     return queue:count('unclaimed', 1)
   end
   if terms.is_metered then begin_metering(queue) end
-  local target = admission.follow_alias(queue)
   if takes_no_stubs(target) and target:get('diverted') then return divert(target, {item}, 1, 1) end -- It must not overtake.
   admission.append(queue, {item}, 1, 1)
   queue:report_filled()
@@ -306,6 +314,7 @@ end
 -- Disposes of an envelope that is leaving a queue for a `cause`, which is also the counter's name.
 -- The dead-letter rule is {queue, origin, path, reason, persistent_only, is_declared}. With no queue, it is dropped.
 function admission.give_up(queue, item, cause, rule, scope)
+  if queue.traced then require('trace').note_gone(queue, cause, item, cause ~= 'expired' and rule.reason) end
   local is_kept = rule.queue and (not rule.persistent_only or envelope.header(item, 'persistent') == 'true')
   if is_kept then
     -- RabbitMQ's clients delay a job by letting it expire into its real queue, which is no dead-letter queue for that.

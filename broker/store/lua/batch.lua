@@ -11,7 +11,7 @@ local batch = {
   -- want of disk. commit.lua has the other fields.
   request = request,
   -- What places in an op refer to. A prepared part of a two-phase commit has a scope of its own.
-  scope = {keys = KEYS, args = ARGV, policies = request.policies},
+  scope = {keys = KEYS, args = ARGV, policies = request.policies, traced = request.traced},
   microseconds = microseconds,
   now = math.floor(microseconds / 1000),
   changed = false,

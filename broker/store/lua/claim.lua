@@ -92,6 +92,7 @@ return function(queue, claim)
     taken = share_out(queue, claim, portions, share)
   end
 
+  if queue.traced then require('trace').note_claimed(queue, claim.holders, portions) end
   if queue.awaits_page then available, share = taken, taken end -- The node is woken when the page is in.
   if turn then require('fair_share').finish(queue, turn, taken) end
   if taken > 0 then queue:count('dispatched', taken) end

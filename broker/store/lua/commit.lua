@@ -5,6 +5,7 @@
 --          routed, if the batch was routed by the node's copy of the bindings;
 --          checks_memory, if Redis may be filling (see memory.lua);
 --          has_copies, if a payload is stored more than once (see copies.lua);
+--          traced, the mode of each queue whose events the node wants, by its place (see trace.lua);
 --          bundle, if the node has written one for the batch (see stubs.lua).
 --
 -- A *section* is one queue's plain work. It has: queue, the place of its keys; first and last, for its new envelopes in
@@ -96,6 +97,7 @@ for i = 1, #sections do
   if section.acks then require('pending').consume(section.queue, section.acks) end
   if section.is_ordinary then
     if section.charges and not section.queue.numbers.metered then section.queue:set('metered', 1) end
+    if section.queue.traced then require('trace').note_each(section.queue, WHAT.SENT, ARGV, section.first, section.last) end
     waiting.append(section.queue, ARGV, section.first, section.last, section)
   elseif section.first then
     require('admission').publish(section.queue, ARGV, section)
@@ -118,6 +120,7 @@ for _, queue in Queue.each() do
   queue:save_counters()
 end
 if units or batch.news[1] then require('bindings').report_changes() end
+if batch.traced then batch.report(batch.traced) end
 
 local serial = request.serial
 if batch.changed and not batch.resigned then serial = call('HINCRBY', KEYS[KEY.LEASE], 'serial', 1) end

@@ -81,6 +81,7 @@ end
 function lifecycle.delete(queue)
   local left = waiting.count(queue)
   if left > 0 then
+    if queue.traced then require('trace').note_purged(queue) end
     queue:count('dropped', left)
     require('eras').finish(queue)
   end

@@ -282,4 +282,11 @@ function memory.check_retained(key, size, plan)
   }, size, after)
 end
 
+-- Returns how large the ring of events may be, given its setting and its present size. It does not grow in a Redis that is
+-- filling, where messages need the room.
+function memory.room_for_trace(most, size)
+  if limit == 0 then return most end
+  return math.min(most, MEMORY.TRACE * limit, used < MEMORY.ROOMY * limit and math.huge or size)
+end
+
 return memory

@@ -16,13 +16,18 @@ local FREED_AT_ONCE = 64 -- UNLINK frees a longer list later, and the rest of th
 
 -- Whether a queue has to see each message that leaves a consumer.
 local function reads_removals(queue)
-  return queue.numbers.stubs or queue.numbers.metered
+  return queue.numbers.stubs or queue.numbers.metered or queue.traced
 end
 
 -- Counts off items that have left a pending list, where their queue counts stubs or meters its senders.
 function pending.count_off(queue, items)
   if queue.numbers.stubs then require('stubs').count_each(queue, items, -1) end
   if queue.numbers.metered then require('meters').count_each(queue, items, 1, #items, -1) end
+end
+
+local function note_consumed(queue, items)
+  pending.count_off(queue, items)
+  if queue.traced then require('trace').note_each(queue, WHAT.ACKNOWLEDGED, items, 1, #items) end
 end
 
 local function items_removed(key, removal)
@@ -34,7 +39,10 @@ local function items_removed(key, removal)
 end
 
 local function remove(queue, key, removal)
-  if reads_removals(queue) then pending.count_off(queue, items_removed(key, removal)) end
+  if reads_removals(queue) then
+    local note = removal.positions and pending.count_off or note_consumed -- Any other fate has been traced already.
+    note(queue, items_removed(key, removal))
+  end
   for _, position in ipairs(removal.replaceable or NONE) do
     require('replace_ids').let_go(queue, redis.call('LINDEX', key, -1 - position) or '')
   end
@@ -90,7 +98,7 @@ function pending.consume(queue, acks)
     end
     count = count + removal.count
   end
-  if removed[1] then pending.count_off(queue, removed) end
+  if removed[1] then note_consumed(queue, removed) end
   if grouped[1] then require('groups').note_settled(queue, grouped) end
   if emptied[1] then write('UNLINK', unpack(emptied)) end
   queue:sample()

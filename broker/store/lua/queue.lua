@@ -27,6 +27,7 @@ function Queue.open(scope, at)
     holders = keys[at + QUEUE_KEY.HOLDERS], delayed = keys[at + QUEUE_KEY.DELAYED],
     demand = keys[at + QUEUE_KEY.DEMAND], groups = keys[at + QUEUE_KEY.GROUPS],
     is_damaged = found.err, counted = {}, arriving = 0, budgeted = budgeted,
+    traced = scope.traced and scope.traced[tostring(at)],
     -- A field is false if the hash lacks it, and nil if it has not been read.
     numbers = {
       created = created, sampled = sampled, enqueued = enqueued, dispatched = dispatched, acked = acked, ['shift:4'] = shift,

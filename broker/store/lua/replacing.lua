@@ -75,7 +75,8 @@ function replacing.locate(queue, entry)
   return item and {item = item, list = list, position = sublist.from + position}
 end
 
-local function count_gone(queue, cause)
+local function count_gone(queue, entry, found, cause)
+  if queue.traced then require('trace').note(queue, cause, found.item or envelope.new(entry.id, entry.sent, '', '')) end
   queue:count(cause, 1)
   queue:count('unclaimed', 1)
 end
@@ -89,7 +90,7 @@ function replacing.remove(queue, entry, found, cause)
   else
     waiting.extract(queue, found.list, found.position, {found.item}, function() return true end)
   end
-  count_gone(queue, cause)
+  count_gone(queue, entry, found, cause)
 end
 
 -- Whether a new item may have the place of a ready one. It may not if it has another priority, or is of another group, whose
@@ -112,7 +113,7 @@ function replacing.make_way(queue, item, is_delayed)
     replacing.remove(queue, entry, found, 'replaced')
     return false
   end
-  count_gone(queue, 'replaced')
+  count_gone(queue, entry, found, 'replaced')
   waiting.overwrite(queue, found.list, found.position, found.item, item, {age_of(entry)})
   return true
 end

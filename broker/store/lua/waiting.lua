@@ -568,6 +568,7 @@ end
 
 -- Drops a segment unread. Returns how many messages it had.
 function waiting.drop_segment(queue, list, segment)
+  if queue.traced then require('trace').note_purged(queue) end
   if queue.numbers.stubs then require('segments').count_off_stubs(queue, segment) end
   if queue.numbers.metered then require('meters').count_off(queue, require('segments').metered(queue, segment)) end
   require('segments').delete(queue, list, segment)
@@ -582,15 +583,19 @@ end
 function waiting.drop(queue, list, count)
   local first = list and list.sealed > 0 and require('segments').first(queue, list)
   if first and first.span <= count then return waiting.drop_segment(queue, list, first) end
-  local must_read = first or queue.numbers.stubs or queue.numbers.metered
+  local must_read = first or queue.numbers.stubs or queue.numbers.metered or queue.traced
     or call('EXISTS', queue:key('replaceable'), queue:key('retrying')) > 0
+  local function note_dropped(item)
+    if queue.traced then require('trace').note(queue, WHAT.DROPPED, item, 'the queue was purged') end
+    return true
+  end
   if must_read and list then
     local slice = waiting.read(queue, list, 0, min(count, batch.SLICE_ITEMS), batch.SLICE_BYTES)
-    return slice.page or waiting.extract(queue, list, 0, slice.items, function() return true end)
+    return slice.page or waiting.extract(queue, list, 0, slice.items, note_dropped)
   elseif must_read then
     local members = call('ZRANGE', queue.delayed, 0, min(count, 32) - 1)
     for _, member in ipairs(members) do
-      waiting.undelay(queue, member)
+      note_dropped(waiting.undelay(queue, member))
     end
     return #members
   elseif list then
@@ -628,6 +633,7 @@ end
 -- cancelled meanwhile, it goes now. Returns whether it waits.
 function waiting.take_back(queue, item, time)
   local cause = require('envelope').replace_id(item) and require('replace_ids').let_go(queue, item)
+  if queue.traced and (cause or not time) then require('trace').note(queue, cause or WHAT.REQUEUED, item) end
   if cause then
     queue:count(cause, 1)
     if queue.policy.system then require('jobs').hand_over(queue, item, cause == 'replaced' and item, time) end

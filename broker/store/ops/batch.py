@@ -21,6 +21,7 @@ from broker.store.ops.pending import PendingList, Removal
 from broker.store.ops.routes import Route, spell_routes
 from broker.store.records import ClaimAnswer
 from broker.store.script import POLICY_FIELDS
+from broker.store.tracing import Tracing
 from frames import Version, escape_value
 
 Op = dict[str, object]  # The arguments of one Lua op, with its name under "op".
@@ -91,6 +92,7 @@ class Batch:
         keys: Keys,
         policies: Policies,
         meters: Meters,
+        tracing: Tracing,
         slot: int,
         lease: str,
         bundle: Bundle,
@@ -100,6 +102,7 @@ class Batch:
         self.slot = slot
         self.policies = policies
         self.meters = meters
+        self.tracing = tracing
         self.lease = lease
         self.bundle = bundle
         self.full = full  # If no message may be stored, this says why, and their payloads need not travel.
@@ -284,6 +287,8 @@ class Batch:
         if not (place := self._places.get(queue)):
             place = self._places[queue] = len(self.keys) + 1
             self.keys += self.names.queue(queue)
+            if mode := self.tracing[queue]:
+                self.request.setdefault("traced", {})[str(place)] = mode
             if rules := _rules_for_script(queue, policy := self.policies.of(queue)):
                 self.request.setdefault("policies", {})[str(place)] = rules | self._further_keys(
                     queue, policy

@@ -12,6 +12,7 @@ from typing import Any
 from broker.model import envelope
 from broker.model.destination import Destination
 from broker.model.envelope import FLAGS_AT
+from broker.model.events import Who
 from broker.model.message import Flag
 
 Removal = int | dict[str, Any]  # A number is how many of the oldest go. lua/pending.lua explains the fields.
@@ -23,8 +24,9 @@ _holder_numbers = itertools.count(1)
 class PendingList:
     """What one connection holds from one queue, under one lease. Its messages are numbered as they come."""
 
-    def __init__(self, queue: Destination, lease: str, key_prefix: str) -> None:
+    def __init__(self, queue: Destination, lease: str, key_prefix: str, who: Who | None = None) -> None:
         self.queue = queue
+        self.who = who
         self.lease = lease
         self.holder = f"{lease}.{next(_holder_numbers)}"
         self.key = (key_prefix + self.holder).encode()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from broker.model.destination import Destination
+from broker.model.events import What
 from broker.model.fate import CONSUME, DeadLetter, Fate, Requeue, Retry
 from broker.store.ops.batch import OVERHEAD, Batch, Op, Step
 from broker.store.ops.pending import PendingList, lease_of
@@ -53,12 +54,14 @@ class Settle(Step):
             return []  # The list has been requeued whole.
         op = _naming(batch, "settle", self.place, self.pins) | batch.removal(self._removal)
         op["length"] = self.pending.added - self._gone_before
+        answer = What.TIMED_OUT if self.repeatable else What.NACKED  # Only a NACK is promised to anybody.
         match self.fate:
             case Requeue():
                 op.update(fate="requeue")
             case Retry(delay_ms):
-                op.update(fate="retry", delay=delay_ms)
-            case DeadLetter(cause, _, as_body) as fate:
+                op.update(fate="retry", delay=delay_ms, answer=answer)
+            case DeadLetter(cause, _, as_body, is_unseen) as fate:
+                op.update(answer=What.WITHHELD if is_unseen else answer)
                 rule = batch.dead_letter_rule(self.place, fate)
                 op.update(fate="give_up", cause=cause, dead_letter_rule=rule, as_body=as_body)
         return [op]

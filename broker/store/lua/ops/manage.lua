@@ -136,7 +136,10 @@ function ops.relocate.run(op, scope)
       local comes_from_the_page_store = queue.numbers.sealed or was_stub and not envelope.is_stub(item)
       refusal = check_move(queue, item, comes_from_the_page_store, pick.to, scope)
       if refusal then return nil end
+      if queue.traced then require('trace').note_moved(queue, item, scope, pick.to) end
       admission.pass_on(scope, pick.to, item, {is_metered = queue:get('metered')})
+    elseif queue.traced then
+      require('trace').note(queue, WHAT.DROPPED, item, 'it was removed')
     end
     queue:count(pick.to and 'moved' or 'dropped', 1)
     queue:count('unclaimed', 1)

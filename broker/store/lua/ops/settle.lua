@@ -34,7 +34,7 @@ end
 
 -- settle: take messages out of a pending list, by position, and send them to their fate.
 -- op: queue; holder; pending and length, of the list; a removal's fields (see pending.lua); and unless they are
---     consumed, fate and positions.
+--     consumed, fate, positions and any answer, which is the event that has led to that fate.
 --     "retry" takes delay (ms). "give_up" takes cause, dead_letter_rule and as_body.
 ops.settle = {}
 
@@ -57,6 +57,9 @@ function ops.settle.run(op, scope)
     local items = {}
     for i, position in ipairs(op.positions) do
       items[i] = call('LINDEX', pending, -1 - position)
+    end
+    if queue.traced and op.answer then
+      require('trace').note_each(queue, op.answer, items, 1, #items, op.delay and common.after(op.delay))
     end
     fates[op.fate](queue, items, op, scope)
   else
@@ -102,6 +105,7 @@ end
 local function fire(queue, item, next_turn, time)
   local cause = require('replace_ids').let_go(queue, item)
   queue:count('acked', 1)
+  if queue.traced then require('trace').note(queue, WHAT.FIRED, item, not cause and time) end
   if cause then return require('jobs').hand_over(queue, item, cause == 'replaced' and next_turn, time) end
   if next_turn then waiting.delay(queue, next_turn, time) end
   return next_turn
@@ -110,6 +114,7 @@ end
 local function put_off(queue, item, instead, time)
   if not require('cancelling').covers(queue, item) then return waiting.take_back(queue, instead, time) end
   require('cancelling').note_dropped(queue, item)
+  if queue.traced then require('trace').note(queue, WHAT.DROPPED, item) end
   if require('replace_ids').let_go(queue, item) then require('jobs').hand_over(queue, item) end
 end
 

@@ -82,7 +82,7 @@ local function promote_delayed(queue)
     elseif envelope.was_delivered(item) then
       retries[#retries + 1], items[#items + 1] = member, item
     else
-      admission.take_in(queue, waiting.undelay(queue, member), {})
+      admission.take_in(queue, waiting.undelay(queue, member), {is_due = true})
     end
   end
   -- The page may be held back until these very retries have gone, so they wait for it only so long.
@@ -94,7 +94,10 @@ local function promote_delayed(queue)
   end
   local order = items[1] and require('groups').restore_order(items)
   for i = #items, 1, -1 do
-    if retries[order[i]] then waiting.undelay(queue, retries[order[i]]) end
+    if retries[order[i]] then
+      waiting.undelay(queue, retries[order[i]])
+      if queue.traced then require('trace').note(queue, WHAT.DUE, items[order[i]]) end
+    end
     waiting.put_back(queue, items[order[i]])
   end
   return (select(2, delayed.at(queue, 0)))

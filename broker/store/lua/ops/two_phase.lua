@@ -13,7 +13,7 @@ local ops = {}
 
 local function open(arguments)
   local part = cjson.decode(arguments[1])
-  return part, {keys = part.keys, args = arguments, policies = part.policies}
+  return part, {keys = part.keys, args = arguments, policies = part.policies, traced = part.traced}
 end
 
 -- Adds a part's notes to the record of the lease that prepared it, or with a sign of -1 removes them.

@@ -1,0 +1,294 @@
+"""Tells what has happened to a message, from the ring of events, and where it is now."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from broker.admin.operations.listings import Listings
+from broker.admin.operations.names import address_of
+from broker.delivery.broker import Broker
+from broker.model.destination import Destination, Kind
+from broker.model.errors import ClientError, Forbidden, NotFound
+from broker.model.events import ENDINGS, What, Who
+from broker.model.job import JOBS
+from broker.store import LONGEST_NAME, Entry, Snapshot, State
+
+_MOST_STORIES = 20
+_MOST_EVENTS, _MOST_GAPS = 500, 200  # in one story, and in one answer
+_CHECK_TIME = 0.3  # So many seconds are spent in all on looking for the messages in their queues.
+
+Standing = Literal["ready", "delayed", "pending", "scheduled", "kept", "gone", "unknown"]
+_STANDINGS: dict[State, Standing] = {State.READY: "ready", State.DELAYED: "delayed", State.PENDING: "pending"}
+
+
+@dataclass(frozen=True, slots=True)
+class ClientView:
+    """A connection. Only a monitor, and its own user, is told more than who the user is."""
+
+    user: str
+    connection: str = ""
+    client_id: str = ""
+    peer: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class EventView:
+    time: float  # ms since 1970
+    event: What
+    destination: str
+    client: ClientView | None = None  # It has sent the message, or has been given it.
+    due: int | None = None  # The message or job then had to wait until this time, in ms since 1970.
+    reason: str = ""
+    to: str = ""  # It was moved there.
+    subscribers: int = 0  # So many more subscribers of a topic were given it, besides those that are named.
+    is_job: bool = False  # It was in the scheduler, which sends copies with ids of their own.
+
+
+@dataclass(frozen=True, slots=True)
+class Whereabouts:
+    """Where one destination's copy of a message is now."""
+
+    destination: str
+    state: Standing  # A stream has `kept` it, and `scheduled` is for a job.
+    last_event: What
+    client: ClientView | None = None  # It holds the message.
+    due: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Story:
+    id: str
+    names: dict[str, str]  # These are its correlation id, key and the like, by header.
+    events: list[EventView]  # The oldest is first. Of a very long story, the middle is left out.
+    now: list[Whereabouts]
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """A time in which some of what happened at a destination was not recorded, in ms since 1970."""
+
+    destination: str
+    since: int
+    until: int
+    cause: Literal["sampled", "purged"]
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """The stories of the messages that have some name, with the newest first."""
+
+    stories: list[Story]
+    has_more: bool  # Older messages have the name too.
+    reaches_back_to: int | None  # The ring's oldest event is from this time, in ms since 1970.
+    is_whole: bool  # No event has yet been pushed out of the ring.
+    gaps: list[Gap]  # These bear on the stories, or if there are none they are the latest of all.
+
+
+def answer_for(broker: Broker) -> None:
+    """Lets any node have this one write its events before a search."""
+    broker.store.peers.answerers["write events"] = broker.store.tracer.flush
+
+
+@dataclass(slots=True)
+class _Reader:
+    """Reads a snapshot as one user may see it."""
+
+    listings: Listings
+    snapshot: Snapshot
+    _readable: dict[Destination, bool] = field(default_factory=dict)
+
+    async def may_read(self, destination: Destination) -> bool:
+        if destination not in self._readable:
+            self._readable[destination] = await may_follow(self.listings, destination)
+        return self._readable[destination]
+
+    async def ids_named(self, name: str) -> list[str]:
+        """Returns the ids of the latest messages that have the name, and one more if there are more."""
+        ids: dict[str, None] = {}
+        async for entry in self.snapshot.mentioning([name]):
+            named = [each for each, names in entry.messages.items() if name == each or name in names.values()]
+            if named and await self.may_read(entry.destination):
+                ids.update(dict.fromkeys(reversed(named)))
+            if len(ids) > _MOST_STORIES:
+                break
+        return [*ids][: _MOST_STORIES + 1]
+
+    async def entries_about(self, ids: list[str]) -> dict[str, list[Entry]]:
+        """Returns each message's entries in the order in which they happened."""
+        found: dict[str, list[Entry]] = {each: [] for each in ids}
+        async for entry in self.snapshot.mentioning(*([each] for each in ids)):
+            if await self.may_read(entry.destination):
+                for each in entry.messages.keys() & found.keys():
+                    found[each].append(entry._replace(messages={each: entry.messages[each]}))
+        return {each: _in_order(entries[::-1]) for each, entries in found.items()}
+
+    async def gaps(self, lives: dict[Destination, tuple[int, float]]) -> list[Gap]:
+        """Returns the gaps that fall within these times at each destination, or with none the latest."""
+        kinds = (What.UNRECORDED, What.PURGED) if lives else (What.UNRECORDED,)
+        marks = [[what, each.path] for what in kinds for each in lives] or [[What.UNRECORDED]]
+        gaps: list[Gap] = []
+        async for entry in self.snapshot.mentioning(*marks):
+            since, until = entry.time // 1000, int(entry.details.get("until", entry.time // 1000))
+            first, last = lives.get(entry.destination, (0, until))
+            if (
+                entry.what in kinds
+                and first <= until
+                and since <= last
+                and await self.may_read(entry.destination)
+            ):
+                cause: Literal["sampled", "purged"] = "purged" if entry.what is What.PURGED else "sampled"
+                gaps.append(Gap(address_of(entry.destination), since, until, cause))
+            if len(gaps) >= _MOST_GAPS:
+                break
+        return sorted(set(gaps), key=lambda gap: gap.since)
+
+    def client(self, who: Who | None) -> ClientView | None:
+        if not who:
+            return None
+        connection, user, client_id, peer = who
+        permissions = self.listings.permissions
+        return (
+            ClientView(user, connection, client_id, peer)
+            if permissions.monitor or user == permissions.name
+            else ClientView(user)
+        )
+
+    async def view(self, entry: Entry) -> EventView:
+        details = entry.details
+        target = Destination.at(details["to"]) if "to" in details else None
+        return EventView(
+            entry.time / 1000,
+            entry.what,
+            address_of(entry.destination),
+            self.client(details.get("who")),
+            details.get("due"),
+            details.get("reason", ""),
+            address_of(target) if target and await self.may_read(target) else "",
+            details.get("subscribers", 0),
+            "job" in details,
+        )
+
+
+async def may_follow(listings: Listings, destination: Destination) -> bool:
+    """Whether the user may see a destination's messages, though it may have been deleted."""
+    permissions = listings.permissions
+    if permissions.admin or destination.kind is Kind.SYSTEM:
+        return permissions.admin
+    with contextlib.suppress(Forbidden, NotFound):
+        if destination.kind in (Kind.DURABLE, Kind.GROUP):
+            return bool(await listings.existing(address_of(destination)))
+        listings.broker.bindings.check_topics(permissions, destination)
+        return permissions.may_read(destination)
+    return False
+
+
+def _in_order(entries: list[Entry]) -> list[Entry]:
+    """Sorts a message's entries, and leaves out those that tell nothing.
+
+    A topic's node notes that a message was sent only after Redis has copied it. A write to the ring whose
+    answer was lost is made again. And a claim counts as a delivery until the node says otherwise.
+    """
+    story: list[Entry] = []
+    seen = set()
+    for entry in sorted(
+        entries, key=lambda each: (not (each.what is What.SENT and each.destination.kind.is_topic), each.time)
+    ):
+        if entry.what is What.WITHHELD:
+            claims = (
+                at
+                for at, each in enumerate(story)
+                if (each.what, each.destination) == (What.DELIVERED, entry.destination)
+            )
+            if (latest := max(claims, default=None)) is not None:
+                del story[latest]
+        elif (mark := repr(entry)) not in seen:
+            seen.add(mark)
+            story.append(entry)
+    return story
+
+
+def _standing_after(entry: Entry) -> Standing:
+    if entry.what in ENDINGS:
+        return "gone"
+    if "job" in entry.details:
+        return "scheduled" if "due" in entry.details else "gone"
+    if entry.destination.kind.is_topic:
+        return "gone"
+    if entry.destination.kind is Kind.STREAM:
+        return "kept"
+    if entry.what is What.DELIVERED:
+        return "pending"
+    return "delayed" if "due" in entry.details else "ready"
+
+
+async def _look_up(broker: Broker, message_id: str, entry: Entry, expected: Standing) -> Standing:
+    """Returns where a message really is in its queue, since the events after the last may be missing."""
+    catalogue, queue = broker.store.catalogue, JOBS if "job" in entry.details else entry.destination
+    (figures,) = await catalogue.figures([queue])
+    if figures.total("paged"):  # A search would bring every page back.
+        return expected
+    likely = [each for each in State if each == expected]
+    for state in *likely, *State, *State:  # It may move on meanwhile, so each is searched twice.
+        async for page in catalogue.find(queue, state, contains=message_id):
+            if any(found.envelope.id == message_id.encode() for found in page):
+                return "scheduled" if queue == JOBS else _STANDINGS[state]
+    return "unknown"
+
+
+async def _whereabouts(
+    reader: _Reader, message_id: str, entries: list[Entry], deadline: float
+) -> list[Whereabouts]:
+    places = []
+    for entry in {each.destination: each for each in entries}.values():
+        state = _standing_after(entry)
+        place = Whereabouts(address_of(entry.destination), state, entry.what, due=entry.details.get("due"))
+        if state == "pending":
+            place = replace(place, client=reader.client(entry.details.get("who")))
+        if state not in ("gone", "kept") and asyncio.get_running_loop().time() < deadline:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    if (found := await _look_up(reader.listings.broker, message_id, entry, state)) != state:
+                        place = Whereabouts(place.destination, found, entry.what)
+        places.append(place)
+    return places
+
+
+def _lives(stories: dict[str, list[Entry]]) -> dict[Destination, tuple[int, float]]:
+    """Returns from when to when each destination may have had any of the messages, in ms."""
+    lives: dict[Destination, tuple[int, float]] = {}
+    for entries in stories.values():
+        for destination, last in {each.destination: each for each in entries}.items():
+            first, end = (
+                entries[0].time // 1000,
+                last.time // 1000 if _standing_after(last) == "gone" else float("inf"),
+            )
+            earlier = lives.get(destination, (first, end))
+            lives[destination] = min(earlier[0], first), max(earlier[1], end)
+    return lives
+
+
+async def trace(listings: Listings, name: str) -> Trace:
+    """Returns the stories of the messages whose id, correlation id, key, dedupe-id or job is `name`."""
+    if not (name := name.strip()[:LONGEST_NAME]):
+        raise ClientError("give a message id, a correlation id or a key")
+    store = listings.broker.store
+    await store.peers.ask_all("write events")
+    await listings.bindings()
+    reader = _Reader(listings, snapshot := await store.trace_ring.snapshot())
+    ids = await reader.ids_named(name)
+    found = await reader.entries_about(ids[:_MOST_STORIES])
+    stories, deadline = [], asyncio.get_running_loop().time() + _CHECK_TIME
+    for message_id, entries in sorted(
+        found.items(), key=lambda each: each[1][0].time if each[1] else 0, reverse=True
+    ):
+        names = {header: text for entry in entries for header, text in entry.messages[message_id].items()}
+        shown = [*entries]
+        del shown[_MOST_EVENTS // 2 : -_MOST_EVENTS // 2]
+        events = [await reader.view(entry) for entry in shown]
+        stories.append(
+            Story(message_id, names, events, await _whereabouts(reader, message_id, entries, deadline))
+        )
+    since = snapshot.since
+    gaps = await reader.gaps(_lives(found))
+    return Trace(stories, len(ids) > _MOST_STORIES, since and since // 1000, snapshot.is_whole, gaps)

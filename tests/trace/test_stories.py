@@ -1,0 +1,218 @@
+"""A message's story, on two nodes. tests/combinations checks the events of one queue in every order."""
+
+import pytest
+
+from tests.support.calls import Api, at
+from tests.support.servers import eventually, free_port
+from tests.support.talk import EACH, numbers
+from tests.support.wire import encode, now_ms
+
+pytestmark = pytest.mark.cluster
+
+HOUR = 3_600_000
+
+
+def story(api, name):
+    (only,) = api.do("GET", "trace", id=name)["stories"]
+    return only
+
+
+def told(api, name):
+    return [each["event"] for each in story(api, name)["events"]]
+
+
+def standings(api, name):
+    return {each["destination"]: each["state"] for each in story(api, name)["now"]}
+
+
+def test_it_says_who_sent_it_who_has_it_and_how_it_ended(connect, api, queue, name):
+    sender, worker = (connect(headers={"client-id": f"{role}:{name}"}) for role in ("web", "worker"))
+    began = now_ms()
+    sender.send(queue, "a secret body", {"correlation-id": name})
+    assert standings(api, name) == {queue: "ready"}
+    worker.subscribe(queue, EACH)
+    worker.nack(worker.message())
+    message = worker.message()
+    assert story(api, name)["now"][0]["client"]["client_id"] == f"worker:{name}"
+    worker.ack(message)
+
+    found = story(api, message["message-id"])
+
+    assert told(api, name) == ["sent", "delivered", "nacked", "due", "delivered", "acknowledged"]
+    clients = [each["client"]["client_id"] for each in found["events"] if each["client"]]
+    assert clients == [f"web:{name}", f"worker:{name}", f"worker:{name}"]
+    assert (found["names"], standings(api, name)) == ({"correlation-id": name}, {queue: "gone"})
+    assert all(began - 1000 < each["time"] < now_ms() + 1000 for each in found["events"])
+
+
+def test_no_body_is_kept(producer, api, redis, queue, name):
+    api.do("GET", "tail", destination=queue)  # A watch has the nodes read the start of each body.
+    producer.send(queue, f"correlation-id:x\ncorrelation-id:hidden-{name}", {"replace-id": name})
+    story(api, name)
+    ring = b"".join(
+        chunk
+        for key in redis.keys("hb:trace*")
+        if "size" not in key
+        for chunk in redis.client.lrange(key, 0, -1)
+    )
+    assert (name.encode() in ring, f"hidden-{name}".encode() in ring) == (True, False)
+
+
+@pytest.mark.parametrize("header", ["correlation-id", "replace-id", "dedupe-id"])
+@pytest.mark.parametrize("text", ['order: "4711"\\é', "x" * 300], ids=["awkward", "long"])
+def test_it_is_found_by_any_of_its_names_and_not_by_a_part(producer, api, queue, name, header, text):
+    producer.send(queue, "", {header: f"{name}{text}"})
+    assert told(api, f" {name}{text} ") == ["sent"]
+    assert api.do("GET", "trace", id=name)["stories"] == []
+
+
+def test_a_timeout_a_dead_letter_and_an_operator_s_retry_are_one_story(producer, subscriber, api, name):
+    queue, dead = f"/queue/impatient.{name}", f"/queue/DLQ.impatient.{name}"
+    producer.send(queue, "", {"correlation-id": name})
+    for _ in range(2):
+        (worker := subscriber(queue, EACH)).message()
+        eventually(lambda: told(api, name)[-1] != "delivered")
+        worker.disconnect()
+    eventually(lambda: standings(api, name) == {queue: "gone", dead: "ready"})
+    api.do("POST", at(dead, "/retry"), {})
+
+    events = story(api, name)["events"]
+
+    assert [each["event"] for each in events] == [
+        *("sent", "delivered", "timed-out", "due", "delivered", "timed-out"),
+        *("dead-lettered", "arrived", "moved", "arrived"),
+    ]
+    assert ("ack timeout" in events[6]["reason"], events[8]["to"]) == (True, queue)
+    assert standings(api, name) == {queue: "ready", dead: "gone"}
+
+
+def test_what_a_cap_pushes_out_says_so(producer, api, name):
+    producer.send(f"/queue/ring.{name}", "", {"correlation-id": name})
+    producer.send(f"/queue/ring.{name}", "")
+    assert (
+        story(api, name)["events"][-1].items()
+        >= {"event": "dropped", "reason": "the queue was over its cap"}.items()
+    )
+
+
+def test_a_topic_s_message_is_followed_to_each_subscriber(rig, nodes, producer, durable, api, topic, name):
+    durable(topic).disconnect()
+    readers = [rig.subscriber(node, topic) for node in nodes]
+    rig.subscriber(nodes[0], topic, headers={"selector": "colour = 'red'"})
+    producer.send(topic, "", {"correlation-id": name})
+    for reader in readers:
+        reader.message()
+
+    assert told(api, name)[0] == "sent"
+    assert sorted(told(api, name)) == ["copied", "delivered", "delivered", "sent"]
+    assert sorted(standings(api, name).values()) == ["gone", "ready"]
+
+
+def test_a_stream_keeps_what_a_group_has_acknowledged(producer, subscriber, api, name):
+    worker = subscriber(stream := f"/stream/{name}", EACH, {"group": "g"})
+    producer.send(stream, "", {"correlation-id": name})
+    worker.ack(worker.message())
+    assert standings(api, name) == {stream: "kept", f"/group/{name}/g": "gone"}
+
+
+def test_a_job_and_its_copies_are_found_by_its_key(producer, subscriber, api, queue, name):
+    reader = subscriber(queue, EACH)
+    producer.send(queue, "", {"replace-id": name, "AMQ_SCHEDULED_PERIOD": HOUR, "AMQ_SCHEDULED_REPEAT": -1})
+    job_id = reader.message()["scheduledJobId"]
+    copy, job = api.do("GET", "trace", id=name)["stories"]
+    assert ([each["event"] for each in job["events"]], job["now"][0]["state"]) == (
+        ["sent", "fired"],
+        "scheduled",
+    )
+    assert (job["id"], copy["now"][0]["state"]) == (job_id, "pending")
+
+    producer.send(queue, "", {"cancel-id": name})
+
+    assert api.do("GET", "trace", id=job_id)["stories"][1]["events"][-1]["event"] == "cancelled"
+
+
+def test_a_message_that_skips_redis_has_a_story_too(rig, here, api, queue, name):
+    reader, sender = rig.subscriber(here, queue), rig.connect(here)
+    for number in range(20):
+        sender.post("SEND", {"destination": queue, "correlation-id": f"{name}{number}"})
+        reader.message()
+    for number in range(20):
+        eventually(
+            lambda number=number: told(api, f"{name}{number}") == ["sent", "delivered", "acknowledged"]
+        )
+
+
+def test_what_a_killed_node_held_is_requeued_in_its_story(rig, doomed, producer, api, queue, name):
+    producer.send(queue, "", {"correlation-id": name})
+    rig.subscriber(doomed, queue, EACH).message()
+    assert told(api, name) == ["sent", "delivered"]
+    doomed.kill()
+    eventually(lambda: told(api, name) == ["sent", "delivered", "requeued"])
+
+
+def test_a_reader_sees_only_its_own_destinations_and_clients(producer, nodes, api, name):
+    producer.send(f"/queue/shop.{name},/queue/bank.{name}", "", {"correlation-id": name})
+    producer.send(f"/queue/bank.{name}", "", {"correlation-id": name})
+
+    (event,) = story(Api(nodes[1], "shop", "guest"), name)["events"]
+
+    assert (event["destination"], event["client"]["user"], event["client"]["peer"]) == (
+        f"/queue/shop.{name}",
+        "guest",
+        "",
+    )
+    assert len(api.do("GET", "trace", id=name)["stories"]) == 2
+
+
+def test_only_the_latest_of_many_are_told(producer, api, queue, name):
+    producer.send_all(queue, numbers(30), {"correlation-id": name})
+    trace = api.do("GET", "trace", id=name)
+    assert (len(trace["stories"]), trace["has_more"]) == (20, True)
+
+
+def flood(client, queue, name, count=30_000):
+    client.write(
+        b"".join(encode("SEND", {"destination": queue, "correlation-id": f"{name}{n}"}) for n in range(count))
+    )
+    client.send(queue, "", {"correlation-id": f"{name}-last"})
+
+
+def test_a_flood_is_sampled_and_says_so_while_other_queues_are_traced(rig, here, api, queue, name):
+    flood(sender := rig.connect(here), queue, name)
+    sender.send(f"{queue}.calm", "", {"correlation-id": name})
+
+    assert told(api, name) == ["sent"]
+    missing = (api.do("GET", "trace", id=f"{name}{n}") for n in range(29_000, 12_000, -1000))
+    trace = next(each for each in missing if not each["stories"])
+    assert queue in [gap["destination"] for gap in trace["gaps"]]
+    api.do("DELETE", at(queue))
+    first = api.do("GET", "trace", id=f"{name}0")
+    assert (first["stories"][0]["now"][0]["state"], first["gaps"][0]["cause"]) == ("unknown", "sampled")
+
+
+@pytest.mark.parametrize(("prefix", "count", "stories"), [("every", 15_000, 1), ("quiet", 1, 0)])
+def test_the_policy_has_all_recorded_or_nothing(producer, api, name, prefix, count, stories):
+    flood(producer, f"/queue/{prefix}.{name}", name, count)
+    assert len(api.do("GET", "trace", id=f"{name}-last")["stories"]) == stories
+
+
+def test_the_ring_is_bounded_and_says_how_far_back_it_reaches(rig):
+    redis = rig.redis(appendfsync="no")
+    node = rig.broker(redis=redis.url, http_port=free_port(), trace_size="200kB")
+    api, sender = Api(node), rig.connect(node)
+    sender.send("/queue/a", "", {"correlation-id": "old"})
+    before = api.do("GET", "trace", id="old")
+    for number in range(8):
+        flood(sender, "/queue/a", f"{number}-", 1000)
+        after = api.do("GET", "trace", id="old")
+
+    assert (before["is_whole"], after["is_whole"], after["stories"]) == (True, False, [])
+    assert after["reaches_back_to"] > before["reaches_back_to"]
+    assert 100_000 < sum(map(len, redis.client.lrange("hb:trace", 0, -1))) <= 200_000
+    assert told(api, "7--last") == ["sent"]
+
+
+def test_a_stopping_node_writes_what_it_has(rig, doomed, api, queue, name):
+    rig.connect(doomed).send(queue, "", {"correlation-id": name})
+    doomed.terminate()
+    assert told(api, name) == ["sent"]
