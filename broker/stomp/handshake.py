@@ -57,6 +57,7 @@ class Handshake:
     logins: tuple[str, ...]  # This and the next have each reading of their header. See `_readings`.
     passwords: tuple[str, ...]
     request_id: str | None
+    dedupe_window_ms: int  # A client has to know for how long a resend is safe.
 
     @staticmethod
     def read(frame: Frame, settings: Settings) -> "Handshake":
@@ -77,6 +78,7 @@ class Handshake:
             logins=_readings(login),
             passwords=_readings(headers.get("passcode", "")),
             request_id=optional(headers, "request-id"),
+            dedupe_window_ms=round(settings.dedupe_window * 1000),
         )
 
     def answer(self, server_name: str, connection_id: str, receipt: str | None) -> bytes:
@@ -86,6 +88,7 @@ class Handshake:
             "server": server_name,
             "session": self.client_id or connection_id,
             "heart-beat": f"{self.sends_ms},{self.expects_ms}",
+            "dedupe-window": str(self.dedupe_window_ms),
         }
         echoes = {"receipt-id": receipt, "response-id": self.request_id}
         headers |= {name: value for name, value in echoes.items() if value is not None}

@@ -140,6 +140,16 @@ def test_nothing_is_resent_once_its_dedupe_id_may_be_forgotten(monkeypatch, gree
         assert script.read() == ""
 
 
+def test_a_brokers_short_dedupe_window_is_heeded(rig, queue):
+    proxy = rig.proxy(rig.broker(dedupe_window="10ms"))
+    trap = proxy.catch_reply(b"bale")
+    sending = in_background(Producer(hosts_of(proxy)).send, queue, "bale")
+    trap.wait()
+    trap.cut()
+    with pytest.raises(Unconfirmed, match="could be stored twice"):
+        sending.result(PATIENCE)
+
+
 def test_a_frame_behind_several_heartbeats_is_not_dropped():
     with Script() as script:
         sending = in_background(Producer(hosts_of(script)).send, "/queue/a", "bale")
