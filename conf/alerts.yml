@@ -69,7 +69,7 @@ groups:
         annotations: {summary: "The next message of /durable/{{ $labels.durable }} is {{ $value | humanizeDuration }} old"}
 
       - alert: HoofbeatDeadLetters
-        expr: max by (job) (increase(hoofbeat_events_total{event="dead_lettered"}[15m])) > 0
+        expr: max by (job) (increase(hoofbeat_events_total{event=~"dead_lettered|expired_to_dead_letters"}[15m])) > 0
         labels: {severity: warning}
         annotations: {summary: "Messages were dead-lettered; see `hoofbeat dead-letters`"}
 

@@ -109,6 +109,8 @@ def past_time(text: str, now: int, zone: tzinfo = UTC) -> int:
 
 
 def _read_time(text: str, now: int, zone: tzinfo) -> int:
+    if text.lower() == "now":
+        return now
     # Shorter numbers are more likely seconds, or a duration without its unit, than a time in 1970.
     if re.fullmatch(r"0|[0-9]{12,16}", text):
         return 1000 * int(text)

@@ -12,8 +12,9 @@ WAYS_BACK = "returned", "retried"
 # took one of the ways out without being claimed, and so makes up for them.
 PENDING_GAINS, PENDING_LOSSES = ("dispatched", "unclaimed"), (*WAYS_OUT, *WAYS_BACK)
 # These are added to the broker's totals when the queue is deleted. `trimmed` counts what a stream's retention
-# has removed, and `missed` the broadcasts that found the queue full.
-TOTALS = "enqueued", "dispatched", *WAYS_OUT, *WAYS_BACK, "trimmed", "missed"
+# has removed, and `missed` the broadcasts that found the queue full. `expired_to_dead_letters` is the part of
+# `expired` that went to a dead-letter queue.
+TOTALS = "enqueued", "dispatched", *WAYS_OUT, *WAYS_BACK, "trimmed", "missed", "expired_to_dead_letters"
 
 TEXTS = {
     "definition": "What clients have declared, as JSON. See lua/definition.lua.",

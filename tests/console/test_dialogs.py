@@ -67,6 +67,16 @@ def test_a_bad_time_is_kept_and_a_future_one_is_warned_of(visit, api, stream, na
     assert api.depths(stream)[0] == 3
 
 
+def test_now_is_a_time(visit, stream, name):
+    page = visit(f"streams/{name}")
+    press(page, "Rewind")
+
+    page.get_by_label("To", exact=True).fill("now")
+    page.keyboard.press("Enter")
+
+    expect(page.get_by_text("0 messages to read")).to_be_visible()
+
+
 @pytest.mark.parametrize("kind", ["queue", "stream"])
 def test_what_is_in_use_is_refused_before_the_question(visit, subscriber, name, kind):
     subscriber(f"/{kind}/{name}", "client-individual", {"group": "g"} if kind == "stream" else {})

@@ -54,3 +54,13 @@ def test_a_queue_that_existed_is_not_said_to_be_created(visit, producer, queue, 
     page.keyboard.press("Enter")
 
     expect(page.locator(".toast.done")).to_contain_text(f"{name} existed already")
+
+
+def test_expired_messages_that_were_kept_count_as_dead_lettered(visit, kill, producer, queue, name):
+    kill(queue, ["refused"])
+    for persistent in "true", "false":
+        producer.send(queue, "late", {"expiration": 1, "persistent": persistent})
+    page = visit(f"queues/{name}")
+
+    expect(page.locator(".heading p")).to_contain_text("2 expired")
+    expect(figure(page, "Dead-lettered")).to_have_text("2")

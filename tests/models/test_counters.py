@@ -46,6 +46,7 @@ COUNTERS = (
     "returned",
     "retried",
     "dead_lettered",
+    "expired_to_dead_letters",
     "expired",
     "dropped",
     "replaced",
@@ -130,6 +131,7 @@ class CappedQueueModel(RuleBasedStateMachine):
             self.ready.remove(message)
             self.dead += [message] * persistent
             self.totals["expired"] += 1
+            self.totals["expired_to_dead_letters"] += persistent
 
     @precondition(lambda self: self.ready)
     @rule(

@@ -67,7 +67,7 @@ def test_counters_go_on_from_where_they_were(broker):
         "native": {"returned": 1},
         "grouped": {"returned": 3},
         "later": {"enqueued": 3},
-        "mortal": {"expired": 1},
+        "mortal": {"expired": 1, "expired_to_dead_letters": 1},
         "ActiveMQ.DLQ": {"enqueued": 1},
         "hourly": {"enqueued": 1},
         "thrice": {"enqueued": 3},

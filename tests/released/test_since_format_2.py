@@ -20,8 +20,8 @@ def broker(request, opened):
 def test_counters_and_depths_go_on_from_where_they_were(broker):
     added = {
         "paged.held": {"returned": 4},
-        "paged.mortal": {"expired": 30},
-        "declared.source": {"expired": 1},
+        "paged.mortal": {"expired": 30, "expired_to_dead_letters": 30},
+        "declared.source": {"expired": 1, "expired_to_dead_letters": 1},
         "declared.grave": {"enqueued": 1},
         "declared.fleeting": {"returned": 2},
         "latest": {"returned": 2},

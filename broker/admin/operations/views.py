@@ -26,6 +26,7 @@ BAD_CURSOR = "after must be the `next` of an earlier page"
 TOTALS = (
     *("enqueued", "dispatched", "acked", "returned", "retried"),
     *("dead_lettered", "expired", "dropped", "moved", "replaced", "cancelled"),
+    "expired_to_dead_letters",  # These are among the expired, and not among the dead-lettered.
 )
 
 

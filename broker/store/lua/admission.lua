@@ -326,6 +326,7 @@ function admission.give_up(queue, item, cause, rule, scope)
     batch.write('HSET', queue.meta, 'dead_letters', scope.keys[rule.queue + QUEUE_KEY.READY])
   end
   queue:count(cause, 1)
+  if is_kept and cause == 'expired' then queue:count('expired_to_dead_letters', 1) end
   if batch.settings().advise and cause ~= 'dropped' then
     local id, has_expired = envelope.identity(item), cause == 'expired'
     batch.report(EVENT.GaveUp{tag = queue:tag(), message_id = id, has_expired = has_expired, is_dead_lettered = is_kept})

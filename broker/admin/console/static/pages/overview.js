@@ -38,7 +38,7 @@ function summary(overview) {
     ["Redis", [bytes(used), most > 0 && h("small", {}, ` ${Math.round((100 * used) / most)}%`)]],
     ["Pending", count(overview.pending)],
     ["Delayed", count(overview.delayed)],
-    ["Dead-lettered", count(overview.totals.dead_lettered)],
+    ["Dead-lettered", count(overview.totals.dead_lettered + overview.totals.expired_to_dead_letters)],
   ]);
 }
 

@@ -29,13 +29,13 @@ function summary(queue) {
     ["Consumers", count(queue.consumers)],
     ["Oldest", queue.oldest_age === null ? "–" : duration(queue.oldest_age)],
     ["Paged out", [count(queue.paged), queue.paged > 0 && share]],
-    ["Dead-lettered", count(queue.totals.dead_lettered)],
+    ["Dead-lettered", count(queue.totals.dead_lettered + queue.totals.expired_to_dead_letters)],
   ]);
 }
 
 function totals(queue) {
   const counted = Object.entries(queue.totals).filter(([, total]) => total);
-  return counted.map(([name, total]) => `${count(total)} ${name.replace("_", "-")}`).join(" · ") || "Nothing delivered yet";
+  return counted.map(([name, total]) => `${count(total)} ${name.replaceAll("_", "-")}`).join(" · ") || "Nothing delivered yet";
 }
 
 function holderTable(address, changed, refusal) {
