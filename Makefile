@@ -11,11 +11,11 @@ run: .venv/installed redis
 test:
 	@$(MAKE) --no-print-directory -j2 .venv/installed-dev programs
 	@$(MAKE) --no-print-directory -j2 lint browser
-	@$(BIN)/python -m compileall -q broker frames
+	@$(BIN)/python -m compileall -q broker frames hoofbeat
 	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 test-quick: .venv/installed-dev programs
-	@$(BIN)/python -m compileall -q broker frames
+	@$(BIN)/python -m compileall -q broker frames hoofbeat
 	$(BIN)/pytest -n 4 --dist worksteal -m quick $(ARGS)
 
 test-redis8 test-valkey: test-%: .venv/installed-dev .servers/%/bin/redis-server

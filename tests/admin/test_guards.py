@@ -38,7 +38,14 @@ def test_credentials_are_checked(guarded):
 
 def test_every_change_needs_an_admin(guarded):
     for route in ROUTES:
-        is_for_anyone = route.path.rpartition("/")[2] in ("send", "receive", "ack", "nack", "session")
+        is_for_anyone = route.path.rpartition("/")[2] in (
+            "send",
+            "cancel",
+            "receive",
+            "ack",
+            "nack",
+            "session",
+        )
         if route.method != "GET" and not is_for_anyone:
             assert Api(guarded, "clerk").ask(*example(route)).status == 403, route
 

@@ -163,9 +163,11 @@ def test_topics_and_streams_show_their_own_rules_and_what_they_pass_on(api, name
         return {rule["name"]: rule["only_for"] for rule in ask(api, address)["rules"]}
 
     of_topic = {"max_lag": None, "on_lag": None, "max_message_size": None, "max_length": "durable"}
+    of_topic["trace"] = None
     assert scopes(f"/topic/prices.{name}") == scopes(f"topic://prices.{name}") == of_topic
     assert chosen(api, f"/topic/prices.{name}")["max_lag"] == ("2MiB", table("/topic/prices.>"))
     of_stream = {"max_length": None, "message_ttl": None, "max_message_size": None, "ack_timeout": "group"}
+    of_stream["trace"] = None
     assert scopes(f"/stream/log.{name}") == of_stream
 
 
