@@ -35,13 +35,28 @@ ROUND_TRIP = """
 })
 """
 
+# React Native's WebSocket ends each text message at its first NUL, in both directions.
+LOSE_NULS = """
+() => {
+  const cut = data => (typeof data == "string" ? data.split("\\0")[0] : data);
+  window.WebSocket = class extends WebSocket {
+    send(data) { super.send(cut(data)); }
+    set onmessage(handler) { super.onmessage = event => handler({data: cut(event.data)}); }
+  };
+}
+"""
 
-@pytest.mark.parametrize("transport", ["ws", "wss"])
+
+@pytest.mark.parametrize(("transport", "loses_nuls"), [("ws", False), ("wss", False), ("ws", True)])
 @pytest.mark.slow
-def test_stompjs_sends_receives_and_acknowledges_text_and_binary(page, broker, clients, transport, queue):
+def test_stompjs_sends_receives_and_acknowledges_text_and_binary(
+    page, broker, clients, transport, loses_nuls, queue
+):
     assert STOMPJS.exists(), "run `make browser`"
     page.goto(f"http://127.0.0.1:{broker.settings['http_port']}/healthz")  # for a loopback origin
     page.evaluate(STOMPJS.read_text())
+    if loses_nuls:
+        page.evaluate(LOSE_NULS)
     url, text = f"{transport}://127.0.0.1:{clients.port(transport)}/ws", "héllo " * 5000
 
     outcome = page.evaluate(ROUND_TRIP, [url, queue, text])
