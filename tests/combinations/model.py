@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tests.combinations.setups import MAX_BYTES, MAX_DELIVERIES, MAX_LENGTH, MAX_PENDING
 
 COUNTERS = ("enqueued", "dispatched", "acked", "returned", "retried", "dead_lettered", "expired", "dropped")
-COUNTERS += ("replaced", "cancelled", "moved")
+COUNTERS += ("replaced", "cancelled", "moved", "expired_to_dead_letters")
 _EVENTS = {"acked": "acknowledged", "returned": "requeued", "dead_lettered": "dead-lettered"}
 
 
@@ -156,6 +156,7 @@ class Model:
         if message in self.ready:
             self.remove(message, "expired")
             self.dead += [message] * is_persistent
+            self.totals["expired_to_dead_letters"] += is_persistent
 
     # Delivering
 
