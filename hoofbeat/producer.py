@@ -172,6 +172,10 @@ class Producer:
         dedupe_id: str | None = None,
     ) -> str | None:
         """Returns once the message is stored, with its `message-id` if the broker gives that."""
+        # The broker ignores a blank header, so the job would run at once, or have no key to cancel it by.
+        for name, value in ("cron", cron), ("replace_id", replace_id):
+            if value is not None and not str(value).strip():
+                raise ValueError(f"{name} is blank; give None for a message that has none")
         named = {
             "AMQ_SCHEDULED_DELAY": None if delay is None else milliseconds(delay),
             "AMQ_SCHEDULED_CRON": cron,
@@ -180,7 +184,8 @@ class Producer:
             "receipt-message-id": "true",
         }
         headers = {**(headers or {}), **{name: value for name, value in named.items() if value is not None}}
-        send = _prepare(destination, body, headers, dedupe_id or _dedupe_id_in(headers) or _new_id())
+        own_id = "" if dedupe_id is None else str(dedupe_id)
+        send = _prepare(destination, body, headers, own_id or _dedupe_id_in(headers) or _new_id())
         batch = _Batch([send], self._timeout)
         return self._persist(batch, batch.send_on).headers.get("message-id")
 
@@ -272,6 +277,7 @@ class Producer:
     def _persist(self, batch: _Batch, attempt: Callable[[Connection], T]) -> T:
         """Calls `attempt` with one connection after another, until it returns or the batch's time is up."""
         waits, waiting = pauses(), len(batch.unconfirmed)
+        earlier = ""  # The deadline may cut the last try short, and then the one before it has the cause.
         while True:
             try:
                 with self._borrow(batch.deadline) as connection:
@@ -280,7 +286,9 @@ class Producer:
                 if len(batch.unconfirmed) < waiting:  # Some went through, as when a full queue is draining.
                     waits, waiting = pauses(), len(batch.unconfirmed)
                 if time.monotonic() + (pause := next(waits)) >= batch.deadline:
-                    raise batch.failure(str(error)) from None
+                    before = f"; before that, {earlier}" if earlier not in str(error) else ""
+                    raise batch.failure(f"{error}{before}") from None
+                earlier = str(error)
                 self._dialer.note_failure(error)
                 time.sleep(pause)
             else:

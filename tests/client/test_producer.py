@@ -51,6 +51,12 @@ def test_a_callers_dedupe_id_holds_across_producers(client, hosts, queue, stored
     assert stored.ready(queue) == ["first"]
 
 
+def test_zero_is_a_dedupe_id_like_any_other(client, queue, stored):
+    client.send(queue, "first", dedupe_id=0)
+    assert client.send(queue, "again", dedupe_id=0) is None
+    assert stored.ready(queue) == ["first"]
+
+
 def test_a_message_that_is_sent_on_with_its_headers_is_no_repeat(client, queue, drain):
     client.send(queue, b"first")
     (first,) = drain(queue)
@@ -64,6 +70,8 @@ def test_a_message_that_is_sent_on_with_its_headers_is_no_repeat(client, queue, 
         (lambda client, queue: client.send(queue, {"id": 7}), "str or bytes, not dict"),
         (lambda client, queue: client.send(queue, "\ud800"), "surrogates"),
         (lambda client, queue: client.send(queue, "a", {"note": "\0SEND"}), "cannot carry"),
+        (lambda client, queue: client.send(queue, "a", cron=""), "cron is blank"),
+        (lambda client, queue: client.send(queue, "a", replace_id=" "), "replace_id is blank"),
         (lambda client, queue: client.send(queue, "a", delay=float("nan")), "number of seconds"),
         (lambda client, queue: client.send_all(queue, "abc"), "many bodies"),
         (lambda client, queue: client.send_all(queue, ["a"], {"dedupe-id": "x"}), "only the first"),
@@ -118,6 +126,16 @@ def test_an_outage_is_logged_once_and_its_cause_is_raised(caplog):
     with pytest.raises(Unconfirmed, match=r"127\.0\.0\.1:\d+: .*refused"):
         Producer(f"127.0.0.1:{free_port()}", timeout=0.5).send("/queue/a", "bale")
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
+
+
+def test_a_last_try_that_runs_out_of_time_does_not_hide_the_cause():
+    with Script() as script:
+        sending = in_background(Producer(hosts_of(script), timeout=2).send, "/queue/a", "bale")
+        script.accept()
+        script.read()
+        script.write("ERROR\nmessage:the queue is full\nretry:true\n\n\0")
+        with pytest.raises(Unconfirmed, match=r"CONNECT was not answered.*the queue is full"):
+            sending.result(PATIENCE)
 
 
 def test_a_host_that_is_down_is_passed_over(hosts, queue, stored):
