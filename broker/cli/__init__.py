@@ -11,6 +11,7 @@ from broker.cli.migrate.command import migrate
 from broker.cli.passwd import passwd
 from broker.cli.send_receive import cancel, receive, send
 from broker.cli.serve import serve
+from broker.cli.trace import tail, trace
 from broker.cli.trend import trend
 
 _SECTIONS = {
@@ -19,7 +20,7 @@ _SECTIONS = {
     "Look": [
         *(listings.queues, listings.topics, listings.streams, listings.durables, listings.connections),
         *(listings.attention, listings.subscribers, listings.holders, messages.dead_letters),
-        *(listings.nodes, listings.exists, trend),
+        *(listings.nodes, listings.exists, trend, trace, tail),
         *(messages.browse, messages.scheduled, transfer.export),
     ],
     "Change": [

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -45,6 +45,11 @@ def moment(ms: int | None, *, with_zone: bool = False) -> str | None:
         return "far ahead"
 
 
+def exact_moment(ms: float) -> str:
+    """Writes the time of an event as `moment` does, and adds the milliseconds."""
+    return f"{moment(int(ms))}.{int(ms) % 1000:03}"
+
+
 def duration(seconds: float | None) -> str | None:
     """Writes a duration roughly, in the largest unit that it has at least two of."""
     if seconds is None:
@@ -71,8 +76,13 @@ def show(items: Iterable[Any], columns: Columns, *, as_json: bool) -> None:
         click.echo(json.dumps(list(items), indent=2))
         return
     rows = [[read(item) for read in columns.values()] for item in items]
-    numeric = [any(isinstance(row[place], int | float) for row in rows) for place in range(len(columns))]
-    lines = [list(columns), *([_cell(value) for value in row] for row in rows)]
+    show_rows([list(columns), *rows])
+
+
+def show_rows(rows: Sequence[Sequence[object]]) -> None:
+    """Prints rows with their cells in columns."""
+    numeric = [any(isinstance(value, int | float) for value in column) for column in zip(*rows, strict=True)]
+    lines = [[_cell(value) for value in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = []

@@ -122,6 +122,8 @@ COMMANDS = [
     *((name, ANY_USER) for name in ("policies", "history team.a")),
     ("trend", ANY_USER),
     ("trend team.a", WATCH),
+    ("trace x", ANY_USER),
+    ("tail team.a --selector =", READ),  # The bad selector ends it for those who may watch.
     *((f"{name} team.a", WATCH) for name in ("exists", "policies", "holders", "subscribers")),
     *((f"{name} team.a", READ) for name in ("browse", "dead-letters", "export")),
     *((f"{name} team.a", MANAGE) for name in ("create", "pause", "resume", "audit")),

@@ -10,7 +10,7 @@ POLICIES = {
     "/queue/impatient.>": 'ack_timeout = "50ms"; max_redeliveries = 1',
     "/queue/ring.>": 'max_length = 1; overflow = "drop-oldest"',
     "/queue/quiet.>": "trace = false",
-    "/queue/every.>": "trace = true",
+    "/queue/every.>": "trace = true; max_deliveries = 1000",
 }
 USERS = user_table("guest", "guest", admin=True) + user_table("shop", "guest", read=SHOP, write=SHOP)
 

@@ -216,3 +216,46 @@ def test_a_stopping_node_writes_what_it_has(rig, doomed, api, queue, name):
     rig.connect(doomed).send(queue, "", {"correlation-id": name})
     doomed.terminate()
     assert told(api, name) == ["sent"]
+
+
+def test_it_is_found_by_the_handle_that_a_browse_shows(producer, api, queue):
+    producer.send(queue, "")
+    (message,) = api.items(at(queue, "/messages"))
+    assert story(api, message["handle"])["id"] == message["id"]
+
+
+def test_a_key_with_a_dot_is_no_handle(producer, api, queue, name):
+    producer.send(queue, "", {"correlation-id": name})
+    assert api.do("GET", "trace", id=f"{name}.0123456789")["stories"] == []
+
+
+def test_a_stream_is_not_said_to_keep_what_has_been_trimmed(producer, api, name):
+    for each in "ab":
+        producer.send(stream := f"/stream/{name}", "", {"correlation-id": name + each})
+    api.do("POST", at(stream, "/trim"), {"keep": 1})
+    assert [standings(api, name + each) for each in "ab"] == [{stream: "unknown"}, {stream: "kept"}]
+
+
+def test_a_story_says_that_its_middle_is_left_out(producer, subscriber, api, name):
+    producer.send(queue := f"/queue/every.{name}", "", {"correlation-id": name})
+    worker = subscriber(queue, EACH)
+    for _ in range(260):
+        worker.unsubscribe(worker.message()["subscription"])
+        worker.subscribe(queue, EACH)
+    worker.message()
+
+    events = story(api, name)["events"]
+
+    assert len(events) == 500
+    assert [(at, each["note"]) for at, each in enumerate(events) if each["note"]] == [
+        (250, "22 events are left out here.")
+    ]
+
+
+def test_a_story_says_that_its_beginning_is_missing(rig, here, api, queue, name):
+    api.do("PUT", f"policies/{name}", {"rules": {"trace": "off"}})
+    (sender := rig.connect(here)).send(queue, "")
+    api.do("DELETE", f"policies/{name}")
+    sender.subscribe(queue, EACH)
+    (event,) = story(api, sender.message()["message-id"])["events"]
+    assert event["note"] == "What happened before this is not in the trace."

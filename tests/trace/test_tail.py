@@ -56,6 +56,20 @@ def test_a_wildcard_and_a_selector_choose(producer, api, topic):
     ]
 
 
+def test_a_group_shows_what_comes_to_its_stream(producer, subscriber, api, name):
+    subscriber(stream := f"/stream/{name}", EACH, {"group": "g"})
+    watch = Watch(api, f"/group/{name}/g")
+    producer.send(stream, "entry")
+    assert [each["body"] for each in watch.take(1)] == ["entry"]
+
+
+def test_a_durable_subscription_shows_its_copies(producer, durable, api, topic, name):
+    durable(topic).disconnect()
+    watch = Watch(api, f"/durable/client/{name}/feed")
+    producer.send(topic, "copy")
+    assert [(each["event"], each["body"]) for each in watch.take(1)] == [("copied", "copy")]
+
+
 def test_dead_letters_are_seen_to_arrive(producer, subscriber, api, queue, name):
     watch, worker = Watch(api, f"/queue/DLQ.{name}"), subscriber(queue, EACH)
     producer.send(queue, "bad")
@@ -79,6 +93,25 @@ def test_a_slow_watcher_is_told_that_it_has_missed_some(producer, api, topic):
     watch = Watch(api, topic)
     producer.send_all(topic, numbers(2000))
     assert (watch.take(1)[-1]["body"], watch.answer["is_sampled"]) == ("1999", True)
+
+
+def test_a_watcher_that_was_away_until_its_watch_lapsed_is_told_so(api, queue):
+    time, places = Watch(api, queue).answer["next"].split("-", 1)
+    answers = [
+        api.do("GET", "tail", destination=queue, after=f"{int(time) - ms}-{places}", wait=0)
+        for ms in (-60_000, 6000)
+    ]
+    assert [each["is_sampled"] for each in answers] == [False, True]
+
+
+def test_a_loss_is_told_of_though_the_request_waits_on(producer, api, topic):
+    watch = Watch(api, topic, selector="wanted = 'yes'")
+    producer.send(topic, "", {"wanted": "yes"})
+    producer.send_all(topic, numbers(6000))  # These push it out of what the node keeps.
+    answer = api.do(
+        "GET", "tail", destination=topic, selector="wanted = 'yes'", after=watch.answer["next"], wait=1
+    )
+    assert (answer["items"], answer["is_sampled"]) == ([], True)
 
 
 @pytest.mark.parametrize(

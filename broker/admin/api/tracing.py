@@ -2,12 +2,13 @@
 
 from broker.admin.api.endpoints import endpoint
 from broker.admin.operations import stories, tail
+from broker.admin.operations.story_views import Trace
 from broker.admin.web import Request, Response, json_response
 
 _LONGEST_WAIT = 30  # seconds
 
 
-@endpoint("GET /trace", "Tell what has happened to a message", stories.Trace, ["trace.id"])
+@endpoint("GET /trace", "Tell what has happened to a message", Trace, ["trace.id"])
 async def trace(request: Request) -> Response:
     """It tells only of the destinations that the user may read."""
     return json_response(await stories.trace(request.listings, request.query.get("id", "")))

@@ -2,87 +2,37 @@
 
 import asyncio
 import contextlib
+import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.names import address_of
+from broker.admin.operations.story_views import (
+    ClientView,
+    EventView,
+    Gap,
+    Standing,
+    Story,
+    Trace,
+    Whereabouts,
+    event_in_words,
+    place_in_words,
+)
 from broker.delivery.broker import Broker
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, Forbidden, NotFound
 from broker.model.events import ENDINGS, What, Who
 from broker.model.job import JOBS
-from broker.store import LONGEST_NAME, Entry, Snapshot, State
+from broker.store import LONGEST_NAME, Entry, Snapshot, State, entry_mark
 
 _MOST_STORIES = 20
 _MOST_EVENTS, _MOST_GAPS = 500, 200  # in one story, and in one answer
 _CHECK_TIME = 0.3  # So many seconds are spent in all on looking for the messages in their queues.
+_STREAM_SPAN = -100, 10_000  # A stream entry's id is within so many ms of the time of its event.
+_HANDLE = re.compile(r"(.+)\.[0-9a-f]{10}")  # See `handle_of`.
 
-Standing = Literal["ready", "delayed", "pending", "scheduled", "kept", "gone", "unknown"]
 _STANDINGS: dict[State, Standing] = {State.READY: "ready", State.DELAYED: "delayed", State.PENDING: "pending"}
-
-
-@dataclass(frozen=True, slots=True)
-class ClientView:
-    """A connection. Only a monitor, and its own user, is told more than who the user is."""
-
-    user: str
-    connection: str = ""
-    client_id: str = ""
-    peer: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class EventView:
-    time: float  # ms since 1970
-    event: What
-    destination: str
-    client: ClientView | None = None  # It has sent the message, or has been given it.
-    due: int | None = None  # The message or job then had to wait until this time, in ms since 1970.
-    reason: str = ""
-    to: str = ""  # It was moved there.
-    subscribers: int = 0  # So many more subscribers of a topic were given it, besides those that are named.
-    is_job: bool = False  # It was in the scheduler, which sends copies with ids of their own.
-
-
-@dataclass(frozen=True, slots=True)
-class Whereabouts:
-    """Where one destination's copy of a message is now."""
-
-    destination: str
-    state: Standing  # A stream has `kept` it, and `scheduled` is for a job.
-    last_event: What
-    client: ClientView | None = None  # It holds the message.
-    due: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Story:
-    id: str
-    names: dict[str, str]  # These are its correlation id, key and the like, by header.
-    events: list[EventView]  # The oldest is first. Of a very long story, the middle is left out.
-    now: list[Whereabouts]
-
-
-@dataclass(frozen=True, slots=True)
-class Gap:
-    """A time in which some of what happened at a destination was not recorded, in ms since 1970."""
-
-    destination: str
-    since: int
-    until: int
-    cause: Literal["sampled", "purged"]
-
-
-@dataclass(frozen=True, slots=True)
-class Trace:
-    """The stories of the messages that have some name, with the newest first."""
-
-    stories: list[Story]
-    has_more: bool  # Older messages have the name too.
-    reaches_back_to: int | None  # The ring's oldest event is from this time, in ms since 1970.
-    is_whole: bool  # No event has yet been pushed out of the ring.
-    gaps: list[Gap]  # These bear on the stories, or if there are none they are the latest of all.
 
 
 def answer_for(broker: Broker) -> None:
@@ -157,7 +107,7 @@ class _Reader:
     async def view(self, entry: Entry) -> EventView:
         details = entry.details
         target = Destination.at(details["to"]) if "to" in details else None
-        return EventView(
+        event = EventView(
             entry.time / 1000,
             entry.what,
             address_of(entry.destination),
@@ -168,6 +118,7 @@ class _Reader:
             details.get("subscribers", 0),
             "job" in details,
         )
+        return replace(event, text=event_in_words(event))
 
 
 async def may_follow(listings: Listings, destination: Destination) -> bool:
@@ -222,12 +173,17 @@ def _standing_after(entry: Entry) -> Standing:
     return "delayed" if "due" in entry.details else "ready"
 
 
-async def _look_up(broker: Broker, message_id: str, entry: Entry, expected: Standing) -> Standing:
-    """Returns where a message really is in its queue, since the events after the last may be missing."""
+async def _look_up(broker: Broker, message_id: str, entry: Entry, expected: Standing) -> Standing | None:
+    """Returns where a message really is in its queue, since the events after the last may be missing.
+
+    It returns None for a queue that is paged, since a search would bring every page back.
+    """
     catalogue, queue = broker.store.catalogue, JOBS if "job" in entry.details else entry.destination
+    if queue.kind is Kind.STREAM:
+        return await _look_up_in_stream(broker, message_id, entry)
     (figures,) = await catalogue.figures([queue])
-    if figures.total("paged"):  # A search would bring every page back.
-        return expected
+    if figures.total("paged"):
+        return None
     likely = [each for each in State if each == expected]
     for state in *likely, *State, *State:  # It may move on meanwhile, so each is searched twice.
         async for page in catalogue.find(queue, state, contains=message_id):
@@ -236,22 +192,47 @@ async def _look_up(broker: Broker, message_id: str, entry: Entry, expected: Stan
     return "unknown"
 
 
-async def _whereabouts(
-    reader: _Reader, message_id: str, entries: list[Entry], deadline: float
-) -> list[Whereabouts]:
-    places = []
-    for entry in {each.destination: each for each in entries}.values():
-        state = _standing_after(entry)
-        place = Whereabouts(address_of(entry.destination), state, entry.what, due=entry.details.get("due"))
-        if state == "pending":
-            place = replace(place, client=reader.client(entry.details.get("who")))
-        if state not in ("gone", "kept") and asyncio.get_running_loop().time() < deadline:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout_at(deadline):
-                    if (found := await _look_up(reader.listings.broker, message_id, entry, state)) != state:
-                        place = Whereabouts(place.destination, found, entry.what)
-        places.append(place)
-    return places
+async def _look_up_in_stream(broker: Broker, message_id: str, entry: Entry) -> Standing:
+    """Reads the entries from about the time of the event, since a trim makes no event."""
+    first, last = (entry_mark(f"{entry.time // 1000 + ms}-0") for ms in _STREAM_SPAN)
+    async for page in broker.store.catalogue.find(entry.destination, State.READY, first):
+        if any(found.envelope.id == message_id.encode() for found in page):
+            return "kept"
+        if page and page[-1].mark > last:
+            break
+    return "unknown"
+
+
+async def _place_after(reader: _Reader, message_id: str, entry: Entry, deadline: float) -> Whereabouts:
+    """Returns where a message is, at the destination of its last event there."""
+    address, expected = address_of(entry.destination), _standing_after(entry)
+    found: Standing | None = "gone" if expected == "gone" else None
+    if not found and asyncio.get_running_loop().time() < deadline:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                found = await _look_up(reader.listings.broker, message_id, entry, expected)
+    if found and found != expected:
+        place = Whereabouts(address, found, entry.what)
+    else:
+        holder = reader.client(entry.details.get("who")) if expected == "pending" else None
+        due = entry.details.get("due")
+        place = Whereabouts(address, expected, entry.what, holder, due, is_presumed=not found)
+    return replace(place, text=place_in_words(place))
+
+
+async def _story(reader: _Reader, message_id: str, entries: list[Entry], deadline: float) -> Story:
+    names = {header: text for entry in entries for header, text in entry.messages[message_id].items()}
+    shown, middle = [*entries], _MOST_EVENTS // 2
+    del shown[middle:-middle]
+    events = [await reader.view(entry) for entry in shown]
+    if left_out := len(entries) - len(shown):
+        subject = "1 event is" if left_out == 1 else f"{left_out:,} events are"
+        events[middle] = replace(events[middle], note=f"{subject} left out here.")
+    if events and events[0].event is not What.SENT:
+        events[0] = replace(events[0], note="What happened before this is not in the trace.")
+    latest = {each.destination: each for each in entries}.values()
+    places = [await _place_after(reader, message_id, entry, deadline) for entry in latest]
+    return Story(message_id, names, events, sorted(places, key=lambda place: place.state != "gone"))
 
 
 def _lives(stories: dict[str, list[Entry]]) -> dict[Destination, tuple[int, float]]:
@@ -269,7 +250,7 @@ def _lives(stories: dict[str, list[Entry]]) -> dict[Destination, tuple[int, floa
 
 
 async def trace(listings: Listings, name: str) -> Trace:
-    """Returns the stories of the messages whose id, correlation id, key, dedupe-id or job is `name`."""
+    """Returns the stories of the messages with this id, handle, correlation id, key, dedupe-id or job."""
     if not (name := name.strip()[:LONGEST_NAME]):
         raise ClientError("give a message id, a correlation id or a key")
     store = listings.broker.store
@@ -277,18 +258,12 @@ async def trace(listings: Listings, name: str) -> Trace:
     await listings.bindings()
     reader = _Reader(listings, snapshot := await store.trace_ring.snapshot())
     ids = await reader.ids_named(name)
+    if not ids and (handle := _HANDLE.fullmatch(name)):
+        ids = [each for each in await reader.ids_named(handle[1]) if each == handle[1]]
     found = await reader.entries_about(ids[:_MOST_STORIES])
-    stories, deadline = [], asyncio.get_running_loop().time() + _CHECK_TIME
-    for message_id, entries in sorted(
-        found.items(), key=lambda each: each[1][0].time if each[1] else 0, reverse=True
-    ):
-        names = {header: text for entry in entries for header, text in entry.messages[message_id].items()}
-        shown = [*entries]
-        del shown[_MOST_EVENTS // 2 : -_MOST_EVENTS // 2]
-        events = [await reader.view(entry) for entry in shown]
-        stories.append(
-            Story(message_id, names, events, await _whereabouts(reader, message_id, entries, deadline))
-        )
+    deadline = asyncio.get_running_loop().time() + _CHECK_TIME
+    newest_first = sorted(found.items(), key=lambda each: each[1][0].time if each[1] else 0, reverse=True)
+    stories = [await _story(reader, message_id, entries, deadline) for message_id, entries in newest_first]
     since = snapshot.since
     gaps = await reader.gaps(_lives(found))
     return Trace(stories, len(ids) > _MOST_STORIES, since and since // 1000, snapshot.is_whole, gaps)

@@ -20,15 +20,17 @@ from broker.admin.operations.views import BAD_CURSOR, show_body
 from broker.delivery.broker import Broker
 from broker.delivery.selector import parse_selector
 from broker.model import envelope
-from broker.model.destination import Destination
+from broker.model.destination import Destination, Kind, stream_and_group
 from broker.model.errors import ClientError, quoted
 from broker.model.events import ARRIVALS, Event, What
+from broker.model.message import now_ms
 from broker.model.pattern import Pattern
 
 _KEPT = 5000  # A node keeps so many of the latest arrivals, and so many bytes of them.
 _KEPT_BYTES = 16 * 2**20
 _MOST_SHOWN = 500  # by one node, for one poll
 _POLL_PAUSE, _KEEP_TIME = 0.1, 10  # seconds
+_LAPSE = 5000  # A node ends a watch that is not renewed for so many ms. See store/tracing.py.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +52,7 @@ class Passing:
 class Tail:
     items: list[Passing]
     next: str  # The next request gives this as `after`.
-    is_sampled: bool  # Messages came too fast, and some are not shown.
+    is_sampled: bool  # Some messages may be missing, since they came too fast or the watcher was away.
 
 
 class _Arrival(NamedTuple):
@@ -144,16 +146,20 @@ class Lookout:
 
 def _watched(listings: Listings, name: str) -> Destination:
     if name.startswith(("/durable/", "/group/")):
-        return stored_at(name)
+        queue = stored_at(name)
+        # Nothing arrives at a group, which reads its stream in place.
+        return stream_and_group(queue)[0] if queue.kind is Kind.GROUP else queue
     match destinations(name, listings.broker.settings):
         case [only] if listings.broker.store.tracer.modes.can_trace(only):
             return only
     raise ClientError(f"{quoted(name)} cannot be watched; name one queue, topic or stream, or a wildcard")
 
 
-def _read_cursor(text: str) -> dict[str, int]:
+def _read_cursor(text: str) -> tuple[int, dict[str, int]]:
+    """Returns when a cursor was made, in ms since 1970, and how many arrivals each node had seen by then."""
+    time, *places = text.split("-")
     try:
-        return {node: int(count) for node, count in (each.split(".") for each in text.split("-") if each)}
+        return int(time), {node: int(count) for node, count in (each.split(".") for each in places)}
     except ValueError:
         raise ClientError(BAD_CURSOR) from None
 
@@ -163,7 +169,9 @@ async def tail(listings: Listings, name: str, selector: str, after: str, wait: f
 
     With no `after`, it begins the watch and returns at once.
     """
-    watched, cursor = _watched(listings, name), _read_cursor(after)
+    watched = _watched(listings, name)
+    last_asked, cursor = _read_cursor(after) if after else (now_ms(), {})
+    is_sampled = now_ms() - last_asked > _LAPSE
     if name.startswith(("/durable/", "/group/")):
         await listings.existing(name)
     else:
@@ -183,7 +191,8 @@ async def tail(listings: Listings, name: str, selector: str, after: str, wait: f
         items = sorted(
             (Passing(**item) for each, item in found if readable[each]), key=lambda each: each.time
         )
-        is_sampled = any(each["is_sampled"] for each in answers)
+        is_sampled |= any(each["is_sampled"] for each in answers)
         if items or clock() >= deadline:
-            return Tail(items, "-".join(f"{node}.{count}" for node, count in cursor.items()), is_sampled)
+            places = (f"{node}.{count}" for node, count in cursor.items())
+            return Tail(items, "-".join([str(now_ms()), *places]), is_sampled)
         await asyncio.sleep(_POLL_PAUSE)
