@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARTEMIS := 2.40.0
 
-.PHONY: run bench peers test test-cluster test-haproxy test-lowest test-peers test-prometheus test-quick test-s3 test-redis8 test-valkey torture lint format redis mariadb programs browser clean
+.PHONY: run bench peers test test-cluster test-haproxy test-lowest test-otel test-peers test-prometheus test-quick test-s3 test-redis8 test-valkey torture lint format redis mariadb programs browser clean
 
 run: .venv/installed redis
 	$(BIN)/hoofbeat serve $(ARGS)
@@ -31,6 +31,9 @@ test-peers: .venv/installed-dev redis peers browser .servers/activemq6/installed
 test-haproxy: .venv/installed-dev redis
 	@sh scripts/install haproxy
 	$(BIN)/pytest --haproxy tests/transports/test_proxies.py $(ARGS)
+
+test-otel: .venv/installed-dev redis .servers/collector/otelcol
+	OTELCOL="$(CURDIR)/.servers/collector/otelcol" $(BIN)/pytest tests/otel $(ARGS)
 
 test-prometheus: .venv/installed-dev redis .servers/prometheus/bin/prometheus
 	PROMETHEUS="$(CURDIR)/.servers/prometheus/bin/prometheus" $(BIN)/pytest tests/admin/test_metrics.py $(ARGS)
@@ -110,6 +113,12 @@ build/lowest/installed: setup.cfg
 		.servers/prometheus/bin/prometheus .servers/rabbitmq/bin/rabbitmq-server:
 	@command -v micromamba >/dev/null || { echo "This target needs micromamba on PATH." >&2; exit 1; }
 	micromamba create --quiet --yes --prefix "$(abspath $(@D)/..)" --override-channels -c conda-forge $(PACKAGE)
+
+.servers/collector/otelcol: tests/otel/collector/main.go tests/otel/collector/go.mod
+	@command -v go >/dev/null || { echo "This target needs Go on PATH." >&2; exit 1; }
+	mkdir -p $(@D)
+	cp $^ $(@D)
+	cd $(@D) && go build -mod=mod -o $(@F) .
 
 .servers/%/installed: tests/peers/%/pom.xml
 	@sh scripts/install javac mvn

@@ -111,6 +111,7 @@ class Settings(Table):
 
     # Metrics
     metrics_destinations: Count = 200  # This many of each kind get series of their own.
+    otel: bool = False  # Spans are exported, as the standard OTEL_* variables say.
 
     # Logs
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"

@@ -21,6 +21,7 @@ from broker.model.errors import StartupError
 from broker.net import descriptors, sockets
 from broker.net.listeners import Listeners
 from broker.net.reactor import reactor_on
+from broker.otel import check_otel, open_otel
 from broker.process import memory
 from broker.process.workers import Assignment
 from broker.stomp.sessions import Sessions
@@ -105,6 +106,7 @@ class Node:
         """Builds and starts the node's parts. The stack stops them again, last first."""
         settings, assignment = self._settings, self._assignment
         check_driver(settings)
+        check_otel(settings)
         if assignment:
             url = assignment.redis_url
         elif settings.redis:
@@ -123,6 +125,9 @@ class Node:
             store.url.take_logins(newest)
         await store.connect()
         settings.check_exposure(has_stored_users=store.registrar.register.has_users)
+        if otel := open_otel(settings, store):
+            stack.push_async_callback(otel.stop)  # It stops after the sessions, whose last events it needs.
+            await otel.start()
         broker = Broker(settings, policies, store)
         sessions = Sessions(broker)
         archive = open_archive(broker)

@@ -63,7 +63,7 @@ class Tracing(dict[Destination, Mode]):
     """Maps each destination to its mode, which is worked out when it is first asked for."""
 
     def __init__(self, policies: Policies) -> None:
-        self.wants_everything = False  # Some listener needs the events of every destination.
+        self.wants_everything = False  # While a listener sets this, "sampled" counts as "all".
         self._policies = policies
         self._rations: dict[Destination, _Ration] = {}
         self._own_ration = _Ration(_NODE_RATE, _NODE_BURST)
@@ -81,7 +81,7 @@ class Tracing(dict[Destination, Mode]):
             return Mode.OFF
         if any(pattern.matches(destination) for pattern, _ in self._watches.values()):
             return Mode.PREVIEWS
-        return Mode.HEADS if self.wants_everything or self.is_kept(destination) else Mode.OFF
+        return Mode.HEADS if self.is_kept(destination) else Mode.OFF
 
     @staticmethod
     def can_trace(destination: Destination) -> bool:
