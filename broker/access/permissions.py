@@ -6,7 +6,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from broker.config.tables import CLIENT_ID_PREFIX, TokensTable, UserTable
-from broker.model.destination import STATISTICS_PREFIX, Destination, Kind, virtual_topic_of
+from broker.model.destination import (
+    STATISTICS_PREFIX,
+    VIRTUAL_TOPIC,
+    Destination,
+    Kind,
+    virtual_lead,
+    virtual_topic_of,
+)
 from broker.model.errors import Forbidden, quoted
 from broker.model.pattern import ANY_SEGMENT, THE_REST, GlobPattern, segments
 
@@ -19,16 +26,17 @@ def _topics_behind(queues: Destination) -> Destination | None:
         return None
     if topic := virtual_topic_of(queues):
         return topic
-    parts = segments(queues.name)
+    parts, lead = segments(queues.name), virtual_lead()
     if parts[-1] == THE_REST:
-        parts[-1:] = [ANY_SEGMENT] * (4 - len(parts)) + [THE_REST]
-    if len(parts) < 4 or not parts[1]:
+        parts[-1:] = [ANY_SEGMENT] * (len(lead) + 1 - len(parts)) + [THE_REST]
+    if len(parts) <= len(lead):
         return None
-    if parts[0] not in ("Consumer", ANY_SEGMENT) or parts[2] not in ("VirtualTopic", ANY_SEGMENT):
-        return None
+    for found, wanted in zip(parts, lead, strict=False):
+        if not found or (found != wanted and ANY_SEGMENT not in (found, wanted)):
+            return None
     # `*` also matches a consumer queue with `>` in that place, which collects everything from there on.
-    rest = ".".join(THE_REST if part == ANY_SEGMENT else part for part in parts[3:])
-    return Destination(Kind.TOPIC, ".".join(["VirtualTopic", *segments(rest)]))
+    rest = ".".join(THE_REST if part == ANY_SEGMENT else part for part in parts[len(lead) :])
+    return Destination(Kind.TOPIC, ".".join([VIRTUAL_TOPIC, *segments(rest)]))
 
 
 class Token(NamedTuple):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args, get_origin
@@ -88,6 +89,7 @@ class Settings(Table):
     # By default the dialect decides.
     reply_style: Annotated[Literal["activemq", "rabbitmq"], AnyCase] | None = None
     multicast_addresses: Annotated[tuple[str, ...], CommaSeparated] = ()  # Bare names that fit are topics.
+    virtual_topic_prefix: str = "Consumer.*."
     virtual_host: Annotated[str, Field(min_length=1)] | None = None  # Only RabbitMQ's dialect reads it.
     timezone: ZoneInfo = ZoneInfo("UTC")
     dedupe_window: Annotated[Duration, _Positive] = 600
@@ -171,6 +173,14 @@ class Settings(Table):
         if "@" in address or not {name for name, _ in parse_qsl(url.query)} <= {"endpoint", "region"}:
             raise ValueError("the URL takes only endpoint and region; put credentials in AWS_* variables")
         return url.geturl()
+
+    @field_validator("virtual_topic_prefix")
+    @classmethod
+    def _check_virtual_topic_prefix(cls, prefix: str) -> str:
+        prefix = prefix.removesuffix(".") + "."
+        if not re.fullmatch(r"(?:(?:\*|[\w-]+)\.)+", prefix):
+            raise ValueError('give words and stars with dots between, such as "Consumer.*.*."')
+        return prefix
 
     @field_validator("host")
     @classmethod

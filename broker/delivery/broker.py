@@ -20,7 +20,7 @@ from broker.delivery.queues.dispatchers import Dispatchers
 from broker.delivery.scheduler import Scheduler
 from broker.delivery.topics.relays import Relays
 from broker.delivery.topics.subscribers import Topics
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, set_virtual_topic_prefix
 from broker.model.envelope import new_incarnation
 from broker.model.errors import Code, quoted
 from broker.store import Route, Store, calls
@@ -38,6 +38,7 @@ class Broker:
     """
 
     def __init__(self, settings: Settings, policies: Policies, store: Store) -> None:
+        set_virtual_topic_prefix(settings.virtual_topic_prefix)
         self.settings = settings
         self.policies = policies
         self.store = store

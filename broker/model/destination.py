@@ -44,6 +44,8 @@ _NO_GROUP = ("", "*", ">")
 
 ADVISORY_PREFIX = "ActiveMQ.Advisory."
 STATISTICS_PREFIX = "ActiveMQ.Statistics."
+VIRTUAL_TOPIC = "VirtualTopic"  # This is the first segment of a virtual topic's name.
+_virtual_lead = ["Consumer", "*", VIRTUAL_TOPIC]
 
 
 class Destination(NamedTuple):
@@ -93,12 +95,38 @@ def stream_and_group(destination: Destination) -> tuple[Destination, str]:
     return Destination(Kind.STREAM, name), group
 
 
+def set_virtual_topic_prefix(prefix: str) -> None:
+    """Takes the setting of that name, as a node starts.
+
+    It is kept here because it is part of what a queue's name means, which every layer works out for itself.
+    """
+    _virtual_lead[:] = f"{prefix}{VIRTUAL_TOPIC}".split(".")
+
+
+def virtual_lead() -> list[str]:
+    """Returns the first segments of the name of a virtual topic's queue, with `*` for those of its group."""
+    return _virtual_lead
+
+
 def virtual_topic_of(queue: Destination) -> Destination | None:
-    """Returns the topic or wildcard that a queue named Consumer.<group>.VirtualTopic.<name> collects.
+    """Returns the topic or wildcard that a queue with a name like Consumer.<group>.VirtualTopic.t collects.
 
     Any other destination gives None.
     """
-    match queue.name.split(".", 3):
-        case ["Consumer", group, "VirtualTopic", rest] if queue.kind is Kind.QUEUE and group not in _NO_GROUP:
-            return Destination(Kind.TOPIC, f"VirtualTopic.{rest}")
-    return None
+    *lead, rest = queue.name.split(".", len(_virtual_lead))
+    if queue.kind is not Kind.QUEUE or len(lead) != len(_virtual_lead):
+        return None
+    for found, wanted in zip(lead, _virtual_lead, strict=True):
+        if found in _NO_GROUP or wanted not in (found, "*"):
+            return None
+    return Destination(Kind.TOPIC, f"{VIRTUAL_TOPIC}.{rest}")
+
+
+def prefix_that_fits(queue: Destination) -> str | None:
+    """Returns the `virtual_topic_prefix` that a queue's name seems to expect, if that is not in force."""
+    prefix, found, _ = queue.name.partition(f".{VIRTUAL_TOPIC}.")
+    first, *group = prefix.split(".")
+    is_alike = found and first in ("Consumer", _virtual_lead[0]) and set(group).isdisjoint(_NO_GROUP)
+    if queue.kind is not Kind.QUEUE or not is_alike or virtual_topic_of(queue):
+        return None
+    return f"{first}.{'*.' * len(group)}"

@@ -9,15 +9,19 @@ from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+import structlog
+
 from broker.config import Settings
 from broker.delivery.consumer.options import Durable
 from broker.delivery.publishing.bindings import Bindings
-from broker.model.destination import Destination, Kind, queue_named, topic_named
+from broker.model.destination import Destination, Kind, prefix_that_fits, queue_named, topic_named
 from broker.model.errors import ClientError, quoted
 from broker.model.pattern import THE_REST, Pattern
 from broker.stomp.dialects.dialect import dialect_of
 from broker.stomp.dialects.table import TABLE
 from broker.stomp.headers import first_of, optional
+
+log = structlog.get_logger()
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 OPTIONS = "?consumer."  # These of ActiveMQ's options stand for headers, and their values may hold commas.
@@ -275,6 +279,9 @@ class Addresses:
                 raise ClientError("statistics are asked for with a SEND, and come to its reply-to")
             if kind in _TEMPORARY and not name.startswith(self._token() + "."):
                 raise ClientError("a temporary destination can be read only by the connection that made it")
+        for queue in resolved.destinations:
+            if (prefix := prefix_that_fits(queue)) and self._bindings and not self._bindings.topics_of(queue):
+                _warn_of_prefix(queue, prefix)
         for header, refusal in ONLY_FOR_STREAMS.items():
             if optional(headers, header):
                 return resolved.as_alias(ClientError(refusal))
@@ -291,6 +298,15 @@ class Addresses:
             f"/reply-queue/{each.name}" if is_rabbit and each.kind is Kind.TEMP_QUEUE else str(each)
             for each in self.read(reply_to)
         )
+
+
+@lru_cache(maxsize=1024)  # The cache keeps a client that reconnects from filling the log.
+def _warn_of_prefix(queue: Destination, prefix: str) -> None:
+    log.warning(
+        "a queue that is named like a virtual topic's collects nothing",
+        queue=str(queue),
+        cause=f'its name needs the setting virtual_topic_prefix = "{prefix}"',
+    )
 
 
 @cache
