@@ -22,8 +22,12 @@ async def health(request: Request) -> Response:
 
 
 async def readiness(request: Request) -> Response:
-    """Answers as `health` does, but with 503 once the node has begun to stop."""
-    return _answer("the node is stopping", 503) if request.backend.is_draining() else await health(request)
+    """Answers as `health` does, but with 503 once the node has begun to stop, or is cut off."""
+    if request.backend.is_draining():
+        return _answer("the node is stopping", 503)
+    if cause := request.broker.store.health.unready:
+        return _answer(cause, 503)
+    return await health(request)
 
 
 ROUTES = [Route("GET", "/healthz", health, public=True), Route("GET", "/readyz", readiness, public=True)]

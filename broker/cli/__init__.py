@@ -27,7 +27,7 @@ _SECTIONS = {
         *(changes.create, changes.pause, changes.resume, changes.purge, changes.delete),
         *(messages.remove, messages.move, messages.retry, messages.correct, transfer.import_, migrate),
         *(messages.release, changes.trim, changes.rewind),
-        *(changes.discard_page, changes.close),
+        *(changes.discard_page, changes.close, changes.switchover),
     ],
     "Users and policies": [
         users.users,

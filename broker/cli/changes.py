@@ -171,6 +171,20 @@ def discard_page(api: Api, page: str, yes: bool) -> None:
 
 
 @click.command()
+@click.option("--to", metavar="HOST", default="", help="The replica to promote.  [default: the least behind]")
+@with_api
+def switchover(api: Api, to: str) -> None:
+    """Move the primary to another member or replica.
+
+    Clients wait for a moment, and nothing is lost or repeated.
+    """
+    done = api.call("POST", "switchover", {"to": to})
+    click.echo(
+        harmless(f"moved the primary from {done['old']} to {done['new']}, with a pause of {done['pause']} s")
+    )
+
+
+@click.command()
 @click.argument("connection")
 @yes_option
 @with_api

@@ -28,6 +28,7 @@ from broker.model.errors import StartupError
     metavar="URL",
     help="Use this Redis (redis://, rediss://, unix://, redis+sentinel://, redis+cluster://).",
 )
+@click.option("--peers", metavar="A,B,C", help="Be one of these members, which HOOFBEAT_PEER_SECRET admits.")
 @click.option(
     "--fsync", metavar="always|everysec|no", help="When the private Redis syncs.  [default: always]"
 )
@@ -56,7 +57,7 @@ def serve(config: Path | None, **flags: str | None) -> None:
     assignment = workers.Assignment.take()
     try:
         settings = load()
-        if not (settings.redis or settings.data_dir.exists()):  # A Redis that is yet to be made has no users.
+        if settings.has_one_redis and not settings.data_dir.exists():  # A new Redis has no users.
             settings.check_exposure(has_stored_users=False)
         logs.configure(settings)
         if settings.workers > 1 and not assignment:

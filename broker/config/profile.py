@@ -24,7 +24,7 @@ _OWN_TO_A_NODE = {
     *("http_hosts", "ws_origins", "trusted_proxies", "allow_anonymous"),
     *("tls_cert", "tls_key", "tls_client_ca", "tls_login"),
     *("redis", "redis_timeout", "lease", "allow_volatile_redis", "data_dir", "fsync", "max_memory"),
-    *("page_store", "workers", "shutdown_notice"),
+    *("page_store", "workers", "shutdown_notice", "shutdown_grace", "peer_name", "peer_secret"),
     *("max_connections", "max_connection_memory", "max_node_memory"),
     *("metrics_destinations", "log_format", "log_level"),
 }

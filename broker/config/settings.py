@@ -1,5 +1,6 @@
 """Every setting, with its type and default. docs/configuration.rst explains them."""
 
+import contextlib
 import ipaddress
 import os
 import re
@@ -31,6 +32,17 @@ _REDIS_SCHEMES = (
 )
 _Port = Annotated[Count, Field(le=65535)]
 _Positive = Field(gt=0)
+_SHORTEST_SECRET = 16
+
+
+def _peer_name(text: str) -> str:
+    """Returns a member's address or host name in the one spelling by which the members know it."""
+    name = text.strip().strip("[]").lower()
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(name))
+    if not re.fullmatch(r"[a-z0-9_]([a-z0-9_.-]*[a-z0-9.])?", name):
+        raise ValueError(f"{text!r} is no address or host name; a port goes in peer_port")
+    return name
 
 
 class Settings(Table):
@@ -54,6 +66,7 @@ class Settings(Table):
     tls_login: bool = False  # The common name of such a certificate is the user.
     workers: Annotated[Count, Field(ge=1, le=256)] = 1
     shutdown_notice: Duration = 0
+    shutdown_grace: Duration = 30  # A stopping node gives its consumers so long to finish what they hold.
     allow_anonymous: bool = False
     users: tuple[UserTable, ...] = ()
     tokens: TokensTable | None = None
@@ -74,6 +87,13 @@ class Settings(Table):
     fsync: Annotated[Literal["always", "everysec", "no"], AnyCase] = "always"
     # The default is half of the machine's memory.
     max_memory: Annotated[Size, Field(ge=2 * 2**20)] | None = None
+
+    # Members, each of which runs a private Redis and a sentinel
+    peers: Annotated[tuple[str, ...], CommaSeparated] = ()  # This member is among them.
+    peer_name: str | None = None  # This says which it is, if its addresses do not.
+    peer_secret: SecretStr | None = None
+    peer_port: Annotated[Count, Field(gt=0, lt=65535)] = 61680  # The sentinel has the next port.
+    peer_tls: bool = True
 
     # Paging
     page_store: str | None = None  # This is a folder, an s3:// URL or "off". See `page_store_address`.
@@ -127,6 +147,16 @@ class Settings(Table):
         return not ipaddress.ip_address(self.host).is_loopback
 
     @property
+    def has_one_redis(self) -> bool:
+        """Whether the private Redis is the only one, so that no other machine has a node or a replica."""
+        return not (self.redis or self.peers)
+
+    @property
+    def majority(self) -> int:
+        """How many members are more than half."""
+        return len(self.peers) // 2 + 1
+
+    @property
     def needs_login(self) -> bool:
         return bool(self.users or self.tokens or self.tls_login)
 
@@ -143,10 +173,10 @@ class Settings(Table):
     def page_store_address(self) -> str:
         """The folder or URL where pages are kept, or "" if paging is off.
 
-        By default the private Redis pages into the data folder, and any other Redis does not page.
+        By default a lone private Redis pages into the data folder, and any other Redis does not page.
         """
         if self.page_store is None:
-            return "" if self.redis else str(self.data_dir / "pages")
+            return str(self.data_dir / "pages") if self.has_one_redis else ""
         return "" if self.page_store.lower() == "off" else self.page_store
 
     @property
@@ -186,6 +216,44 @@ class Settings(Table):
     @classmethod
     def _check_host(cls, host: str) -> str:
         return "127.0.0.1" if host.lower() == "localhost" else str(ipaddress.ip_address(host.strip("[]")))
+
+    @field_validator("peers")
+    @classmethod
+    def _check_peers(cls, peers: tuple[str, ...]) -> tuple[str, ...]:
+        names = sorted(map(_peer_name, peers))
+        if len(set(names)) < len(names):
+            raise ValueError("a member is listed twice")
+        if names and (len(names) < 3 or len(names) % 2 == 0):
+            raise ValueError(
+                "list three or five members, this one included, so that most can outvote the rest"
+            )
+        return tuple(names)
+
+    @field_validator("peer_name")
+    @classmethod
+    def _check_peer_name(cls, name: str | None) -> str | None:
+        return _peer_name(name) if name else None
+
+    @model_validator(mode="after")
+    def _check_members(self) -> Self:
+        if not self.peers:
+            return self
+        if self.redis:
+            raise ValueError("peers and redis are both set, but members run a Redis of their own")
+        if not self.peer_secret or len(self.peer_secret.get_secret_value().strip()) < _SHORTEST_SECRET:
+            raise ValueError(
+                f"peers needs HOOFBEAT_PEER_SECRET, of {_SHORTEST_SECRET} characters or more and the same on "
+                "every member; `openssl rand -hex 32` makes one"
+            )
+        if self.peer_name not in (None, *self.peers):
+            raise ValueError("peer_name is not one of the peers")
+        if self.wait_replicas is not None:
+            raise ValueError("wait_replicas is not for members, which always wait for most of each other")
+        if self.page_store_address and Path(self.page_store_address).absolute().is_relative_to(
+            self.data_dir.absolute()
+        ):
+            raise ValueError("page_store is inside data_dir, but members need one that they all share")
+        return self
 
     @field_validator("data_dir", mode="before")
     @classmethod

@@ -77,6 +77,13 @@ class Broker:
         self.wildcards.start_tidying(self.settings.idle_queue_time)
         self.store.spawn(self.advisories.publish_forever())
 
+    def hand_out_no_more(self) -> int:
+        """Stops giving stored messages to clients, and closes each consumer that has finished what it held.
+
+        Those can then go to another node. Returns how many connections have yet to finish.
+        """
+        return sum(not client.wind_down() for client in self.connections())
+
     async def stop(self) -> None:
         """Stops firing scheduled jobs, and waits until the scheduler's lane is idle."""
         client = self._scheduler.stop()

@@ -15,6 +15,7 @@ from broker import __version__
 from broker.admin.operations.backend import Backend
 from broker.admin.site import LazySite
 from broker.archive import check_driver, open_archive
+from broker.background import now
 from broker.config import Policies, Settings
 from broker.delivery.broker import Broker
 from broker.model.errors import StartupError
@@ -25,11 +26,11 @@ from broker.otel import check_otel, open_otel
 from broker.process import memory
 from broker.process.workers import Assignment
 from broker.stomp.sessions import Sessions
-from broker.store import DiskWatch, PrivateRedis, RedisUrl, Store
+from broker.store import DiskWatch, RedisUrl, Store, host_redis, own_redis
 
 log = structlog.get_logger()
 
-_DRAIN_PATIENCE, _GOODBYE_PATIENCE = 10, 0.5  # seconds
+_DRAIN_PATIENCE, _GOODBYE_PATIENCE, _GRACE_CHECK = 10, 0.5, 0.05  # seconds
 # SIGHUP puts changes to these settings into force. Others need a restart, except for Redis's login.
 _RELOADED = ("users", "tokens", "queues", "tls_cert", "tls_key", "tls_client_ca")
 
@@ -65,7 +66,8 @@ class Node:
         self._takes_jobs = True
         self._stop = asyncio.Event()
         self._reloading = asyncio.Lock()
-        self._orphaned = asyncio.Event()
+        self._must_hurry = asyncio.Event()
+        self._broker: Broker
         self._status = 0
 
     async def serve(self) -> int:
@@ -85,20 +87,32 @@ class Node:
             await self._stop.wait()
             log.info("stopping")
             if self._listeners.addresses and not self._status:
-                await self._give_notice()
+                await self._wind_down()
         log.info("stopped")
         return self._status
 
-    async def _give_notice(self) -> None:
-        """Goes on serving for `shutdown_notice`, so that a load balancer has time to see /readyz fail.
+    async def _wind_down(self) -> None:
+        """Lets the node's work pass to others. A second signal cuts that short, as does being orphaned.
 
-        An orphaned worker has closed its ports, so it does not wait.
+        It first goes on serving for `shutdown_notice`, so that a load balancer has time to see /readyz fail.
         """
+        settings, store = self._settings, self._broker.store
+        await store.hand_over()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.shutdown_notice):
-                await self._orphaned.wait()
+            async with asyncio.timeout(settings.shutdown_notice):
+                await self._must_hurry.wait()
+        self._listeners.close(keep_http=True)  # HTTP stays open, so that /readyz can say why.
+        deadline = now() + settings.shutdown_grace
+        if now() < deadline and (holders := self._broker.hand_out_no_more()):
+            log.info("waiting for consumers to finish", connections=holders, seconds=settings.shutdown_grace)
+        while now() < deadline and not self._must_hurry.is_set() and self._broker.hand_out_no_more():  # noqa: ASYNC110
+            await asyncio.sleep(_GRACE_CHECK)
+        await store.hand_over()  # Its member may have been elected meanwhile.
 
     def _on_signal(self, starting: asyncio.Task[None]) -> None:
+        # A worker gets each signal twice if its whole service is signalled, as its supervisor passes it on.
+        if self._stop.is_set() and not self._assignment:
+            self._must_hurry.set()
         starting.cancel()
         self._stop.set()
 
@@ -107,16 +121,14 @@ class Node:
         settings, assignment = self._settings, self._assignment
         check_driver(settings)
         check_otel(settings)
-        if assignment:
-            url = assignment.redis_url
-        elif settings.redis:
-            url = settings.redis.get_secret_value()
+        url = (
+            assignment.redis_url
+            if assignment
+            else (await stack.enter_async_context(host_redis(settings))).url
+        )
+        if settings.redis and not assignment:
             for name in sorted(settings.model_fields_set & {"fsync", "max_memory"}):
                 log.warning(f"{name} is ignored", cause="it is for the private Redis; set it in your own")
-        else:
-            private = PrivateRedis(settings)
-            stack.push_async_callback(private.stop)
-            url = await private.start()
 
         policies = Policies(settings.queues, settings.archive)
         store = Store(url, settings, policies, self._spawn)
@@ -128,16 +140,16 @@ class Node:
         if otel := open_otel(settings, store):
             stack.push_async_callback(otel.stop)  # It stops after the sessions, whose last events it needs.
             await otel.start()
-        broker = Broker(settings, policies, store)
+        broker = self._broker = Broker(settings, policies, store)
         sessions = Sessions(broker)
         archive = open_archive(broker)
         backend = Backend(broker, sessions, self._stop.is_set, archive)
         stack.push_async_callback(self._drain, sessions, broker)
         if not settings.redis:
-            disk = DiskWatch(url, settings, store.health)
+            disk = DiskWatch(stack.enter_context(own_redis(settings)), settings, store.health)
             await disk.look()  # The first look comes before any SEND can arrive.
             self._spawn(disk.run())
-        await store.start(broker, alone=not (settings.redis or assignment))
+        await store.start(broker, alone=settings.has_one_redis and not assignment)
         broker.start()
         await backend.sampler.start()
         if archive:
@@ -163,13 +175,13 @@ class Node:
             "ready",
             version=__version__,
             **self._listeners.addresses,
-            redis=store.address if settings.redis else f"private, in {settings.data_dir.absolute()}",
+            redis=f"private, in {settings.data_dir.absolute()}" if settings.has_one_redis else store.address,
         )
 
     def _on_orphaned(self, assignment: Assignment) -> None:
         asyncio.get_running_loop().remove_reader(assignment.line)
         self._listeners.close()  # The ports close at once, since the next supervisor needs them.
-        self._orphaned.set()
+        self._must_hurry.set()
         self._stop.set()
 
     def _report_missing_users(self, broker: Broker) -> None:
@@ -234,7 +246,7 @@ class Node:
         If Redis does not answer in time, or a job has crashed, other nodes requeue the held messages once the
         lease lapses.
         """
-        self._listeners.close(keep_http=True)  # HTTP stays open, so that /readyz can say why.
+        self._listeners.close(keep_http=True)
         try:
             async with asyncio.timeout(0 if self._status else _DRAIN_PATIENCE):
                 await sessions.close()

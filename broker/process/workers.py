@@ -22,7 +22,7 @@ from broker.config import Settings
 from broker.model.errors import StartupError
 from broker.net import sockets
 from broker.net.sockets import Sockets
-from broker.store import PrivateRedis
+from broker.store import host_redis
 
 log = structlog.get_logger()
 
@@ -158,19 +158,19 @@ async def _supervise(settings: Settings, workers: list[_Worker]) -> None:
 
     The workers are added to `workers`, where the handler of SIGHUP finds them.
     """
-    private = PrivateRedis(settings)
-    try:
-        if settings.redis:
-            url, lifelines = settings.redis.get_secret_value(), []
-        else:
-            url, lifelines = await private.start(), [private.lifeline.broker_end]
-        sets = sockets.listen(settings, settings.workers)
-        workers += [_Worker(number, url, listening, lifelines) for number, listening in enumerate(sets, 1)]
-        for outcome in await asyncio.gather(*(worker.start() for worker in workers), return_exceptions=True):
-            if outcome:
-                raise outcome
-        log.info("ready", version=__version__, workers=len(workers), **sockets.addresses(sets[0]))
-        await asyncio.gather(*(worker.keep_running() for worker in workers))
-    finally:
-        await asyncio.gather(*(worker.stop(settings.shutdown_notice + _STOP_PATIENCE) for worker in workers))
-        await private.stop()
+    async with host_redis(settings) as (url, lifelines):
+        try:
+            sets = sockets.listen(settings, settings.workers)
+            workers += [
+                _Worker(number, url, listening, lifelines) for number, listening in enumerate(sets, 1)
+            ]
+            for outcome in await asyncio.gather(
+                *(worker.start() for worker in workers), return_exceptions=True
+            ):
+                if outcome:
+                    raise outcome
+            log.info("ready", version=__version__, workers=len(workers), **sockets.addresses(sets[0]))
+            await asyncio.gather(*(worker.keep_running() for worker in workers))
+        finally:
+            patience = settings.shutdown_notice + settings.shutdown_grace + _STOP_PATIENCE
+            await asyncio.gather(*(worker.stop(patience) for worker in workers))

@@ -10,7 +10,9 @@ from broker.store.client.review import examine
 from broker.store.client.urls import RedisUrl
 from broker.store.commit.lane import Lane
 from broker.store.commit.loop import CommitLoop
+from broker.store.hosting import host_redis, own_redis
 from broker.store.inspection import Stored, inspect_data
+from broker.store.members.roster import Standing
 from broker.store.memory import REPLACE_ID_BYTES
 from broker.store.meta import WAYS_OUT
 from broker.store.meters import budget_meter, bytes_meter, durables_meter
@@ -107,6 +109,7 @@ __all__ = [
     "Route",
     "Seen",
     "Snapshot",
+    "Standing",
     "State",
     "Step",
     "Store",
@@ -131,7 +134,9 @@ __all__ = [
     "entry_mark",
     "examine",
     "find_program",
+    "host_redis",
     "inspect_data",
+    "own_redis",
     "rank_of",
     "read_seen",
     "restore",

@@ -16,6 +16,7 @@ class Health:
 
     def __init__(self) -> None:
         self.warnings: dict[str, str] = {}  # Each trouble has a short name, and a fixed sentence.
+        self.unready = ""  # If this is set, clients had better use another node, and it says why.
         self.no_room = ""  # If this is set, SENDs are refused with it, and all else goes on.
         self.bytes_sent = 0  # This is the size of the messages in all the batches that have ended.
         self.bytes_allowed = math.inf  # That may go so high before the disk is looked at again.

@@ -136,6 +136,8 @@ class Keys:
             self.in_slot(self.home, role)
             for role in ("format", "retained", "page_store", "page_token", "backup")
         )
+        # It is outside the namespace, so that a restored backup belongs to no group. See members/sight.py.
+        self.members = f"{namespace}-members"
         self.register = self.in_slot(self.home, "register")
         self.upgrading = self.in_slot(self.home, "upgrading")
         self.segments_of_any_queue = f"{namespace}:segments:*"

@@ -5,7 +5,7 @@ from functools import partial
 
 import structlog
 
-from broker.background import Spawn
+from broker.background import Retries, Spawn
 from broker.config import Policies, Settings
 from broker.model.declaration import Definition
 from broker.model.destination import Destination
@@ -22,6 +22,8 @@ from broker.store.commit.state import Hold, NodeState, Observer
 from broker.store.events.listener import Listener
 from broker.store.events.peers import Peers
 from broker.store.keys import Keys, queue_of
+from broker.store.members.group import Group
+from broker.store.members.roster import Roster
 from broker.store.ops.declaring import read_definition
 from broker.store.ops.pending import PendingList
 from broker.store.ops.routes import Route, read_routes
@@ -42,6 +44,7 @@ from broker.store.upkeep.key_scanner import KeyScanner
 from broker.store.upkeep.lease_watch import LeaseWatch
 from broker.store.upkeep.meter_reader import MeterReader
 from broker.store.upkeep.registrar import Registrar
+from broker.store.upkeep.switchover import Switchover
 from broker.store.upkeep.tracer import Tracer
 
 log = structlog.get_logger()
@@ -84,6 +87,9 @@ class Store:
         self.peers.answerers["alert"] = self._heed_alert
         self.listener = Listener(state, slots.lease)
         state.hears_all = self.listener.hears_all
+        group = Group(settings) if settings.peers else None
+        self.roster = Roster(group, state.health) if group else None
+        self.switchover = Switchover(slots, self.peers, group)
 
     @property
     def outage(self) -> str | None:
@@ -105,6 +111,11 @@ class Store:
     # Starting and stopping
 
     async def connect(self) -> None:
+        if self.roster:  # A member may start just as the primary changes.
+            await self.roster.start()
+            await Retries(REDIS_TROUBLE, first_pause=0.1).run(
+                partial(self._server.read, self._keys.home, "PING")
+            )
         try:
             check_durability(found := await survey(self._server, self._keys), self._state.settings)
             for warning in found.warnings:
@@ -138,6 +149,8 @@ class Store:
         except (*REDIS_TROUBLE, ClientError) as trouble:
             raise StartupError(f"cannot use Redis at {self.address}: {trouble}") from None
         spawn(listener.run())
+        if self.roster:
+            spawn(self.roster.watch())
         if alone:
             for lease in await self._watch.revoke_others():
                 await self._janitor.try_to_clear(self._keys.home, lease)
@@ -153,6 +166,14 @@ class Store:
         await listener.ready.wait()
         await self.bodies.start()
         await self.meter_reader.start()
+
+    async def hand_over(self) -> None:
+        """Moves the primary to another member, if it is this node's, which is about to stop."""
+        if self.roster:
+            try:
+                await self.switchover.lead(away_from=self.roster.name)
+            except ClientError as error:
+                log.warning("the primary could not be moved", cause=str(error))
 
     async def resign(self) -> None:
         """Gives up the lease, once every connection has released what it held.

@@ -18,7 +18,17 @@ PORT_SETTINGS = {"stomp": "port", "http": "http_port", "ws": "ws_port"}  # Each 
 
 _PATIENCE = 60  # seconds for a broker to start, or to stop
 # With one of these, a broker would not be empty, would not be private, or would need more sockets.
-_REFUSED = ("host", "redis", "data_dir", "page_store", "workers", "tls_port", "wss_port", "https_port")
+_REFUSED = (
+    "host",
+    "redis",
+    "peers",
+    "data_dir",
+    "page_store",
+    "workers",
+    "tls_port",
+    "wss_port",
+    "https_port",
+)
 
 # This runs with no PYTHONPATH, where an application may have modules named as ours or our libraries' are.
 # Its arguments are the folder that has our packages, and then PYTHONPATH's folders, which are searched last.

@@ -71,7 +71,7 @@ def _become_broker(line_descriptor: int, log: int, *listening: int) -> NoReturn:
 
 def _settings(given: dict[str, Any], folder: str) -> Settings:
     """Turns a test's values into settings. A user there may have a plain `password`, which is hashed."""
-    values = {"fsync": "no", **given, "data_dir": folder}
+    values = {"fsync": "no", "shutdown_grace": 0, **given, "data_dir": folder}
     if isinstance(users := values.get("users"), list):
         for user in users:
             if isinstance(user, dict) and "password" in user:

@@ -65,6 +65,8 @@ REQUESTS = [
     *((f"GET /api/v1/{path}", None, ANY_USER) for path in ("trend", "trends")),
     *((f"GET {each}/trend", None, WATCH) for each in (Q, STREAM, GROUP, "/api/v1/queues/%2Ftopic%2Fteam.a")),
     ("GET /api/v1/trace?id=x", None, ANY_USER),
+    ("GET /api/v1/members", None, ANY_USER),
+    ("POST /api/v1/switchover", {}, ADMIN),
     ("GET /api/v1/tail?destination=team.a", None, READ),
     ("POST /api/v1/session", {"login": "root", "passcode": "secret"}, PUBLIC),
     ("DELETE /api/v1/session", None, ANY_USER),

@@ -193,7 +193,13 @@ class Broker(Server):
         self.environment = environment or {}
         self.config_file = folder / "hoofbeat.toml"
         self.config_file.write_text(config)
-        self.settings = {"port": self.port, "http_port": 0, "log_format": "json", **settings}
+        self.settings = {
+            "port": self.port,
+            "http_port": 0,
+            "log_format": "json",
+            "shutdown_grace": 0,
+            **settings,
+        }
 
     def start(self):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}

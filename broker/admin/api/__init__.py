@@ -2,6 +2,7 @@
 
 from broker.admin.api import (  # noqa: F401
     history,
+    members,
     messaging,
     openapi,
     queues,

@@ -52,6 +52,7 @@ class Client:
         self.id = connection_id
         self.client_id = self.user = self.peer = ""
         self.opened = now_ms()
+        self._has_wound_down = False  # Its subscriptions to queues have been stopped, as the node is.
         self.is_introduced = False  # The broker's own clients never are.
         self.lane_advanced: Callable[[], object] = partial(services.unflushed.__setitem__, connection, None)
         self.lane = store.lane(self)
@@ -310,6 +311,21 @@ class Client:
             self.unacked.return_credit(self.transactions.end(name).credit_kept)
 
     # Ending
+
+    def wind_down(self) -> bool:
+        """Has the connection given no more from any queue. Returns whether it has answered all that it holds.
+
+        One that only sends, or reads plain topics, is left as it is, since consumers may still need it.
+        """
+        for subscription in [*self.subscriptions]:
+            if subscription.active and self._consumers.has_any(subscription):
+                self._has_wound_down = True
+                self.unsubscribe(subscription, drain=True)
+        if any(pending is not None for pending in self.unacked.pending_lists()):
+            return False
+        if self._has_wound_down:
+            self.expel("the broker is shutting down", Code.SHUTTING_DOWN)
+        return True
 
     def expel(self, reason: str, code: Code) -> None:
         self._connection.fail(ClientError(reason, code))

@@ -93,6 +93,9 @@ class Consumers:
                 del self._by_queue[queue]
         return True
 
+    def has_any(self, subscription: Subscription) -> bool:
+        return bool(self._of.get(subscription))
+
     def outdated(self) -> list[PendingList]:
         """Returns the pending lists whose lease has ended."""
         lists = (sharers.pending for sharers in self._by_queue.values())

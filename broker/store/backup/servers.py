@@ -85,7 +85,10 @@ async def scratch_redis(snapshot: Path, database: int) -> AsyncIterator[Shard]:
         lifeline = cleanup.enter_context(contextlib.closing(Lifeline()))
         try:
             process = RedisProcess(
-                [find_program("install one as new as the broker's"), *options], folder, lifeline
+                [find_program("install one as new as the broker's"), *options],
+                "private Redis",
+                folder,
+                lifeline,
             )
             cleanup.push_async_callback(process.stop)
             await process.wait_until_ready()

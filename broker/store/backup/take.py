@@ -34,6 +34,7 @@ from broker.store.bundles import Excerpt
 from broker.store.client.link import REDIS_TROUBLE
 from broker.store.client.server import Server
 from broker.store.client.shard import Shard
+from broker.store.hosting import running_redis
 from broker.store.keys import READABLE_FORMATS, Keys
 from broker.store.paging.pages import is_anything_paged, slot_of
 from broker.store.paging.stores import PageStore, open_page_store
@@ -96,8 +97,8 @@ async def back_up(settings: Settings, path: Path, *, verify: bool = True) -> int
 @contextlib.asynccontextmanager
 async def _redis_of(settings: Settings) -> AsyncIterator[str]:
     """Gives the URL of the Redis to back up. A private Redis that is not running is run for the block."""
-    if settings.redis:
-        yield settings.redis.get_secret_value()
+    if url := running_redis(settings):
+        yield url
         return
     if not aof.exists(settings.data_dir):
         raise StartupError(f"{settings.data_dir.absolute()} has no broker's data; give --data-dir or --redis")

@@ -162,7 +162,8 @@ class Replicas:
         self._health = health
         self._namespace = settings.namespace
         self._timeout = settings.redis_timeout
-        self._is_private = not settings.redis
+        self._is_private = settings.has_one_redis
+        self._fewest = settings.majority - 1  # Members never go on with fewer replicas, whatever has failed.
         self._fixed = 0 if self._is_private else settings.wait_replicas
         self.may_be_wanted = self._fixed != 0  # While this is false, `confirm` would return at once.
         self._by_link: weakref.WeakKeyDictionary[Link, _Primary] = weakref.WeakKeyDictionary()
@@ -193,6 +194,8 @@ class Replicas:
             if await self._confirm_by_all(link):
                 return
             cause = "a replica has stopped answering, and the primary may be about to be replaced"
+            if self._fewest:
+                cause = "most members have not confirmed the write"
         else:
             count, _ = await self._wait(link, self._fixed, self._timeout / 2)
             if count >= self._fixed:
@@ -207,11 +210,13 @@ class Replicas:
         deadline = monotonic() + max(self._timeout / 2, _LEAST_PATIENCE + self._server.longest_doubt)
         if primary.is_joined and not primary.awaited:  # A replica may have caught up since the last check.
             await self._look_at(link)
-        while (primary.awaited or primary.is_unproven) and not self._has_just_refused_wait(primary):
+        while (primary.awaited or primary.is_unproven or self._fewest) and not self._has_just_refused_wait(
+            primary
+        ):
             if (began := monotonic()) > deadline:
                 return False
             try:
-                count, info = await self._wait(link, len(primary.awaited) or 1, _WAIT)
+                count, info = await self._wait(link, max(len(primary.awaited), self._fewest, 1), _WAIT)
             except ResponseError as error:
                 if not is_forbidden(error):
                     raise
@@ -221,7 +226,7 @@ class Replicas:
             primary.forbidden_at = None
             # WAIT gives only a count. INFO shows whether a newcomer was counted in place of a silent replica.
             primary.learn(read_info(info))
-            if count >= len(primary.awaited) and primary.is_settled:
+            if count >= max(len(primary.awaited), self._fewest) and primary.is_settled:
                 break
             # All are doubted, and the healthy ones are cleared in the next round.
             if count < len(primary.awaited):
@@ -266,7 +271,7 @@ class Replicas:
         Replicas report their offsets once a second, so the position should be older than that.
         """
         primary = await self._look_at(link, confirming=position.offset)
-        if primary.run != position.run or not primary.is_settled:
+        if primary.run != position.run or not primary.is_settled or len(primary.awaited) < self._fewest:
             return False
         if self._is_private:
             return True
@@ -363,7 +368,9 @@ class Replicas:
             each.replicas or each.is_joined or each.is_unproven for each in self._by_link.values()
         )
         is_alone = any(
-            not (each.awaited or each.is_unproven) and (has_voters or each.has_had_replica)
+            not (each.awaited or each.is_unproven)
+            and (has_voters or each.has_had_replica)
+            and not self._fewest
             for each in current
         )
         self._health.note("no_replica", _NO_REPLICA, applies=is_alone)

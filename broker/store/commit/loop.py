@@ -69,6 +69,7 @@ class CommitLoop(Host):
         self._waiting: dict[Lane, bool] = {}
         self._scheduled: dict[Claimant, None] = {}
         self._shortcut = Shortcut(self.claimants, self._ask_for_batch)
+        self._interlude: Callable[[], Awaitable[None]] | None = None  # It runs before the next batch.
         self._is_batch_wanted = False  # The next batch is to go even if no lane or claimant needs it.
         # These are in flight.
         self._passed: Mapping[Destination, int] = {}
@@ -189,6 +190,10 @@ class CommitLoop(Host):
     def _begin(self) -> bool:
         """Makes the next batch and sends it. Returns False if it asks nothing of Redis."""
         link = self._link
+        if self._interlude:
+            interlude, self._interlude = self._interlude, None
+            self.spawn(self._see_through(interlude))
+            return True
         if not link or link.cause or self._is_in_doubt:
             self.spawn(self._see_through(self._reconnect))
             return True
@@ -308,6 +313,8 @@ class CommitLoop(Host):
         else:
             settings["home"], settings["listed"] = state.keys.home, state.listed
         request = {**batch.request, "serial": lease.serial, "sections": [*batch.sections.values()]}
+        if state.settings.peers:
+            request["marker"] = state.keys.members
         if self._bundle.written:
             request["bundle"] = self._bundle.terms()
         arguments = [orjson.dumps(request), *batch.payloads, orjson.dumps(settings)]
@@ -399,6 +406,16 @@ class CommitLoop(Host):
     async def _wait_for_replicas(self) -> None:
         assert self._link is not None
         await self._replicas.confirm(self._link)
+
+    def stand_still(self, interlude: Callable[[], Awaitable[None]]) -> None:
+        """Runs `interlude` once no batch is in flight, and sends none until it is over."""
+        self._interlude = interlude
+        self._ask_for_batch()
+
+    async def move_over(self) -> None:
+        """Goes on at a new primary, as part of an interlude. The lease is kept, since nothing was lost."""
+        await self.connect()
+        self._announce_return()
 
     def doubt_lease(self) -> None:
         """Has the lease confirmed or replaced before the next batch, since it may have been ended."""

@@ -47,6 +47,11 @@ class Peers:
             del self._open[number]
         return answers
 
+    async def are_all_listening(self) -> bool:
+        """Returns whether every node is subscribed at the primary, by publishing nothing to each."""
+        channel = self._keys.channels["peers"]
+        return all([await self._publish(channel + lease, "") for lease in await self.live_leases()])
+
     async def relay(self, payload: bytes) -> None:
         """Publishes a relay on each other node's channel for topics."""
         for lease in await self.live_leases() - {self._slots.lease.id}:

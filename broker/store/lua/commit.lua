@@ -6,6 +6,7 @@
 --          checks_memory, if Redis may be filling (see memory.lua);
 --          has_copies, if a payload is stored more than once (see copies.lua);
 --          traced, the mode of each queue whose events the node wants, by its place (see trace.lua);
+--          marker, the key by which members compare how much each has (see members/sight.py);
 --          bundle, if the node has written one for the batch (see stubs.lua).
 --
 -- A *section* is one queue's plain work. It has: queue, the place of its keys; first and last, for its new envelopes in
@@ -121,6 +122,8 @@ for _, queue in Queue.each() do
 end
 if units or batch.news[1] then require('bindings').report_changes() end
 if batch.traced then batch.report(batch.traced) end
+
+if request.marker and batch.changed then call('HINCRBY', request.marker, 'batches', 1) end
 
 local serial = request.serial
 if batch.changed and not batch.resigned then serial = call('HINCRBY', KEYS[KEY.LEASE], 'serial', 1) end

@@ -57,7 +57,7 @@ class Collector:
         self._pages = pages
         self._token = token
         self._grace = _GRACE_UNSYNCED if slots.state.settings.fsync == "no" else _GRACE
-        self._is_synced = not slots.state.settings.redis and slots.state.settings.fsync == "always"
+        self._is_synced = slots.state.settings.has_one_redis and slots.state.settings.fsync == "always"
         self._first_seen: dict[str, float] = {}  # Each was found among the given up at this time.
         self._strays: set[str] = set()  # These are the files that nothing named at the last survey.
         retries = Retries(_TROUBLES, self._grace)

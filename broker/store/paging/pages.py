@@ -161,7 +161,8 @@ class Pages:
             )
         read = partial(state.server.read, state.keys.home)
         is_shared = (
-            state.settings.redis and await still_leases(read, state.keys, self._slots.lease.id) is None
+            not state.settings.has_one_redis
+            and await still_leases(read, state.keys, self._slots.lease.id) is None
         )
         if is_shared and self.store:
             raise StartupError(f"the other nodes have another page store: {wrong}")

@@ -34,19 +34,24 @@ _LEAST_ROOM = 2**16  # The disk must take so many bytes before Redis is started.
 _LONGEST_SOCKET_PATH = 103  # macOS allows so many bytes, and Linux 107.
 
 
+Login = tuple[str, str]  # This is a user and its password.
+
+
 class DataFolder:
     """Holds the data folder for one broker. Entering creates and locks it, and leaving unlocks it."""
 
     socket: Path  # This name for Redis's socket is short enough to connect to.
     redis_lock: int  # Redis must inherit this descriptor.
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, login: Login | None = None) -> None:
         self.path = path.absolute()
+        self.login = login
         self._held = ExitStack()
 
     @property
     def url(self) -> str:
-        return f"unix://{quote(os.fsencode(self.socket))}"
+        credentials = "{}:{}@".format(*self.login) if self.login else ""
+        return f"unix://{credentials}{quote(os.fsencode(self.socket))}"
 
     def __enter__(self) -> Self:
         try:
@@ -92,7 +97,7 @@ class DataFolder:
             ):
                 raise StartupError(f"a Redis that cannot be stopped (pid {orphan}) is using {self.path}")
         # Each is as large as the data, and Redis never looks at it again.
-        for rewrite in self.path.glob("temp-rewriteaof-*.aof"):
+        for rewrite in [*self.path.glob("temp-rewriteaof-*.aof"), *self.path.glob("temp-*.rdb")]:
             await asyncio.to_thread(rewrite.unlink, missing_ok=True)
 
     def check_room(self) -> None:

@@ -32,6 +32,12 @@ _LOG_PREFIX = re.compile(r"^\d+:\w+ \d+ \w+ \d+ [\d:.]+ . ")
 _ROUTINE = re.compile(
     r"oO0Oo|\w+ version=|Configuration loaded|Server initialized|WARNING|Warning: no config"
     r"|\d+:signal-handler|User requested shutdown|\w+ is now ready to exit|Reading the configuration file"
+    # These come with any failover, of which the members and the nodes give their own account.
+    r"|[+-][a-z-]+ |Sentinel |Next failover delay|\w+ voted for |Unable to AUTH to MASTER"
+    r"|Diskless rdb transfer"
+    r"|Connection with (master|replica)|Error condition on socket for SYNC|Master replication ID changed"
+    r"|Setting secondary replication ID|Error accepting a client connection.*eof|MASTER aborted replication"
+    r"|Unexpected reply to PSYNC from master: -NOAUTH|\(Non critical\)|Timeout connecting to the MASTER"
 )
 
 
@@ -85,7 +91,7 @@ class RedisProcess:
     every process of a service.
     """
 
-    def __init__(self, command: Sequence[str], folder: DataFolder, lifeline: Lifeline) -> None:
+    def __init__(self, command: Sequence[str], title: str, folder: DataFolder, lifeline: Lifeline) -> None:
         def prepare_child() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM})  # Redis would undo SIG_IGN.
             lifeline.tie_as_redis()
@@ -94,6 +100,7 @@ class RedisProcess:
             with suppress(AttributeError, OSError):  # Only Linux has SCHED_BATCH.
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+        self._title = title
         self._folder = folder
         self._name = Path(command[0]).name
         self._loop = asyncio.get_running_loop()
@@ -125,7 +132,7 @@ class RedisProcess:
         There is no timeout, since loading may take minutes.
         """
         notice = self._loop.call_later(
-            _SLOW_START, log.info, "waiting for the private Redis to load its data"
+            _SLOW_START, log.info, f"waiting for the {self._title} to load its data"
         )
         try:
             while not await self._answers():
@@ -150,7 +157,7 @@ class RedisProcess:
         self._child.send_signal(signal.SIGCONT)
         try:
             if not await _happens(self._exited, within=STOP_TIMEOUT):
-                log.error("private Redis did not stop in time; killing it", seconds=STOP_TIMEOUT)
+                log.error(f"{self._title} did not stop in time; killing it", seconds=STOP_TIMEOUT)
         finally:
             self._child.kill()
         await _happens(self._exited, within=1)
@@ -159,6 +166,9 @@ class RedisProcess:
         with suppress(OSError):
             reader, writer = await asyncio.open_unix_connection(str(self._folder.socket))
             with closing(writer):
+                if login := self._folder.login:
+                    writer.write("AUTH {} {}\r\n".format(*login).encode())
+                    await reader.readline()
                 writer.write(b"PING\r\n")
                 return await reader.readline() == b"+PONG\r\n"
         return False
@@ -171,7 +181,7 @@ class RedisProcess:
     def _hear(self, complaint: str) -> None:
         """Logs a line of Redis's output. Until Redis is ready, it keeps the line to explain a failure."""
         if self._is_ready:
-            log.warning("private Redis says", text=complaint)
+            log.warning(f"{self._title} says", text=complaint)
         else:
             self._complaints.append(complaint)
 

@@ -1,0 +1,1 @@
+"""Makes one broker of several machines. docs/design/members.rst has the design."""
