@@ -8,6 +8,7 @@ from broker.archive import check_driver
 from broker.config import Register, Settings
 from broker.model.errors import StartupError
 from broker.net.tls import Certificates
+from broker.otel import check_otel
 from broker.store import check_version, examine, find_program, inspect_data
 
 Finding = tuple[Literal["ok", "warning"], str]
@@ -35,6 +36,7 @@ async def findings(settings: Settings) -> AsyncIterator[Finding]:
 def _of_settings(settings: Settings) -> Iterator[Finding]:
     yield "ok", f"the settings are valid (users: {len(settings.users)}, policies: {len(settings.queues)})"
     check_driver(settings)
+    check_otel(settings)
     if settings.tls_cert:
         Certificates(settings)
         yield "ok", "the certificate and its key load"

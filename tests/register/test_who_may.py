@@ -146,6 +146,7 @@ COMMANDS = [
         for name in ("discard-page x", "close x", "user remove new", "policy remove team.a")
     ),
     ("user set new --keep-password", ADMIN),
+    ("switchover", ADMIN),
     ("replay team.a --since 1h --yes", ADMIN),
 ]
 # These do not use the API. The first two speak STOMP, whose permissions tests/security has.

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from tests.support.calls import Api
 from tests.support.observe import page, send_until_receipted
 from tests.support.sentinels import SERVICE, Pair, WatchedPair
 from tests.support.servers import eventually, free_port
@@ -36,6 +37,27 @@ def sending(rig, broker, queue):
     finally:
         is_over.set()
         thread.join()
+
+
+def test_a_switchover_under_one_s_own_sentinel_closes_no_connection_and_repeats_nothing(rig, tmp_path):
+    group = rig.enter_context(WatchedPair(tmp_path / "group", spares=1))
+    one, two = (rig.broker(redis=group.url, http_port=free_port()) for _ in range(2))
+    producer, worker = rig.connect(two), rig.subscriber(two, "/queue/held", "client")
+    producer.send("/queue/held", "job")
+    job = worker.message()
+    for number in range(3000):
+        producer.post("SEND", {"destination": "/queue/hay"}, str(number))
+
+    done = Api(one).do("POST", "switchover", {"to": f"127.0.0.1:{group.replica.port}"})
+
+    worker.ack(job)
+    producer.send("/queue/hay", "end")
+    assert [each.text for each in rig.subscriber(one, "/queue/hay").until("end")] == [*map(str, range(3000))]
+    assert (done["new"], group.replica.client.role()[0]) == (f"127.0.0.1:{group.replica.port}", b"master")
+    for sentinel in group.sentinels:
+        state = sentinel.client.sentinel_master(SERVICE)
+        assert (state["port"], state["num-other-sentinels"]) == (group.replica.port, 2)
+    assert Api(one).ask("POST", "switchover", {"to": "elsewhere"}).status == 409
 
 
 def test_sentinel_promotes_one_of_two_replicas(rig, tmp_path):
