@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from tests.support.servers import HOOFBEAT, REDIS_SERVER, free_port
+from tests.torture.ledger.members import machines
 
 _OF_NODES = "drop-consumer,kill-node,kill-leader,term-node,pause-node"
 _OF_NODES_AND_STORE = f"{_OF_NODES},kill-store"
@@ -35,7 +36,15 @@ SETUPS = {
     "bundles": ("private", 1, _FOR_BUNDLES, "kill-node,kill-store,torn-write"),
     "two-nodes-bundles": ("store", 2, _FOR_BUNDLES, "kill-node,kill-store,torn-write,swallow-replies"),
     "cluster-bundles": ("cluster", 2, _FOR_BUNDLES, "kill-node,kill-store,reshard"),
+    "members": ("members", 3, [], "all"),
+    "five-members": ("members", 5, [], "all"),
 }
+ON_REQUEST = ["five-members"]
+
+
+def obstacle(setup):
+    """Returns why the setup cannot run on this machine, or None if it can."""
+    return machines.obstacle() if setup in SETUPS and SETUPS[setup][0] == "members" else None
 
 
 def ledger_command(setup, folder, *options):
@@ -52,6 +61,8 @@ def ledger_command(setup, folder, *options):
         flags = [*flags, str(folder / "pages")]
     command = [sys.executable, "-m", "tests.torture.ledger", *mode]
     command += ["--logs", str(folder), "--faults", faults]
+    if redis == "members":
+        return [*command, "--members", str(nodes), "--rate", "300", "--seconds", "0", *options]
     if "switch-" in faults:  # With one replica, it would always be the one that is promoted.
         command += ["--replicas", "2"]
     if redis in ("sentinel", "cluster"):

@@ -1,4 +1,4 @@
-"""Seeded no-loss checker for STOMP brokers (Linux, loopback only).
+"""Seeded no-loss checker for STOMP brokers (Linux; on loopback, or in network namespaces of its own).
 
   python -m tests.torture.ledger --faults all \\
       --node 'hoofbeat serve --port 22100 --http-port 0 --data-dir d' 22100
@@ -6,6 +6,7 @@
       --store 'redis-server --bind 127.0.0.1 --port 22109 --appendonly yes --appendfsync always' \\
       --node 'hoofbeat serve --port 22100 --http-port 0 --redis {redis}' 22100 \\
       --node 'hoofbeat serve --port 22101 --http-port 0 --redis {redis}' 22101
+  python -m tests.torture.ledger --members 3 --faults all --transactions --rate 300
 
 Starts each command (no shell; use `env X=1 cmd`) in its own process group, keeps three queues busy
 (client-individual, cumulative client, and a backlog nobody reads until the end), injects the faults
@@ -30,6 +31,12 @@ unless, for each fault, pages from before it were read after it, and more were w
 --bundles DIR makes a third of the bodies large, for nodes that have `--page-store DIR`, which must start
 empty. It adds the fault torn-write, which kills all the nodes and Redis while a bundle is being written, and
 cuts that file short.
+
+--members N starts a group of three or five members, each with a network namespace and a tmpfs of its own.
+It has its own faults, which members/faults.py describes. Each strikes a minority, mostly with the primary in
+it, and the next waits until the group can survive it. Only power-cut strikes all. For each kind of fault the
+run reports the longest pause in RECEIPTs at the members that were spared, the most messages that were
+repeated, and how long after the fault's end the group was whole again.
 
 Faults: drop-consumer (RST while holding messages), kill-node (SIGKILL the group and its children),
 kill-leader (SIGKILL the top process only), term-node, pause-node, kill-store (the --store process,
@@ -66,6 +73,12 @@ and with --pages:
   littered     a page file or a key of a segment is left after the drain
 and with --bundles:
   littered     a file, or a key that counts stubs, is left after the drain
+and with --members:
+  split        a member that was cut off from the majority gave a RECEIPT
+  ready        such a member passed /readyz after 10 s, or after it had failed it
+  slow         sends paused for over 10 s, or over 1 s in a switchover or term-primary
+  repeated     a switchover or term-primary had a message delivered again
+  left         the broker still counts messages in a queue after the drain
 With several nodes, what a paused node flushes in its first 2 s awake is counted apart, as `stale`.
 """
 
@@ -79,11 +92,16 @@ import tempfile
 
 from tests.torture.ledger.faults import FAULTS, OF_SENTINEL, OF_SHARDS
 from tests.torture.ledger.jobs import JobBook
+from tests.torture.ledger.members import group, machines
+from tests.torture.ledger.members.accounts import MemberBook
+from tests.torture.ledger.members.faults import OF_MEMBERS
 from tests.torture.ledger.paging import PagingBook
 from tests.torture.ledger.processes import adopt_orphans, kill_descendants, listening
 from tests.torture.ledger.run import Ledger
 from tests.torture.ledger.site import has_replicas
 from tests.torture.ledger.waiting import Abort
+
+_EVERY_FAULT = FAULTS + OF_MEMBERS
 
 
 def names(known):
@@ -97,6 +115,8 @@ def names(known):
 
 
 def possible_faults(opt):
+    if opt.members:
+        return OF_MEMBERS
     relayed = opt.store and all("{redis}" in command for command, _ in opt.node)
     needs = {
         **dict.fromkeys(OF_SENTINEL, opt.sentinel),
@@ -114,14 +134,17 @@ def options():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--node", nargs=2, metavar=("CMD", "PORT"), action="append", required=True)
+    add_broker = parser.add_mutually_exclusive_group(required=True).add_argument
+    add_broker("--node", nargs=2, metavar=("CMD", "PORT"), action="append", default=[])
+    add_broker("--members", type=int, choices=(3, 5), help="start a group of so many in network namespaces")
+    add("--draw", type=int, metavar="N", help="with --members, inject only N faults, which the seed chooses")
     add("--store", nargs="+", metavar=("CMD", "PORT"), help="external Redis; PORT defaults to CMD's --port")
     add("--sentinel", action="store_true", help="start a primary, its replicas and three sentinels")
     add("--cluster", action="store_true", help="start three shards, with replicas if a fault needs them")
-    add("--faults", type=names(FAULTS), default="drop-consumer,kill-node,term-node")
+    add("--faults", type=names(_EVERY_FAULT), default="drop-consumer,kill-node,term-node")
     add(
         "--allow",
-        type=names([*dict.fromkeys(JobBook.checks + PagingBook.checks)]),
+        type=names([*dict.fromkeys([*JobBook.checks, *PagingBook.checks, *MemberBook.checks])]),
         default="none",
         help="checks that are reported but do not fail the run",
     )
@@ -161,9 +184,13 @@ def options():
         stores = sum(map(bool, (opt.store, opt.sentinel, opt.cluster)))
         if stores > 1:
             raise ValueError("choose one of --store, --sentinel and --cluster")
+        if opt.members and (stores or opt.jobs or opt.pages or opt.bundles):
+            raise ValueError("--members brings its own Redis, and has no --jobs, --pages or --bundles")
+        if opt.members and not machines.is_enclosed() and (obstacle := machines.obstacle()):
+            raise ValueError(obstacle)
         if not stores and any("{redis}" in command for command, _ in opt.node):
             raise ValueError("{redis} needs --store, --sentinel or --cluster")
-        if opt.faults is FAULTS:
+        if opt.faults is _EVERY_FAULT:
             opt.faults = possible_faults(opt)
         if impossible := set(opt.faults) - set(possible_faults(opt)):
             raise ValueError(f"this setup does not allow {', '.join(sorted(impossible))}")
@@ -180,9 +207,13 @@ def options():
 
 def main():
     opt = options()
+    if opt.members and not machines.is_enclosed():
+        sys.exit(machines.run_enclosed())
     opt.logs = os.path.abspath(opt.logs or tempfile.mkdtemp(prefix="ledger-"))
     os.makedirs(opt.logs, exist_ok=True)
     print("logs in", opt.logs, flush=True)
+    if opt.members:
+        opt.node = group.commands(opt)
     adopt_orphans()
     ledger, aborted = Ledger(opt), None
     try:

@@ -5,8 +5,10 @@ import itertools
 import random
 from time import monotonic as now
 
+from tests.support.wire import Frame, map_entries
 from tests.torture.ledger.link import BROKEN, Link
 from tests.torture.ledger.places import CUMULATIVE
+from tests.torture.ledger.waiting import Abort
 
 # How often a producer chooses each destination, without transactions and with them.
 _PLAIN_MIX = {"single": 9, "batch": 9, "backlog": 2}
@@ -25,6 +27,20 @@ class Clients:
 
     async def inspect(self, _site):
         """Ask the broker, after the drain, whatever deliveries cannot show. Here they show everything."""
+
+    async def statistics(self, destination):
+        link, replies = Link(self.nodes[0]), "/temp-queue/statistics"
+        question = destination.replace("/queue/", "/queue/ActiveMQ.Statistics.Destination.")
+        try:
+            await link.open(self.opt)
+            link.send("SUBSCRIBE", {"id": "0", "destination": replies})
+            link.send("SEND", {"destination": question, "reply-to": replies})
+            command, headers, body = await asyncio.wait_for(link.read(), self.opt.within)
+        except BROKEN as error:
+            raise Abort(f"no statistics came for {destination}: {error!r}") from error
+        finally:
+            link.reset()
+        return map_entries(Frame(command, headers, [], body))
 
     async def client(self, name, first, writer, queue=None):
         """Run `writer` and a reader on one connection after another: home node first, then the others."""

@@ -26,6 +26,17 @@ class Faults:
         self.opt, self.book, self.clients, self.site = opt, book, clients, site
         self.nodes, self.store = site.nodes, site.store
 
+    async def start_nodes(self):
+        for node in self.nodes:
+            began = now()
+            node.start()
+            took = await self.serving(node) - began
+            print(f"start         {node.name}: CONNECTED at {took:.2f} s", flush=True)
+
+    def watchers(self):
+        """Returns coroutines that run beside the producers, to measure the faults' effects."""
+        return ()
+
     def plan(self):
         """The faults that a run must have, in order. It is asked once the nodes are up."""
         return self.opt.faults

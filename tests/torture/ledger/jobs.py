@@ -6,13 +6,10 @@ import tomllib
 from pathlib import Path
 from time import monotonic as now
 
-from tests.support.wire import Frame, map_entries
 from tests.torture.ledger.book import CHECKS, Book
 from tests.torture.ledger.clients import Clients
-from tests.torture.ledger.link import BROKEN, Link
 from tests.torture.ledger.order import Turn, overtakings
 from tests.torture.ledger.places import Places
-from tests.torture.ledger.waiting import Abort
 
 POLICY = Path(__file__).with_name("jobs.toml")
 
@@ -161,25 +158,11 @@ class JobClients(Clients):
 
     async def inspect(self, _site):
         for queue in self.book.places.queues:
-            figures = await self._statistics(self.book.places.destination(queue))
+            figures = await self.statistics(self.book.places.destination(queue))
             # The size leaves out messages that wait to be retried, which only the counters show.
             size, counted = int(figures["size"]), int(figures["enqueueCount"]) - int(figures["dequeueCount"])
             if size or counted:
                 self.book.flag("left", f"{size} in {queue}, and {counted} by its counters")
-
-    async def _statistics(self, destination):
-        link, replies = Link(self.nodes[0]), "/temp-queue/statistics"
-        question = destination.replace("/queue/", "/queue/ActiveMQ.Statistics.Destination.")
-        try:
-            await link.open(self.opt)
-            link.send("SUBSCRIBE", {"id": "0", "destination": replies})
-            link.send("SEND", {"destination": question, "reply-to": replies})
-            command, headers, body = await asyncio.wait_for(link.read(), self.opt.within)
-        except BROKEN as error:
-            raise Abort(f"no statistics came for {destination}: {error!r}") from error
-        finally:
-            link.reset()
-        return map_entries(Frame(command, headers, [], body))
 
 
 def _group_of(id, number):

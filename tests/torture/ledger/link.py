@@ -17,7 +17,9 @@ class Link:
         self.waiting, self.serial, self.held, self.frozen = {}, 0, [], False
 
     async def open(self, opt):
-        self.reader, self.writer = await asyncio.open_connection(opt.host, self.node.port, limit=1 << 20)
+        self.reader, self.writer = await asyncio.open_connection(
+            self.node.host, self.node.port, limit=1 << 20
+        )
         self.send(
             "CONNECT",
             {

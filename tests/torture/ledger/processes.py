@@ -33,8 +33,8 @@ def signal_all(pids, number):
 
 
 class Process:
-    def __init__(self, name, command, port, logs):
-        self.name, self.argv, self.port = name, shlex.split(command), int(port)
+    def __init__(self, name, command, port, logs, host):
+        self.name, self.argv, self.host, self.port = name, shlex.split(command), host, int(port)
         self.log, self.top, self.groups, self.woke = os.path.join(logs, name + ".log"), None, set(), 0
 
     def start(self):

@@ -11,6 +11,9 @@ from tests.torture.ledger.bundles import BundleBook, BundleClients, BundleFaults
 from tests.torture.ledger.clients import Clients
 from tests.torture.ledger.faults import Faults
 from tests.torture.ledger.jobs import JobBook, JobClients, JobPlaces
+from tests.torture.ledger.members.accounts import MemberBook, MemberClients
+from tests.torture.ledger.members.faults import MemberFaults
+from tests.torture.ledger.members.group import Group
 from tests.torture.ledger.paging import PagingBook, PagingClients, PagingFaults, PagingPlaces
 from tests.torture.ledger.places import Places
 from tests.torture.ledger.processes import reap
@@ -21,13 +24,15 @@ _PLAIN = Places, Book, Clients, Faults
 _JOBS = JobPlaces, JobBook, JobClients, Faults
 _PAGING = PagingPlaces, PagingBook, PagingClients, PagingFaults
 _BUNDLES = Places, BundleBook, BundleClients, BundleFaults
+_MEMBERS = Places, MemberBook, MemberClients, MemberFaults
 
 
 class Ledger:
     def __init__(self, opt):
         mode = _JOBS if opt.jobs else _PAGING if opt.pages else _BUNDLES if opt.bundles else _PLAIN
-        places, book, clients, faults = mode
-        self.opt, self.book, self.site = opt, book(opt, places(opt)), Site(opt)
+        places, book, clients, faults = _MEMBERS if opt.members else mode
+        self.opt, self.book = opt, book(opt, places(opt))
+        self.site = Group(opt) if opt.members else Site(opt)
         self.nodes, self.tasks = self.site.nodes, []
         self.clients = clients(opt, self.book, self.nodes)
         self.faults = faults(opt, self.book, self.clients, self.site)
@@ -48,11 +53,7 @@ class Ledger:
         await self.site.start_redis()
         if self.site.cluster:
             self.book.places.spread_over(self.site.cluster)
-        for node in self.nodes:
-            began = now()
-            node.start()
-            took = await self.faults.serving(node) - began
-            print(f"start         {node.name}: CONNECTED at {took:.2f} s", flush=True)
+        await self.faults.start_nodes()
         read = {queue: count for queue, count in self.book.places.consumers.items() if count}
         for queue, count in read.items():
             for n in range(count):
@@ -63,6 +64,7 @@ class Ledger:
         plan = self.faults.plan()
         for n in range(opt.producers):
             self.spawn(f"p{n}", n, self.clients.produce)
+        self.tasks += map(asyncio.create_task, self.faults.watchers())
         end, last = now() + opt.seconds, -opt.within
         for count, fault in enumerate(itertools.cycle(plan)):
             await asyncio.sleep(rng.uniform(*self.faults.rest))

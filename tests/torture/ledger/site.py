@@ -21,8 +21,8 @@ def has_replicas(opt):
 class Site:
     def __init__(self, opt):
         self.opt = opt
-        self.nodes = [Process(f"node{i}", *node, opt.logs) for i, node in enumerate(opt.node)]
-        self.store = opt.store and Process("store", *opt.store, opt.logs)
+        self.nodes = [Process(f"node{i}", *node, opt.logs, opt.host) for i, node in enumerate(opt.node)]
+        self.store = opt.store and Process("store", *opt.store, opt.logs, opt.host)
         self.processes = list(filter(None, [*self.nodes, self.store]))
         self.pair, self.cluster, self.network, self.relays = None, None, None, {}
 
