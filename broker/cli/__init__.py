@@ -5,6 +5,7 @@ import click
 from broker import __version__
 from broker.cli import changes, listings, messages, policies, transfer, users
 from broker.cli.backup import backup, restore
+from broker.cli.bridges import bridges
 from broker.cli.check import check
 from broker.cli.history import history, replay
 from broker.cli.migrate.command import migrate
@@ -20,7 +21,7 @@ _SECTIONS = {
     "Look": [
         *(listings.queues, listings.topics, listings.streams, listings.durables, listings.connections),
         *(listings.attention, listings.subscribers, listings.holders, messages.dead_letters),
-        *(listings.nodes, listings.exists, trend, trace, tail),
+        *(listings.nodes, bridges, listings.exists, trend, trace, tail),
         *(messages.browse, messages.scheduled, transfer.export),
     ],
     "Change": [

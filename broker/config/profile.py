@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import SecretStr
 
 from broker import __version__
+from broker.config.bridge_table import WAY_THERE
 from broker.config.settings import Settings
 from broker.model.pattern import GlobPattern
 
@@ -48,7 +49,7 @@ def _as_meant(name: str, value: Any) -> object:
 
 def _items(file: Settings) -> Iterator[tuple[str, object]]:
     for name, value in file:
-        if name not in (*_OWN_TO_A_NODE, "users", "queues", "tokens", "archive"):
+        if name not in (*_OWN_TO_A_NODE, "users", "queues", "tokens", "archive", "bridges"):
             yield name, str(value)
     for user in file.users:
         yield user_item(user.name), ({name: _as_meant(name, value) for name, value in user}, user.hashes)
@@ -60,6 +61,8 @@ def _items(file: Settings) -> Iterator[tuple[str, object]]:
     for name, value in file.archive or ():
         if name != "url":  # Each machine may have its own way to MySQL.
             yield f"[archive] {name}", value
+    for bridge in file.bridges:
+        yield f"[[bridges]] {bridge.name}", [each for each in bridge if each[0] not in WAY_THERE]
 
 
 def profile_of(file: Settings) -> Profile:

@@ -11,12 +11,14 @@ from urllib.parse import parse_qsl, urlsplit
 from zoneinfo import ZoneInfo
 
 from pydantic import (
+    AfterValidator,
     Field,
     SecretStr,
     field_validator,
     model_validator,
 )
 
+from broker.config.bridge_table import BridgeTable, check_together
 from broker.config.policy_table import PolicyTable
 from broker.config.tables import AnyCase, ArchiveTable, CommaSeparated, Table, TokensTable, UserTable
 from broker.model.errors import StartupError
@@ -116,6 +118,7 @@ class Settings(Table):
     max_queues: Annotated[Count, _Positive] = 1_000_000
     queues: tuple[PolicyTable, ...] = ()
     archive: ArchiveTable | None = None
+    bridges: Annotated[tuple[BridgeTable, ...], AfterValidator(check_together)] = ()
 
     # Limits on connections
     max_connections: Annotated[Count, _Positive] = 50_000

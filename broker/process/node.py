@@ -24,6 +24,7 @@ from broker.net.listeners import Listeners
 from broker.net.reactor import reactor_on
 from broker.otel import check_otel, open_otel
 from broker.process import memory
+from broker.process.bridges import Bridges
 from broker.process.workers import Assignment
 from broker.stomp.sessions import Sessions
 from broker.store import DiskWatch, RedisUrl, Store, host_redis, own_redis
@@ -155,6 +156,9 @@ class Node:
         if archive:
             archive.start()
             stack.callback(archive.stop)
+        bridges = Bridges(broker, sessions)
+        stack.push_async_callback(bridges.stop)
+        await bridges.start()
 
         self._listeners.open(
             assignment.sockets if assignment else sockets.listen(settings)[0],

@@ -6,10 +6,11 @@ import signal
 import pytest
 from argon2 import PasswordHasher
 
+from broker.bridge.lines import Rules, line_of
+from broker.bridge.source import Product
 from broker.cli.migrate.jobs import standard_cron
-from broker.cli.migrate.lines import Rules, line_of
-from broker.cli.migrate.link import Address
-from broker.cli.migrate.source import Product
+from broker.cli.migrate.schedules import activemq_cron
+from broker.model.stomp_url import StompUrl
 from frames import Frame
 from tests.support.calls import Api, at
 from tests.support.identity import Identity
@@ -364,6 +365,46 @@ def test_the_target_is_refused_as_its_own_source_under_any_address(rig, migratio
     assert "is the Hoofbeat that --url names" in migration.run(queue, status=1)
 
 
+@pytest.mark.parametrize("server_name", ["Hoofbeat", "ActiveMQ/5"])
+def test_a_move_back_takes_delays_and_schedules_once_despite_a_kill(rig, queue, topic, server_name):
+    old = rig.broker(server_name=server_name, http_port=free_port())
+    migration, hour = Migration(rig, old), 3_600_000
+    producer = rig.connect(migration.target)
+    producer.send_all(queue, "ab")
+    producer.send(queue, "later", {"AMQ_SCHEDULED_DELAY": hour, "expiration": hour})
+    producer.send(
+        topic,
+        "repeating",
+        {"AMQ_SCHEDULED_DELAY": 2 * hour, "AMQ_SCHEDULED_PERIOD": hour, "AMQ_SCHEDULED_REPEAT": 4},
+    )
+    producer.send(topic, "cron", {"AMQ_SCHEDULED_CRON": "0 12 1 */6 *", "colour": "red"})
+    producer.send(f"{queue}.other", "unasked", {"AMQ_SCHEDULED_DELAY": hour})
+
+    def scheduled(broker):
+        return {each["body"]: each for each in Api(broker).items("scheduled", kind="all")}
+
+    before = scheduled(migration.target)
+    migration.kill_before_a_cancel(queue, topic)
+    assert "moved 5 messages" in migration.output(*migration.back(queue, topic))
+
+    assert len(Api(old).items("scheduled", kind="all")) == 3
+    assert list(scheduled(migration.target)) == ["unasked"]
+    assert (left_in(rig, migration.target, queue), left_in(rig, old, queue)) == ([], ["a", "b"])
+    for body, there in scheduled(old).items():
+        assert abs(there["due"] - before[body]["due"]) < 10_000
+        for term in ("destinations", "period", "repeat"):
+            assert there["job"][term] == before[body]["job"][term]
+    lives = (int(each["later"]["headers"]["expires"]) for each in (before, scheduled(old)))
+    assert abs(next(lives) - next(lives)) < 10_000
+    assert scheduled(old)["cron"]["headers"]["colour"] == "red"
+
+
+def test_a_move_back_needs_this_hoofbeat_as_its_source_and_another_as_its_target(migration, queue):
+    ours, theirs = f"stomp://127.0.0.1:{migration.target.port}", migration.source_url
+    for source, into, words in ((theirs, ours, "must be the Hoofbeat"), (ours, ours, "is the Hoofbeat")):
+        assert words in migration.output("migrate", source, queue, "--into", into, "--yes", status=1)
+
+
 def test_nothing_moves_unconfirmed(rig, source, migration, queue):
     rig.connect(source).send(queue, "stays")
     assert "add --yes" in migration.output("migrate", migration.source_url, queue, status=1)
@@ -404,7 +445,7 @@ def test_tls_and_a_password_that_is_never_shown(rig, tmp_path, queue):
     ],
 )
 def test_a_source_url_is_read_as_people_write_it(url, parts):
-    address = Address.parse(url, "", None, None)
+    address = StompUrl.parse(url)
     assert (address.host, address.port, address.vhost, address.login, address.passcode) == parts
 
 
@@ -419,6 +460,20 @@ def test_a_source_url_is_read_as_people_write_it(url, parts):
 )
 def test_activemq_cron_entries_are_rewritten(theirs, ours):
     assert standard_cron(theirs) == ours
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [("5-30/10 9 * * ?", "5,15,25 9 * * *"), ("0 0 * */6 SUN", "0 0 * 1,7 0"), ("0 0 1-31 * 7", "0 0 * * *")],
+)
+def test_cron_entries_are_rewritten_for_activemq(ours, theirs):
+    assert activemq_cron(ours) == theirs
+
+
+@pytest.mark.parametrize("entry", ["0 12 13 * 5", "0 0 L * *", "0 0 * * 1#2", "0 0 29 2 *"])
+def test_a_cron_entry_that_activemq_cannot_follow_is_refused(entry):
+    with pytest.raises(ValueError, match="ActiveMQ"):
+        activemq_cron(entry)
 
 
 @pytest.mark.parametrize("entry", ["0 12 13 * 5", "0 12 * * 7", "0 0 29 2 *", "5/10 * * * *", "0 0 * * MON"])

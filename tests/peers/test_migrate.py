@@ -200,6 +200,56 @@ def test_activemq_job_that_fires_between_a_kill_and_the_next_run(rig, activemq, 
     assert_empty(rig, activemq, queue)
 
 
+def test_activemq_takes_back_delays_and_schedules(rig, activemq, queue, topic):
+    migration, start = Migration(rig, activemq), now_ms()
+    producer, reminders = rig.connect(migration.target), [f"reminder{n}" for n in range(99)]
+    producer.send_all(queue, reminders, {"AMQ_SCHEDULED_DELAY": 72 * HOUR, "expires": start + HOUR})
+    producer.send(queue, "now")
+    producer.send(
+        topic,
+        "repeating",
+        {"AMQ_SCHEDULED_DELAY": HOUR, "AMQ_SCHEDULED_PERIOD": HOUR, "AMQ_SCHEDULED_REPEAT": 4},
+    )
+    producer.send(
+        topic,
+        "for ever",
+        {"AMQ_SCHEDULED_DELAY": HOUR, "AMQ_SCHEDULED_PERIOD": HOUR, "AMQ_SCHEDULED_REPEAT": -1},
+    )
+    producer.send(topic, "cron", {"AMQ_SCHEDULED_CRON": "0 12 */2 * *"})
+    producer.send(topic, "days", {"AMQ_SCHEDULED_CRON": "0 12 13 * 5"})
+
+    def scheduled():
+        return {each["body"]: each for each in json.loads(migration.output("scheduled", "--json"))}
+
+    before = scheduled()
+    migration.kill_before_a_cancel(queue, topic)
+    assert "follows neither rule" in migration.output(*migration.back(queue, topic), status=1)
+
+    assert list(scheduled()) == ["days"]
+    assert sorted(jobs_at(rig, activemq, queue)) == sorted(reminders)
+    rig.connect(activemq).send(queue, "end", PERSISTENT)
+    consumer = rig.subscriber(activemq, queue)
+    assert texts(consumer.until("end")) == ["now"]
+    consumer.disconnect()
+
+    migration.run(queue, topic)  # Bringing them in again shows when ActiveMQ had them due.
+    after = scheduled()
+    assert after.keys() == before.keys()
+    for body, each in after.items():
+        assert abs(each["due"] - before[body]["due"]) < 3000
+        assert each["job"]["repeat"] == before[body]["job"]["repeat"]
+    assert abs(int(after["reminder0"]["headers"]["expires"]) - start - 73 * HOUR) < 60_000
+
+
+def test_activemq_does_not_take_back_a_cron_job_of_another_zone(rig, activemq, topic):
+    migration = Migration(rig, activemq, timezone="Pacific/Chatham")
+    rig.connect(migration.target).send(topic, "zone", {"AMQ_SCHEDULED_CRON": "0 12 * * *"})
+
+    assert "at another time in ActiveMQ" in migration.output(*migration.back(topic), status=1)
+
+    assert ([each["body"] for each in migration.jobs()], jobs_at(rig, activemq, topic)) == (["zone"], [])
+
+
 def test_activemq_job_that_repeats_quickly(rig, activemq, topic):
     migration = Migration(rig, activemq)
     rig.connect(activemq).send(topic, "tick", {"AMQ_SCHEDULED_PERIOD": 200, "AMQ_SCHEDULED_REPEAT": 1000})
@@ -364,6 +414,22 @@ def test_rabbitmq_queue_of_messages_that_are_nearly_all_alike(rig, rabbitmq, que
     assert_empty(rig, rabbitmq, queue.replace("/queue/", "/amq/queue/"))
 
 
+def test_rabbitmq_takes_back_a_queue_with_arguments_but_no_delay(rig, rabbitmq, queue):
+    migration, bodies = Migration(rig, rabbitmq), [f"m{n}" for n in range(1200)]
+    consumer = rig.subscriber(
+        rabbitmq, queue, headers={"x-queue-type": "quorum", "prefetch-count": 100}, ack="client"
+    )
+    consumer.disconnect()
+    rig.connect(migration.target).send_all(queue, bodies)
+    rig.connect(migration.target).send(queue, "later", {"AMQ_SCHEDULED_DELAY": HOUR})
+
+    assert "takes no delays" in migration.output(*migration.back(queue), status=1)
+
+    assert migration.bodies(queue) == ["later"]
+    migration.run(queue)
+    assert migration.bodies(queue) == [*bodies, "later"]
+
+
 def test_rabbitmq_dead_letters(rig, rabbitmq, name):
     migration, producer = Migration(rig, rabbitmq), rig.connect(rabbitmq)
     producer.send(f"/queue/{name}.dead", "made the queue", {"expires": "soon"})
@@ -443,6 +509,23 @@ def test_artemis_queue_is_moved_by_one_run_at_a_time(rig, artemis, queue):
     migration.start(queue, "--follow")
     rig.subscriber(migration.target, queue).message()
     assert "another `hoofbeat migrate` is at work" in migration.run(queue, status=1)
+
+
+def test_artemis_takes_back_delays_but_no_repeats(rig, artemis, queue):
+    migration = Migration(rig, artemis, dialect="artemis")
+    producer, due = rig.connect(migration.target), now_ms() + 20_000
+    producer.send(queue, "now")
+    producer.send(queue, "later", {"AMQ_SCHEDULED_TIME": due})
+    producer.send(queue, "cron", {"AMQ_SCHEDULED_CRON": "0 12 1 1 *"})
+
+    migration.kill_before_a_cancel(queue)
+    assert "has no repeats" in migration.output(*migration.back(queue), status=1)
+
+    consumer = rig.subscriber(artemis, queue)
+    assert migration.bodies(queue) == []
+    assert [consumer.message(60).text for _ in range(2)] == ["now", "later"]
+    assert now_ms() >= due
+    consumer.expect_silence()
 
 
 def test_artemis_headers_and_bodies(rig, artemis, name):

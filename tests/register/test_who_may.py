@@ -62,7 +62,7 @@ REQUESTS = [
         )
     ),
     ("GET /metrics", None, ANY_USER),
-    *((f"GET /api/v1/{path}", None, ANY_USER) for path in ("trend", "trends")),
+    *((f"GET /api/v1/{path}", None, ANY_USER) for path in ("trend", "trends", "bridges")),
     *((f"GET {each}/trend", None, WATCH) for each in (Q, STREAM, GROUP, "/api/v1/queues/%2Ftopic%2Fteam.a")),
     ("GET /api/v1/trace?id=x", None, ANY_USER),
     ("GET /api/v1/members", None, ANY_USER),
@@ -122,6 +122,7 @@ COMMANDS = [
         for name in ("queues", "topics", "streams", "durables", "connections", "attention", "nodes")
     ),
     *((name, ANY_USER) for name in ("policies", "history team.a")),
+    ("bridges", ANY_USER),
     ("trend", ANY_USER),
     ("trend team.a", WATCH),
     ("trace x", ANY_USER),

@@ -45,6 +45,16 @@ class Migration:
     def run(self, *arguments, **options):
         return self.output("migrate", self.source_url, "--idle", "0.7", *arguments, "--yes", **options)
 
+    def back(self, *arguments):
+        """Returns the arguments of a move in the other direction, for `output` or `hoofbeat`."""
+        ours = f"stomp://127.0.0.1:{self.target.port}"
+        return "migrate", ours, "--into", self.source_url, "--idle", "0.7", *arguments, "--yes"
+
+    def kill_before_a_cancel(self, *arguments):
+        """Move back until a job has been sent there and is about to be cancelled here, and SIGKILL."""
+        trap = self._proxy.catch_request(b"DELETE /api/v1/scheduled/")
+        self._kill(self.hoofbeat(*self.back(*arguments)), trap)
+
     def decline(self, *arguments):
         """Answer no at a terminal. Returns what the command had said when it asked."""
         keyboard, terminal = pty.openpty()
@@ -61,7 +71,9 @@ class Migration:
         self.kill_in(trap, *arguments)
 
     def kill_in(self, trap, *arguments):
-        process = self.start(*arguments)
+        self._kill(self.start(*arguments), trap)
+
+    def _kill(self, process, trap):
         eventually(lambda: trap._sprung or process.poll() is not None, timeout=200)
         assert process.poll() is None, process.communicate()
         process.kill()

@@ -1,6 +1,7 @@
 """Serves the JSON API, which docs/operating.rst introduces. Importing a handlers' module adds its routes."""
 
 from broker.admin.api import (  # noqa: F401
+    bridges,
     history,
     members,
     messaging,

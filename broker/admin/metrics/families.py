@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from broker.admin.metrics.survey import Survey
+from broker.admin.operations.bridges import FlowView
 from broker.admin.operations.timings import Timing
 from broker.admin.operations.views import NodeView, Overview, QueueView, StreamView, TopicView
 from broker.archive.records import Lag
@@ -50,6 +51,7 @@ def of(survey: Survey | None, warnings: list[str]) -> Iterator[Metric]:
         yield from _topics(survey.topics)
         yield from _nodes(survey.nodes)
         yield from _timings(survey.timings)
+        yield from _bridges(survey.flows)
 
 
 def of_archive(lag: Lag | None) -> Iterator[Metric]:
@@ -123,6 +125,23 @@ def _nodes(nodes: list[NodeView]) -> Iterator[Metric]:
     yield _gauge("node_connections", "Its open connections.", ["node"], connections)
     losses = (([each.id], each.lost_to_lag) for each in answering)
     yield _counter("node_lost_to_lag", "Topic messages that its slow subscribers lost.", ["node"], losses)
+
+
+def _bridges(flows: list[FlowView]) -> Iterator[Metric]:
+    if not flows:
+        return
+    labels = ["bridge", "direction", "destination"]
+    named = [([each.bridge, each.direction, each.destination], each) for each in flows]
+    states = ((names, each.state == "running") for names, each in named)
+    yield _gauge("bridge_up", "Whether it is carrying this destination.", labels, states)
+    for make, suffix, field, text in (
+        (_gauge, "lag_seconds", "lag", "How long ago it last had nothing to carry."),
+        (_gauge, "waiting", "waiting", "Outbound messages that it has yet to carry."),
+        (_gauge, "left", "left", "Messages that it leaves at the source."),
+        (_counter, "carried", "carried", "Messages that it has carried on its present node."),
+    ):
+        values = ((names, value) for names, each in named if (value := getattr(each, field)) is not None)
+        yield make(f"bridge_{suffix}", text, labels, values)
 
 
 def _timings(timings: list[Timing]) -> Iterator[Metric]:

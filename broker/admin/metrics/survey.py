@@ -8,6 +8,7 @@ import weakref
 from dataclasses import dataclass
 
 from broker.access import Permissions
+from broker.admin.operations.bridges import FlowView, flows
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.timings import Timing, of_all_nodes
 from broker.admin.operations.views import DurableView, NodeView, Overview, QueueView, StreamView, TopicView
@@ -30,6 +31,7 @@ class Survey:
     topics: list[TopicView]
     nodes: list[NodeView]
     timings: list[Timing]  # They are of all queues together, so only a monitor gets any.
+    flows: list[FlowView]
 
 
 def _importance(queue: QueueView) -> tuple[bool, bool, int, int]:
@@ -55,9 +57,9 @@ async def _take(listings: Listings) -> Survey:
     # The rest is not timed, since it costs little but would wait for a stuck node.
     took = time.monotonic() - began
     topics = (await listings.topics(limit=most)).items if most else []
-    nodes, histograms = await asyncio.gather(listings.nodes(), _timings(listings))
+    nodes, histograms, bridged = await asyncio.gather(listings.nodes(), _timings(listings), flows(listings))
     good_until = time.monotonic() + (_REUSE_FACTOR * took if took > _CHEAP else 0)
-    return Survey(began, good_until, overview, queues, durables, streams, topics, nodes, histograms)
+    return Survey(began, good_until, overview, queues, durables, streams, topics, nodes, histograms, bridged)
 
 
 class _Surveyor:

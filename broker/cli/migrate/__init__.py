@@ -1,6 +1,6 @@
-"""Implements `hoofbeat migrate`, which moves messages in from another broker, called the source.
+"""Implements `hoofbeat migrate`, which runs the drains of broker/bridge once.
 
-`command.py` reads the options, and `run.py` decides what to move and starts the threads. `backlogs.py` moves
-one queue or durable subscription, and `jobs.py` moves ActiveMQ's scheduled jobs. Both read the source over
-STOMP and store through Hoofbeat's import route, and only then take a message from the source.
+`command.py` reads the options, and `run.py` decides what to move and starts the threads. `jobs.py` moves
+ActiveMQ's scheduled jobs in, and `schedules.py` moves Hoofbeat's out. Messages that come in are stored
+through the import route (`importing.py`), and those that go out are sent over STOMP.
 """

@@ -1,26 +1,39 @@
 """Reads the options of `hoofbeat migrate`, asks the user to confirm, and prints the report."""
 
+import contextlib
 import os
 import signal
+from collections.abc import Iterator
 
 import click
 
+from broker.bridge.errors import MoveError
+from broker.bridge.lines import Rules
+from broker.bridge.link import Address
+from broker.bridge.source import Durable, Peer, Product
 from broker.cli.api import Api, segment, with_api
 from broker.cli.display import confirm, count_of_messages, follow, harmless, remark
-from broker.cli.migrate.lines import Rules
-from broker.cli.migrate.link import Address
-from broker.cli.migrate.run import Run, destination_of
-from broker.cli.migrate.source import Durable, Product, Source
+from broker.cli.migrate.run import Run
 from broker.cli.options import check_text, yes_option
 from broker.model.destination import Kind
+from broker.model.flow import destination_of
 from broker.model.pattern import Pattern
+from broker.model.stomp_url import StompUrl
 
-_PASSCODE_VARIABLE = "MIGRATE_PASSCODE"
+_PRODUCT = click.Choice([each.lower() for each in Product], case_sensitive=False)
 _FILE = click.Path(exists=True, dir_okay=False)
 _STARTS_AFRESH = (
     "The source discards a subscription's backlog unless the topic and selector are exactly its client's,"
     " and that client does not use no-local."
 )
+
+
+@contextlib.contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except MoveError as error:
+        raise click.ClickException(harmless(str(error))) from None
 
 
 @click.command()
@@ -42,7 +55,7 @@ _STARTS_AFRESH = (
     "--group-from", metavar="HEADER", callback=check_text, help="Put messages in the groups that this names."
 )
 @click.option("--take-empty", is_flag=True, help="Believe that a message which comes with no body has none.")
-@click.option("--no-scheduled", is_flag=True, help="Leave ActiveMQ's scheduled jobs.")
+@click.option("--no-scheduled", is_flag=True, help="Leave the scheduled jobs.")
 @click.option(
     "--idle",
     type=click.FloatRange(0, min_open=True),
@@ -51,15 +64,16 @@ _STARTS_AFRESH = (
     metavar="SECONDS",
     help="The silence after which a queue counts as empty.",
 )
-@click.option(
-    "--source-is",
-    type=click.Choice([each.lower() for each in Product], case_sensitive=False),
-    help="Which broker the source is, if it does not say.",
-)
+@click.option("--source-is", type=_PRODUCT, help="Which broker the source is, if it does not say.")
 @click.option("--source-ca", type=_FILE, help="A PEM file with the CA of the source's certificate.")
 @click.option("--source-cert", type=_FILE, help="A PEM file with a client certificate and its key.")
+@click.option("--into", metavar="URL", help="Move out of Hoofbeat, which is then SOURCE, into this broker.")
+@click.option("--into-is", type=_PRODUCT, help="As --source-is, for that broker.")
+@click.option("--into-ca", type=_FILE, help="As --source-ca, for that broker.")
+@click.option("--into-cert", type=_FILE, help="As --source-cert, for that broker.")
 @yes_option
 @with_api
+@_explaining_failures()
 def migrate(
     api: Api,
     url_of_source: str,
@@ -80,26 +94,42 @@ def migrate(
     source_is: str | None,
     source_ca: str | None,
     source_cert: str | None,
+    into: str | None,
+    into_is: str | None,
+    into_ca: str | None,
+    into_cert: str | None,
     yes: bool,
 ) -> None:
-    """Move messages in from ActiveMQ, RabbitMQ or Artemis.
+    """Move messages in from ActiveMQ, RabbitMQ or Artemis, or back.
 
     SOURCE is stomp://USER:PASSWORD@HOST:PORT, or stomp+ssl://... for TLS, with /VHOST after it for RabbitMQ.
     MIGRATE_PASSCODE may give the password instead. Each DEST is a queue, or a wildcard such as 'orders.>'.
     ActiveMQ's scheduled jobs for a DEST come too, and for them it may be a topic.
 
-    A message leaves the source only once Hoofbeat has it. If the command is killed, run it again.
+    With --into, SOURCE is this Hoofbeat's own STOMP address, and its delayed and repeating messages go too.
+    MIGRATE_INTO_PASSCODE may give the other broker's password.
+
+    A message leaves the source only once the target has it. If the command is killed, run it again.
     """
     _check_names(names + excluded)
     if to is not None and (len(names) > 1 or not Pattern(destination_of(names[0])).is_literal):
         raise click.UsageError("--to takes one DEST, with no wildcard")
     if group_from == "":
         raise click.UsageError("--group-from takes a header's name")
-    subscription = _subscription(names, durable, client_id, selector, to)
+    subscription = _subscription(names, durable, client_id, selector, to if into is None else None)
     if subscription and (excluded or competes):
         raise click.UsageError("--exclude and --compete are for queues, not for a subscription")
-    address = Address.parse(url_of_source, os.environ.get(_PASSCODE_VARIABLE, ""), source_ca, source_cert)
-    source = Source.identify(address, api, Product[source_is.upper()] if source_is else None)
+    if into is None and (into_is or into_ca or into_cert):
+        raise click.UsageError("--into-is, --into-ca and --into-cert need --into")
+    if into is not None and subscription and not to:
+        raise click.UsageError("with --into, a subscription needs --to, the queue there that is to take it")
+    address = _address(url_of_source, "the source", "MIGRATE_PASSCODE", source_ca, source_cert)
+    source = _identify(address, api, source_is, "--source-is", is_ours=into is not None)
+    target = None
+    if into is not None:
+        there = _address(into, "the target", "MIGRATE_INTO_PASSCODE", into_ca, into_cert)
+        target = _identify(there, api, into_is, "--into-is", is_ours=False)
+        source = Peer(address, Product.HOOFBEAT)  # It may have been told to go by another name.
     run = Run(
         source,
         api,
@@ -110,9 +140,12 @@ def migrate(
         rules=Rules(group_from, take_empty),
         excluded=excluded,
         competes=competes,
+        into=target,
     )
     backlogs = run.backlogs()
-    survey = [f"The source is {source.product} at {address}.", *run.survey(backlogs)]
+    survey = [f"The source is {source.product} at {address.url}.", *run.survey(backlogs)]
+    if target:
+        survey.insert(1, f"The target is {target.product} at {target.address.url}.")
     if subscription and source.product is not Product.ARTEMIS:
         survey.append(_STARTS_AFRESH)
     if dry_run:
@@ -122,13 +155,14 @@ def migrate(
     for line in survey:
         remark(line)
     what = f"the subscription {durable} to {names[0]}" if subscription else ", ".join(names)
-    confirm(f"Take the messages of {what} out of {source.product} at {address}?", yes)
-    if subscription:
+    confirm(f"Take the messages of {what} out of {source.product} at {address.url}?", yes)
+    if subscription and not target:
         topic = str(destination_of(names[0])._replace(kind=Kind.TOPIC))
         fields = {"client_id": client_id, "name": durable, "topic": topic, "selector": selector}
         run.to = api.call("POST", "durables", fields)["address"]
         backlogs = run.backlogs()
-    for backlog in backlogs:  # A target that is wrong or forbidden is found before anything is taken.
+    # A queue here that is wrong or forbidden is found before anything is taken.
+    for backlog in () if target else backlogs:
         api.call("GET", f"queues/{segment(backlog.target)}/import")
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -142,6 +176,30 @@ def migrate(
         raise click.ClickException("interrupted; run it again to move the rest")
     if not run.tally.is_complete:
         raise click.ClickException("not everything could be moved")
+
+
+def _address(text: str, role: str, variable: str, ca_file: str | None, cert_file: str | None) -> Address:
+    """Reads a broker's URL, whose password may be in the environment variable."""
+    try:
+        url = StompUrl.parse(text, os.environ.get(variable, ""))
+    except ValueError as error:
+        raise click.UsageError(f"bad URL for {role}: {error}") from None
+    if (ca_file or cert_file) and not url.is_secure:
+        raise click.UsageError(f"certificates need a stomp+ssl:// URL for {role}")
+    return Address.of(url, role, ca_file, cert_file)
+
+
+def _identify(address: Address, api: Api, named: str | None, option: str, *, is_ours: bool) -> Peer:
+    """Finds out which kind of broker this is, and checks whether it is the Hoofbeat that the API is of."""
+
+    def check(client_id: str) -> None:
+        is_found = any(each["client_id"] == client_id for each in api.items("connections"))
+        if is_found and not is_ours:
+            raise MoveError(f"{address} is the Hoofbeat that --url names; use `hoofbeat move` there")
+        if is_ours and not is_found:
+            raise MoveError(f"with --into, {address} must be the Hoofbeat that --url names")
+
+    return Peer.identify(address, Product[named.upper()] if named else None, option, check)
 
 
 def _wind_down(run: Run) -> None:

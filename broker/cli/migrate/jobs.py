@@ -10,9 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from broker.cli.api import Api, Refusal, segment
-from broker.cli.display import moment
-from broker.cli.migrate.bodies import (
+from broker.bridge.bodies import (
     AS_JSON,
     IN_DOUBT,
     UNCONVERTED,
@@ -21,10 +19,14 @@ from broker.cli.migrate.bodies import (
     reason_to_leave,
     with_body_of,
 )
-from broker.cli.migrate.keys import job_key
-from broker.cli.migrate.lines import Line, Rules, line_of, shortfalls, store
-from broker.cli.migrate.link import Link
-from broker.cli.migrate.source import Product
+from broker.bridge.errors import Refused
+from broker.bridge.keys import job_key
+from broker.bridge.lines import Line, Rules, line_of, shortfalls
+from broker.bridge.link import Link
+from broker.bridge.source import Product
+from broker.cli.api import Api, Refusal, segment
+from broker.cli.display import moment
+from broker.cli.migrate.importing import importer
 from broker.cli.migrate.tally import Tally
 from broker.model.message import LATEST_TIME, now_ms
 from frames import Frame
@@ -127,7 +129,7 @@ class Jobs:
 
     def _list(self, span: tuple[int, int] | None = None) -> list[_Job]:
         """Lists the wanted jobs, or with a span only those that are due within it."""
-        listed = _listing(self._link, _REPLIES, span)
+        listed = listing(self._link, _REPLIES, span)
         return [
             _Job.of(each) for each in listed if self._target_of(each.headers.get("original-destination", ""))
         ]
@@ -171,12 +173,11 @@ class Jobs:
                     self._store_cron(job, line, due)
                 else:
                     self._store(job, line | {"key": job_key(job.id, whole.frame.body)})
-            except (ValueError, Refusal) as reason:
+            except (ValueError, Refusal, Refused) as reason:
                 self._refused.add(job.id)
                 self._tally.leave(str(job), str(reason))
                 continue
-            removal = {"AMQ_SCHEDULER_ACTION": "REMOVE", "scheduledJobId": job.id}
-            self._link.call("SEND", {"destination": _MANAGEMENT, **removal})
+            remove(self._link, job.id)
             self._tally.add(job.place, 1, _shortfalls(job, line, self._rules))
 
     def _with_body(self, job: _Job, converted: Frame | None) -> _Job:
@@ -189,7 +190,7 @@ class Jobs:
         return job._replace(frame=with_body_of(converted, job.frame))
 
     def _store(self, job: _Job, line: Line) -> None:
-        for _ in store(self._api, self._target_of(job.destination) or "", [line]):
+        for _ in importer(self._api).store(self._target_of(job.destination) or "", [line]):
             pass
 
     def _store_cron(self, job: _Job, line: Line, due: int) -> None:
@@ -216,7 +217,13 @@ class Jobs:
         return next((each for each in jobs if each["headers"].get("scheduledJobId") == job.id), None)
 
 
-def _listing(link: Link, replies: str, span: tuple[int, int] | None) -> Iterator[Frame]:
+def remove(link: Link, job_id: str) -> None:
+    link.call(
+        "SEND", {"destination": _MANAGEMENT, "AMQ_SCHEDULER_ACTION": "REMOVE", "scheduledJobId": job_id}
+    )
+
+
+def listing(link: Link, replies: str, span: tuple[int, int] | None) -> Iterator[Frame]:
     """Yields the jobs in the order in which they are due. A span includes both its ends."""
     request = {"destination": _MANAGEMENT, "AMQ_SCHEDULER_ACTION": "BROWSE", "reply-to": replies}
     if span:
@@ -238,7 +245,7 @@ def _list_as_json(span: tuple[int, int], link: Link, ids: str) -> Iterator[tuple
     """
     replies, selector = "/temp-topic/jobs", f"scheduledJobId IN ({ids}) OR scheduledJobId IS NULL"
     link.subscribe({"id": "jobs", "destination": replies, "selector": selector, "transformation": AS_JSON})
-    for frame in _listing(link, replies, span):
+    for frame in listing(link, replies, span):
         yield frame.headers["scheduledJobId"], frame
 
 

@@ -1,8 +1,8 @@
 """Decides what one run of the command is to move, and runs the threads that move it."""
 
+import contextlib
 import copy
 import queue
-import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,16 +10,22 @@ from functools import partial
 
 import click
 
+from broker.bridge import census
+from broker.bridge.backlogs import Drain
+from broker.bridge.errors import MoveError, Refused
+from broker.bridge.lines import Line, Rules, shortfalls
+from broker.bridge.link import Link
+from broker.bridge.source import BATCH, Backlog, Durable, Peer, Product
+from broker.bridge.targets import Sender
 from broker.cli.api import Api
 from broker.cli.display import harmless
-from broker.cli.migrate import census
-from broker.cli.migrate.backlogs import Drain, survey
+from broker.cli.migrate.importing import importer
 from broker.cli.migrate.jobs import Jobs
-from broker.cli.migrate.lines import Rules
-from broker.cli.migrate.link import Link
-from broker.cli.migrate.source import OWN_PREFIX, Backlog, Durable, Product, Source
+from broker.cli.migrate.schedules import Schedules
+from broker.cli.migrate.survey import note_delayed, survey
 from broker.cli.migrate.tally import Tally
 from broker.model.destination import Destination, Kind
+from broker.model.flow import OWN_PREFIX, destination_of
 from broker.model.pattern import Pattern
 
 _AT_ONCE = 16  # At most this many backlogs are moved at once, unless they are followed.
@@ -30,23 +36,16 @@ _UNSEEN = {
     Product.ACTIVEMQ: "ActiveMQ does not list a job whose `expires` has passed, though it will fire it.",
     Product.RABBITMQ: "Messages in a delayed exchange come only once they are due, so use --follow for them.",
     Product.ARTEMIS: "Scheduled messages come only once they are due, so use --follow for them.",
-    Product.HOOFBEAT: "Hoofbeat does not show over STOMP what `hoofbeat scheduled` lists, nor what a durable"
-    " subscription has yet to retry, so those stay at the source.",
+    Product.HOOFBEAT: "What `hoofbeat scheduled` lists stays at the source, unless the command is run"
+    " there with --into. So does what a durable subscription has yet to retry.",
 }
-
-
-def destination_of(text: str) -> Destination:
-    """Reads a queue's or topic's name in any of the sources' spellings. A bare name is a queue's."""
-    match = re.fullmatch(r"(?:/(?:amq/)?(queue|topic)/|(queue|topic)://)?(.*)", text, re.DOTALL)
-    assert match is not None
-    return Destination(Kind(match[1] or match[2] or Kind.QUEUE), match[3])
 
 
 @dataclass
 class Run:
     """One run of the command, with what the user has asked for. Making one checks the names."""
 
-    source: Source
+    source: Peer
     api: Api
     names: Sequence[str]  # The names are as the user wrote them.
     durable: Durable | None
@@ -55,12 +54,13 @@ class Run:
     rules: Rules = field(default_factory=Rules)
     excluded: Sequence[str] = ()  # These are names and wildcards, as the user wrote them.
     competes: bool = False  # Queues that have live consumers are moved too.
+    into: Peer | None = None  # If this is set, it is the target, and `api` is the source's.
     tally: Tally = field(default_factory=Tally)
     stop: threading.Event = field(default_factory=threading.Event)
 
     def __post_init__(self) -> None:
         product = self.source.product
-        self.with_jobs &= product is Product.ACTIVEMQ and not self.durable
+        self.with_jobs &= (product is Product.ACTIVEMQ or bool(self.into)) and not self.durable
         self._patterns = {name: Pattern(self._destination_of(name)) for name in self.names}
         self._exclusions = {name: Pattern(self._destination_of(name)) for name in self.excluded}
         self._fitting: set[Destination] = set()  # These queues have fitted a name, wanted or not.
@@ -118,9 +118,14 @@ class Run:
             is_served = any(map(Pattern(each).matches, named))
             self.tally.leave(str(each), None if is_served else "its name is a wildcard")
         return [
-            Backlog(self.source.spell(each, name), self.to or self.source.target_of(each, name))
+            Backlog(self.source.spell(each, name), self._target_of(each, name))
             for each, name in named.items()
         ]
+
+    def _target_of(self, queue: Destination, typed: str) -> str:
+        if not self.into:
+            return self.to or self.source.target_of(queue, typed)
+        return self.into.spell_as_target(destination_of(self.to) if self.to else queue, self.to or typed)
 
     def _look_for_consumers(self, queues: list[Destination]) -> None:
         """Notes the consumers of the queues that are new to this run.
@@ -147,14 +152,18 @@ class Run:
         return is_in_use or self._is_excluded(destination)
 
     def _target_of_jobs(self, name: str) -> str | None:
-        """Returns where the jobs for a destination go here, or None if they stay at the source.
+        """Returns where the jobs for a destination go, or None if they stay at the source.
 
         A job for a composite destination stays if any part of that is left alone.
         """
         is_wanted = any(each.matches(destination_of(name)) for each in self._patterns.values())
         if not name or not is_wanted or any(map(self._is_left_alone, map(destination_of, name.split(",")))):
             return None
-        return self.to or name
+        if not self.into:
+            return self.to or name
+        destination = destination_of(name)
+        typed = (each for each, pattern in self._patterns.items() if pattern.destination == destination)
+        return self._target_of(destination, next(typed, name))
 
     def survey(self, backlogs: list[Backlog]) -> list[str]:
         """Says what a move would take, what it would change or leave, and what cannot be known beforehand."""
@@ -162,12 +171,23 @@ class Run:
         for each in backlogs:
             if product.can_browse and not each.durable:
                 survey(self.source, each, self.rules, tally)
+                if not (self.into and self.with_jobs):
+                    note_delayed(self.source, each, tally)
             else:
                 unseen.append(f"{each}: {product} cannot show its messages without handing them out")
         if self.with_jobs:
-            with Link(self.source.address) as link:
-                Jobs(link, self.rules, self.api, tally, self._target_of_jobs).survey()
+            with Link(self.source.address) as link, self._jobs(link, tally) as jobs:
+                jobs.survey()
         return [*tally.report(), *unseen, *self._notes_on_names(), *self._warnings()]
+
+    @contextlib.contextmanager
+    def _jobs(self, link: Link, tally: Tally) -> Iterator[Jobs | Schedules]:
+        """Gives what moves the source's scheduled messages. The link is to the source."""
+        if not self.into:
+            yield Jobs(link, self.rules, copy.copy(self.api), tally, self._target_of_jobs)
+            return
+        with contextlib.closing(Sender(self.into)) as sender:
+            yield Schedules(link, self.api, self.into, sender, tally, self._target_of_jobs)
 
     def _notes_on_names(self) -> Iterator[str]:
         """Yields notes on names that fit nothing, on exclusions, and on queues that are competed for."""
@@ -205,7 +225,9 @@ class Run:
                 "Artemis garbles a JMS stream message over STOMP, or holds it back unseen. If there may be"
                 " any, drain them with a JMS client first."
             )
-        if not (self.durable and product is Product.ACTIVEMQ):
+        if self.into and self.into.product in (Product.ACTIVEMQ, Product.RABBITMQ):
+            yield f"{self.into.product} cannot skip a repeat, so a kill may double {BATCH} messages a queue."
+        if not ((self.durable and product is Product.ACTIVEMQ) or (self.into and self.with_jobs)):
             yield _UNSEEN[product]
 
     def move(self, backlogs: list[Backlog], idle: float | None) -> Iterator[int]:
@@ -229,10 +251,14 @@ class Run:
         threads.raise_failure()
 
     def _start_drain(self, threads: "_Threads", backlog: Backlog, idle: float | None) -> None:
-        api = copy.copy(self.api)  # Each has its own `last_report`.
-        threads.start(
-            str(backlog), Drain(self.source, backlog, self.rules, api, self.tally, idle, self.stop).run
-        )
+        threads.start(str(backlog), partial(self._drain, backlog, idle))
+
+    def _drain(self, backlog: Backlog, idle: float | None) -> None:
+        self.tally.add(str(backlog), 0)
+        target = Sender(self.into) if self.into else importer(self.api)
+        Drain(self.source, backlog, self.rules, target, _Overseer(self, backlog), idle, self.stop).run()
+        if self.stop.is_set():
+            note_delayed(self.source, backlog, self.tally)
 
     def _follow_queues(self, threads: "_Threads", known: set[Backlog]) -> None:
         """Starts a drain for each new queue that fits the names, until the run stops."""
@@ -242,11 +268,41 @@ class Run:
                 self._start_drain(threads, backlog, None)
 
     def _move_jobs(self, *, follow: bool) -> None:
-        with self.source.lock(OWN_PREFIX + "jobs") as link:
-            jobs = Jobs(link, self.rules, copy.copy(self.api), self.tally, self._target_of_jobs)
+        with self.source.lock(OWN_PREFIX + "jobs") as link, self._jobs(link, self.tally) as jobs:
             jobs.move(self.stop)
             while follow and not self.stop.wait(_LOOK_AGAIN):
                 jobs.move(self.stop)
+
+
+@dataclass(frozen=True, slots=True)
+class _Overseer:
+    """Enters what one drain does in the run's tally, and ends the drain at the target's first failure."""
+
+    run: Run
+    backlog: Backlog
+
+    def note_moved(self, lines: list[Line]) -> None:
+        found = [each for line in lines for each in shortfalls(line, self.run.rules)]
+        self.run.tally.add(str(self.backlog), len(lines), found)
+
+    def note_left(self, message_id: str, reason: str) -> None:
+        self.run.tally.leave_message(str(self.backlog), message_id, reason)
+
+    def note_stuck(self, reason: str) -> None:
+        self.run.tally.leave(f"the rest of {self.backlog}", reason)
+
+    def note_silence(self) -> None:
+        """Counts delayed messages, so that one which falls due is seen by this or by the browse."""
+        note_delayed(self.run.source, self.backlog, self.run.tally)
+
+    def note_caught_up(self, as_of: float) -> None:
+        pass
+
+    def wait_for_target(self, failure: MoveError) -> None:
+        if not isinstance(failure, Refused):
+            raise failure
+        target = self.run.into.product if self.run.into else Product.HOOFBEAT
+        raise MoveError(f"{target} refused the next message, which stays at the source: {failure}")
 
 
 def _in_words(clients: list[str]) -> str:
@@ -268,8 +324,8 @@ class _Threads:
         def guarded() -> None:
             try:
                 work()
-            except click.ClickException as error:
-                self._failures.put(click.ClickException(f"{harmless(title)}: {error.message}"))
+            except (click.ClickException, MoveError) as error:
+                self._failures.put(click.ClickException(harmless(f"{title}: {error}")))
                 self._stop.set()
             except Exception as error:
                 self._failures.put(error)

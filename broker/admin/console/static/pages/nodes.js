@@ -1,4 +1,5 @@
 import { get } from "../api.js";
+import { bridgeList } from "../bridge-list.js";
 import { h } from "../dom.js";
 import { since } from "../format.js";
 import { poll } from "../poll.js";
@@ -23,8 +24,11 @@ const COLUMNS = [
 
 export function nodesPage(visit) {
   const rows = table(COLUMNS, (node) => node.id);
+  const bridges = bridgeList();
   const { problem } = poll(visit.signal, EVERY, async (signal) => {
-    rows.show((await get("nodes", {}, signal)).items, empty("No node answered"));
+    const [nodes, flows] = await Promise.all([get("nodes", {}, signal), get("bridges", {}, signal)]);
+    rows.show(nodes.items, empty("No node answered"));
+    bridges.show(flows.items);
   });
-  return [heading("Nodes", "The broker processes that share this Redis."), problem, rows.element];
+  return [heading("Nodes", "The broker processes that share this Redis."), problem, rows.element, bridges.element];
 }

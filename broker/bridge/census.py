@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from broker.cli.migrate.link import Address, Link, SourceError
-from broker.cli.migrate.source import OWN_PREFIX
+from broker.bridge.errors import BrokerError
+from broker.bridge.link import Address, Link
 from broker.model.destination import ADVISORY_PREFIX, STATISTICS_PREFIX, Destination, Kind
+from broker.model.flow import OWN_PREFIX
 from broker.model.pattern import Pattern
 
 _LISTING_PAUSE = 1  # seconds of silence that end a list
@@ -25,7 +26,7 @@ class Consumer(NamedTuple):
 
 
 def queues(address: Address) -> list[Destination]:
-    """Lists the source's queues, except those that this command has made."""
+    """Lists the source's queues, except those that a move has made."""
     names = set()
     for info in _existing(address, "Queue", "DestinationInfo"):
         with contextlib.suppress(KeyError, TypeError):
@@ -46,7 +47,7 @@ def consumers(address: Address) -> list[Consumer] | None:
         # A consumer with no connection has probably just left, as that of a killed run does.
         if any(connection not in clients for connection, _ in listed):
             listed = _consumers(address)
-    except (SourceError, KeyError, TypeError):
+    except (BrokerError, KeyError, TypeError):
         return None
     found = [Consumer(clients.get(connection, connection), queues) for connection, queues in listed]
     return [each for each in found if not each.client_id.startswith(OWN_PREFIX)]

@@ -1,36 +1,33 @@
-"""Finds out which broker the source is, and knows how a backlog is asked for there."""
+"""Finds out which kind of broker a peer is, and knows how a backlog is asked for there."""
 
 import contextlib
 import hashlib
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-import click
-
-from broker.cli.api import Api
-from broker.cli.display import harmless
-from broker.cli.migrate.link import Address, Link, SourceError
-from broker.model.destination import Destination
+from broker.bridge.errors import BrokerError, MoveError
+from broker.bridge.link import Address, Link
+from broker.model.destination import Destination, Kind
+from broker.model.flow import OWN_PREFIX
 from broker.model.message import GROUP_HEADER
 from frames import Frame
 
-# The client ids and queues that the command uses at the source begin with this.
-OWN_PREFIX = "hoofbeat-migrate."
-BATCH = 500  # At most this many of a backlog's messages are stored here and not yet acknowledged there.
+BATCH = 500  # At most this many of a backlog's messages are at the target and not yet acknowledged.
 _LOCK_WAIT = 10  # seconds for the source to notice that an earlier run has died
 _PROBE_WAIT = 2  # seconds for a message to come back through a lock that is free
 _TRIAL_WAIT = 10  # seconds for the source to end a browse of nothing
 # Artemis is given a window of this many bytes, since messages that we leave would soon fill its default of 10
 # KB.
 _ARTEMIS_WINDOW = 2**24
+_LONGEST_HOLD_MS = 7 * 86_400_000
 
 
 class Product(StrEnum):
-    """The kinds of broker that messages can be moved from."""
+    """The kinds of broker that messages can be moved from and to."""
 
     ACTIVEMQ = "ActiveMQ"
     RABBITMQ = "RabbitMQ"
@@ -79,7 +76,7 @@ class Backlog:
     """A queue or durable subscription at the source."""
 
     destination: str  # The destination is as the source spells it.
-    target: str  # Its messages go to this address in Hoofbeat.
+    target: str  # Its messages go to this address at the target.
     durable: Durable | None = None
 
     def __str__(self) -> str:
@@ -87,49 +84,51 @@ class Backlog:
 
     @property
     def own_name(self) -> str:
-        """The name of what the command keeps at the source about this backlog, the same in every run."""
+        """The name of what a move keeps at the source about this backlog, the same in every run."""
         return OWN_PREFIX + hashlib.sha256(f"{self.destination} {self.durable}".encode()).hexdigest()[:24]
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
-    """The broker that messages are moved from."""
+class Peer:
+    """A broker that messages are moved from or to."""
 
     address: Address
     product: Product
 
     @staticmethod
-    def identify(address: Address, api: Api, named: Product | None) -> "Source":
-        """Finds out which broker the source is. `named` is the user's word, for a source that does not say.
+    def identify(
+        address: Address, named: Product | None, option: str, check: Callable[[str], None]
+    ) -> "Peer":
+        """Finds out which kind of broker this is. `named` is what the user has said, by `option`.
 
-        Addresses cannot show that two brokers are one, but finding our own connection at Hoofbeat does.
+        Addresses cannot show that two brokers are one, but finding one connection at both does. So `check`
+        is called with the client id of a connection that is open here.
         """
         client_id = OWN_PREFIX + uuid.uuid4().hex
         with Link(address, client_id) as link:
-            if any(each["client_id"] == client_id for each in api.items("connections")):
-                raise click.ClickException(
-                    f"the source at {address} is the Hoofbeat that --url names; use `hoofbeat move` there"
-                )
+            check(client_id)
             product = Product.of(link.server)
             if product and named not in (product, None):
-                raise click.ClickException(f"the source at {address} says that it is {product}, not {named}")
+                raise MoveError(f"{address} says that it is {product}, not {named}")
             if product:
-                return Source(address, product)
+                return Peer(address, product)
             if not named:
-                calls_itself = f"calls itself '{harmless(link.server)}'" if link.server else "gives no name"
-                raise click.ClickException(
-                    f"the source at {address} {calls_itself}; say which broker it is with --source-is"
-                )
+                calls_itself = f"calls itself '{link.server}'" if link.server else "gives no name"
+                raise MoveError(f"{address} {calls_itself}; say which broker it is with {option}")
             if named.can_browse and not _is_seen_to_browse(link):
-                raise click.ClickException(f"the source at {address} cannot browse, so it is not {named}")
-            return Source(address, named)
+                raise MoveError(f"{address} cannot browse, so it is not {named}")
+            return Peer(address, named)
+
+    def spell_as_target(self, destination: Destination, typed: str) -> str:
+        """Returns the address to which a `Sender` sends. `typed` is how the user wrote it."""
+        return typed if self.product is Product.ARTEMIS else str(destination)
 
     def spell(self, queue: Destination, typed: str) -> str:
         """Returns a destination's name as this source wants it. `typed` is how the user wrote it."""
         if self.product is Product.ARTEMIS:  # Its prefixes, if any, are whatever its acceptor was given.
-            return typed
+            return re.sub(r"^(queue|topic)://", "", typed)
         # RabbitMQ's /queue/ would declare the queue, and fail if that has arguments.
-        if self.product is Product.RABBITMQ:
+        if self.product is Product.RABBITMQ and queue.kind is Kind.QUEUE:
             return f"/amq/queue/{queue.name.replace('/', '%2F')}"
         return str(queue)
 
@@ -161,15 +160,21 @@ class Source:
                         link.subscribe({"id": "lock", "destination": f"/queue/{name}.lock", **queue})
                     elif self.product is Product.ARTEMIS:  # Nor does it, and it has no exclusive queues.
                         _own_the_group(link, f"{name}.lock")
-                except SourceError as error:
-                    if not re.search("already connected|in use|locked", error.message, re.IGNORECASE):
+                except BrokerError as error:
+                    if not is_in_use(error):
                         raise
                     if time.monotonic() > deadline:
-                        is_client = client_id and self.product is not Product.ARTEMIS
-                        holder = (
-                            "the subscription's own client" if is_client else "another `hoofbeat migrate`"
+                        is_client = (
+                            client_id
+                            and not client_id.startswith(OWN_PREFIX)
+                            and self.product is not Product.ARTEMIS
                         )
-                        raise click.ClickException(f"{holder} is at work there; {error.message}") from None
+                        holder = (
+                            "the subscription's own client"
+                            if is_client
+                            else "a bridge or another `hoofbeat migrate`"
+                        )
+                        raise MoveError(f"{holder} is at work there; {error}") from None
                 else:
                     yield link
                     return
@@ -178,7 +183,9 @@ class Source:
     def subscription(self, backlog: Backlog) -> dict[str, str]:
         """Returns the headers of the SUBSCRIBE that takes a backlog's messages."""
         headers = {"destination": backlog.destination}
-        if durable := backlog.durable:
+        if (durable := backlog.durable) and self.product is Product.RABBITMQ:
+            headers |= {"durable": "true", "auto-delete": "false", "x-queue-name": durable.client_id}
+        elif durable:
             headers["activemq.subscriptionName"] = durable.name
             if durable.selector:
                 headers["selector"] = durable.selector
@@ -191,11 +198,18 @@ class Source:
                 if "::" not in backlog.destination:
                     headers["subscription-type"] = "MULTICAST" if durable else "ANYCAST"
                 return headers | {"consumer-window-size": str(_ARTEMIS_WINDOW)}
+            case Product.HOOFBEAT:  # A batch is held for as long as the target is away.
+                headers["ack-timeout"] = str(_LONGEST_HOLD_MS)
         return headers | {"prefetch-count": str(2 * BATCH)}
 
 
+def is_in_use(error: BrokerError) -> bool:
+    """Returns whether a broker has refused something because another connection has it."""
+    return bool(re.search("already connected|in use|locked", str(error), re.IGNORECASE))
+
+
 def _own_the_group(link: Link, queue: str) -> None:
-    """Becomes the owner of a queue's one message group, or raises SourceError if another connection is.
+    """Becomes the owner of a queue's one message group, or raises BrokerError if another connection is.
 
     A group stays with one consumer until that leaves, so only its owner gets a probe back. The subscription
     is in auto mode, so that the probes of those who were turned away do not pile up.
@@ -209,13 +223,13 @@ def _own_the_group(link: Link, queue: str) -> None:
     while frame := link.take("lock", _PROBE_WAIT):
         if frame.headers.get("probe") == probe:
             return
-    raise SourceError(f"the queue {queue} is in use")
+    raise BrokerError(f"the queue {queue} is in use")
 
 
 def _is_seen_to_browse(link: Link) -> bool:
     """Tries a browse on a temporary queue, where a source that took it for a consumer would do no harm."""
     try:
         link.subscribe({"id": "trial", "destination": "/temp-queue/trial", "browser": "true"})
-    except SourceError:
+    except BrokerError:
         return False
     return link.take("trial", _TRIAL_WAIT) is not None

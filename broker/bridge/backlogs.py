@@ -1,60 +1,47 @@
-"""Moves one queue's or durable subscription's messages, or looks them over."""
+"""Moves one queue's or durable subscription's messages."""
 
-import re
+import contextlib
 import threading
 import time
 from collections.abc import Iterator
 from enum import Enum, auto
+from typing import Protocol
 
-import click
-
-from broker.cli.api import Api, Refusal
-from broker.cli.display import count_of_messages
-from broker.cli.migrate import census
-from broker.cli.migrate.bodies import AS_JSON, IN_DOUBT, convert, is_in_doubt, reason_to_leave, with_body_of
-from broker.cli.migrate.keys import Keys, KeysFromIds, KeysInANote
-from broker.cli.migrate.lines import Rules, line_of, shortfalls, store
-from broker.cli.migrate.link import ConnectionLost, Link, SourceError
-from broker.cli.migrate.source import BATCH, Backlog, Product, Source
-from broker.cli.migrate.tally import Tally
-from broker.model.destination import Destination, Kind
-from broker.model.message import GROUP_HEADER
+from broker.bridge.bodies import AS_JSON, convert, is_in_doubt, reason_to_leave, with_body_of
+from broker.bridge.errors import ConnectionLost, MoveError
+from broker.bridge.keys import Keys, keys_for
+from broker.bridge.lines import Line, Rules, line_of
+from broker.bridge.link import Link
+from broker.bridge.source import BATCH, Backlog, Peer, Product
+from broker.bridge.targets import Target
 from frames import Frame
 
 _BATCH_SIZE = 2**22  # bytes of bodies
 # A silence of _PAUSE seconds ends a batch, and a drain that waits looks at `stop` every _STOP_CHECK seconds.
 _PAUSE, _STOP_CHECK = 0.01, 0.2
+_LONGEST_GATHERING = 0.05  # After so many seconds a batch takes only what has come already.
 _MORE_CHANCES = 3  # A source gets this many more idle times to deliver what a browse shows that it has.
 
 
-def survey(source: Source, backlog: Backlog, rules: Rules, tally: Tally) -> None:
-    """Counts a queue's messages and what would change in them. The source must be able to browse."""
-    place, product = str(backlog), source.product
-    tally.add(place, 0)
-    _note_delayed(source, backlog, tally)
-    with Link(source.address) as link:
-        for frame in link.browse(backlog.destination):
-            found = list(shortfalls(line_of(frame, product, rules), rules))
-            tally.add(place, 1, [*found, IN_DOUBT] if is_in_doubt(frame, product) else found)
-        if product is Product.ACTIVEMQ:
-            for frame in link.browse(backlog.destination, {"selector": f"{GROUP_HEADER} IS NOT NULL"}):
-                if not frame.headers.get(rules.group_from or ""):
-                    tally.add(place, 0, ["with a JMSXGroupID, which ActiveMQ does not deliver"])
+class Overseer(Protocol):
+    """Hears how one drain is doing, and decides what it does when the target fails."""
 
+    def note_moved(self, lines: list[Line]) -> None: ...
 
-def _note_delayed(source: Source, backlog: Backlog, tally: Tally) -> None:
-    """Tells the tally of a Hoofbeat's delayed messages, which it hands out only once they are due."""
-    if source.product is not Product.HOOFBEAT or backlog.durable:
-        return
-    what = f"what is delayed in {backlog}"
-    try:
-        queue = Destination(Kind.QUEUE, backlog.destination.removeprefix("/queue/"))
-        count = census.delayed(source.address, queue)
-    except SourceError as error:
-        tally.leave(what, f"it cannot be counted; {error.message}")
-    else:
-        advice = "Wait for them with --follow, or use `export`, `import` and `purge`"
-        tally.leave(what, f"{count_of_messages(count)}, not yet due. {advice}" if count else None)
+    def note_left(self, message_id: str, reason: str) -> None:
+        """Notes that a message stays at the source."""
+
+    def note_stuck(self, reason: str) -> None:
+        """Notes that the drain is ending, though the source has more."""
+
+    def note_silence(self) -> None:
+        """Notes that the source has been silent for the idle time, and is about to be browsed."""
+
+    def note_caught_up(self, as_of: float) -> None:
+        """Notes that the target has all that the source had handed out at this monotonic time."""
+
+    def wait_for_target(self, failure: MoveError) -> None:
+        """Returns when the target is to be tried again, or else raises a MoveError, which ends the drain."""
 
 
 class _Conversion(Enum):
@@ -67,32 +54,35 @@ class _Conversion(Enum):
 
 
 class Drain:
-    """Moves one backlog in batches, each of which is acknowledged at the source once Hoofbeat has it.
+    """Moves one backlog in batches, each of which is acknowledged at the source once the target has it.
 
     It ends when `stop` is set, or with an `idle` time once the source has been silent for so many seconds.
     """
 
     def __init__(
         self,
-        source: Source,
+        source: Peer,
         backlog: Backlog,
         rules: Rules,
-        api: Api,
-        tally: Tally,
+        target: Target,
+        overseer: Overseer,
         idle: float | None,
         stop: threading.Event,
     ) -> None:
         self._source = source
         self._backlog = backlog
         self._rules = rules
-        self._api = api
-        self._tally = tally
+        self._target = target
+        self._overseer = overseer
         self._idle = idle
         self._stop = stop
         self._left: set[str] = set()  # We hold the messages with these ids, and never acknowledge them.
 
     def run(self) -> None:
-        self._tally.add(str(self._backlog), 0)
+        with contextlib.closing(self._target):
+            self._run()
+
+    def _run(self) -> None:
         if self._source.product is not Product.ACTIVEMQ:
             self._consume(_Conversion.AS_DELIVERED)
         elif not self._backlog.durable:
@@ -104,8 +94,6 @@ class Drain:
                 self._consume(_Conversion.AS_DELIVERED, {"transformation": AS_JSON})
             except ConnectionLost:
                 self._consume(_Conversion.FAILED)
-        if self._stop.is_set():
-            _note_delayed(self._source, self._backlog, self._tally)
 
     def _consume(self, conversion: _Conversion, terms: dict[str, str] | None = None) -> bool:
         """Subscribes to the backlog and moves its messages, and returns True when the work is over.
@@ -114,20 +102,17 @@ class Drain:
         """
         source, backlog = self._source, self._backlog
         with source.lock(backlog.own_name, backlog.durable.client_id if backlog.durable else "") as link:
-            product = source.product
-            keys = (
-                KeysFromIds(link, backlog, product) if product.has_lasting_ids else KeysInANote(link, backlog)
-            )
+            keys = keys_for(link, backlog, source.product)
             link.subscribe({"id": "backlog", **source.subscription(backlog), **(terms or {})})
-            while first := self._wait(link):
-                batch, size = [first], len(first.body)
-                while len(batch) < BATCH and size < _BATCH_SIZE and (frame := link.take("backlog", _PAUSE)):
-                    batch.append(frame)
-                    size += len(frame.body)
+            while first := self._wait(link, keys):
+                batch, is_all = _gather(link, first)
+                gathered = time.monotonic()
                 if conversion is _Conversion.NOT_YET and self._in_doubt(batch):
                     return False
                 if whole := self._with_bodies(link, batch, conversion):
-                    self._move(whole, keys)
+                    self._move(link, whole, keys)
+                if is_all:
+                    self._overseer.note_caught_up(gathered)
             keys.finish()
         return True
 
@@ -151,7 +136,7 @@ class Drain:
                 whole.append(frame)
             elif reason := reason_to_leave(converted, message_id, product, take_empty=self._rules.take_empty):
                 self._left.add(message_id)
-                self._tally.leave_message(str(self._backlog), product.lasting_id(frame), reason)
+                self._overseer.note_left(product.lasting_id(frame), reason)
             else:
                 whole.append(with_body_of(conversions[message_id], frame))
         return whole
@@ -161,12 +146,19 @@ class Drain:
         for frame in link.browse(self._backlog.destination, terms):
             yield frame.headers["message-id"], frame
 
-    def _wait(self, link: Link) -> Frame | None:
+    def _wait(self, link: Link, keys: Keys) -> Frame | None:
         """Waits for the next message and returns it, or None if the work is over."""
         since, chances = time.monotonic(), _MORE_CHANCES
         while not self._stop.is_set():
             if frame := link.take("backlog", _STOP_CHECK):
                 return frame
+            keys.keep_alive()
+            try:
+                self._target.keep_alive()
+            except MoveError as failure:
+                self._overseer.wait_for_target(failure)
+                continue
+            self._overseer.note_caught_up(time.monotonic())
             if self._idle is not None and time.monotonic() > since + self._idle:
                 if not self._is_seen_to_have_more():
                     break
@@ -174,7 +166,7 @@ class Drain:
                     reason = "another consumer holds messages, or the queue is paused"
                     if self._left:
                         reason += ", or too many messages that stay are ahead"
-                    self._tally.leave(f"the rest of {self._backlog}", reason)
+                    self._overseer.note_stuck(reason)
                     break
                 since, chances = time.monotonic(), chances - 1
         return None
@@ -183,30 +175,42 @@ class Drain:
         """Returns whether a browse shows messages other than those that we have chosen to leave."""
         if self._backlog.durable or not self._source.product.can_browse:
             return False
-        # The count comes first, so that a message which falls due meanwhile is seen by one or the other.
-        _note_delayed(self._source, self._backlog, self._tally)
+        self._overseer.note_silence()
         with Link(self._source.address) as link:
             shown = link.browse(self._backlog.destination)
             return any(frame.headers["message-id"] not in self._left for frame in shown)
 
-    def _move(self, batch: list[Frame], keys: Keys) -> None:
-        """Stores a batch in Hoofbeat, and acknowledges at the source as many as Hoofbeat confirms."""
+    def _move(self, link: Link, batch: list[Frame], keys: Keys) -> None:
+        """Stores a batch at the target, and acknowledges at the source as many as the target confirms.
+
+        It holds the rest while it waits for the target, since some sources dead-letter what often returns.
+        """
         lines = [
             line_of(frame, self._source.product, self._rules) | {"key": key}
             for frame, key in zip(batch, keys.give(batch), strict=True)
         ]
-        confirmed, refusal = 0, None
-        try:
-            for count in store(self._api, self._backlog.target, lines):
-                confirmed = count
-        except Refusal as error:
-            refusal = error
-        if confirmed:
-            keys.acknowledge(batch[:confirmed])
-            found = [each for line in lines[:confirmed] for each in shortfalls(line, self._rules)]
-            self._tally.add(str(self._backlog), confirmed, found)
-        if refusal:
-            cause = re.sub(r"^line \d+: ", "", refusal.message)
-            raise click.ClickException(
-                f"Hoofbeat refused the next message, which stays at the source: {cause}"
-            )
+        while batch:
+            confirmed, failure = 0, None
+            try:
+                for count in self._target.store(self._backlog.target, lines):
+                    confirmed = count
+            except MoveError as error:
+                failure = error
+            if confirmed:
+                keys.acknowledge(batch[:confirmed])
+                self._overseer.note_moved(lines[:confirmed])
+                batch, lines = batch[confirmed:], lines[confirmed:]
+            if failure:
+                self._overseer.wait_for_target(failure)
+                link.keep_alive()
+
+
+def _gather(link: Link, first: Frame) -> tuple[list[Frame], bool]:
+    """Returns the batch that begins with this message, and whether it has all that has come."""
+    batch, size, deadline = [first], len(first.body), time.monotonic() + _LONGEST_GATHERING
+    while len(batch) < BATCH and size < _BATCH_SIZE:
+        if not (frame := link.take("backlog", _PAUSE if time.monotonic() < deadline else 0)):
+            return batch, True
+        batch.append(frame)
+        size += len(frame.body)
+    return batch, False

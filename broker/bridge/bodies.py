@@ -11,8 +11,9 @@ map comes as a few characters of its encoding.
 import re
 from collections.abc import Callable, Iterator
 
-from broker.cli.migrate.link import ConnectionLost, Link
-from broker.cli.migrate.source import Product
+from broker.bridge.errors import ConnectionLost
+from broker.bridge.link import Link
+from broker.bridge.source import Product
 from frames import Frame
 
 # These are values for `transformation`. ActiveMQ does not know the second, and so converts nothing.

@@ -1,20 +1,16 @@
-"""Turns the source's messages into lines for Hoofbeat's import route, and stores those."""
+"""Turns the source's messages into lines, which are in the form that Hoofbeat imports."""
 
 import base64
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from broker.cli.api import Api, segment
-from broker.cli.migrate.bodies import AS_JSON, UNCONVERTED
-from broker.cli.migrate.source import Product
+from broker.bridge.bodies import AS_JSON, UNCONVERTED
+from broker.bridge.source import Product
 from broker.model.message import GROUP_HEADER, now_ms
 from frames import Frame
 
 Line = dict[str, Any]
-
-_REQUEST_SIZE = 2**19  # bytes of lines, well under the broker's cap
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,14 +87,3 @@ def shortfalls(line: Line, rules: Rules) -> Iterator[str]:
         yield "with an application's own `expires`, which becomes `original-expires`"
     if headers.get("transformation", "").startswith(("jms-map-", "jms-object-")):
         yield "of JMS's map or object type, which become text"
-
-
-def store(api: Api, target: str, lines: list[Line]) -> Iterator[int]:
-    """Imports the lines, and yields how many Hoofbeat has confirmed so far, counting from the first."""
-    done, request, size = 0, [], 0
-    for number, line in enumerate(lines, 1):
-        request.append(json.dumps(line, ensure_ascii=False).encode() + b"\n")
-        if (size := size + len(request[-1])) >= _REQUEST_SIZE or number == len(lines):
-            for count in api.progress(f"queues/{segment(target)}/import", b"".join(request)):
-                yield done + count + api.last_report.get("skipped", 0)
-            done, request, size = number, [], 0
