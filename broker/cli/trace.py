@@ -97,8 +97,10 @@ def _passing(api: Api, destination: str, selector: str | None) -> Iterator[Any]:
     """Yields messages without end, and remarks on each stretch in which some are missed."""
     query = {"destination": destination, "selector": selector}
     answer = api.call("GET", "tail", **query)
-    if not re.search(r"[*>#]", destination):
-        remark(api.note_on(destination))
+    if not re.search(r"[*>#]", destination) and (note := api.note_on(destination)):
+        remark(
+            note if "/" in destination else f"{note} For a topic or stream, begin with /topic/ or /stream/."
+        )
     remark(f"Watching {destination}. Nothing is taken from it. Press Ctrl-C to stop.")
     was_sampled = False
     while True:

@@ -19,7 +19,7 @@ def test_a_poisoned_message_is_found_and_retried(visit, producer, subscriber, qu
     page.get_by_role("link", name="Dead letters", exact=True).click()
     letter = page.get_by_role("listitem").filter(has_text=f"poison {name}")
     expect(letter).to_contain_text("NACKed")
-    expect(letter.get_by_role("link")).to_have_text(name)
+    expect(letter.get_by_role("link")).to_have_text([name, "Trace"])
     press(letter, "Retry")
 
     assert worker.message().text == f"poison {name}"

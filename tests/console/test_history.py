@@ -108,6 +108,17 @@ def test_a_topics_bare_name_leads_to_its_messages_in_full(visit, api, site, prod
     assert f"messages under {topic}." in api.command("history", name).stderr.decode()
 
 
+def test_a_message_links_to_its_trace(visit, site, producer, drain, queue):
+    producer.send(queue, "hay")
+    drain(queue)
+    site.wait_for(queue, 2)
+    page = visit(f"history?destination={queue}")
+
+    page.locator(".message", has_text="hay").get_by_role("link", name="Trace").click()
+
+    expect(page.locator(".story .now")).to_contain_text("it was acknowledged")
+
+
 def test_copies_that_wait_for_mysql_are_mentioned(visit, api, site, producer, queue):
     producer.send(f"{queue}.first", "so that the table exists")
     site.wait_for(f"{queue}.first", 1)

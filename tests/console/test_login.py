@@ -48,7 +48,7 @@ def test_a_limited_user_is_told_so_and_finds_every_change_disabled(visit):
     expect(bodies(page)).to_have_text(["memo"])
     expect(page.get_by_role("link", name="Export")).to_be_visible()
     expect(page.get_by_role("button", disabled=False)).to_have_text(
-        ["Sign out", "Show the defaults, which all apply", "Search"]
+        ["Sign out", "Show the defaults, which all apply", "Watch", "Search"]
     )
     for section in ("topics", "streams", "durables", "dead-letters"):
         expect(visit(section).locator(".empty")).to_contain_text("that you may read")

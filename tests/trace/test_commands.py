@@ -54,7 +54,7 @@ def test_a_dead_letter_ends_in_its_dead_letter_queue(run, producer, subscriber, 
     (worker := subscriber(queue, EACH)).nack(worker.message(), {"requeue": "false"})
     assert timeline(run("trace", name).output)[-2:] == [
         ["Now", queue, "It has left: it was dead-lettered."],
-        ["Now", f"/queue/DLQ.{name}", "It is waiting for a consumer."],
+        ["Now", f"/queue/DLQ.{name}", "It is waiting in the queue."],
     ]
 
 

@@ -63,6 +63,13 @@ def test_a_group_shows_what_comes_to_its_stream(producer, subscriber, api, name)
     assert [each["body"] for each in watch.take(1)] == ["entry"]
 
 
+def test_a_queue_s_name_that_stands_for_a_stream_shows_that(rig, there, api, queue):
+    (sender := rig.connect(there)).send(queue, "before", {"x-queue-type": "stream"})
+    watch = Watch(api, queue)
+    sender.send(queue, "entry")
+    assert [each["body"] for each in watch.take(1)] == ["entry"]
+
+
 def test_a_durable_subscription_shows_its_copies(producer, durable, api, topic, name):
     durable(topic).disconnect()
     watch = Watch(api, f"/durable/client/{name}/feed")

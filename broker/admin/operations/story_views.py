@@ -99,7 +99,7 @@ _HAPPENINGS = {
     What.CANCELLED: "Cancelled",
 }
 _STATES: dict[Standing, str] = {
-    "ready": "It is waiting for a consumer",
+    "ready": "It is waiting in the queue",
     "delayed": "It is waiting for its time",
     "pending": "It is with {holder}, which has yet to acknowledge it",
     "scheduled": "It is a job that is waiting in the scheduler",

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from broker.admin.operations.listings import Listings
-from broker.admin.operations.names import address_of, destinations, stored_at
+from broker.admin.operations.names import address_of, destinations
 from broker.admin.operations.stories import may_follow
 from broker.admin.operations.views import BAD_CURSOR, show_body
 from broker.delivery.broker import Broker
@@ -144,14 +144,23 @@ class Lookout:
         }
 
 
-def _watched(listings: Listings, name: str) -> Destination:
+async def _watched(listings: Listings, name: str) -> Destination:
+    """Returns the destination at which the messages for this name arrive, if the user may read it."""
+    broker = listings.broker
     if name.startswith(("/durable/", "/group/")):
-        queue = stored_at(name)
+        queue = (await listings.existing(name)).queue
         # Nothing arrives at a group, which reads its stream in place.
         return stream_and_group(queue)[0] if queue.kind is Kind.GROUP else queue
-    match destinations(name, listings.broker.settings):
-        case [only] if listings.broker.store.tracer.modes.can_trace(only):
-            return only
+    match destinations(name, broker.settings):
+        case [only] if broker.store.tracer.modes.can_trace(only):
+            listings.permissions.check_read(only)
+            if only.kind is not Kind.QUEUE or not Pattern(only).is_literal:
+                return only
+            await broker.store.catalogue.figures([only])  # This brings the queue's definition up to date.
+            if not broker.policies.of(only).is_alias:
+                return only
+            listings.permissions.check_read(stream := Destination(Kind.STREAM, only.name))
+            return stream
     raise ClientError(f"{quoted(name)} cannot be watched; name one queue, topic or stream, or a wildcard")
 
 
@@ -169,13 +178,9 @@ async def tail(listings: Listings, name: str, selector: str, after: str, wait: f
 
     With no `after`, it begins the watch and returns at once.
     """
-    watched = _watched(listings, name)
+    watched = await _watched(listings, name)
     last_asked, cursor = _read_cursor(after) if after else (now_ms(), {})
     is_sampled = now_ms() - last_asked > _LAPSE
-    if name.startswith(("/durable/", "/group/")):
-        await listings.existing(name)
-    else:
-        listings.permissions.check_read(watched)
     if selector:
         parse_selector(selector)
     peers, clock = listings.broker.store.peers, asyncio.get_running_loop().time

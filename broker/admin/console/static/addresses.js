@@ -8,6 +8,7 @@ const NOUNS = { durable: "durable subscription" };
 export const partsOf = (address) => /^\/(queue|durable|group|stream|topic)\/(.+)$/s.exec(address)?.slice(1) ?? [];
 
 export const kindOf = (address) => partsOf(address)[0];
+export const isWildcard = (address) => /[/.][*>#](\.|$)/.test(address);
 export const nounOf = (address) => NOUNS[kindOf(address)] ?? kindOf(address);
 
 /** A durable subscription's id is the way in which it was made, and then its client's id and its name, or a name first. */
@@ -31,6 +32,9 @@ export function pageOf(address, parameters) {
 export function linkTo(address, label = labelOf(address), parameters = null) {
   return kindOf(address) ? h("a", { class: "name", href: pageOf(address, parameters) }, label) : label;
 }
+
+/** The page that tells the stories of the messages with this id, correlation id or key. */
+export const traceOf = (id) => `#/trace?${new URLSearchParams({ id })}`;
 
 /** The glob that matches only this text. */
 export const literalGlob = (text) => text.replace(/[*?[]/g, "[$&]");

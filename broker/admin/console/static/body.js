@@ -65,13 +65,15 @@ export function download({ id, body, encoding }) {
   setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_PATIENCE);
 }
 
+const absent = ({ size }) => (size > 0 ? "(too large to show here)" : "(empty)");
+
 export function bodyPreview(message) {
   const octets = binary(message);
-  return octets ? hexPairs(octets.slice(0, HEX_ROW * 2)) : message.body.slice(0, PREVIEW_LENGTH) || "(empty)";
+  return octets ? hexPairs(octets.slice(0, HEX_ROW * 2)) : message.body.slice(0, PREVIEW_LENGTH) || absent(message);
 }
 
 export function bodyView(message) {
   const octets = binary(message);
   const content = octets ? hexDump(octets) : isJson(message.body) ? indented(message.body) : message.body;
-  return h("pre", { class: octets ? "body hex" : "body", tabindex: 0 }, content || "(empty)");
+  return h("pre", { class: octets ? "body hex" : "body", tabindex: 0 }, content || absent(message));
 }

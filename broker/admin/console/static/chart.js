@@ -1,5 +1,6 @@
 // Line charts of a trend's points. They start from zero and stretch to fit their box.
 
+import { kindOf } from "./addresses.js";
 import { get, queuePath } from "./api.js";
 import { fill, h, svg } from "./dom.js";
 import { count, duration, moment, rate } from "./format.js";
@@ -34,11 +35,14 @@ export const RATES = [
   { name: "acked", label: "Acked / s", field: "ack_rate", peak: "peak_ack_rate" },
 ];
 
-const CHARTS = [
+const QUEUE_CHARTS = [
   { title: "Depth", series: DEPTH, format: count },
   { title: "Rates", series: RATES, format: rate },
   { title: "Age of the next message", series: [OLDEST], format: (seconds) => (seconds ? duration(seconds) : "–") },
 ];
+// Nothing is acknowledged at a stream or a topic, and a topic has no depth.
+const INTAKE = { title: "Rate", series: [RATES[0]], format: rate };
+const CHARTS_BY_KIND = { stream: [{ title: "Length", series: [{ ...READY, label: "Length" }], format: count }, INTAKE], topic: [INTAKE] };
 
 function peakOf(points, series) {
   return Math.max(0, ...points.flatMap((point) => series.map(({ peak }) => point[peak] ?? 0)));
@@ -124,6 +128,7 @@ function card({ title, series, format }, trend, marks, pointed) {
  */
 export function trendCharts(visit, address) {
   const [cards, note] = [h("div", { class: "cards" }), h("small")];
+  const charts = CHARTS_BY_KIND[kindOf(address)] ?? QUEUE_CHARTS;
   let span = SPANS.has(visit.recall("span")) ? visit.recall("span") : DEFAULT_SPAN;
   let stored, present, others, pointedAt; // The last is a share of the charts' width.
 
@@ -141,7 +146,7 @@ export function trendCharts(visit, address) {
     const distance = (point) => Math.abs(placeIn(trend, point.time) - SIDE * pointedAt);
     const pointed = pointedAt == null ? null : trend.points.reduce((best, each) => (distance(each) < distance(best) ? each : best));
     const marks = stored ? marksOf(trend, SPANS.get(stored.span)[1]) : [];
-    fill(cards, CHARTS.map((chart) => card(chart, trend, marks, pointed)), others);
+    fill(cards, charts.map((chart) => card(chart, trend, marks, pointed)), others);
     fill(note, pointed ? `At ${moment(pointed.time)}` : stored?.is_partial && "Some samples lack figures, since busier destinations took the room.");
   }
 

@@ -24,6 +24,9 @@ export function moment(ms) {
   return Number.isNaN(shifted.getTime()) ? String(ms) : shifted.toISOString().replace("T", " ").slice(0, -5);
 }
 
+/** The time of an event, with its milliseconds. */
+export const exactMoment = (ms) => `${moment(ms)}.${String(Math.floor(ms) % 1000).padStart(3, "0")}`;
+
 /** The broker takes a time with no offset for UTC, so this adds the local one. Other text is only trimmed. */
 export function withOffset(text) {
   const [, day, hour = 0, rest = ":00"] = LOCAL_TIME.exec(text.trim()) ?? [];

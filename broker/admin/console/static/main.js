@@ -18,6 +18,7 @@ import { scheduledPage } from "./pages/scheduled.js";
 import { sendPage } from "./pages/send.js";
 import { streamPage, streamsPage } from "./pages/streams.js";
 import { topicPage, topicsPage } from "./pages/topics.js";
+import { tracePage } from "./pages/trace.js";
 import { usersPage } from "./pages/users.js";
 import { restoreScroll, visitHere } from "./place.js";
 import { poll } from "./poll.js";
@@ -37,6 +38,7 @@ const PAGES = new Map([
   ["groups", [streamsPage, queuePage]],
   ["durables", [durablesPage, queuePage]],
   ["scheduled", [scheduledPage]],
+  ["trace", [tracePage]],
   ["history", [historyPage]],
   ["connections", [connectionsPage]],
   ["nodes", [nodesPage]],

@@ -1,6 +1,6 @@
 // Lists of messages. Each is a line that opens to show its body and headers.
 
-import { linkTo } from "./addresses.js";
+import { linkTo, traceOf } from "./addresses.js";
 import { bodyPreview, bodyView, download } from "./body.js";
 import { getPage } from "./api.js";
 import { arrange, fill, h } from "./dom.js";
@@ -47,7 +47,7 @@ function heldBy(holder) {
   ];
 }
 
-const story = (message) => [isDeadLetter(message) && causeOfDeath(message), message.holder && heldBy(message.holder)];
+const circumstances = (message) => [isDeadLetter(message) && causeOfDeath(message), message.holder && heldBy(message.holder)];
 
 /** An archived message has only one time. */
 const timeSent = ({ sent, enqueued }) => sent ?? enqueued;
@@ -66,9 +66,9 @@ function bodyPanel(message, whole) {
   }
 
   fill(note, message.truncated && [
-    h("small", {}, `The first ${bytes(MOST_BYTES)} of ${bytes(message.size)}.`),
-    message.size <= MOST_SHOWN && changeButton("Show whole body", false, withWhole(showAll), "small"),
-    saving,
+    h("small", {}, `The ${whole ? `first ${bytes(MOST_BYTES)}` : "start"} of ${bytes(message.size)}.`),
+    whole && message.size <= MOST_SHOWN && changeButton("Show whole body", false, withWhole(showAll), "small"),
+    whole && saving,
   ]);
   return h("div", {}, h("h3", {}, "Body"), view, note, problem);
 }
@@ -109,9 +109,9 @@ function summary(message) {
 /**
  * Like a table, it has `show(messages, nothing)` and updates its lines in place. `actionsOn(message)` gives a line's
  * buttons, and `describe(message)` what is said beneath it. `pick(name, value)` is called when a header is clicked.
- * `whole(message)` resolves to the message with all of its body.
+ * `whole(message)`, if there is one, resolves to the message with all of its body. Every line links to its message's trace.
  */
-export function messageList({ actionsOn, describe = story, pick, whole, keyOf = (message) => message.handle }) {
+export function messageList({ actionsOn, describe = circumstances, pick, whole, keyOf = (message) => message.handle }) {
   const [list, notice] = [h("ul"), h("div", {}, empty("Loading…"))];
   let lines = new Map();
 
@@ -131,7 +131,7 @@ export function messageList({ actionsOn, describe = story, pick, whole, keyOf = 
       while (lines.has(key)) key += "+"; // messages that are alike in every way share a handle
       const line = Object.assign(earlier.get(key) ?? newLine(), { message });
       fill(line.summary, summary(message));
-      fill(line.actions, actionsOn(message));
+      fill(line.actions, actionsOn(message), h("a", { class: "button small", href: traceOf(message.id) }, "Trace"));
       fill(line.story, describe(message));
       lines.set(key, line);
     }

@@ -31,6 +31,7 @@ const EXAMPLES = {
   format: "envelope or raw",
   max_lag: "64MiB",
   on_lag: "close or drop-oldest",
+  trace: "all, off, or sampled to record all but a flood",
 };
 
 const pathOf = (match) => `policies/${encodeURIComponent(match)}`;

@@ -11,7 +11,9 @@ const SOURCES = { default: "Default", declared: "Declared by a client", config: 
 const READERS = { durable: "durable subscriptions", group: "groups" };
 const NO_DEAD_LETTERS = "This is a dead-letter queue, so it has none of its own. A message that fails here stays here.";
 
-const isDefault = (rule) => rule.source.kind === "default";
+// The rule `trace` is shown even as a default, since it says what can be learnt of the messages.
+const isProminent = (rule) => rule.name === "trace";
+const isFolded = (rule) => rule.source.kind === "default" && !isProminent(rule);
 
 /**
  * Returns the panel's `element`, and `load(signal)`, which brings it up to date. Defaults are shown on request.
@@ -22,11 +24,14 @@ export function rulesPanel(address, changed) {
   const refusal = () => unlessAdmin() || (!match && "Its rules are set by a policy for its topic, its stream or a wider pattern");
   const set = (terms) => setRule({ match, names: rules.map((rule) => rule.name), ...terms }).then(changed);
 
-  const changesTo = ({ name, text, source }) =>
-    source.kind === "stored" && source.match === match && [
-      changeButton("Change", refusal(), () => set({ name, value: text }), "small"),
-      changeButton("Lift", refusal(), () => liftRule(match, name).then(changed), "small"),
+  function changesTo(rule) {
+    const isOwn = rule.source.kind === "stored" && rule.source.match === match;
+    return [
+      (isOwn || isProminent(rule)) && changeButton("Change", refusal(), () => set({ name: rule.name, value: rule.text }), "small"),
+      isOwn && changeButton("Lift", refusal(), () => liftRule(match, rule.name).then(changed), "small"),
     ];
+  }
+
   const columns = [
     column("Rule", ({ name, only_for }) => [name, only_for && h("small", {}, ` for its ${READERS[only_for]}`)], "wide"),
     column("Value", ({ text }) => text, "long"),
@@ -38,11 +43,11 @@ export function rulesPanel(address, changed) {
   const setting = h("div", { class: "actions" });
 
   function draw() {
-    const shown = showsDefaults ? rules : rules.filter((rule) => !isDefault(rule));
+    const shown = showsDefaults ? rules : rules.filter((rule) => !isFolded(rule));
     rows.show(shown);
-    rows.element.hidden = !shown.length;
-    toggle.hidden = !rules.some(isDefault);
-    fill(toggle, showsDefaults ? "Hide the defaults" : shown.length ? "Show the defaults too" : "Show the defaults, which all apply");
+    toggle.hidden = !rules.some(isFolded);
+    const hasOthers = rules.some((rule) => rule.source.kind !== "default");
+    fill(toggle, showsDefaults ? "Hide the defaults" : hasOthers ? "Show the defaults too" : "Show the defaults, which all apply");
     fill(setting, changeButton("Set a limit", refusal(), () => set({}), "small"));
   }
 

@@ -26,7 +26,7 @@ const valuesBy = (read) => Object.fromEntries(Object.keys(FIELDS).map((name) => 
 // A `since` such as 1h moves on while the page is read, and would leave out messages that are shown.
 const startingAt = (message) => ({ since: String(message.enqueued) });
 
-const story = ({ destination, enqueued, user }) => [
+const sending = ({ destination, enqueued, user }) => [
   h("span", {}, "To ", linkTo(destination, destination)),
   h("span", {}, moment(enqueued)),
   user && h("span", {}, `by ${user}`),
@@ -39,7 +39,7 @@ export function historyPage(visit) {
   const [bulk, backlog] = [h("div", { class: "actions" }), h("div", { role: "status" })];
   const list = messageList({
     keyOf: (message) => `${message.destination} ${message.id}`,
-    describe: story,
+    describe: sending,
     whole: (message) => getWhole("history", only(message), message),
     actionsOn: (message) => changeButton("Replay", unlessAdmin(), () => replayOne(message), "small"),
   });

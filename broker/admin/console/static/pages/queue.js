@@ -8,6 +8,7 @@ import { connectionList } from "../connection-list.js";
 import { fill, h } from "../dom.js";
 import { count, duration } from "../format.js";
 import { importFile } from "../importing.js";
+import { liveView } from "../live.js";
 import { messageBrowser } from "../message-browser.js";
 import { holderLink } from "../message.js";
 import { pollFigures } from "../poll.js";
@@ -78,7 +79,8 @@ export function queuePage(visit) {
   const rules = rulesPanel(address, changed);
   const audit = auditPanel(visit, address);
   const consuming = h("div", {}, h("h2", {}, "Consumers"), consumers);
-  const lists = [consuming, rules.element, h("h2", {}, "Messages"), messages.element];
+  const live = liveView(visit, address);
+  const lists = [consuming, rules.element, live, h("h2", {}, "Messages"), messages.element];
   const details = h("div", { hidden: true }, charts.element, holding, lists);
   const leave = () => visit.goTo(stream ? pageOf(stream) : `#/${visit.section}`);
 
@@ -89,7 +91,7 @@ export function queuePage(visit) {
     const held = queue?.pending ? (await get(queuePath(address, "holders"), {}, signal)).items : [];
     const source = queue && kind === "durable" && (await subscribedTo(address, signal));
     if (queue && !queue.is_share) await rules.load(signal);
-    rules.element.hidden = consuming.hidden = queue?.is_share;
+    rules.element.hidden = consuming.hidden = live.hidden = queue?.is_share;
     fill(notice, queue ? diagnosis(queue) : await absent(signal));
     details.hidden = exporting.hidden = !queue;
     holding.hidden = !held.length;

@@ -1,4 +1,4 @@
-import { linkTo } from "../addresses.js";
+import { linkTo, traceOf } from "../addresses.js";
 import { change } from "../api.js";
 import { codeBox, encodingChoice, jsonWarning, parsedHeaders } from "../composing.js";
 import { caution } from "../dialogs.js";
@@ -13,13 +13,15 @@ function linked(destination) {
   return name ? linkTo(`/queue/${name}`) : destination;
 }
 
-function report(destination, { duplicate, matched, rejected }, isNew) {
+function report(destination, { id, receipt }, isNew) {
+  const { duplicate, matched, rejected } = receipt;
   const warning = (text) => h("p", { class: "problem mild" }, text);
   if (duplicate) return warning("Not sent again: the broker has already had a message with this dedupe id");
   if (rejected) return warning(`${plural(Number(rejected), "matching queue")} had no room, and got no copy`);
   if (matched === "0") return warning(`No queue matches ${destination}`);
   const where = matched ? plural(Number(matched), "queue") : linked(destination);
-  return h("p", { class: "problem none" }, "Sent to ", where, isNew && ", which is new,", ` at ${moment(Date.now())}`);
+  const trace = id && [" · ", h("a", { href: traceOf(id) }, "Trace it")];
+  return h("p", { class: "problem none" }, "Sent to ", where, isNew && ", which is new,", ` at ${moment(Date.now())}`, trace);
 }
 
 export function sendPage(visit) {
@@ -39,10 +41,10 @@ export function sendPage(visit) {
       const message = { body: body.value, encoding: encoding.value, headers: parsedHeaders(headers.value) };
       if (!warning.isHeeded([jsonWarning(message)])) return;
       const isNew = await note.check();
-      const { receipt } = await change("POST", "send", { destination: to, ...message });
+      const answer = await change("POST", "send", { destination: to, ...message });
       note.forget();
       warning.isHeeded([]);
-      fill(outcome, report(to, receipt, isNew));
+      fill(outcome, report(to, answer, isNew));
     } catch (error) {
       fill(outcome, h("p", { class: "problem" }, sentence(error.message)));
     }

@@ -1,9 +1,11 @@
 import { linkTo, literalGlob } from "../addresses.js";
 import { get, getQueue } from "../api.js";
 import { auditPanel } from "../audit.js";
+import { trendCharts } from "../chart.js";
 import { fill, h } from "../dom.js";
 import { count, duration, plural } from "../format.js";
 import { listing } from "../listing.js";
+import { liveView } from "../live.js";
 import { messageBrowser } from "../message-browser.js";
 import { pollFigures } from "../poll.js";
 import { deleteWhole, exportLink, purge, rewind, trim } from "../queue-changes.js";
@@ -59,13 +61,13 @@ function groupTable(changed) {
 
 export function streamPage(visit) {
   const { address } = visit;
-  const [notice, sums, absent, exporting] = [h("div"), h("div"), absence(address), exportLink(address)];
+  const [notice, charts, absent, exporting] = [h("div"), trendCharts(visit, address), absence(address), exportLink(address)];
   const changed = () => figures.changed();
   const groups = groupTable(changed);
   const messages = messageBrowser(visit, address, { changed, forbidden: () => exporting.remove(), states: ["ready"] });
   const [rules, audit] = [rulesPanel(address, changed), auditPanel(visit, address)];
-  const lists = [h("h2", {}, "Groups"), groups.element, rules.element, h("h2", {}, "Messages"), messages.element];
-  const details = h("div", { hidden: true }, sums, lists);
+  const lists = [h("h2", {}, "Groups"), groups.element, rules.element, liveView(visit, address), h("h2", {}, "Messages"), messages.element];
+  const details = h("div", { hidden: true }, charts.element, lists);
   const changes = h("div", { class: "actions" });
   const controls = h("div", { class: "actions", hidden: true }, exporting, changes);
 
@@ -84,7 +86,7 @@ export function streamPage(visit) {
       changeButton("Delete stream", refusal, () => deleteWhole(address, () => visit.goTo("#/streams")), "danger"),
     ]);
     const pairs = [["Length", stream.length], ["Appended", stream.enqueued], ["Trimmed", stream.trimmed]];
-    fill(sums, facts(pairs.map(([title, value]) => [title, count(value)]), "card facts strip"));
+    charts.show({ ready: stream.length, enqueue_rate: queue?.enqueue_rate }, facts(pairs.map(([title, value]) => [title, count(value)])));
     groups.show(stream.groups, empty("No groups", "A subscriber that names a group keeps its place here."));
     messages.sync(queue, isChanged);
   });

@@ -1,8 +1,10 @@
-import { linkTo, literalGlob } from "../addresses.js";
+import { isWildcard, linkTo, literalGlob } from "../addresses.js";
 import { get } from "../api.js";
+import { trendCharts } from "../chart.js";
 import { fill, h } from "../dom.js";
 import { count } from "../format.js";
 import { listing } from "../listing.js";
+import { liveView } from "../live.js";
 import { holderLink } from "../message.js";
 import { poll } from "../poll.js";
 import { statusBadges } from "../queue-status.js";
@@ -44,17 +46,21 @@ const SUBSCRIBERS = [
 
 export function topicPage(visit) {
   const { address } = visit;
-  const [sums, rows] = [h("div"), table(SUBSCRIBERS, (each) => each.key)];
+  const charts = !isWildcard(address) && trendCharts(visit, address); // The trend has no sums for a wildcard.
+  const [sums, rows] = [charts ? charts.element : h("div"), table(SUBSCRIBERS, (each) => each.key)];
   const { problem } = poll(visit.signal, EVERY, async (signal) => {
     const [topics, { items }] = await Promise.all([
       get("topics", { glob: literalGlob(address) }, signal),
       get(`topics/${encodeURIComponent(address)}/subscribers`, {}, signal),
     ]);
     const known = topics.items[0] ?? { consumers: items.length, enqueued: 0, dispatched: 0, waiting: 0 };
-    fill(sums, facts(Object.entries(FIGURES).map(([title, name]) => [title, count(known[name])]), "card facts strip"));
+    const totals = Object.entries(FIGURES).map(([title, name]) => [title, count(known[name])]);
+    // The broker has no present rate for a topic, so the chart ends with its latest sample.
+    if (charts) charts.show({}, facts(totals));
+    else fill(sums, facts(totals, "card facts strip"));
     // One connection can subscribe twice in the same way, so only its place tells a row apart.
     const keyed = items.map((each, index) => ({ ...each, key: `${index} ${each.name}` }));
     rows.show(keyed, nothingToSee("subscribers", "No subscribers", "What is sent to this topic now reaches nobody."));
   });
-  return [heading(address, null, sendLink(address)), problem, sums, h("h2", {}, "Subscribers"), rows.element];
+  return [heading(address, null, sendLink(address)), problem, sums, h("h2", {}, "Subscribers"), rows.element, liveView(visit, address)];
 }
