@@ -5,12 +5,13 @@ escaping, is already the tail of a MESSAGE frame. A *stub* has a `Reference` in 
 `body_size` is still that of the body.
 """
 
+import hashlib
 import itertools
 import re
 import secrets
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from broker.model.message import (
 )
 from broker.model.suspicion import Suspicion
 from frames import FrameError, Version, encode_headers, parse_headers, unescape
+from frames.escaping import escape_value
 
 SIGNATURE = b"\x89HOOF\x01"  # Its last byte is the format's version.
 # The fixed fields in order, with their sizes in bytes. All but the first two are big-endian numbers.
@@ -123,9 +125,12 @@ def pack_series(series: Series, ids: Iterator[bytes]) -> list[bytes]:
     return items
 
 
-def probe(replace_id: str, message_id: bytes, sent: int = 0) -> bytes:
-    """Returns an envelope that is never stored, by which Redis finds the message with this replace-id."""
-    return pack(Message({REPLACE_HEADER: replace_id}, flags=Flag.REPLACEABLE), message_id, sent)
+def probe(replace_id: str, message_id: bytes, sent: int = 0, origin: Mapping[str, str] = {}) -> bytes:
+    """Returns an envelope that is never stored, by which Redis finds the message with this replace-id.
+
+    To find a topic's copy, it needs the `origin`, which is the header by which the copy names its topic.
+    """
+    return pack(Message({**origin, REPLACE_HEADER: replace_id}, flags=Flag.REPLACEABLE), message_id, sent)
 
 
 def group_of(item: bytes) -> bytes | None:
@@ -216,6 +221,14 @@ class Envelope(NamedTuple):
     header_size: int
     body_size: int
     item: bytes  # This is the whole envelope, as it is stored.
+
+    def key_digest(self, queue_name: str) -> str:
+        """Returns the field by which lua/replace_ids.lua knows the message's replace-id."""
+        headers, has_wildcard = self.headers(), "*" in queue_name or ">" in queue_name
+        topic = headers.get("destination", headers.get("original-destination") if has_wildcard else None)
+        parts = [each for each in (topic, headers.get(REPLACE_HEADER)) if each is not None]
+        text = "\n".join(escape_value(each, Version.V1_2) for each in parts)
+        return hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
 
     def headers(self) -> dict[str, str]:
         """Returns the headers that are stored as lines, or none if the lines have been tampered with."""

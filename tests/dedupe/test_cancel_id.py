@@ -1,8 +1,10 @@
 """cancel-id, on two nodes."""
 
+import json
+
 import pytest
 
-from tests.support.calls import Api
+from tests.support.calls import Api, at
 from tests.support.jobs import on_queues
 from tests.support.layouts import JOBS, runs_on
 from tests.support.servers import eventually
@@ -180,3 +182,54 @@ def test_nothing_is_left_in_redis(producer, queue, topic, name, traces):
         producer.send(destination, "", {**KEY, **KINDS["cron"]})
         cancel(producer, destination)
     eventually(lambda: not traces(name))
+
+
+@pytest.mark.parametrize("kind", ["durable", "virtual"])
+def test_topics_that_feed_one_queue_have_keys_of_their_own(connect, producer, name, kind):
+    topic = f"/topic/{name}" if kind == "durable" else f"/topic/VirtualTopic.{name}"
+    source, terms = f"{topic}.>", {"durable": "true", "auto-delete": "false", "id": name}
+    if kind == "virtual":
+        source, terms = f"/queue/Consumer.a.VirtualTopic.{name}.>", {"id": name}
+    (first := connect()).subscribe(source, EACH, terms)
+    first.disconnect()
+    for event, body in ("shipped", "old"), ("billed", "billed"), ("lost", "lost"), ("shipped", "shipped"):
+        producer.send(f"{topic}.{event}", body, KEY)
+
+    assert [cancel(producer, f"{topic}.{event}")["cancelled"] for event in ("other", "lost")] == ["0", "1"]
+
+    producer.send(f"{topic}.end", "end")
+    (reader := connect()).subscribe(source, EACH, terms)
+    assert texts(reader.until("end")) == ["shipped", "billed"]
+
+
+def test_a_cancel_with_a_body_is_refused(producer, queue):
+    assert "takes no body" in str(
+        producer.refused("SEND", {"destination": queue, "cancel-id": "k"}, "a refund")
+    )
+
+
+def test_an_export_leaves_out_what_will_not_be_delivered_again(producer, consumer, api, queue):
+    send_each(producer, queue, [(key, {"replace-id": key}) for key in ("cancelled", "replaced", "held")])
+    consumer.subscribe(queue, EACH, {"prefetch-count": 3})
+    consumer.messages(3)
+    cancel(producer, queue, "cancelled")
+    producer.send(queue, "newer", {"replace-id": "replaced"})
+
+    lines = api.command("export", queue).stdout.splitlines()
+
+    assert sorted(json.loads(line)["body"] for line in lines) == ["held", "newer"]
+
+
+def test_an_import_replaces_nothing(api, queue, name, drain):
+    """On another broker, replace-id may have been a header of the application's own."""
+    soon, job = {"due": 2**42}, {"schedule": {"period": HOUR, "repeat": -1}, "due": 2**42}
+    lines = [{"body": body, "headers": KEY} for body in "ab"] + [
+        {"body": "later", "headers": KEY, **soon}
+    ] * 2
+    lines += [{"body": "job", "headers": {**KEY, "scheduledJobId": f"ID:{name}:{n}"}, **job} for n in (1, 2)]
+
+    api.do("POST", at(queue, "/import"), "\n".join(map(json.dumps, lines)).encode())
+
+    assert texts(drain(queue)) == ["a", "b"]
+    waiting = [each["body"] for each in api.items("scheduled", search=name, kind="all")]
+    assert sorted(waiting) == ["job", "job", "later", "later"]

@@ -39,6 +39,9 @@ class Filter:
     # In a body that is JSON, `contains` may differ in the white space around brackets, commas and colons.
     any_spacing: bool = False
     id: str = ""  # The message must have this id or handle.
+    superseded: bool = (
+        True  # Without this, a pending message that has been replaced or cancelled is not seen.
+    )
 
     def __post_init__(self) -> None:
         if len(self.contains) > _LONGEST_TEXT:
@@ -184,6 +187,8 @@ async def rows(
         else:
             pages = store.catalogue.find(queue, state, first or FRONT, wanted.sure_text)
         async for page in pages:
+            if state is State.PENDING and not wanted.superseded:
+                page = await store.catalogue.without_superseded(queue, page)
             holders: dict[str, HolderView] = {}
             if holds and page and state is State.PENDING:
                 ids = [found.envelope.id.decode(errors="replace") for found in page]

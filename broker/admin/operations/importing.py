@@ -166,7 +166,7 @@ class Import:
             self._broker.publisher.postpone(Sender(lane), [self._target], line.message, line.id)
         else:
             item = envelope.pack(line.message, line.id)
-            lane.publish(Publish(self._target, {"at": line.due} if line.due else {}), [item])
+            lane.publish(Publish(self._target, {"at": line.due} if line.due else {}, replaces=False), [item])
 
 
 def _schedule_of(exported: ExportedMessage) -> Schedule:

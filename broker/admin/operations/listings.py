@@ -314,10 +314,13 @@ class Listings:
         return rows(self.broker.store, queue, states, after, wanted, holds if with_holders else None, order)
 
     async def export(self, name: str) -> Rows:
-        """Yields a queue's messages in every state, and leaves an audit event with their count."""
+        """Yields a queue's messages in every state, and leaves an audit event with their count.
+
+        It leaves out those that were replaced or cancelled while pending, which an import would bring back.
+        """
         count = 0
         with self.actor.doing("export", name, count=count) as noted:
-            async for row in await self.messages(name, list(State)):
+            async for row in await self.messages(name, list(State), wanted=Filter(superseded=False)):
                 yield row
                 count += 1
                 noted["count"] = count

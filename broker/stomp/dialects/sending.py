@@ -124,6 +124,8 @@ def _read_cancel_id(headers: Headers, message: Message) -> None:
 def _check_cancel(message: Message) -> None:
     if message.schedule or message.broadcast or message.flags & Flag.REPLACEABLE:
         raise ClientError("cancel-id stores nothing, so it takes no replace-id, delay or broadcast")
+    if message.body.strip():
+        raise ClientError("cancel-id stores nothing, so it takes no body")
 
 
 def _read_wants_id(headers: Headers, message: Message) -> None:

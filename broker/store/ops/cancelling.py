@@ -1,17 +1,21 @@
 """The step of a SEND with a cancel-id."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from broker.config import Policies
 from broker.model import envelope
-from broker.model.destination import Destination
+from broker.model.destination import Destination, Kind
 from broker.model.job import JOBS, job_key
 from broker.store.ops.batch import OVERHEAD, Batch, Op, Step
 from broker.store.ops.dedupe import Dedupe
 from broker.store.ops.publishing import Atomic, Once, Relay
 from broker.store.ops.withdrawing import Withdraw
 from broker.store.records import Withdrawn
+
+# Finding a message in the middle of a long list takes Redis as long as storing dozens.
+_SEARCH_COST = 48 * OVERHEAD
 
 
 class Cancel(Step):
@@ -33,7 +37,7 @@ class Cancel(Step):
         on_result: Callable[[Withdrawn], None],
     ) -> None:
         self._destination = destination
-        self._probes = [envelope.probe(key, message_id)]
+        self._probe = partial(envelope.probe, key, message_id)
         self._job_probes = [
             envelope.probe(job_key(key, destination, repeats=repeats), message_id)
             for repeats in (False, True)
@@ -43,10 +47,14 @@ class Cancel(Step):
         self._dedupe = dedupe and dedupe._replace(ids=[f"cancel {destination.path}\n{dedupe.ids[0]}"])
         self._on_result = on_result
         self._whole: Atomic  # It was last encoded as this.
-        self.cost = (OVERHEAD + len(key)) * (len(self._job_probes) + len(queues()))
+        self.cost = (OVERHEAD + len(key)) * len(self._job_probes) + (_SEARCH_COST + len(key)) * len(queues())
+
+    def _probes_for(self, queue: Destination) -> list[bytes]:
+        header = "destination" if queue.kind is Kind.DURABLE else "original-destination"
+        return [self._probe(origin={} if queue == self._destination else {header: str(self._destination)})]
 
     def split(self, policies: Policies) -> list[Step]:
-        withdrawals = [Withdraw(queue, self._probes, self._on_result) for queue in self._queues()]
+        withdrawals = [Withdraw(queue, self._probes_for(queue), self._on_result) for queue in self._queues()]
         withdrawals.append(Withdraw(JOBS, self._job_probes, self._on_result))
         steps: list[Step] = [*withdrawals]
         if self._dedupe:  # Each place checks the id for itself, since it alone can say what it has found.

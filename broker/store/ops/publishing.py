@@ -118,7 +118,7 @@ class Append(Step):
         span = batch.span(self._items, self.place, on_allowance=self.on_allowance)
         op = {"queue": batch.feed(self.place), **span, **self._terms, **batch.sender_terms(self._items)}
         if any_replaces(self._items):
-            op["replaces"] = True
+            op.setdefault("replaces", True)
         return [op]
 
 
@@ -196,14 +196,21 @@ class Run(Step):
 class Publish(Run):
     """Adds envelopes to a stream or the back of a queue.
 
-    If they are for later, `when` has the `publish` op's terms for that, such as `delay` or `at`.
+    If they are for later, `when` has the `publish` op's terms for that, such as `delay` or `at`. Messages
+    that were sent long ago are given `replaces=False`, since what waits under their keys may be newer.
     """
 
     def __init__(
-        self, queue: Destination, when: Mapping[str, int] = {}, *, dedupe: Dedupe | None = None
+        self,
+        queue: Destination,
+        when: Mapping[str, int] = {},
+        *,
+        dedupe: Dedupe | None = None,
+        replaces: bool = True,
     ) -> None:
         super().__init__()
-        self.kind = queue, when, bool(dedupe)
+        self.kind = queue, when, bool(dedupe), replaces
+        self._terms = when if replaces else {**when, "replaces": False}
         self.queue = queue
         self._dedupe = dedupe  # It has an id for each item.
         self._when = when
@@ -223,7 +230,7 @@ class Publish(Run):
         return half
 
     def split(self, policies: Policies) -> list[Step]:
-        append = Append(self.queue, self.items, {**self._when, "on_allowance": self.on_allowance})
+        append = Append(self.queue, self.items, {**self._terms, "on_allowance": self.on_allowance})
         steps = [append, *_archiving(self.queue, self.items, policies, self.on_allowance, **self._when)]
         if not self._dedupe:
             return steps

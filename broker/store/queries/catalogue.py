@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from broker.model import envelope
 from broker.model.destination import Destination, Kind, stream_and_group
 from broker.model.envelope import Envelope
-from broker.model.message import HIGHEST_PRIORITY, now_ms
+from broker.model.message import HIGHEST_PRIORITY, Flag, now_ms
 from broker.model.pattern import Pattern
 from broker.store.client.link import Argument, masking_trouble
 from broker.store.client.server import as_dict
@@ -136,6 +136,13 @@ class Catalogue:
     async def _read(self, place: Place, *command: Argument) -> Any:
         with masking_trouble():
             return await self._server.read(self._keys.slot_of(place), *command)
+
+    async def without_superseded(self, queue: Destination, pending: list[Found]) -> list[Found]:
+        """Returns those of some pending messages that have not been replaced or cancelled meanwhile."""
+        keyed = (each.envelope for each in pending if each.envelope.flags & Flag.REPLACEABLE)
+        digests = {each.key_digest(queue.name) for each in keyed}
+        gone = set(await self._slots.call("superseded", queue=queue, digests=[*digests])) if digests else ()
+        return [each for each in pending if each.envelope.id not in gone]
 
     async def queues(
         self, prefix: str = "", after: str = "", kind: Kind = Kind.QUEUE

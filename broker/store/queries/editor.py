@@ -1,7 +1,6 @@
 """Removes and moves stored messages, a slice at a time. Each slice is atomic, so stopping loses nothing."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,8 +19,6 @@ from broker.store.queries.catalogue import FRONT, Catalogue, Found, Mark, State,
 from broker.store.queries.extent import Counted, Extent
 from broker.store.records import Ends, Era, Relocated, Trimmed
 from broker.store.script import read_refusal
-from frames import Version
-from frames.escaping import escape_value
 
 _ERAS_AT_ONCE = 125
 _MOST_BODY_BYTES = 4 * 2**20  # in one step
@@ -106,12 +103,6 @@ async def _decide_on(messages: list[Found], choice: Choice) -> list[tuple[Found,
     return moves
 
 
-def _replace_digest(stored: Envelope) -> str:
-    """Returns the field by which lua/replace_ids.lua knows the message's replace id."""
-    escaped = escape_value(stored.headers().get("replace-id", ""), Version.V1_2)
-    return hashlib.sha1(escaped.encode(), usedforsecurity=False).hexdigest()
-
-
 _DROP_ALL = Choice(lambda _: Move(None))
 
 
@@ -153,7 +144,7 @@ class Editor:
         counted.update(await self.extent(queue, is_count=False))
         ids: set[bytes] = set()
         if digests := [
-            _replace_digest(each.envelope) for each in messages if counted.may_be_replacement(each)
+            each.envelope.key_digest(queue.name) for each in messages if counted.may_be_replacement(each)
         ]:
             replaced = counted.then.replaced
             ids.update(

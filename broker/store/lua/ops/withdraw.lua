@@ -1,4 +1,4 @@
--- The op that removes messages by their replace ids, with nothing to take their places.
+-- The ops that remove messages by their replace ids, with nothing to take their places, and find those that are to go.
 
 local envelope, lifecycle, Queue = require('envelope'), require('lifecycle'), require('queue')
 local replace_ids, replacing = require('replace_ids'), require('replacing')
@@ -45,6 +45,21 @@ function ops.withdraw.run(op, scope)
     require('fair_share').wake_others(queue)
   end
   return RECORD.Withdrawn{removed = removed, held = held}
+end
+
+-- superseded: find the pending messages that have been replaced or cancelled, and so will not be delivered again.
+-- op: queue; digests, of their replace ids.
+-- Returns their message ids.
+ops.superseded = {}
+
+function ops.superseded.run(op, scope)
+  local queue, ids = Queue.open(scope, op.queue), {}
+  for _, digest in ipairs(op.digests) do
+    for id, mark in pairs(replace_ids.held_under(queue, digest)) do
+      if mark then ids[#ids + 1] = id end
+    end
+  end
+  return ids
 end
 
 return ops
