@@ -1,6 +1,7 @@
 """cancel-id, on two nodes."""
 
 import json
+import re
 
 import pytest
 
@@ -54,6 +55,19 @@ def test_it_is_counted_and_makes_no_queue(producer, api, queue, name):
     cancel(producer, queue)
 
     assert (api.do("GET", f"queues/{name}")["totals"]["cancelled"], tuple(api.depths(name))) == (1, (0, 0, 0))
+
+
+def test_a_cancelled_job_is_counted(producer, api, queue):
+    def counted():
+        text = api.ask("GET", "/metrics").body.decode()
+        return float(re.search(r'job_events_total{event="cancelled"} (.*)', text)[1])
+
+    producer.send(queue, "", {**KEY, **KINDS["cron"]})
+    before = counted()
+
+    cancel(producer, queue)
+
+    eventually(lambda: counted() == before + 1)
 
 
 @stored

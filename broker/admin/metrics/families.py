@@ -49,6 +49,8 @@ def of(survey: Survey | None, warnings: list[str]) -> Iterator[Metric]:
         yield from _queues("durable", {each.id: each.queue for each in survey.durables})
         yield from _streams(survey.streams)
         yield from _topics(survey.topics)
+        job_events = (([event], total) for event, total in survey.job_events.items())
+        yield _counter("job_events", "What keys have done to the scheduler's jobs.", ["event"], job_events)
         yield from _nodes(survey.nodes)
         yield from _timings(survey.timings)
         yield from _bridges(survey.flows)

@@ -12,6 +12,7 @@ from broker.admin.operations.bridges import FlowView, flows
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.timings import Timing, of_all_nodes
 from broker.admin.operations.views import DurableView, NodeView, Overview, QueueView, StreamView, TopicView
+from broker.model.job import JOBS
 
 _CHEAP = 0.25  # A survey that takes more than this many seconds is reused by later scrapes.
 _REUSE_FACTOR = 10  # It is reused for this many times as long as it took.
@@ -32,6 +33,7 @@ class Survey:
     nodes: list[NodeView]
     timings: list[Timing]  # They are of all queues together, so only a monitor gets any.
     flows: list[FlowView]
+    job_events: dict[str, int]  # These are for a monitor too.
 
 
 def _importance(queue: QueueView) -> tuple[bool, bool, int, int]:
@@ -44,6 +46,13 @@ async def _timings(listings: Listings) -> list[Timing]:
     return await of_all_nodes(listings.broker) if listings.permissions.monitor else []
 
 
+async def _job_events(listings: Listings) -> dict[str, int]:
+    if not listings.permissions.monitor:
+        return {}
+    (figures,) = await listings.broker.store.catalogue.figures([JOBS])
+    return {event: figures.total(event) for event in ("cancelled", "replaced")}
+
+
 async def _take(listings: Listings) -> Survey:
     most, began = listings.broker.settings.metrics_destinations, time.monotonic()
     queues: list[QueueView] = []
@@ -54,12 +63,15 @@ async def _take(listings: Listings) -> Survey:
     overview = await listings.overview(keep_deepest)
     durables = (await listings.durables(limit=most)).items if most else []
     streams = (await listings.streams(limit=most)).items if most else []
+    job_events = await _job_events(listings)
     # The rest is not timed, since it costs little but would wait for a stuck node.
     took = time.monotonic() - began
     topics = (await listings.topics(limit=most)).items if most else []
     nodes, histograms, bridged = await asyncio.gather(listings.nodes(), _timings(listings), flows(listings))
     good_until = time.monotonic() + (_REUSE_FACTOR * took if took > _CHEAP else 0)
-    return Survey(began, good_until, overview, queues, durables, streams, topics, nodes, histograms, bridged)
+    return Survey(
+        began, good_until, overview, queues, durables, streams, topics, nodes, histograms, bridged, job_events
+    )
 
 
 class _Surveyor:
