@@ -65,13 +65,13 @@ class Peer(Server):
     def __init__(self, folder: Path, kind: str, *, synced: bool) -> None:
         super().__init__(folder)
         self._kind, self._synced = kind, synced
+        self.variables: dict[str, str] = {}  # These are further ones for the script.
         self.ws_port = self.port if kind == "artemis" else free_port()
 
     def start(self):
         command = [Path(__file__).with_name("peer"), self._kind, str(self.port), self.folder / "data"]
-        self.launch(
-            command, {**os.environ, "SYNCED": "1" if self._synced else "", "WS_PORT": str(self.ws_port)}
-        )
+        variables = {"SYNCED": "1" if self._synced else "", "WS_PORT": str(self.ws_port), **self.variables}
+        self.launch(command, os.environ | variables)
         eventually(lambda: self.process.poll() is not None or is_listening(self.port), timeout=120)
         return self.wait_until(lambda: True)
 
