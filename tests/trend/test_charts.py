@@ -76,6 +76,8 @@ def test_the_front_page_says_since_when_and_the_list_has_the_past(page, visit, r
     expect(chart(page, "Rates")).to_contain_text(re.compile(r"peak \d"))
 
     page.goto(address(watcher.node, f"queues?filter={name}"))
+    row(page, "climbing").wait_for()
+    page.route("**/api/v1/queues?*", lambda route: None)  # No second poll is answered.
     # What this tab has seen of the queue is flat, so only the trend can make its line climb.
     line = row(page, "climbing").locator(".chart .ready polyline")
     expect(line).to_have_attribute("points", re.compile(r",100\.0 .*,87\.\d .*,48\.\d .*,9\.1$"))

@@ -29,13 +29,13 @@ async function catchUp(asked) {
   }
 }
 
-/** Notes a queue's present figures. */
-export function record(address, figures) {
+/** Notes the present figures of some queues. If the broker is asked for their past, `redraw` is called when that has come. */
+export function record(queues, redraw) {
   const now = Date.now();
   // If that fails, the sparklines just start from now. The page's own requests report a broker that is away.
-  if (now - recordedAt > LONGEST_UNWATCHED) catchUp(now).catch(() => {});
+  if (now - recordedAt > LONGEST_UNWATCHED) catchUp(now).then(redraw, () => {});
   recordedAt = now;
-  keep(address, [...samplesOf(address), pointOf(figures, now)]);
+  for (const queue of queues) keep(queue.address, [...samplesOf(queue.address), pointOf(queue, now)]);
 }
 
 /** Returns a queue's points, oldest first. */

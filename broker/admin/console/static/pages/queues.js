@@ -66,14 +66,17 @@ export function queuesPage(visit) {
     checked: visit.recall("attention") === "true",
     onchange: () => choose({ attention: troubled.checked ? "true" : null }),
   });
+  const rows = table(COLUMNS, (queue) => queue.name, order);
+  let shown = [];
   const list = listing(visit, {
     path: "queues",
     noun: "queues",
-    rows: table(COLUMNS, (queue) => queue.name, order),
+    rows,
     parameters: () => ({ sort: order.current(), attention: troubled.checked }),
     tools: h("label", { class: "check" }, troubled, "Only those that need attention"),
     seen(page) {
-      for (const queue of page.items) record(queue.address, queue);
+      shown = page.items;
+      record(shown, () => shown.length && rows.show(shown));
       fill(sums, totals(page));
     },
     nothing: () =>
