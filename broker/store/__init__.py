@@ -59,12 +59,14 @@ from broker.store.records import (
     Withdrawn,
 )
 from broker.store.store import Store
+from broker.store.tracing import WATCH_TIME
 from broker.store.upkeep.tracer import Tracer
 
 __all__ = [
     "FRONT",
     "LONGEST_NAME",
     "REPLACE_ID_BYTES",
+    "WATCH_TIME",
     "WAYS_OUT",
     "Atomic",
     "Attach",

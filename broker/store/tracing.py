@@ -16,13 +16,15 @@ from broker.model.errors import Conflict
 from broker.model.job import JOBS
 from broker.model.pattern import Pattern
 
+WATCH_TIME = 5  # A watch lasts for so many seconds unless it is renewed.
+
 # A ration is counted in events. The first of a batch takes as long to deal with as this many more.
 _FIRST_EVENT_COST = 5
 _RATE, _BURST = 2000, 12_000  # for a destination: a second, and at once
 _NODE_RATE, _NODE_BURST = 5000, 25_000
 _WATCHED_SHARE = 0.2  # An event of a watched destination counts as only this much.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 16  # seconds
-_WATCH_TIME, _MOST_WATCHES = 5, 100  # A watch lasts for so many seconds unless it is renewed.
+_MOST_WATCHES = 100
 _MOST_REMEMBERED = 20_000
 _TRACED_KINDS = frozenset({Kind.QUEUE, Kind.TOPIC, Kind.STREAM, Kind.EXCHANGE, Kind.DURABLE, Kind.GROUP})
 
@@ -132,7 +134,7 @@ class Tracing(dict[Destination, Mode]):
             raise Conflict(f"{_MOST_WATCHES} destinations are being watched already")
         else:
             self.clear()
-        self._watches[name] = pattern, asyncio.get_running_loop().call_later(_WATCH_TIME, self._unwatch, name)
+        self._watches[name] = pattern, asyncio.get_running_loop().call_later(WATCH_TIME, self._unwatch, name)
 
     def _unwatch(self, name: Destination) -> None:
         del self._watches[name]

@@ -106,6 +106,8 @@ def test_a_topic_s_message_is_followed_to_each_subscriber(rig, nodes, producer, 
     assert told(api, name)[0] == "sent"
     assert sorted(told(api, name)) == ["copied", "delivered", "delivered", "sent"]
     assert sorted(standings(api, name).values()) == ["gone", "ready"]
+    times = [each["time"] for each in story(api, name)["events"]]
+    assert times == sorted(times)
 
 
 def test_a_stream_keeps_what_a_group_has_acknowledged(producer, subscriber, api, name):
@@ -162,6 +164,43 @@ def test_a_reader_sees_only_its_own_destinations_and_clients(producer, nodes, ap
         "",
     )
     assert len(api.do("GET", "trace", id=name)["stories"]) == 2
+
+
+@pytest.fixture
+def pooled(producer, subscriber, api, name):
+    """Gives the shop's queue and the bank's, which have each put a copy of one message in /queue/pool."""
+    queues = [f"/queue/{team}.pooled.{name}" for team in ("shop", "bank")]
+    producer.send(",".join(queues), "", {"correlation-id": name})
+    for queue in queues:
+        (worker := subscriber(queue, EACH)).nack(worker.message(), {"requeue": "false"})
+        worker.disconnect()
+    eventually(lambda: told(api, name).count("arrived") == 2)
+    return queues
+
+
+def test_a_queue_that_had_two_copies_is_left_only_when_both_have_gone(pooled, api, name):
+    for origin, standing in zip(pooled, ["ready", "gone"], strict=True):
+        api.do("POST", at("pool", "/retry"), {"origin": origin})
+        assert standings(api, name)["/queue/pool"] == standing
+
+
+def test_a_manager_follows_its_own_dead_letter_and_no_other_copy(pooled, nodes, api, name):
+    boss, (shop, _) = Api(nodes[1], "boss", "guest"), pooled
+    assert standings(boss, name) == {shop: "gone", "/queue/pool": "ready"}
+    assert standings(Api(nodes[1], "shop", "guest"), name) == {shop: "gone"}
+
+    boss.do("POST", at("pool", "/retry"), {"origin": shop})
+
+    eventually(lambda: standings(boss, name) == {shop: "ready", "/queue/pool": "gone"})
+    assert told(boss, name)[3:] == ["dead-lettered", "arrived", "moved", "arrived"]
+
+
+def test_a_manager_does_not_find_another_team_s_dead_letter(producer, subscriber, nodes, api, name):
+    producer.send(queue := f"/queue/bank.pooled.{name}", "", {"correlation-id": name})
+    (worker := subscriber(queue, EACH)).nack(worker.message(), {"requeue": "false"})
+    producer.send("/queue/pool", "", {"correlation-id": name, "original-destination": "/queue/shop.a"})
+    api.do("POST", at("pool", "/remove"), {"selector": f"JMSCorrelationID = '{name}'"})
+    assert Api(nodes[1], "boss", "guest").do("GET", "trace", id=name)["stories"] == []
 
 
 def test_only_the_latest_of_many_are_told(producer, api, queue, name):

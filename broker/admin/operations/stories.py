@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from broker.admin.operations.browsing import ALL, Filter
+from broker.admin.operations.dead_letters import named_origin
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.names import address_of
 from broker.admin.operations.story_views import (
@@ -22,7 +25,7 @@ from broker.admin.operations.story_views import (
 from broker.delivery.broker import Broker
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, Forbidden, NotFound
-from broker.model.events import ENDINGS, What, Who
+from broker.model.events import ARRIVALS, ENDINGS, What, Who
 from broker.model.job import JOBS
 from broker.store import LONGEST_NAME, Entry, Snapshot, State, entry_mark
 
@@ -53,13 +56,20 @@ class _Reader:
             self._readable[destination] = await may_follow(self.listings, destination)
         return self._readable[destination]
 
+    async def may_see(self, entry: Entry, message_id: str) -> bool:
+        """Whether the user may read the entry's destination, or has the message in its share of it."""
+        if await self.may_read(entry.destination):
+            return True
+        origins = [named_origin(it) for each, it in entry.details.get("origins", ()) if each == message_id]
+        is_own = any(origin and self.listings.may_manage(origin) for origin in origins)
+        return is_own and await self.listings.has_only_a_share(entry.destination)
+
     async def ids_named(self, name: str) -> list[str]:
         """Returns the ids of the latest messages that have the name, and one more if there are more."""
         ids: dict[str, None] = {}
         async for entry in self.snapshot.mentioning([name]):
             named = [each for each, names in entry.messages.items() if name == each or name in names.values()]
-            if named and await self.may_read(entry.destination):
-                ids.update(dict.fromkeys(reversed(named)))
+            ids.update({each: None for each in reversed(named) if await self.may_see(entry, each)})
             if len(ids) > _MOST_STORIES:
                 break
         return [*ids][: _MOST_STORIES + 1]
@@ -68,8 +78,8 @@ class _Reader:
         """Returns each message's entries in the order in which they happened."""
         found: dict[str, list[Entry]] = {each: [] for each in ids}
         async for entry in self.snapshot.mentioning(*([each] for each in ids)):
-            if await self.may_read(entry.destination):
-                for each in entry.messages.keys() & found.keys():
+            for each in entry.messages.keys() & found.keys():
+                if await self.may_see(entry, each):
                     found[each].append(entry._replace(messages={each: entry.messages[each]}))
         return {each: _in_order(entries[::-1]) for each, entries in found.items()}
 
@@ -134,17 +144,23 @@ async def may_follow(listings: Listings, destination: Destination) -> bool:
     return False
 
 
+def _is_publication(entry: Entry) -> bool:
+    return entry.what is What.SENT and entry.destination.kind.is_topic
+
+
 def _in_order(entries: list[Entry]) -> list[Entry]:
     """Sorts a message's entries, and leaves out those that tell nothing.
 
-    A topic's node notes that a message was sent only after Redis has copied it. A write to the ring whose
-    answer was lost is made again. And a claim counts as a delivery until the node says otherwise.
+    A topic's node notes that a message was sent only after Redis has copied it, so that entry is given the
+    story's first time. A write to the ring whose answer was lost is made again. And a claim counts as a
+    delivery until the node says otherwise.
     """
     story: list[Entry] = []
     seen = set()
-    for entry in sorted(
-        entries, key=lambda each: (not (each.what is What.SENT and each.destination.kind.is_topic), each.time)
-    ):
+    began = min((each.time for each in entries), default=0)
+    published = [each._replace(time=began) for each in entries if _is_publication(each)]
+    others = sorted((each for each in entries if not _is_publication(each)), key=lambda each: each.time)
+    for entry in published + others:
         if entry.what is What.WITHHELD:
             claims = (
                 at
@@ -173,11 +189,13 @@ def _standing_after(entry: Entry) -> Standing:
     return "delayed" if "due" in entry.details else "ready"
 
 
-async def _look_up(broker: Broker, message_id: str, entry: Entry, expected: Standing) -> Standing | None:
+async def _look_up(reader: _Reader, message_id: str, entry: Entry, expected: Standing) -> Standing | None:
     """Returns where a message really is in its queue, since the events after the last may be missing.
 
     It returns None for a queue that is paged, since a search would bring every page back.
     """
+    broker = reader.listings.broker
+    wanted = ALL if await reader.may_read(entry.destination) else Filter(share=reader.listings.may_manage)
     catalogue, queue = broker.store.catalogue, JOBS if "job" in entry.details else entry.destination
     if queue.kind is Kind.STREAM:
         return await _look_up_in_stream(broker, message_id, entry)
@@ -187,7 +205,8 @@ async def _look_up(broker: Broker, message_id: str, entry: Entry, expected: Stan
     likely = [each for each in State if each == expected]
     for state in *likely, *State, *State:  # It may move on meanwhile, so each is searched twice.
         async for page in catalogue.find(queue, state, contains=message_id):
-            if any(found.envelope.id == message_id.encode() for found in page):
+            copies = (found.envelope for found in page if found.envelope.id == message_id.encode())
+            if any(map(wanted.is_visible, copies)):
                 return "scheduled" if queue == JOBS else _STANDINGS[state]
     return "unknown"
 
@@ -203,14 +222,32 @@ async def _look_up_in_stream(broker: Broker, message_id: str, entry: Entry) -> S
     return "unknown"
 
 
-async def _place_after(reader: _Reader, message_id: str, entry: Entry, deadline: float) -> Whereabouts:
-    """Returns where a message is, at the destination of its last event there."""
-    address, expected = address_of(entry.destination), _standing_after(entry)
-    found: Standing | None = "gone" if expected == "gone" else None
+def _count(entries: list[Entry], kinds: Container[What]) -> int:
+    return sum(each.what in kinds for each in entries)
+
+
+async def _place_at(
+    reader: _Reader, message_id: str, entries: list[Entry], destination: Destination, deadline: float
+) -> Whereabouts:
+    """Returns where a message is at one destination of its story.
+
+    Copies share an id, and several can be dead-lettered or moved to one queue. That one of them has left
+    such a queue does not show that all have.
+    """
+    here = [each for each in entries if each.destination == destination]
+    entry, address = here[-1], address_of(destination)
+    expected = _standing_after(entry)
+    has_ended = entry.what in ENDINGS and any(each.what is What.ARRIVED for each in here)
+    if has_ended and _count(here, ARRIVALS) > _count(here, ENDINGS):
+        expected = "ready"
+    may_have_copies = has_ended and _count(entries, {What.SENT, What.COPIED}) > 1
+    found: Standing | None = "gone" if expected == "gone" and not may_have_copies else None
     if not found and asyncio.get_running_loop().time() < deadline:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
-                found = await _look_up(reader.listings.broker, message_id, entry, expected)
+                found = await _look_up(reader, message_id, entry, expected)
+    if has_ended and (found == "unknown" or (not found and expected == "gone")):
+        found = "gone"
     if found and found != expected:
         place = Whereabouts(address, found, entry.what)
     else:
@@ -230,8 +267,8 @@ async def _story(reader: _Reader, message_id: str, entries: list[Entry], deadlin
         events[middle] = replace(events[middle], note=f"{subject} left out here.")
     if events and events[0].event is not What.SENT:
         events[0] = replace(events[0], note="What happened before this is not in the trace.")
-    latest = {each.destination: each for each in entries}.values()
-    places = [await _place_after(reader, message_id, entry, deadline) for entry in latest]
+    visited = dict.fromkeys(each.destination for each in entries)
+    places = [await _place_at(reader, message_id, entries, each, deadline) for each in visited]
     return Story(message_id, names, events, sorted(places, key=lambda place: place.state != "gone"))
 
 

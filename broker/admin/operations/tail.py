@@ -25,12 +25,12 @@ from broker.model.errors import ClientError, quoted
 from broker.model.events import ARRIVALS, Event, What
 from broker.model.message import now_ms
 from broker.model.pattern import Pattern
+from broker.store import WATCH_TIME
 
 _KEPT = 5000  # A node keeps so many of the latest arrivals, and so many bytes of them.
 _KEPT_BYTES = 16 * 2**20
 _MOST_SHOWN = 500  # by one node, for one poll
 _POLL_PAUSE, _KEEP_TIME = 0.1, 10  # seconds
-_LAPSE = 5000  # A node ends a watch that is not renewed for so many ms. See store/tracing.py.
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,7 +180,7 @@ async def tail(listings: Listings, name: str, selector: str, after: str, wait: f
     """
     watched = await _watched(listings, name)
     last_asked, cursor = _read_cursor(after) if after else (now_ms(), {})
-    is_sampled = now_ms() - last_asked > _LAPSE
+    is_sampled = now_ms() - last_asked > 1000 * WATCH_TIME
     if selector:
         parse_selector(selector)
     peers, clock = listings.broker.store.peers, asyncio.get_running_loop().time

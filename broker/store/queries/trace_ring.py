@@ -3,10 +3,12 @@
 The ring is a list of *chunks* at home, each of which one node has written at once. A chunk has a line of JSON
 for each event: its time, kind, destination and details, and then its messages. A message is its id, or if the
 event could be the first that is known of it, a list of its id and the other *names* that it can be found by.
+Where dead letters arrive or leave, the details have their `origins`, which decide whose share they are in.
 There is no index, since a search of the whole ring takes a fraction of a second.
 """
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ from broker.model import envelope
 from broker.model.destination import Destination
 from broker.model.events import ARRIVALS, ENDINGS, Event, What
 from broker.model.job import JOB_ID_HEADER
-from broker.model.message import REPLACE_HEADER
+from broker.model.message import REPLACE_HEADER, Flag
 from broker.store.cluster.slots import Slots
 from broker.store.ops.calls import Call, Key
 from broker.store.records import TraceSlice
@@ -27,7 +29,10 @@ LONGEST_NAME = 200  # A longer one is cut to so many characters.
 
 _CHUNK_SIZE = 2**17
 _WITH_NAMES = (ARRIVALS | ENDINGS) - {What.ACKNOWLEDGED}
+_WITH_ORIGINS = _WITH_NAMES - {What.SENT, What.COPIED}
+_ORIGIN_HEADERS = frozenset({"original-destination", "original-queue"})
 _read_names = envelope.header_reader(frozenset(NAMES))
+_read_origin = envelope.header_reader(_ORIGIN_HEADERS)
 
 
 class Entry(NamedTuple):
@@ -50,12 +55,23 @@ def _with_names(head: bytes) -> str | list[str]:
     return [message_id, *names] if any(names) else message_id
 
 
+def _origins(heads: list[bytes]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yields the id of each dead letter among some messages, with the headers that name its origin."""
+    for head in heads:
+        if head[envelope.FLAGS_AT] & Flag.DEAD:
+            with contextlib.suppress(FrameError):
+                yield head[envelope.ID].decode(errors="replace"), _read_origin(envelope.head_of(head))
+
+
 def line_for(event: Event) -> bytes:
+    details = event.details
+    if event.what in _WITH_ORIGINS and (origins := [*_origins(event.heads)]):
+        details = details | {"origins": origins}
     if event.what in _WITH_NAMES:
         messages = [*map(_with_names, event.heads)]
     else:
         messages = [head[envelope.ID].decode(errors="replace") for head in event.heads]
-    fields = event.time, event.what, event.destination.path, event.details, messages
+    fields = event.time, event.what, event.destination.path, details, messages
     return orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE)
 
 

@@ -131,12 +131,12 @@ function ops.relocate.run(op, scope)
 
   local function send_on(item, pick)
     if pick.to then
-      local was_stub = envelope.is_stub(item)
+      local original, was_stub = item, envelope.is_stub(item)
       if pick.item then item = scope.args[pick.item] end
       local comes_from_the_page_store = queue.numbers.sealed or was_stub and not envelope.is_stub(item)
       refusal = check_move(queue, item, comes_from_the_page_store, pick.to, scope)
       if refusal then return nil end
-      if queue.traced then require('trace').note_moved(queue, item, scope, pick.to) end
+      if queue.traced then require('trace').note_moved(queue, original, scope, pick.to) end
       admission.pass_on(scope, pick.to, item, {is_metered = queue:get('metered')})
     elseif queue.traced then
       require('trace').note(queue, WHAT.DROPPED, item, 'it was removed')
