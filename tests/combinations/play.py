@@ -461,6 +461,13 @@ class Play:
         for queue in (setup.address, setup.dead_letters, f"moved.{setup.token}") if setup.is_metered else ():
             answer = api.ask("GET", at(queue, "/export"))
             totals["bytes"] += sum(map(_stored_size, answer.lines if answer.status == 200 else ()))
+        # An export leaves out what was replaced or cancelled in a consumer's hands, which is still stored.
+        doomed = {
+            str(each.number) for consumer in self.model.consumers for each in consumer.held if each.doom
+        }
+        if setup.is_metered and doomed:
+            held = api.items(at(setup.address, "/messages"), state="pending", limit=1000, most_bytes=0)
+            totals["bytes"] += sum(_stored_size(each) for each in held if each["headers"]["number"] in doomed)
         # The plays share the scheduler's queue, which meters all senders once it has met one with a quota.
         if self.site.redis.client.hexists("hb:meta:{~system/scheduler}", "metered"):
             # A member of a delayed set is 16 digits and an envelope.
