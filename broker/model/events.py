@@ -53,7 +53,7 @@ class Event(NamedTuple):
     what: What
     destination: Destination
     # It may have `who`, `due` (ms since 1970), `reason`, `to` (a path), `job`, `subscribers` and `until`.
-    # The ring adds `origins`.
+    # The ring adds `origins` and `topics`.
     details: dict[str, Any]
     # Each is a message's envelope without its body, or with the start of it if its destination is watched.
     heads: list[bytes]

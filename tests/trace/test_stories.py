@@ -166,6 +166,24 @@ def test_a_reader_sees_only_its_own_destinations_and_clients(producer, nodes, ap
     assert len(api.do("GET", "trace", id=name)["stories"]) == 2
 
 
+def test_a_durable_s_name_does_not_give_its_next_user_the_past(rig, nodes, producer, subscriber, api, name):
+    shared = {"durable": "true", "auto-delete": "false", "x-queue-name": name}
+    worker = subscriber(f"/topic/bank.{name}", EACH, shared)
+    producer.send(f"/topic/bank.{name}", "", {"correlation-id": name})
+    worker.ack(message := worker.message())
+    worker.disconnect()
+    api.do("DELETE", at(durable := f"/durable/shared/{name}"))
+    heir = rig.connect(nodes[0], headers={"login": "shop", "passcode": "guest"})
+    heir.subscribe(f"/topic/shop.{name}", EACH, shared)
+    heir.send(f"/topic/shop.{name}", "", {"correlation-id": name})
+    heir.message()
+
+    shop = Api(nodes[1], "shop", "guest")
+
+    assert standings(shop, name) == {f"/topic/shop.{name}": "gone", durable: "pending"}
+    assert shop.do("GET", "trace", id=message["message-id"])["stories"] == []
+
+
 @pytest.fixture
 def pooled(producer, subscriber, api, name):
     """Gives the shop's queue and the bank's, which have each put a copy of one message in /queue/pool."""

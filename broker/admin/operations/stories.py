@@ -57,12 +57,21 @@ class _Reader:
         return self._readable[destination]
 
     async def may_see(self, entry: Entry, message_id: str) -> bool:
-        """Whether the user may read the entry's destination, or has the message in its share of it."""
+        """Whether the user may read the entry's destination, or has the message in its share of it.
+
+        A durable subscription may once have had other topics, so the message's own topic counts too.
+        """
         if await self.may_read(entry.destination):
-            return True
+            return all(map(self._may_read_topic, entry.details.get("topics", ())))
         origins = [named_origin(it) for each, it in entry.details.get("origins", ()) if each == message_id]
         is_own = any(origin and self.listings.may_manage(origin) for origin in origins)
         return is_own and await self.listings.has_only_a_share(entry.destination)
+
+    def _may_read_topic(self, shown: str) -> bool:
+        permissions = self.listings.permissions
+        with contextlib.suppress(ValueError):
+            return permissions.admin or permissions.may_read(Destination.at(shown.removeprefix("/")))
+        return False
 
     async def ids_named(self, name: str) -> list[str]:
         """Returns the ids of the latest messages that have the name, and one more if there are more."""

@@ -4,6 +4,7 @@ The ring is a list of *chunks* at home, each of which one node has written at on
 for each event: its time, kind, destination and details, and then its messages. A message is its id, or if the
 event could be the first that is known of it, a list of its id and the other *names* that it can be found by.
 Where dead letters arrive or leave, the details have their `origins`, which decide whose share they are in.
+At a durable subscription they have the messages' `topics`, since its name may pass to another user.
 There is no index, since a search of the whole ring takes a fraction of a second.
 """
 
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from broker.model import envelope
-from broker.model.destination import Destination
+from broker.model.destination import Destination, Kind
 from broker.model.events import ARRIVALS, ENDINGS, Event, What
 from broker.model.job import JOB_ID_HEADER
 from broker.model.message import REPLACE_HEADER, Flag
@@ -32,6 +33,7 @@ _WITH_NAMES = (ARRIVALS | ENDINGS) - {What.ACKNOWLEDGED}
 _WITH_ORIGINS = _WITH_NAMES - {What.SENT, What.COPIED}
 _ORIGIN_HEADERS = frozenset({"original-destination", "original-queue"})
 _read_names = envelope.header_reader(frozenset(NAMES))
+_read_destination = envelope.header_reader(frozenset({"destination"}))
 _read_origin = envelope.header_reader(_ORIGIN_HEADERS)
 
 
@@ -63,10 +65,21 @@ def _origins(heads: list[bytes]) -> Iterator[tuple[str, dict[str, str]]]:
                 yield head[envelope.ID].decode(errors="replace"), _read_origin(envelope.head_of(head))
 
 
+def _topics(heads: list[bytes]) -> list[str]:
+    """Returns where some messages were sent, as clients spell it."""
+    topics = set[str]()
+    for head in heads:
+        with contextlib.suppress(FrameError, KeyError):
+            topics.add(_read_destination(envelope.head_of(head))["destination"])
+    return sorted(topics)
+
+
 def line_for(event: Event) -> bytes:
     details = event.details
     if event.what in _WITH_ORIGINS and (origins := [*_origins(event.heads)]):
         details = details | {"origins": origins}
+    if event.destination.kind is Kind.DURABLE:
+        details = details | {"topics": _topics(event.heads)}
     if event.what in _WITH_NAMES:
         messages = [*map(_with_names, event.heads)]
     else:
