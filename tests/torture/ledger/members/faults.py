@@ -159,9 +159,14 @@ class Strike:
         self.router.heal()
 
     async def flap(self):
-        """Cuts the victims off again and again, for times on both sides of what starts a failover."""
-        for _ in range(self.rng.randint(3, 5)):
-            down, up = self.rng.uniform(0.2, 4), self.rng.uniform(0.1, 1.5)
+        """Cuts the victims off again and again, for longer in all than sends may pause.
+
+        In half of the strikes no cut is long enough to start a failover, while TCP backs off further and
+        further.
+        """
+        downs, ups = self.rng.choice([((0.2, 4), (0.1, 1.5)), ((1, 1.6), (0.2, 0.6))])
+        while now() < self.began + _PAUSE + 2:
+            down, up = self.rng.uniform(*downs), self.rng.uniform(*ups)
             self.say(f"  down for {down:.1f} s, and up for {up:.1f} s")
             self._isolate()
             await asyncio.sleep(down)
