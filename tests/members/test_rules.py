@@ -3,7 +3,7 @@
 import pytest
 
 from broker.model.errors import StartupError
-from broker.store.members.rules import FOUND, Ruling, group_to_join, rule_on
+from broker.store.members.rules import FOUND, Ruling, group_to_join, is_stranded, rule_on
 from broker.store.members.sight import Marker, Sight
 
 NAMES = ("a", "b", "c")
@@ -72,3 +72,19 @@ def test_a_member_with_other_data_is_refused(own, others):
 )
 def test_a_primary_is_used_only_if_it_has_every_receipted_write(primary, others, has_waited, ruling):
     assert rule_on(primary, others, len(NAMES), has_waited=has_waited) is ruling
+
+
+@pytest.mark.parametrize(
+    ("replicas", "in_reach", "size", "stranded"),
+    [
+        ("bc", "b", 3, False),
+        ("bc", "", 3, True),
+        ("b", "", 3, False),  # With one member gone, no other would make a better primary.
+        ("bcde", "bc", 5, False),
+        ("bcde", "b", 5, True),
+    ],
+)
+def test_a_primary_is_stranded_while_most_members_are_out_of_reach(replicas, in_reach, size, stranded):
+    info = {f"slave{number}": {"ip": name} for number, name in enumerate(replicas)}
+    primary = Sight("a", None, info, frozenset(), None)
+    assert is_stranded(primary, [*map(member, in_reach)], size) is stranded

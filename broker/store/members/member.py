@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 from typing import Self
 
@@ -12,11 +13,12 @@ from broker.config import Settings
 from broker.store.client.link import REDIS_TROUBLE
 from broker.store.members.gate import Gate, let_in, tell
 from broker.store.members.group import Group
-from broker.store.members.rules import FOUND, Ruling, group_to_join, may_be_elected
+from broker.store.members.rules import FOUND, Ruling, group_to_join, is_stranded, may_be_elected
 from broker.store.members.sentinel import DOWN_AFTER, TUNING, PrivateSentinel
 from broker.store.members.sight import Lookout, Sight, User, Verdict, View
 from broker.store.private.keeper import cancel
 from broker.store.private.server import Directives, PrivateRedis, usable_memory
+from broker.store.script import COMMIT, COMMIT_IF_ROOM
 
 log = structlog.get_logger()
 
@@ -39,6 +41,7 @@ class Member:
         self._addresses: list[str] = []
         self._is_open = asyncio.Event()  # The group has had a primary that nodes may use.
         self._astray: tuple[object, float] = None, 0  # Its Redis has had this wrong role since this time.
+        self._stranded = -math.inf, -math.inf  # It was found stranded, on and off, between these times.
         self._waiting = Outage("waiting for other members", "the members have found each other")
         self.url = self._group.url
         self.lifelines: list[int] = []
@@ -170,7 +173,10 @@ class Member:
         if own and not own.is_loading:
             others = [each for each in sights.values() if each is not own]
             await self._follow(own, verdict, is_voting=any(each.is_deposing for each in view.opinions))
-            await self._show(own, is_deposed=own is primary and ruling is Ruling.DEPOSE)
+            if own is primary and self._has_bad_link(own, others):
+                await self._hide(own)
+            else:
+                await self._show(own, is_deposed=own is primary and ruling is Ruling.DEPOSE)
             await self._stand_for_election(own, others, verdict, is_needed=not is_open)
         await self._lookout.tune_sentinel(self._name, TUNING)
         return is_open and bool(own and (own is primary or own.is_linked))
@@ -180,6 +186,8 @@ class Member:
         if User.ADMITTED not in own.users:
             password = self._group.secret.password(User.REPLICA, self._group_id)
             await tell(own, ("CONFIG", "SET", "masterauth", password), ("ACL", "SETUSER", User.ADMITTED))
+            # Every node would otherwise send these to a new primary, while its clients wait.
+            await tell(own, *(("SCRIPT", "LOAD", script.source) for script in (COMMIT, COMMIT_IF_ROOM)))
         if own.is_linked and User.SYNCED not in own.users:
             await tell(own, ("ACL", "SETUSER", User.SYNCED))
         if verdict.primary in (self._name, own.follows):
@@ -194,6 +202,24 @@ class Member:
             following = "REPLICAOF", verdict.primary, self._group.redis_port
             closing = "ACL", "DELUSER", User.NODE, User.REPLICA
             await tell(own, closing, following, ("CLIENT", "KILL", "USER", "member"))
+
+    def _has_bad_link(self, own: Sight, others: list[Sight]) -> bool:
+        """Whether the primary has been stranded, on and off, for as long as it may be silent.
+
+        The sentinels can miss that. Their new connections get through whenever the link is up, while TCP
+        waits ever longer on the old ones of the replicas and the nodes.
+        """
+        first, last = self._stranded
+        is_over = now() - last > DOWN_AFTER
+        if is_stranded(own, others, len(self._group.names)):
+            self._stranded = first, last = now() if is_over else first, now()
+        return not is_over and last - first >= DOWN_AFTER - _SLOW_LOOK
+
+    async def _hide(self, own: Sight) -> None:
+        """Has the sentinels take its Redis for dead, so that they elect one that can get writes confirmed."""
+        if User.SENTINEL in own.users:
+            log.warning("the primary is standing down", cause="its link to most members keeps failing")
+            await tell(own, ("ACL", "DELUSER", User.SENTINEL))
 
     async def _show(self, own: Sight, *, is_deposed: bool) -> None:
         """Lets the sentinels see its Redis. They log in only when they connect, so they have to again."""

@@ -74,12 +74,7 @@ class Roster:
             )
         if sight is primary:
             return MemberView(name, "primary", None, *facts)
-        replicas = (
-            (each for key, each in primary.info.items() if key.removeprefix("slave").isdecimal())
-            if primary
-            else ()
-        )
-        heard = next((each for each in replicas if each["ip"] == name), None)
+        heard = primary.replicas.get(name) if primary else None
         is_in_step = heard and heard["state"] == "online" and int(heard["lag"]) <= _MOST_LAG
         if not (primary and is_in_step and sight.is_linked and {User.SYNCED, User.SENTINEL} <= sight.users):
             return MemberView(name, "joining", None, *facts, "it is not in step with a primary")

@@ -95,6 +95,11 @@ def is_replicated(primary: Sight, others: Sequence[Sight], size: int) -> bool:
     return len(ready) >= size // 2
 
 
+def is_stranded(primary: Sight, others: Sequence[Sight], size: int) -> bool:
+    """Whether most members are out of a primary's reach, though it still has them as its replicas."""
+    return len(primary.replicas.keys() - {each.name for each in others}) > size // 2
+
+
 def may_be_elected(own: Sight, others: Sequence[Sight], primary: str) -> bool:
     """Whether the sentinels should consider a replica, which they should not if it would only be deposed."""
     rivals = (each for each in others if each.name != primary and User.ADMITTED in each.users)

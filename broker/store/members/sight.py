@@ -86,6 +86,11 @@ class Sight:
         return self.info.get("master_link_status") == "up"
 
     @property
+    def replicas(self) -> dict[str, dict[str, Any]]:
+        """What it says of each member that is connected to it as a replica, by the latest connection."""
+        return {each["ip"]: each for key, each in self.info.items() if key.removeprefix("slave").isdecimal()}
+
+    @property
     def progress(self) -> tuple[int, int]:
         return self.marker.progress if self.marker else (-1, 0)
 
