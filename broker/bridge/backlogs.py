@@ -201,6 +201,7 @@ class Drain:
                 self._overseer.note_moved(lines[:confirmed])
                 batch, lines = batch[confirmed:], lines[confirmed:]
             if failure:
+                keys.keep_alive()
                 self._overseer.wait_for_target(failure)
                 link.keep_alive()
 

@@ -66,6 +66,7 @@ class KeysFromIds:
         self._product = product
         self._prefix = backlog.own_name
         self._times_seen: OrderedDict[str, int] = OrderedDict()
+        self._unacked: list[Frame] = []  # These are stored, and have yet to be acknowledged.
 
     def give(self, batch: list[Frame]) -> list[str]:
         return list(map(self._key_of, batch))
@@ -88,15 +89,28 @@ class KeysFromIds:
         return key if times == 1 else f"{key} {times}"
 
     def acknowledge(self, stored: list[Frame]) -> None:
-        for frame in stored[:-1]:
+        """ACKs the messages. At Artemis the last one waits for the next batch, or for a pause.
+
+        When a connection breaks, Artemis may hide its oldest unacknowledged message until the next restart.
+        That does least harm to one that the target has already.
+        """
+        waiting = self._unacked + stored
+        count = len(waiting) - (self._product is Product.ARTEMIS)
+        self._ack(waiting[:count])
+        self._unacked = waiting[count:]
+
+    def _ack(self, frames: list[Frame]) -> None:
+        for frame in frames[:-1]:
             self._link.post("ACK", {"id": frame.headers["ack"]})
-        self._link.call("ACK", {"id": stored[-1].headers["ack"]})
+        for frame in frames[-1:]:
+            self._link.call("ACK", {"id": frame.headers["ack"]})
 
     def keep_alive(self) -> None:
-        pass
+        self.finish()
 
     def finish(self) -> None:
-        pass
+        self._ack(self._unacked)
+        self._unacked = []
 
 
 class _KeysInANote(ABC):

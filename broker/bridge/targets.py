@@ -5,11 +5,12 @@ import contextlib
 import hashlib
 import json
 import re
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from broker.bridge.errors import BrokerError, MoveError, Refused
+from broker.bridge.errors import BrokerError, ConnectionLost, MoveError, Refused
 from broker.bridge.lines import Line
 from broker.bridge.link import Link
 from broker.bridge.source import Peer, Product
@@ -21,6 +22,7 @@ KEY_HEADER = "dedupe-id"  # A message that is sent has a digest of its key here.
 
 _REQUEST_SIZE = 2**19  # bytes of lines, well under the broker's cap
 _KEY_PREFIX = "moved-"
+_WARY_FOR = 60  # seconds
 # These describe one delivery or one frame, and are no part of the message.
 _OF_THE_FRAME = frozenset(
     {"destination", "message-id", "subscription", "ack", "redelivered", "delivery-count", "JMSXUserID"}
@@ -89,6 +91,9 @@ class Sender:
         self._link: Link | None = None
         self._closing = contextlib.ExitStack()
         self._has_arguments: set[str] = set()  # RabbitMQ has just refused to declare these queues plainly.
+        self._wary_until = (
+            0.0  # Until this monotonic time, each message is confirmed before the next is sent.
+        )
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Link]:
@@ -112,10 +117,20 @@ class Sender:
         is_declaring = address not in self._has_arguments
         try:
             with self._connected() as link:
-                if self._peer.product is Product.ACTIVEMQ:
+                # ActiveMQ explains a refusal better outside a transaction, which one message does not need.
+                if self._peer.product is Product.ACTIVEMQ and len(lines) > 1:
                     yield self._send_as_one(link, address, lines)
+                elif time.monotonic() < self._wary_until:
+                    for done, line in enumerate(lines):
+                        yield done + max(self._send(link, address, [line], {}))
                 else:
                     yield from self._send(link, address, lines, {})
+        except ConnectionLost:
+            # RabbitMQ hangs up at a full queue, and confirms none of the messages that fitted. Sending the
+            # whole batch again would fill the queue with the same ones for ever.
+            if self._peer.product is Product.RABBITMQ:
+                self._wary_until = time.monotonic() + _WARY_FOR
+            raise
         except BrokerError as error:
             if "inequivalent arg" not in str(error) or not is_declaring:
                 raise Refused(str(error)) from None

@@ -1,6 +1,8 @@
 """Bridges to the real brokers, under traffic, while each part is killed."""
 
 import contextlib
+import os
+import subprocess
 
 import pytest
 
@@ -109,3 +111,27 @@ def test_bodies_and_headers_there_and_back(rig, peer, name):
         text.headers.items() >= (kept | {f"original-{key}": value for key, value in orders.items()}).items()
     )
     assert int(binary["expires"]) > 0
+
+
+def test_a_full_queue_at_rabbitmq_holds_up_its_flow(rig, peer, kind, queue):
+    if kind != "rabbitmq":
+        pytest.skip("the others refuse a message with an ERROR")
+    policy = (
+        "set_policy",
+        "cap",
+        queue.removeprefix("/queue/"),
+        '{"max-length": 5, "overflow": "reject-publish"}',
+    )
+    variables = {**os.environ, "HOME": str(peer.folder / "data"), "ERL_EPMD_PORT": str(peer.port + 1)}
+    subprocess.run(["rabbitmqctl", "-n", f"peer{peer.port}@localhost", *policy], env=variables, check=True)
+    rig.subscriber(peer, queue, headers={"x-queue-type": "classic"}).disconnect()
+    here, bodies = bridged(rig, peer, outbound=[queue]), [str(n) for n in range(12)]
+    wait_until_running(here)
+    rig.connect(here).send_all(queue, bodies)
+    eventually(lambda: flows(here)["outbound", queue]["state"] == "retrying", PATIENCE)
+
+    consumer = rig.subscriber(peer, queue.replace("/queue/", "/amq/queue/"))
+
+    arrived = texts(consumer.until("11"))
+    assert list(dict.fromkeys(arrived)) == bodies[:-1]
+    assert len(arrived) <= 11 + 5

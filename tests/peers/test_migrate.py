@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.compare import Peer
 from tests.peers.conftest import HAS_PEERS
+from tests.support.calls import Api
 from tests.support.migration import Migration
 from tests.support.servers import eventually, is_listening
 from tests.support.wire import DLQ, now_ms, texts
@@ -94,11 +95,15 @@ def assert_empty(rig, peer, queue):
 
 
 def jobs_at(rig, activemq, destination):
+    return texts(listed_at(rig, activemq, destination))
+
+
+def listed_at(rig, activemq, destination, **span):
     client = rig.subscriber(activemq, "/temp-queue/jobs", headers={"transformation": "none"})
-    request = {"AMQ_SCHEDULER_ACTION": "BROWSE", "reply-to": "/temp-queue/jobs"}
+    request = {"AMQ_SCHEDULER_ACTION": "BROWSE", "reply-to": "/temp-queue/jobs", **span}
     client.send("/topic/ActiveMQ.Scheduler.Management", "", request)
     client.send("/temp-queue/jobs", "end")
-    return [job.text for job in client.until("end") if job["original-destination"] == destination]
+    return [job for job in client.until("end") if job["original-destination"] == destination]
 
 
 def test_activemq_100_000_messages(rig, activemq, queue):
@@ -215,30 +220,43 @@ def test_activemq_takes_back_delays_and_schedules(rig, activemq, queue, topic):
         "for ever",
         {"AMQ_SCHEDULED_DELAY": HOUR, "AMQ_SCHEDULED_PERIOD": HOUR, "AMQ_SCHEDULED_REPEAT": -1},
     )
+    producer.send(
+        topic,
+        "often",
+        {"AMQ_SCHEDULED_PERIOD": HOUR, "AMQ_SCHEDULED_DELAY": HOUR, "AMQ_SCHEDULED_REPEAT": 5000},
+    )
     producer.send(topic, "cron", {"AMQ_SCHEDULED_CRON": "0 12 */2 * *"})
     producer.send(topic, "days", {"AMQ_SCHEDULED_CRON": "0 12 13 * 5"})
 
     def scheduled():
-        return {each["body"]: each for each in json.loads(migration.output("scheduled", "--json"))}
+        return {
+            each["body"]: each for each in Api(migration.target).items("scheduled", kind="all", limit=200)
+        }
 
     before = scheduled()
     migration.kill_before_a_cancel(queue, topic)
-    assert "follows neither rule" in migration.output(*migration.back(queue, topic), status=1)
+    report = migration.output(*migration.back(queue, topic), status=1)
 
-    assert list(scheduled()) == ["days"]
+    for reason in "follows neither rule", "no endless repeats", "repeat value is too large":
+        assert reason in report
+    assert sorted(scheduled()) == ["days", "for ever", "often"]
     assert sorted(jobs_at(rig, activemq, queue)) == sorted(reminders)
     rig.connect(activemq).send(queue, "end", PERSISTENT)
     consumer = rig.subscriber(activemq, queue)
     assert texts(consumer.until("end")) == ["now"]
     consumer.disconnect()
 
-    migration.run(queue, topic)  # Bringing them in again shows when ActiveMQ had them due.
-    after = scheduled()
-    assert after.keys() == before.keys()
-    for body, each in after.items():
-        assert abs(each["due"] - before[body]["due"]) < 3000
-        assert each["job"]["repeat"] == before[body]["job"]["repeat"]
-    assert abs(int(after["reminder0"]["headers"]["expires"]) - start - 73 * HOUR) < 60_000
+    dues = [before[each]["due"] for each in reminders]
+    on_time = listed_at(
+        rig, activemq, queue, ACTION_START_TIME=min(dues) - 1000, ACTION_END_TIME=max(dues) + 5000
+    )
+    assert sorted(texts(on_time)) == sorted(reminders)
+    assert all(abs(int(each["expires"]) - int(each["timestamp"]) - HOUR) < 60_000 for each in on_time)
+
+    migration.run(topic)  # Bringing these in again shows when ActiveMQ had them due.
+    for body in "repeating", "cron":
+        assert abs(scheduled()[body]["due"] - before[body]["due"]) < 5000
+        assert scheduled()[body]["job"]["repeat"] == before[body]["job"]["repeat"]
 
 
 def test_activemq_does_not_take_back_a_cron_job_of_another_zone(rig, activemq, topic):

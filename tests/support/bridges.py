@@ -85,6 +85,8 @@ class Traffic:
         """All that was confirmed has arrived, in order, and nothing that was not sent."""
         firsts = list(dict.fromkeys(arrived))
         known = set(firsts)
-        assert [each for each in self.confirmed if each not in known] == []
-        assert firsts == [each for each in self.sent if each in known]
-        assert len(arrived) - len(firsts) <= most_repeats
+        lost = [each for each in self.confirmed if each not in known]
+        assert not lost, f"of {len(self.sent)}, these are lost: {lost}"
+        in_order = [each for each in self.sent if each in known]
+        assert firsts == in_order, [pair for pair in zip(firsts, in_order) if pair[0] != pair[1]]
+        assert len(arrived) - len(firsts) <= most_repeats, f"{len(arrived) - len(firsts)} came again"

@@ -26,6 +26,7 @@ from broker.cli.migrate.jobs import listing, remove, standard_cron
 from broker.cli.migrate.tally import Tally
 from broker.model.job import JOB_ID_HEADER, REFUSAL_HEADER
 from broker.model.message import now_ms
+from broker.model.schedule import FOREVER
 
 _REPLIES = "/temp-queue/jobs"
 _IMMINENT = 2000  # What is due within this many ms is let fire first, or it could do so at both brokers.
@@ -126,6 +127,8 @@ class Schedules:
             )
         if product is Product.ACTIVEMQ and not self._has_scheduler:
             raise ValueError("ActiveMQ would deliver it at once, since its schedulerSupport is off")
+        if product is Product.ACTIVEMQ and job["repeat"] == FOREVER:
+            raise ValueError("ActiveMQ takes no endless repeats over STOMP; a cron entry may do instead")
         schedule = {"period": job["period"], "repeat": job["repeat"]} if job["repeat"] else {}
         if job["cron"]:
             cron = activemq_cron(job["cron"]) if product is Product.ACTIVEMQ else job["cron"]
