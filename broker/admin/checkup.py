@@ -9,7 +9,7 @@ from broker.config import Register, Settings
 from broker.model.errors import StartupError
 from broker.net.tls import Certificates
 from broker.otel import check_otel
-from broker.store import check_version, examine, find_program, inspect_data
+from broker.store import check_version, examine, find_program, inspect_data, own_member
 
 Finding = tuple[Literal["ok", "warning"], str]
 
@@ -24,6 +24,8 @@ async def findings(settings: Settings) -> AsyncIterator[Finding]:
     else:
         await check_version(program := find_program())
         of_redis = _of_private_redis(settings, program)
+    if settings.peers:
+        of_redis += _of_member(settings, await own_member(settings))
     for finding in of_redis:
         yield finding
     stored = await inspect_data(settings)
@@ -60,6 +62,14 @@ def _of_users(file: Settings, register: Register | None) -> Iterator[Finding]:
         yield "warning", "port, http_port and ws_port carry passwords unencrypted; prefer their TLS forms"
     if settings.needs_login and not any(user.admin for user in settings.users):
         yield "warning", "no user is an admin, so nobody can purge a queue or retry a dead letter"
+
+
+def _of_member(settings: Settings, name: str) -> Iterator[Finding]:
+    yield "ok", f"this is the member {name}, one of {len(settings.peers)}"
+    if settings.page_store is None:
+        yield "warning", "paging is off until page_store names a folder or bucket that all members share"
+    if not settings.peer_tls:
+        yield "warning", "peer_tls is false, so the members' passwords and all messages travel unencrypted"
 
 
 def _of_private_redis(settings: Settings, program: str) -> list[Finding]:

@@ -17,6 +17,7 @@ def _command(function: Callable[..., None]) -> click.Command:
     for decorate in (
         click.option("--page-store", metavar="DIR|URL|off", help="Where the broker's pages are."),
         click.option("--data-dir", metavar="DIR", help="Folder of the private Redis."),
+        click.option("--peers", metavar="A,B,C", help="The members, as `serve` is given them."),
         click.option("--redis", metavar="URL", help="Use this Redis, whatever the settings name."),
         config_option,
         click.argument("folder", type=click.Path(path_type=Path)),

@@ -14,6 +14,7 @@ from broker.model.errors import StartupError
 @config_option
 @click.option("--redis", metavar="URL", help="Review this Redis, whatever the settings name.")
 @click.option("--data-dir", metavar="DIR", help="Folder of the private Redis.")
+@click.option("--peers", metavar="A,B,C", help="The members, as `serve` is given them.")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 def check(config: Path | None, strict: bool, **flags: str | None) -> None:
     """Review the settings and the Redis behind them.

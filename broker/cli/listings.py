@@ -1,5 +1,6 @@
 """Implements the admin commands that list things."""
 
+import contextlib
 import json
 from operator import itemgetter
 from typing import Any
@@ -205,11 +206,39 @@ def connections(api: Api, queue: str | None, search: str | None, as_json: bool) 
     show(api.items("connections", queue=queue, search=search), columns, as_json=as_json)
 
 
+def _trouble_of(member: Any) -> str:
+    return str(member["trouble"] or ("" if member["has_sentinel"] else "its sentinel does not answer"))
+
+
+def _outlook(can_survive: int) -> str:
+    if can_survive < 0:
+        return "The broker is stopped until most members are back."
+    if not can_survive:
+        return "One more failure would stop the broker."
+    return f"The broker can survive the loss of {can_survive} more member{'' if can_survive == 1 else 's'}."
+
+
+def _show_members(standing: Any) -> None:
+    """Prints the members. They come before the nodes, which cannot be listed while there is no primary."""
+    if standing["items"]:
+        columns: Columns = {
+            "MEMBER": itemgetter("name"),
+            **_fields("role"),
+            "BYTES BEHIND": itemgetter("lag"),
+            "": _trouble_of,
+        }
+        show(standing["items"], columns, as_json=False)
+        click.echo(f"{_outlook(standing['can_survive'])}\n")
+
+
 @click.command()
 @json_option
 @with_api
 def nodes(api: Api, as_json: bool) -> None:
-    """List the broker's nodes."""
+    """List the broker's nodes, and its members if it has any."""
+    if not as_json:
+        with contextlib.suppress(Refusal):  # The request for the nodes will say what is wrong.
+            _show_members(api.call("GET", "members"))
     columns: Columns = {
         **_fields("id", "host"),
         "PID": lambda node: str(node["pid"] or ""),

@@ -11,7 +11,7 @@ from broker.store.client.urls import RedisUrl
 from broker.store.commit.lane import Lane
 from broker.store.commit.loop import CommitLoop
 from broker.store.hosting import host_redis, own_redis
-from broker.store.inspection import Stored, inspect_data
+from broker.store.inspection import Stored, inspect_data, own_member
 from broker.store.members.roster import Standing
 from broker.store.memory import REPLACE_ID_BYTES
 from broker.store.meta import WAYS_OUT
@@ -138,6 +138,7 @@ __all__ = [
     "find_program",
     "host_redis",
     "inspect_data",
+    "own_member",
     "own_redis",
     "rank_of",
     "read_seen",

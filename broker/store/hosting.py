@@ -1,7 +1,9 @@
 """Chooses what a broker runs for itself: nothing, a private Redis, or a member's Redis and sentinel."""
 
 import contextlib
+import tempfile
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from broker.config import Settings
@@ -33,14 +35,23 @@ async def host_redis(settings: Settings) -> AsyncIterator[Hosted]:
 @contextlib.contextmanager
 def own_redis(settings: Settings) -> Iterator[str]:
     """Gives the URL of the Redis that is running in the data folder, whatever its role."""
-    login = ("member", Group(settings).secret.password("member")) if settings.peers else None
-    with DataFolder(settings.data_dir, login).visit() as folder:
+    with own_folder(settings).visit() as folder:
         yield folder.url
 
 
-def running_redis(settings: Settings) -> str | None:
-    """Returns the URL of a Redis that the broker does not run alone, by which a command can reach it."""
-    if settings.peers:
-        (group := Group(settings)).prepare()
-        return group.url
-    return settings.redis.get_secret_value() if settings.redis else None
+def own_folder(settings: Settings) -> DataFolder:
+    """Returns the data folder, with the login that its Redis asks for if it is a member's."""
+    login = ("member", Group(settings).secret.password("member")) if settings.peers else None
+    return DataFolder(settings.data_dir, login)
+
+
+@contextlib.contextmanager
+def running_redis(settings: Settings) -> Iterator[str | None]:
+    """Gives the URL of a Redis that the broker does not run alone, by which a command can reach it."""
+    if not settings.peers:
+        yield settings.redis.get_secret_value() if settings.redis else None
+        return
+    # The certificate gets a folder of its own, since a wrong secret would spoil that of a running member.
+    with tempfile.TemporaryDirectory() as folder:
+        (group := Group(settings.model_copy(update={"data_dir": Path(folder)}))).prepare()
+        yield group.url

@@ -8,8 +8,9 @@ from broker.model.errors import StartupError
 from broker.store.client.link import REDIS_TROUBLE
 from broker.store.client.review import when_ready
 from broker.store.client.urls import server_at
+from broker.store.hosting import own_folder
 from broker.store.keys import FORMAT_VERSION, Keys
-from broker.store.private.folder import DataFolder
+from broker.store.members.group import Group, check_is_no_member
 from broker.store.upgrade.procedure import earlier_format
 from broker.store.upkeep.registrar import read_register
 
@@ -25,15 +26,24 @@ async def inspect_data(settings: Settings) -> Stored:
     """Raises StartupError if a node would refuse the data."""
     if settings.redis:
         return await _inspect(settings.redis.get_secret_value(), settings)
+    of_empty_folder = None if settings.peers else Register()  # A new member is given the others' data.
     if not settings.data_dir.is_dir():
-        return Stored(Register())
+        return Stored(of_empty_folder)
     try:
-        with DataFolder(settings.data_dir).visit() as folder:
+        if not settings.peers:
+            check_is_no_member(settings)
+        with own_folder(settings).visit() as folder:
             if folder.is_served():
                 return await _inspect(folder.url, settings)
-        return Stored(None if any(settings.data_dir.iterdir()) else Register())
+        return Stored(None if any(settings.data_dir.iterdir()) else of_empty_folder)
     except OSError as error:
         raise StartupError(f"cannot use the data folder {settings.data_dir}: {error.strerror}") from None
+
+
+async def own_member(settings: Settings) -> str:
+    """Returns which of the peers this machine is. Raises StartupError if a member could not tell."""
+    name, _ = await Group(settings).find_own_place()
+    return name
 
 
 async def _inspect(url: str, settings: Settings) -> Stored:

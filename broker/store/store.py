@@ -1,11 +1,12 @@
 """The store as the rest of the node sees it, and its parts, started and stopped in order."""
 
+import asyncio
 import contextlib
 from functools import partial
 
 import structlog
 
-from broker.background import Retries, Spawn
+from broker.background import Retries, Spawn, now
 from broker.config import Policies, Settings
 from broker.model.declaration import Definition
 from broker.model.destination import Destination
@@ -48,6 +49,8 @@ from broker.store.upkeep.switchover import Switchover
 from broker.store.upkeep.tracer import Tracer
 
 log = structlog.get_logger()
+
+_HAND_OVER_TIME, _HAND_OVER_PAUSE = 4, 0.1  # seconds
 
 
 class Store:
@@ -168,12 +171,20 @@ class Store:
         await self.meter_reader.start()
 
     async def hand_over(self) -> None:
-        """Moves the primary to another member, if it is this node's, which is about to stop."""
-        if self.roster:
+        """Moves the primary to another member, if it is this node's, which is about to stop.
+
+        A member's workers all try at once. Those that lose try again until they see that it has moved.
+        """
+        deadline = now() + (_HAND_OVER_TIME if self._state.settings.workers > 1 else 0)
+        while self.roster:
             try:
                 await self.switchover.lead(away_from=self.roster.name)
+                return
             except ClientError as error:
-                log.warning("the primary could not be moved", cause=str(error))
+                if now() >= deadline:
+                    log.warning("the primary could not be moved", cause=str(error))
+                    return
+            await asyncio.sleep(_HAND_OVER_PAUSE)
 
     async def resign(self) -> None:
         """Gives up the lease, once every connection has released what it held.

@@ -36,6 +36,7 @@ from broker.store.client.server import Server
 from broker.store.client.shard import Shard
 from broker.store.hosting import running_redis
 from broker.store.keys import READABLE_FORMATS, Keys
+from broker.store.members.group import check_is_no_member
 from broker.store.paging.pages import is_anything_paged, slot_of
 from broker.store.paging.stores import PageStore, open_page_store
 from broker.store.private import aof
@@ -97,13 +98,15 @@ async def back_up(settings: Settings, path: Path, *, verify: bool = True) -> int
 @contextlib.asynccontextmanager
 async def _redis_of(settings: Settings) -> AsyncIterator[str]:
     """Gives the URL of the Redis to back up. A private Redis that is not running is run for the block."""
-    if url := running_redis(settings):
-        yield url
-        return
+    with running_redis(settings) as url:
+        if url:
+            yield url
+            return
     if not aof.exists(settings.data_dir):
         raise StartupError(f"{settings.data_dir.absolute()} has no broker's data; give --data-dir or --redis")
     with DataFolder(settings.data_dir).visit() as folder:
         if folder.is_served():
+            check_is_no_member(settings)
             yield folder.url
             return
     async with PrivateRedis(settings) as url:

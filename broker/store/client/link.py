@@ -163,6 +163,8 @@ class Link(asyncio.Protocol):
         Of this link's methods, only `close` is of use afterwards.
         """
         transport: asyncio.Transport = self._transport
+        # At this link's limit of 0, a TLS transport is always paused, and would tell the other to resume.
+        transport.set_write_buffer_limits()
         transport.set_protocol(protocol)
         protocol.connection_made(transport)
         return transport

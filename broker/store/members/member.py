@@ -27,6 +27,7 @@ _SENTINELS_TURN = (
     2.5  # A Redis in a role that the sentinels may just have given it is left for so many seconds.
 )
 _USUAL_PRIORITY = 100
+_COPY = "temp-copy.rdb"  # A replica receives all the data in this file, loads it, and never reads it again.
 _NO_PAGING = "queues must fit in Redis's memory; set page_store to a folder or bucket that all members share"
 
 
@@ -81,6 +82,7 @@ class Member:
             # permissions, and would leave out every script's writes.
             "user default": ["off", "~*", "&*", "+@all"],
             "user member": ["on", self._group.secret.rule("member"), "~*", "&*", "+@all"],
+            "dbfilename": [_COPY],
             "masteruser": [User.REPLICA],
             "replica-announce-ip": [self._name],
             "replica-priority": [0],
@@ -178,6 +180,9 @@ class Member:
             else:
                 await self._show(own, is_deposed=own is primary and ruling is Ruling.DEPOSE)
             await self._stand_for_election(own, others, verdict, is_needed=not is_open)
+            if own.is_linked:
+                with contextlib.suppress(OSError):
+                    await asyncio.to_thread((self._settings.data_dir / _COPY).unlink)
         await self._lookout.tune_sentinel(self._name, TUNING)
         return is_open and bool(own and (own is primary or own.is_linked))
 

@@ -188,9 +188,8 @@ class Switchover:
         if self._group and len(replicas) + 1 < self._group.majority:
             raise Conflict("most members are not in step with the primary")
         for link in replicas:
-            if (
-                to in ("", link.address[0], _spelt(link.address))
-                and (await link.info("replication"))["slave_priority"]
+            if to in ("", link.address[0], _spelt(link.address)) and (await link.info("replication")).get(
+                "slave_priority"
             ):
                 return link
         raise Conflict(
