@@ -5,13 +5,14 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends redis-server \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group hoofbeat \
-    && install -d -o hoofbeat -g hoofbeat /data
+    && install -d -o hoofbeat -g hoofbeat /data /pages
 
 COPY setup.cfg pyproject.toml README.rst /src/
 COPY broker /src/broker
+COPY conf /src/conf
 COPY frames /src/frames
 COPY hoofbeat /src/hoofbeat
-RUN pip install --no-cache-dir "/src[mysql,s3]"
+RUN pip install --no-cache-dir "/src[mysql,otel,s3]"
 
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001

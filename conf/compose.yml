@@ -22,7 +22,8 @@ services:
     volumes:
       - data:/data
     restart: unless-stopped
-    stop_grace_period: 30s
+    # This allows for shutdown_grace, which is 30 s.
+    stop_grace_period: 60s
 
 secrets:
   admin-password:

@@ -25,6 +25,8 @@ spec:
       labels: {app: hoofbeat}
     spec:
       automountServiceAccountToken: false
+      # This allows for shutdown_notice, and for shutdown_grace, which is 30 s.
+      terminationGracePeriodSeconds: 60
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}

@@ -7,6 +7,7 @@ from broker.cli import changes, listings, messages, policies, transfer, users
 from broker.cli.backup import backup, restore
 from broker.cli.bridges import bridges
 from broker.cli.check import check
+from broker.cli.conf import conf
 from broker.cli.history import history, replay
 from broker.cli.migrate.command import migrate
 from broker.cli.passwd import passwd
@@ -16,7 +17,7 @@ from broker.cli.trace import tail, trace
 from broker.cli.trend import trend
 
 _SECTIONS = {
-    "Run": [serve, check, passwd, backup, restore],
+    "Run": [serve, check, conf, passwd, backup, restore],
     "Send and receive": [send, cancel, receive],
     "Look": [
         *(listings.queues, listings.topics, listings.streams, listings.durables, listings.connections),

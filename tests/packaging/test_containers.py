@@ -14,6 +14,7 @@ import click
 import pytest
 
 from broker.cli.send_receive import send
+from broker.config import Settings, load_settings
 from tests.support.links import service_link
 from tests.support.servers import HOOFBEAT, Server, eventually, free_port, is_listening
 from tests.support.users import last_words, reload
@@ -89,7 +90,7 @@ def test_the_image_does_not_run_as_root_or_open_to_all(tmp_path):
 def test_the_image_copies_all_that_the_package_is_built_from():
     copied = {source for line in instructions("COPY") for source in line.split()[:-1]}
     named = re.findall(r"file: (\S+)|^    (\w+)\*$", (ROOT / "setup.cfg").read_text(), re.MULTILINE)
-    assert copied == {"setup.cfg", "pyproject.toml", *map("".join, named)}
+    assert copied == {"setup.cfg", "pyproject.toml", "conf", *map("".join, named)}
 
 
 def test_the_compose_file_keeps_messages_in_its_volume(rig, tmp_path):
@@ -125,12 +126,63 @@ def test_the_kubernetes_example_is_one_broker_that_gives_notice(rig, tmp_path):
     assert first.process.wait(30) == 0
 
 
-@pytest.mark.parametrize("example", ["compose.yml", "kubernetes.yml"])
+@pytest.mark.parametrize("example", ["compose.yml", "kubernetes.yml", "kubernetes-members.yml"])
 def test_a_read_only_example_has_somewhere_to_spool_large_http_bodies(example):
     text = (ROOT / "conf" / example).read_text()
     is_read_only = re.search(r"(readOnlyRootFilesystem|read_only): true", text)
     mount = re.search(r"- \{name: (\w+), mountPath: /tmp\}", text)
     assert not is_read_only or (mount and re.search(rf"- name: {mount[1]}\n +emptyDir:", text))
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        "hoofbeat.service",
+        *(each.name for each in sorted((ROOT / "conf").glob("*.yml")) if each.stem != "alerts"),
+    ],
+)
+def test_an_example_leaves_time_for_consumers_and_a_switchover(example):
+    text = (ROOT / "conf" / example).read_text()
+    (allowed,) = re.findall(
+        r"(?:TimeoutStopSec=|stop_grace_period: |terminationGracePeriodSeconds: )(\d+)", text
+    )
+    notice = int(variables_of(example).get("HOOFBEAT_SHUTDOWN_NOTICE", "0").removesuffix("s"))
+    assert int(allowed) >= notice + Settings().shutdown_grace + 15
+
+
+def settings_of(example, folder, **more):
+    """The settings of a container of this example, whose secrets are in files."""
+    variables = variables_of(example) | more
+    files = {
+        path: "a secret of thirty-two characters"
+        for name, path in variables.items()
+        if name.endswith("_FILE")
+    }
+    return load_settings(None, Container(folder, variables, files).variables, {})
+
+
+def test_the_members_of_the_compose_file_are_its_services(tmp_path):
+    text = (ROOT / "conf" / "compose-members.yml").read_text()
+    settings = settings_of("compose-members.yml", tmp_path)
+    assert list(settings.peers) == re.findall(r"^  (\w+):\n    <<: \*member$", text, re.MULTILINE)
+    assert (settings.page_store, text.count("pages:/pages")) == (f"{tmp_path}/pages", 3)
+    assert settings.needs_login
+
+
+def test_the_members_of_the_stateful_set_are_its_pods(tmp_path):
+    example = "kubernetes-members.yml"
+    shape = r"kind: StatefulSet\nmetadata:\n  name: (\S+)\nspec:\n  serviceName: (\S+)\n  replicas: (\d)"
+    name, service, count = re.search(shape, (ROOT / "conf" / example).read_text()).groups()
+    own = variables_of(example)["HOOFBEAT_PEER_NAME"].strip('"').replace("$(POD_NAME)", f"{name}-1")
+    peers = variables_of(example)["HOOFBEAT_PEERS"].strip('"')
+    settings = settings_of(example, tmp_path, **LINKS, HOOFBEAT_PEER_NAME=own, HOOFBEAT_PEERS=peers)
+    assert list(settings.peers) == [f"{name}-{number}.{service}" for number in range(int(count))]
+    assert (settings.peer_name, settings.needs_login) == (settings.peers[1], True)
+
+
+def test_conf_names_the_examples_when_it_has_no_such_one():
+    result = hoofbeat("conf", "../conf.py")
+    assert (result.returncode, "hoofbeat.service" in result.stderr, result.stdout) == (2, True, "")
 
 
 def test_a_client_command_ignores_a_link_but_not_a_mistake(monkeypatch):

@@ -66,11 +66,12 @@ def target(tmp_path_factory):
     """A folder into which the wheel is installed."""
     folder = tmp_path_factory.mktemp("packaging")
     source, wheels, target = folder / "source", folder / "wheels", folder / "target"
-    shutil.copytree(CHECKOUT, source, ignore=NOT_SOURCE)
+    shutil.copytree(CHECKOUT, source, symlinks=True, ignore=NOT_SOURCE)
     pip("wheel", "--no-deps", "--wheel-dir", wheels, source)
     (wheel,) = wheels.glob("hoofbeat-*.whl")
     pip("install", "--no-deps", "--no-index", "--no-compile", "--target", target, wheel)
-    assert files_of_packages(target) == files_of_packages(source)
+    examples = {Path("broker/cli/examples", each.name) for each in (source / "conf").iterdir()}
+    assert files_of_packages(target) == files_of_packages(source) | examples
     assert not (target / "tests").exists()
     shutil.rmtree(source)
     return target
@@ -84,6 +85,17 @@ def test_a_wheel_installed_outside_the_checkout_serves_a_message(tmp_path, targe
 
         assert rig.subscriber(broker, "/queue/hay").message().text == "bale"
         assert broker.terminate() == 0
+
+
+def test_the_wheel_gives_the_examples_in_conf(tmp_path, target):
+    def conf(*arguments):
+        command = [sys.executable, "-S", target / "bin" / "hoofbeat", "conf", *arguments]
+        return subprocess.check_output(
+            command, cwd=tmp_path, env={"PYTHONPATH": search_path(target)}, text=True
+        )
+
+    assert conf().split() == sorted(each.name for each in (CHECKOUT / "conf").iterdir())
+    assert conf("hoofbeat.service") == (CHECKOUT / "conf" / "hoofbeat.service").read_text()
 
 
 def test_the_wheels_client_is_typed_and_works_beside_an_applications_modules(tmp_path, target):
