@@ -7,7 +7,9 @@ import pytest
 from redis.utils import str_if_bytes
 
 import broker.store
-from tests.support.servers import eventually
+from tests.support.calls import Api
+from tests.support.sentinels import WatchedPair
+from tests.support.servers import eventually, free_port
 from tests.support.wire import DLQ, texts
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "deploying.rst").read_text()
@@ -64,6 +66,27 @@ def test_the_documented_acl_is_enough(rig, shape):
     assert rig.subscriber(first, "/queue/hay").message().text == "held"
     assert first.terminate() == 0
     assert [entry for server in servers for entry in server.client.acl_log()] == []
+
+
+@pytest.mark.slow
+def test_the_documented_acl_is_enough_for_a_switchover(rig, tmp_path):
+    of_servers = re.search(r"every replica\", ``(.*)``", MANUAL)[1].split()
+    of_sentinels = " ".join(re.findall(r"``(\+sentinel\|.*)``", MANUAL)).split()
+    group = rig.enter_context(WatchedPair(tmp_path / "group"))
+    servers = [group.replica, group.primary]
+    for each in *servers, *group.sentinels:
+        rules = [*LEAST, *of_servers] if each in servers else of_sentinels
+        each.client.execute_command("ACL", "SETUSER", "hoofbeat", "on", ">oats", *rules)
+    url = group.url.replace("//", "//hoofbeat:oats@") + "?sentinel_username=hoofbeat&sentinel_password=oats"
+    broker = rig.broker(redis=url, http_port=free_port())
+
+    Api(broker).do("POST", "switchover", {"to": ""})
+
+    rig.connect(broker).send("/queue/hay", "bale")
+    for server in servers:
+        server.client.connection_pool.disconnect()
+    assert [server.client.role()[0] for server in servers] == [b"master", b"slave"]
+    assert [entry for each in (*servers, *group.sentinels) for entry in each.client.acl_log()] == []
 
 
 @pytest.mark.parametrize("from_the_start", [True, False])
