@@ -29,6 +29,7 @@ class Machine:
     def __init__(self, folder, variables):
         folder.mkdir()
         self.folder, self._log, self._numbers = folder, folder / "log", itertools.count()
+        self._served_from = 0  # The log of its latest broker begins here.
         with self._log.open("ab") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
             self._shell = subprocess.Popen(
@@ -39,9 +40,14 @@ class Machine:
     def log(self):
         return self._log.read_text()
 
+    def is_ready(self):
+        return "] ready " in self.log[self._served_from :]
+
     def type(self, command):
         """Begins a command. Returns a function that waits for it to succeed, and gives what it printed."""
         start, mark = len(self.log), f"status of command {next(self._numbers)}:"
+        if "hoofbeat serve" in command:
+            self._served_from = start
         print(f"{command}\necho {mark} $?", file=self._shell.stdin, flush=True)
 
         def finish():
@@ -91,6 +97,8 @@ class Reader(contextlib.ExitStack):
             steps = [(name, *rest) for name in THREE for _, *rest in steps]
         for where, command, shown in steps:
             names = THREE if where == "all" else where.split(",")
+            if command.startswith("settled"):  # It would wait too, but at the cost of a process each second.
+                self.await_ready(*names)
             for finish in [self.machines[name].type(command) for name in names]:
                 printed = without_figures(finish())
                 assert [line for line in without_figures(shown) if line not in printed] == []
@@ -100,7 +108,7 @@ class Reader(contextlib.ExitStack):
 
     def await_ready(self, *names):
         for name in names:
-            eventually(lambda name=name: "] ready " in self.machines[name].log, PATIENCE)
+            eventually(self.machines[name].is_ready, PATIENCE)
 
 
 def without_figures(text):
