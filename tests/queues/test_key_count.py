@@ -39,7 +39,9 @@ def test_1000_clients_put_the_key_count_back(rig, pytestconfig):
                 client.post("DISCONNECT")
             client.close()
 
+    # The trace's ring is one for the whole broker, has a fixed size, and appears with its first event.
+    expected = sorted({*before, redis.shared("trace"), redis.shared("trace_size")})
     with contextlib.suppress(AssertionError):  # The next line names the keys that differ.
-        eventually(lambda: redis.keys() == before, timeout=30)
-    assert redis.keys() == before
+        eventually(lambda: redis.keys() == expected, timeout=30)
+    assert redis.keys() == expected
     assert int(redis.client.hget(redis.shared("totals"), "acked")) == 1000
