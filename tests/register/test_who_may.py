@@ -151,7 +151,18 @@ COMMANDS = [
     ("replay team.a --since 1h --yes", ADMIN),
 ]
 # These do not use the API. The first two speak STOMP, whose permissions tests/security has.
-WITHOUT_THE_API = {"send", "cancel", "receive", "migrate", "serve", "check", "passwd", "backup", "restore"}
+WITHOUT_THE_API = {
+    "send",
+    "cancel",
+    "receive",
+    "migrate",
+    "serve",
+    "check",
+    "conf",
+    "passwd",
+    "backup",
+    "restore",
+}
 REFUSAL = re.compile(r"may not|not an admin|needs --login|login and passcode are needed")
 
 
