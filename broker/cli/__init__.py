@@ -3,7 +3,7 @@
 import click
 
 from broker import __version__
-from broker.cli import changes, listings, messages, policies, transfer, users
+from broker.cli import changes, exchanges, listings, messages, policies, transfer, users
 from broker.cli.backup import backup, restore
 from broker.cli.bridges import bridges
 from broker.cli.check import check
@@ -37,6 +37,8 @@ _SECTIONS = {
         users.revoke,
         policies.policies,
         policies.policy,
+        exchanges.exchanges,
+        exchanges.exchange,
         users.audit,
     ],
     "Archive": [history, replay],

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from broker.config.policy_table import OWN_NAME, SHARED_DEAD_LETTERS, PolicyTable
 from broker.config.tables import ArchiveTable
+from broker.model import exchange
 from broker.model.declaration import Definition, Terms
 from broker.model.destination import Destination, Kind, stream_and_group
 from broker.model.fate import RetryRule
@@ -49,6 +50,9 @@ class Policy:
     ack_timeout_ms: int
     names_dead_letters: bool  # The config file says where dead letters go, so no client can.
     declares_dead_letters: bool  # They go where a client has said.
+    # If this is set, dead letters go there first, with the key below or else their own.
+    dead_letter_exchange: str | None
+    dead_letter_routing_key: str | None
     expired_go_to: Destination | None
     drops_volatile_expired: bool  # Only those that were sent with persistent:true go there.
 
@@ -217,8 +221,16 @@ class Policies:
 
         name = rules["dead_letter_queue"].value.replace(OWN_NAME, subject.name)
         rules["dead_letter_queue"] = rules["dead_letter_queue"]._replace(value=name)
-        offer("dead_letter_queue", terms.dead_letters and terms.dead_letters.name)
-        is_declared = rules["dead_letter_queue"].source == DECLARED
+        if (target := terms.dead_letters) and not target.kind.is_topic:
+            offer("dead_letter_queue", target.name)
+        elif target and rules["dead_letter_queue"].source == DEFAULT:
+            exchange_name, key = exchange.exchange_and_key(target)
+            offer("dead_letter_exchange", exchange_name)
+            if rules["dead_letter_exchange"].source == DECLARED and target != exchange.every_key(
+                exchange_name
+            ):
+                offer("dead_letter_routing_key", key)
+        is_declared = DECLARED in (rules["dead_letter_queue"].source, rules["dead_letter_exchange"].source)
         if (terms.max_length or terms.max_bytes or terms.rejects) and not has_configured_cap:
             if terms.rejects:
                 offer("overflow", "reject")
@@ -226,10 +238,13 @@ class Policies:
                 offer("overflow", "dead-letter" if is_declared else "drop-oldest")
         if is_declared:
             offer("expired", "dead-letter")
+        by_exchange = rules["dead_letter_exchange"]
+        if by_exchange.value and rules["expired"].source == DEFAULT:
+            rules["expired"] = by_exchange._replace(value="dead-letter")
         # A dead-letter queue has none of its own, so a message that is NACKed there is retried for ever.
         if self.is_named_for_dead_letters(destination):
-            rules["dead_letter_queue"] = Rule(None)
-        elif terms.takes_dead_letters and not is_declared:
+            rules["dead_letter_queue"] = rules["dead_letter_exchange"] = Rule(None)
+        elif terms.takes_dead_letters and not (is_declared or by_exchange.value):
             rules["dead_letter_queue"] = Rule(None, DECLARED)
         return rules
 
@@ -276,7 +291,9 @@ class Policies:
             max_deliveries=value("max_deliveries") if records_crashes else 0,
             nacks_are_deliveries=is_configured("max_deliveries"),
             ack_timeout_ms=ms("ack_timeout"),
-            names_dead_letters=is_configured("dead_letter_queue"),
+            names_dead_letters=is_configured("dead_letter_queue") or is_configured("dead_letter_exchange"),
+            dead_letter_exchange=value("dead_letter_exchange"),
+            dead_letter_routing_key=value("dead_letter_routing_key") or None,
             declares_dead_letters=bool(dead_letters) and rules["dead_letter_queue"].source == DECLARED,
             expired_go_to=dead_letters if keeps_expired else None,
             drops_volatile_expired=value("expired") is None,

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from broker.config.tables import AnyCase, Table
+from broker.model import exchange
 from broker.model.pattern import THE_REST, GlobPattern
 from broker.model.units import Count, Duration, Rate, Size, Whole
 
@@ -38,6 +39,8 @@ class PolicyTable(Table):
     max_redeliveries: Annotated[Whole, Field(ge=-1)] = 6
     max_deliveries: Count = 10
     dead_letter_queue: str = SHARED_DEAD_LETTERS
+    dead_letter_exchange: str | None = None  # If it is set, the queue gets only what no bound queue takes.
+    dead_letter_routing_key: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")] | None = None
     expired: Annotated[Literal["dead-letter", "drop"], AnyCase] | None = None
     priority: bool = False
     ack_timeout: Duration = 0
@@ -72,6 +75,14 @@ class PolicyTable(Table):
         if not _QUEUE_NAME.fullmatch(name.replace(OWN_NAME, "x", 1)):
             raise ValueError(f'name one queue, such as "{SHARED_DEAD_LETTERS}" or "DLQ.{OWN_NAME}"')
         return name
+
+    @field_validator("dead_letter_exchange")
+    @classmethod
+    def _check_dead_letter_exchange(cls, name: str | None) -> str | None:
+        name = (name or "").removeprefix("/exchange/")
+        if not name:
+            return None
+        return name if name in exchange.BUILT_IN else exchange.check_name(name)
 
     @model_validator(mode="after")
     def _check_that_all_applies(self) -> Self:

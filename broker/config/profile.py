@@ -49,13 +49,15 @@ def _as_meant(name: str, value: Any) -> object:
 
 def _items(file: Settings) -> Iterator[tuple[str, object]]:
     for name, value in file:
-        if name not in (*_OWN_TO_A_NODE, "users", "queues", "tokens", "archive", "bridges"):
+        if name not in (*_OWN_TO_A_NODE, "users", "queues", "exchanges", "tokens", "archive", "bridges"):
             yield name, str(value)
     for user in file.users:
         yield user_item(user.name), ({name: _as_meant(name, value) for name, value in user}, user.hashes)
     for table in reversed(file.queues):  # Of two tables for one pattern, the first wins.
         for rule in sorted(table.model_fields_set - {"match"}):
             yield f"{_QUEUES} {rule} for {table.key}", getattr(table, rule)
+    for name, kind in file.exchanges.items():
+        yield f"[exchanges] type for {name}", kind
     for name, value in file.tokens or ():
         yield f"[tokens] {name}", _as_meant(name, value)
     for name, value in file.archive or ():

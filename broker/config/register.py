@@ -1,8 +1,8 @@
-"""The *register*, which has the users and policies that operators have stored in Redis.
+"""The *register*, which has the users, policies and exchanges that operators have stored in Redis.
 
-Every node keeps a copy, and adds it to what its config file says. Where both have a user of one name, or a
-table for one pattern, the file's wins and the stored one is *shadowed*. docs/design/register.rst has the
-design.
+Every node keeps a copy, and adds it to what its config file says. Where both have a user or an exchange of
+one name, or a table for one pattern, the file's wins and the stored one is *shadowed*.
+docs/design/register.rst has the design.
 """
 
 import json
@@ -11,20 +11,22 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import structlog
+from pydantic import TypeAdapter
 
 from broker.config.loading import read_table
 from broker.config.policy_table import StoredPolicyTable
 from broker.config.settings import Settings
 from broker.config.tables import UserTable
 from broker.model.errors import ClientError
+from broker.model.exchange import Exchanges, ExchangeType
 
 log = structlog.get_logger()
 
-USER, POLICY, REVOCATION = "user", "policy", "revocation"
+USER, POLICY, REVOCATION, EXCHANGE = "user", "policy", "revocation", "exchange"
 
 
 class Key(NamedTuple):
-    """Names an entry: by a user's name, a policy's pattern, or the subject whose tokens were revoked."""
+    """Names an entry: by a user's or an exchange's name, a policy's pattern, or a revoked subject."""
 
     kind: str
     name: str
@@ -43,6 +45,7 @@ class Register:
     users: Mapping[str, UserTable] = field(default_factory=dict)
     policies: Mapping[str, StoredPolicyTable] = field(default_factory=dict)
     revocations: Mapping[str, float] = field(default_factory=dict)  # These are seconds since 1970.
+    exchanges: Exchanges = field(default_factory=dict)
 
     @property
     def has_users(self) -> bool:
@@ -60,6 +63,7 @@ class Register:
             USER: self.users,
             POLICY: self.policies,
             REVOCATION: self.revocations,
+            EXCHANGE: self.exchanges,
         }
         found: dict[str, dict[str, Any]] = {kind: {} for kind in known}
         for key, text in sorted(entries.items()):
@@ -71,7 +75,7 @@ class Register:
                 found[kind][name] = _read(key, text)
             except (ClientError, ValueError, TypeError, KeyError):
                 log.error("ignored a stored entry that cannot be read", kind=kind, name=name)
-        return Register(version, entries, found[USER], found[POLICY], found[REVOCATION])
+        return Register(version, entries, found[USER], found[POLICY], found[REVOCATION], found[EXCHANGE])
 
     def amended(self, amendments: Amendments) -> "Register":
         """Returns the register as it would be after a change."""
@@ -83,7 +87,8 @@ class Register:
         names, patterns = {user.name for user in file.users}, {table.key for table in file.queues}
         users = (user for name, user in self.users.items() if name not in names)
         tables = (table for pattern, table in self.policies.items() if pattern not in patterns)
-        return file.model_copy(update={"users": (*file.users, *users), "queues": (*file.queues, *tables)})
+        merged = {"users": (*file.users, *users), "queues": (*file.queues, *tables)}
+        return file.model_copy(update={**merged, "exchanges": {**self.exchanges, **file.exchanges}})
 
 
 def _read(key: Key, text: str) -> object:
@@ -91,4 +96,6 @@ def _read(key: Key, text: str) -> object:
         return read_table(UserTable, {**json.loads(text), "name": key.name})
     if key.kind == POLICY:
         return read_table(StoredPolicyTable, {**json.loads(text), "match": key.name})
+    if key.kind == EXCHANGE:
+        return TypeAdapter(ExchangeType).validate_python(json.loads(text)["type"])
     return float(text)

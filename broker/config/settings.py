@@ -22,6 +22,7 @@ from broker.config.bridge_table import BridgeTable, check_together
 from broker.config.policy_table import PolicyTable
 from broker.config.tables import AnyCase, ArchiveTable, CommaSeparated, Table, TokensTable, UserTable
 from broker.model.errors import StartupError
+from broker.model.exchange import ExchangeType, check_name
 from broker.model.hosts import Network
 from broker.model.text import is_pem
 from broker.model.units import Count, Duration, Size
@@ -117,6 +118,7 @@ class Settings(Table):
     dedupe_window: Annotated[Duration, _Positive] = 600
     max_queues: Annotated[Count, _Positive] = 1_000_000
     queues: tuple[PolicyTable, ...] = ()
+    exchanges: dict[str, Annotated[ExchangeType, AnyCase]] = Field(default_factory=dict)
     archive: ArchiveTable | None = None
     bridges: Annotated[tuple[BridgeTable, ...], AfterValidator(check_together)] = ()
 
@@ -206,6 +208,18 @@ class Settings(Table):
         if "@" in address or not {name for name, _ in parse_qsl(url.query)} <= {"endpoint", "region"}:
             raise ValueError("the URL takes only endpoint and region; put credentials in AWS_* variables")
         return url.geturl()
+
+    @field_validator("exchanges", mode="before")
+    @classmethod
+    def _check_exchanges(cls, given: object) -> object:
+        if isinstance(given, str):  # A variable gives them as "orders=topic,audit=fanout".
+            pairs = (each.partition("=") for each in given.split(",") if each.strip())
+            given = {name.strip(): kind for name, _, kind in pairs}
+        for name, kind in given.items() if isinstance(given, dict) else ():
+            if isinstance(kind, dict):
+                raise ValueError('put a name that has dots in quotes, as in "shop.orders" = "topic"')
+            check_name(name)
+        return given
 
     @field_validator("virtual_topic_prefix")
     @classmethod

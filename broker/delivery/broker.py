@@ -11,6 +11,7 @@ from broker.delivery.activemq.advisories import Advisories
 from broker.delivery.activemq.scheduler_topic import SchedulerTopic
 from broker.delivery.activemq.statistics import Statistics
 from broker.delivery.connection.client import Client
+from broker.delivery.connection.dead_letter_router import DeadLetterRouter
 from broker.delivery.connection.readers import Readers
 from broker.delivery.connection.wildcards import Wildcards
 from broker.delivery.consumer.connection import Connection, report_crash
@@ -53,6 +54,7 @@ class Broker:
         self.bindings = Bindings(policies)
         self._relays = Relays(store, self.topics)
         self._scheduler = Scheduler(self, settings.timezone)
+        self._dead_letter_router = DeadLetterRouter(self)
         self.publisher = Publisher(
             store, self.bindings, self.topics, self._relays, policies, settings.dedupe_window
         )
@@ -71,6 +73,7 @@ class Broker:
 
     def start(self) -> None:
         self._scheduler.start()
+        self._dead_letter_router.start()
         self.store.spawn(self._scheduler.follow_the_clock())
         for poll in self.dispatchers.poll, self.readers.poll:
             Job(self.store.spawn, poll, period=_POLL_PERIOD).run_within(_POLL_PERIOD)
@@ -85,15 +88,20 @@ class Broker:
         return sum(not client.wind_down() for client in self.connections())
 
     async def stop(self) -> None:
-        """Stops firing scheduled jobs, and waits until the scheduler's lane is idle."""
-        client = self._scheduler.stop()
-        while client and not client.lane.is_idle:  # noqa: ASYNC110
+        """Stops firing scheduled jobs and routing dead letters, and waits until their lanes are idle."""
+        clients = self._scheduler.stop(), self._dead_letter_router.stop()
+        while any(client and not client.lane.is_idle for client in clients):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
     def reload(self, new: Settings) -> None:
-        """Takes the users, tokens and policies of a config file that has been read again."""
+        """Takes the users, tokens, policies and exchanges of a config file that has been read again."""
         self.file = self.file.model_copy(
-            update={"users": new.users, "tokens": new.tokens, "queues": new.queues}
+            update={
+                "users": new.users,
+                "tokens": new.tokens,
+                "queues": new.queues,
+                "exchanges": new.exchanges,
+            }
         )
         self.store.registrar.describe(self.file)
         self.register_changed(self.store.registrar.register)
@@ -107,6 +115,7 @@ class Broker:
         """Puts the file and the register into force. Connections that they no longer allow are closed."""
         settings = register.added_to(self.file)
         self.policies.replace(settings.queues)
+        self.bindings.exchanges = settings.exchanges
         self.accounts.replace(settings, register)
         is_shut = self.accounts.needs_login and not (settings.needs_login or register.version)
         self.store.health.note("users_lost", _USERS_LOST, applies=is_shut)

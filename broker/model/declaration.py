@@ -21,6 +21,7 @@ class Terms(NamedTuple):
     has_priorities: bool = False
     auto_delete: bool = False  # The queue goes, with its messages, when its last consumer leaves.
     exclusive: bool = False  # While the connection that made the queue is subscribed, no other may be.
+    # This is a queue, or an exchange's topic, or a wildcard for a whole exchange if letters keep their keys.
     dead_letters: Destination | None = None
     # An *alias* is a queue's name that stands for the stream of the same name.
     has_alias: bool = False  # This stream has an alias.

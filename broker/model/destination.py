@@ -10,7 +10,11 @@ class Kind(StrEnum):
     QUEUE = "queue"
     TOPIC = "topic"
     STREAM = "stream"
-    EXCHANGE = "exchange"  # This is a topic known only by its whole name, which no wildcard matches.
+    # The first is a topic named by an exchange and a key. The others are wildcards for those, which clients
+    # spell in the same way. See exchange.py.
+    EXCHANGE = "exchange"
+    EXCHANGE_WILDCARD = "exchange-wildcard"
+    EXCHANGE_FANOUT = "exchange-fanout"
     # A temporary name begins with its connection's secret token and a dot.
     TEMP_QUEUE = "remote-temp-queue"
     TEMP_TOPIC = "remote-temp-topic"
@@ -38,8 +42,9 @@ class Kind(StrEnum):
 
 
 _STORED = frozenset({Kind.QUEUE, Kind.TEMP_QUEUE, Kind.DURABLE, Kind.GROUP, Kind.SYSTEM})
-TOPICS = frozenset({Kind.TOPIC, Kind.EXCHANGE, Kind.TEMP_TOPIC, Kind.ADVISORY})
-_SPELT_AS = {Kind.ADVISORY: Kind.TOPIC, Kind.STATISTICS: Kind.QUEUE}
+EXCHANGES = frozenset({Kind.EXCHANGE, Kind.EXCHANGE_WILDCARD, Kind.EXCHANGE_FANOUT})
+TOPICS = frozenset({Kind.TOPIC, Kind.TEMP_TOPIC, Kind.ADVISORY, *EXCHANGES})
+_SPELT_AS = {Kind.ADVISORY: Kind.TOPIC, Kind.STATISTICS: Kind.QUEUE} | dict.fromkeys(EXCHANGES, Kind.EXCHANGE)
 _NO_GROUP = ("", "*", ">")
 
 ADVISORY_PREFIX = "ActiveMQ.Advisory."

@@ -13,13 +13,14 @@ import re
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from broker.model.destination import Destination, Kind, queue_named, topic_named
+from broker.model import exchange
+from broker.model.destination import EXCHANGES, Destination, Kind, queue_named, topic_named
 
 ANY_SEGMENT, THE_REST, ANY_RUN = "*", ">", "#"
 
-_HAVE_WILDCARDS = (Kind.QUEUE, Kind.TOPIC, Kind.ADVISORY, Kind.STREAM)
+_HAVE_WILDCARDS = (Kind.QUEUE, Kind.TOPIC, Kind.ADVISORY, Kind.STREAM, *EXCHANGES - {Kind.EXCHANGE})
 _SPELLING = (
-    r"(?:/(queue|topic|stream|exchange(?=/(?:>|amq\.direct|amq\.fanout)))/"
+    r"(?:/(queue|topic|stream|exchange(?=/(?:>|amq\.direct|amq\.fanout|[\w.:*?\[\]-]+(?:/.|$))))/"
     r"|(queue|topic)://|(?!/|\w+://))([^,]+)"
 )
 
@@ -34,8 +35,20 @@ def segments(name: str) -> list[str]:
 
 def _segments_of(pattern: Destination) -> list[str | None]:
     """Splits a wildcard into segments, with None for each run."""
+    if pattern.kind in EXCHANGES:
+        return exchange.segments_of_binding(pattern)
     runs = (THE_REST, ANY_RUN) if pattern.kind is Kind.TOPIC else (THE_REST,)
     return [None if part in runs else part for part in segments(pattern.name)]
+
+
+def _family(destination: Destination) -> Kind:
+    """Returns the kind of the destinations that a wildcard stands for."""
+    return Kind.EXCHANGE if destination.kind in EXCHANGES else destination.kind
+
+
+def _words_of(destination: Destination) -> list[str]:
+    """Splits a name that is to be matched."""
+    return exchange.words_of(destination) if destination.kind in EXCHANGES else destination.name.split(".")
 
 
 class Pattern:
@@ -49,7 +62,7 @@ class Pattern:
         self.is_literal = literal == self._segments or destination.kind not in _HAVE_WILDCARDS
 
     def matches(self, destination: Destination) -> bool:
-        return destination.kind is self.destination.kind and self._fits(destination.name.split("."))
+        return _family(destination) is _family(self.destination) and self._fits(_words_of(destination))
 
     def _fits(self, found: Sequence[str | None]) -> bool:
         """Whether the pattern stands for these segments.
@@ -87,13 +100,15 @@ class GlobPattern(Pattern):
         if not match:
             raise ValueError(f'{text!r} is not one pattern such as "/queue/orders.>" or "/topic/prices.*"')
         kind, name = match[1] or match[2], match[3]
-        if kind in (Kind.STREAM, Kind.EXCHANGE):
-            return GlobPattern(Destination(Kind(kind), name))
+        if kind == Kind.EXCHANGE:
+            return GlobPattern(exchange.grant_for(name))
+        if kind == Kind.STREAM:
+            return GlobPattern(Destination(Kind.STREAM, name))
         return GlobPattern(topic_named(name) if kind == Kind.TOPIC else queue_named(name))
 
     def covers(self, other: Destination) -> bool:
         """Whether it matches everything that `other`, which may have wildcards, does."""
-        return other.kind is self.destination.kind and self._fits(_segments_of(other))
+        return _family(other) is _family(self.destination) and self._fits(_segments_of(other))
 
     @staticmethod
     def _segment_matches(found: str, wanted: str) -> bool:
@@ -117,8 +132,8 @@ class _Node(Generic[T]):
 
 def _path(pattern: Destination) -> list[str | None]:
     """Returns the keys that lead from the root of a `PatternIndex` to this pattern's node."""
-    if pattern.kind in _HAVE_WILDCARDS:
-        return [pattern.kind, *_segments_of(pattern)]
+    if pattern.kind in _HAVE_WILDCARDS or pattern.kind is Kind.EXCHANGE:
+        return [_family(pattern), *_segments_of(pattern)]
     return [pattern.kind, f".{pattern.name}"]  # The dot keeps it from being a wildcard.
 
 
@@ -164,7 +179,8 @@ class PatternIndex(Generic[T]):
         """Returns the values whose patterns match, each once however many of its patterns do."""
         kind, name = destination
         nodes = _with_runs([self._root.children.get(kind)])
-        for segment in name.split(".") if kind in _HAVE_WILDCARDS else [f".{name}"]:
+        is_split = kind in _HAVE_WILDCARDS or kind is Kind.EXCHANGE
+        for segment in _words_of(destination) if is_split else [f".{name}"]:
             if not nodes:
                 break
             following: list[_Node[T] | None] = [node for node in nodes if node.is_run]

@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 _DRAIN_PATIENCE, _GOODBYE_PATIENCE, _GRACE_CHECK = 10, 0.5, 0.05  # seconds
 # SIGHUP puts changes to these settings into force. Others need a restart, except for Redis's login.
-_RELOADED = ("users", "tokens", "queues", "tls_cert", "tls_key", "tls_client_ca")
+_RELOADED = ("users", "tokens", "queues", "exchanges", "tls_cert", "tls_key", "tls_client_ca")
 
 
 def run(settings: Settings, load: Callable[[], Settings], assignment: Assignment | None = None) -> int:

@@ -34,6 +34,7 @@ from broker.store.ops.declaring import Declare
 from broker.store.ops.dedupe import Dedupe
 from broker.store.ops.pending import PendingList
 from broker.store.ops.publishing import Atomic, FanOut, Offer, Once, Publish, Retain
+from broker.store.ops.rerouting import Reroute
 from broker.store.ops.routes import Route
 from broker.store.ops.settling import Attach, Bar, Dispose, Release, Suspect
 from broker.store.ops.withdrawing import Withdraw
@@ -107,6 +108,7 @@ __all__ = [
     "RedisUrl",
     "Refused",
     "Release",
+    "Reroute",
     "Retain",
     "Route",
     "Seen",

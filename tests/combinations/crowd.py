@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass, field, replace
 
 from tests.combinations.model import Message
-from tests.combinations.setups import LARGE, Setup
+from tests.combinations.setups import LARGE, MAX_PENDING, Setup
 from tests.support.calls import Api, at
 from tests.support.rig import PATIENCE
 from tests.support.servers import eventually
@@ -33,7 +33,7 @@ class Crowd:
         self.site = site
         self.setup = replace(Setup.draw(rng), cap="", overflow="", is_paced=False)
         self.nodes = site.nodes[: rng.choice([1, 1, 2])]  # The workers are at these.
-        self.colours = [""] if self.setup.way == "durable" or rng.random() < 0.5 else ["", "red", "blue"]
+        self.colours = [""] if self.setup.is_durable or rng.random() < 0.5 else ["", "red", "blue"]
         self.group_count, self.ungrouped = rng.choice([2, 7, 60]), rng.choice([0, 0, 0.3])
         self.nacks = rng.choice([0, 0, 0.05])
         # A closing message makes a new group of what is sent later only if all is handed out in order.
@@ -152,7 +152,12 @@ class Crowd:
         self.unfinished.add(fresh)
         headers = {"JMSXGroupID": "fresh", "colour": "red", "priority": 4}
         self._producer.send(self.setup.destination, str(fresh.number), headers)
-        self._work_until(lambda: fresh not in self.unfinished or fresh in stuck.held, others)
+
+        def has_gone_as_far_as_it_can():
+            takes_every_vacancy = self.setup.is_limited and len(stuck.held) >= MAX_PENDING
+            return fresh not in self.unfinished or fresh in stuck.held or takes_every_vacancy
+
+        self._work_until(has_gone_as_far_as_it_can, others)
         self._work_until(lambda: not self.unfinished, self.workers)
 
         api, count = Api(self.site.nodes[0], "guest", "guest"), len(self.sent)

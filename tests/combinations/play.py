@@ -13,7 +13,7 @@ from collections import Counter
 
 from tests.combinations.model import Consumer, Message, Model
 from tests.combinations.setups import LARGE, MAX_BYTES, RATE, Setup
-from tests.support.calls import Api, at
+from tests.support.calls import Api, at, segment
 from tests.support.rig import PATIENCE
 from tests.support.scheduler_topic import ask, browse_jobs
 from tests.support.servers import eventually
@@ -121,6 +121,8 @@ class Play:
         self.story.append(" ".join(map(str, words)))
 
     def _begin(self):
+        if source := self.setup.dead_letter_source:
+            self._api.do("PUT", at(self.setup.dead_letters, f"/bindings/{segment(source)}"))
         founder = self._connect()
         founder.call("SUBSCRIBE", {"id": "s", **self.setup.subscription, **self.setup.declaration})
         founder.disconnect()
@@ -298,7 +300,7 @@ class Play:
         # A suspect is tried apart from all else, which a prefetch of one does anyway.
         has_suspects = any(each.crashes for each in self.model.ready)
         prefetch = 1 if has_suspects else self.rng.choice([1, 1, 2, 5, 20])
-        colour = "" if self.setup.way == "durable" else self.rng.choice(["", "", "red", "blue"])
+        colour = "" if self.setup.is_durable else self.rng.choice(["", "", "red", "blue"])
         self._tell("consume", prefetch, colour)
         self._clients.append(client := self._connect())
         self.model.consumers.append(Consumer(prefetch, colour))
@@ -427,7 +429,7 @@ class Play:
     def _compare_stories(self):
         """Every message's trace must be what has happened to it, and one that was refused must have none."""
         model, setup = self.model, self.setup
-        address = setup.address if setup.way == "durable" else f"/queue/{setup.name}"
+        address = setup.address if setup.is_durable else f"/queue/{setup.name}"
         places = {each.number: "ready" for each in model.ready} | {
             each.number: "delayed" for each in model.delayed
         }
@@ -514,7 +516,7 @@ class Play:
             self.cancel(key)
         self._compare()
         setup, redis = self.setup, self.site.redis
-        own = f"*{setup.token}}}*" if setup.way == "durable" else f"*{{{setup.name}}}*"
+        own = f"*{setup.token}}}*" if setup.is_durable else f"*{{{setup.name}}}*"
         roles = {key.split(":")[1] for key in redis.keys(own) if "DLQ." not in key and "moved." not in key}
         assert roles <= {"meta", "seen"}, roles
         for queue in setup.address, setup.dead_letters, f"moved.{setup.token}":

@@ -36,16 +36,18 @@ USERS = user_table("guest", "guest", admin=True) + user_table(
 )
 CONFIG = USERS + "".join(
     f'[[queues]]\nmatch = "/{kind}/{"*." * (3 + place)}{word}.>"\n' + rules.replace("; ", "\n") + "\n"
-    for kind in ("queue", "topic")
+    for kind in ("queue", "topic", "exchange/play")
     for place, choices in enumerate(_POLICIES)
     for word, rules in choices.items()
 )
+CONFIG += '[exchanges]\nplay = "topic"\ndead = "direct"\n'
 _STEMS = {"direct": "Direct.A.Queue", "virtual": "Consumer.A.VirtualTopic", "durable": "Durable.A.Topic"}
+_STEMS |= {"exchange": "Exchange.A.Key"}
 
 
 @dataclass(frozen=True)
 class Setup:
-    way: str  # how messages reach the queue: "direct", "virtual" or "durable"
+    way: str  # how messages reach the queue: "direct", "virtual", "durable" or "exchange"
     is_ranked: bool
     cap: str  # "length", "bytes", "budget" or ""
     overflow: str
@@ -104,19 +106,25 @@ class Setup:
         return ".".join([_STEMS[self.way], *words, "all", self.token])
 
     @property
+    def is_durable(self):
+        return self.way in ("durable", "exchange")
+
+    @property
     def destination(self):
         """Where producers send."""
         if self.way == "direct":
             return f"/queue/{self.name}"
+        if self.way == "exchange":
+            return f"/exchange/play/{self.name}"
         return f"/topic/{self.name.removeprefix('Consumer.A.')}"
 
     @property
     def subscription(self):
         """The headers by which a consumer reaches the queue."""
-        if self.way != "durable":
+        if not self.is_durable:
             return {"destination": f"/queue/{self.name}"}
         return {
-            "destination": self.destination,
+            "destination": self.destination + ".#" * (self.way == "exchange"),
             "durable": "true",
             "auto-delete": "false",
             "x-queue-name": self.token,
@@ -125,11 +133,17 @@ class Setup:
     @property
     def address(self):
         """The queue's name for an operator."""
-        return f"/durable/shared/{self.token}" if self.way == "durable" else self.name
+        return f"/durable/shared/{self.token}" if self.is_durable else self.name
 
     @property
     def dead_letters(self):
-        return f"DLQ.{self.name}"
+        return f"DLQ.play/{self.name}.#" if self.way == "exchange" else f"DLQ.{self.name}"
+
+    @property
+    def dead_letter_source(self):
+        """What the dead-letter queue is bound to, if dead letters come to it through an exchange."""
+        is_routed = self.way == "exchange" and "dead letters" in self.declared
+        return f"/exchange/dead/{self.name}" if is_routed else None
 
     @property
     def declaration(self):
@@ -141,7 +155,9 @@ class Setup:
                 **({"x-overflow": "reject-publish"} if self.overflow == "reject" else {}),
             },
             "mortal": {"x-message-ttl": TTL_MS} if self.is_mortal else {},
-            "dead letters": {"x-dead-letter-routing-key": self.dead_letters},
+            "dead letters": {"x-dead-letter-exchange": "dead"}
+            if self.dead_letter_source
+            else {"x-dead-letter-routing-key": self.dead_letters},
         }
         return {name: value for rule in self.declared for name, value in rules[rule].items()}
 

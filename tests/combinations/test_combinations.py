@@ -14,6 +14,7 @@ def test_features_in_combination_behave_like_the_model(rig, tmp_path, is_cluster
 
     for seed in range(6):
         Play(site, 1000 + 100 * is_cluster + 10 * pages + seed).run(steps=80)
+    Play(site, 6).run(steps=20)  # A metered sender's dead letter goes through an exchange.
     for seed in range(4):
         Crowd(site, 1000 + 100 * is_cluster + 10 * pages + seed).run(steps=400)
 

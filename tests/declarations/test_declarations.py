@@ -156,7 +156,8 @@ def test_a_worker_that_hangs_does_not_end_its_auto_delete_queue(producer, subscr
     ("command", "headers", "advice"),
     [
         ("SEND", {"destination": "/exchange/amq.headers"}, "amq.topic"),
-        ("SEND", {"x-dead-letter-exchange": "dlx"}, "leave x-dead-letter-exchange empty"),
+        ("SEND", {"x-dead-letter-exchange": "dlx"}, "there is no exchange 'dlx'"),
+        ("SEND", {"x-dead-letter-exchange": ""}, "name the queue in x-dead-letter-routing-key"),
         ("SEND", {"x-overflow": "reject-publish-dlx"}, "reject-publish"),
         ("SEND", dead_letters_to("a,b"), "not the name of a queue"),
         ("SUBSCRIBE", {"destination": "*.eu::billing"}, "wildcard"),

@@ -61,6 +61,10 @@ REQUESTS = [
             *("streams", "durables", "connections", "nodes", "policies", "history", "history/count"),
         )
     ),
+    ("GET /api/v1/exchanges", None, ANY_USER),
+    ("PUT /api/v1/exchanges/new", {"type": "topic"}, ADMIN),
+    *((f"{method} {Q}/bindings/%2Fexchange%2Fnew", None, ADMIN) for method in ("PUT", "DELETE")),
+    ("DELETE /api/v1/exchanges/new", None, ADMIN),
     ("GET /metrics", None, ANY_USER),
     *((f"GET /api/v1/{path}", None, ANY_USER) for path in ("trend", "trends", "bridges")),
     *((f"GET {each}/trend", None, WATCH) for each in (Q, STREAM, GROUP, "/api/v1/queues/%2Ftopic%2Fteam.a")),
@@ -123,6 +127,16 @@ COMMANDS = [
     ),
     *((name, ANY_USER) for name in ("policies", "history team.a")),
     ("bridges", ANY_USER),
+    ("exchanges", ANY_USER),
+    *(
+        (f"exchange {rest}", ADMIN)
+        for rest in (
+            "set new topic",
+            "bind team.a /exchange/new",
+            "unbind team.a /exchange/new",
+            "remove new",
+        )
+    ),
     ("trend", ANY_USER),
     ("trend team.a", WATCH),
     ("trace x", ANY_USER),

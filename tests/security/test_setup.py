@@ -79,7 +79,7 @@ def test_broker_without_users_says_so(lone_node):
         ('[[users]]\nname = "worker"\npassword_hash = hunter-two', "not valid TOML"),
         ('users = "worker:hunter-two"', "users"),
         (user_table("worker") * 2, "2 users named 'worker'"),
-        (user_table("worker", read=["/exchange/x"]), "is not one pattern"),
+        (user_table("worker", read=["/exchanges/x"]), "is not one pattern"),
         (user_table("a:b"), "name"),
     ],
     ids=["password as hash", "password", "unquoted", "text", "twice", "pattern", "colon"],

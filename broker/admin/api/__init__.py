@@ -2,6 +2,7 @@
 
 from broker.admin.api import (  # noqa: F401
     bridges,
+    exchanges,
     history,
     members,
     messaging,

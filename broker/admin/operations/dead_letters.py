@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from broker.admin.operations.names import address_of
 from broker.delivery.publishing.bindings import Bindings
+from broker.model.dead_letter_route import TRAIL_HEADER, UNROUTED_HEADER
 from broker.model.destination import Destination, Kind, stream_and_group
 from broker.model.envelope import Envelope
 from broker.model.message import Flag, damage_flag, flags_for
@@ -18,6 +19,8 @@ DEAD_LETTER_HEADERS = (
     "originalExpiration",
     REASON_HEADER,
     DEATH_HEADER,
+    TRAIL_HEADER,
+    UNROUTED_HEADER,
 )
 
 
@@ -43,6 +46,7 @@ def revived(dead: Envelope, origin: Destination) -> bytes:
     """Returns the envelope with which a dead letter goes back to its origin, as a live message."""
     before = dead.headers()
     headers = {name: value for name, value in before.items() if name not in DEAD_LETTER_HEADERS}
+    headers.pop("destination", None)  # A letter that came through an exchange names that.
     if origin.kind is Kind.DURABLE:
         headers["destination"] = before.get("original-destination", "")
     return dead.repacked(headers, flags_for(headers) | damage_flag(headers, dead.body_size))

@@ -61,7 +61,11 @@ def topic_header(broker: Broker, durable: Destination, given: str) -> str:
     Its consumers are shown that header, so it is `given` if that is a topic, and otherwise one of the
     subscription's own topics.
     """
-    return given if given.startswith("/topic/") else str(min(broker.bindings.topics_of(durable), default=""))
+    return (
+        given
+        if given.startswith(("/topic/", "/exchange/"))
+        else str(min(broker.bindings.topics_of(durable), default=""))
+    )
 
 
 class Import:

@@ -32,11 +32,10 @@ def _check_declaring(
     terms = declaration.terms
     if terms.has_limits or terms.has_alias or declaration.collects:
         permissions.check_write(destination)
-    if (
-        terms.has_limits
-        or terms.auto_delete
-        or (terms.dead_letters and permissions.may_read(terms.dead_letters))
-    ):
+    # Any queue may come to be bound to an exchange, so the user counts as able to read what goes there.
+    target = terms.dead_letters
+    could_read_dead = target and (target.kind.is_topic or permissions.may_read(target))
+    if terms.has_limits or terms.auto_delete or could_read_dead:
         permissions.check_read(destination)
         bindings.check_topics(permissions, destination)
     if terms.dead_letters:

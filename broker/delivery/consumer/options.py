@@ -26,8 +26,8 @@ class Durable:
 
     @property
     def is_named(self) -> bool:
-        """Whether it lasts under a name that RabbitMQ's clients would take for a queue's."""
-        return self.queue.name.startswith("shared/")
+        """Whether it has a name that RabbitMQ's clients would take for a queue's."""
+        return self.queue.name.startswith(("shared/", "transient/"))
 
     @staticmethod
     def of_client(client_id: str, name: str) -> "Durable":

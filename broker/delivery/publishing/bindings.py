@@ -14,6 +14,8 @@ from broker.delivery.selector import Selector, parse_selector
 from broker.model import envelope
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError
+from broker.model.exchange import KEY_HEADER, Exchanges, exchange_and_key
+from broker.model.message import Flag
 from broker.model.pattern import PatternIndex
 from broker.store import Route
 
@@ -33,6 +35,7 @@ class Bindings:
     """Finds the queues that are bound to a topic, and the topics that a queue is bound to."""
 
     def __init__(self, policies: Policies) -> None:
+        self.exchanges: Exchanges = {}  # These are the ones that operators have defined.
         self._policies = policies
         self._by_name: dict[Destination | str, list[_Bound]] = {}
         self._index: PatternIndex[_Bound] = PatternIndex()
@@ -108,7 +111,7 @@ class Bindings:
         for queue, tests in selectors.items():
             if queue.kind is Kind.QUEUE:
                 if not virtual:
-                    virtual = [_for_virtual_consumer(item) for item in items]
+                    virtual = [_for_plain_queue(topic, item) for item in items]
                 copies[queue] = virtual
             elif not all(tests):
                 copies[queue] = items
@@ -121,9 +124,16 @@ class Bindings:
         return copies
 
 
-def _for_virtual_consumer(item: bytes) -> bytes:
-    """Returns the envelope as a virtual topic's queue stores it, with the topic as `original-destination`."""
+def _for_plain_queue(topic: Destination, item: bytes) -> bytes:
+    """Returns the envelope as a plain queue stores it, with the topic as `original-destination`.
+
+    A dead letter keeps its origin there, so that an operator can send it back.
+    """
     stored = envelope.unpack(item)
-    headers = stored.headers()
-    headers["original-destination"] = headers.pop("destination")
+    headers, is_dead = stored.headers(), stored.flags & Flag.DEAD
+    destination = headers.pop("destination")
+    if not is_dead:
+        headers["original-destination"] = destination
+    if is_dead or topic.kind is Kind.EXCHANGE:
+        headers[KEY_HEADER] = exchange_and_key(topic)[1]
     return stored.repacked(headers)

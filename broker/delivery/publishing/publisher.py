@@ -22,7 +22,7 @@ from broker.model.errors import ClientError, quoted
 from broker.model.events import Who
 from broker.model.message import USER_HEADER, Flag, Message, Series
 from broker.model.pattern import Glob
-from broker.store import Cancel, Declare, Dedupe, FanOut, Lane, Once, Publish, Retain, Store, calls
+from broker.store import Cancel, Declare, Dedupe, FanOut, Lane, Once, Publish, Reroute, Retain, Store, calls
 from frames import encode_headers
 
 # A run of repeated frames is one step, which would be too heavy for a topic with many bound queues.
@@ -351,10 +351,44 @@ class Publisher:
             )
 
     def _fan_out(self, sender: Sender, topic: Destination, items: list[bytes]) -> None:
-        """Records a step that copies a topic's messages to the bound queues and relays them.
+        """Records a step that copies a topic's messages to the bound queues and relays them."""
+        route = partial(self.bindings.copies, topic, sender.client_id)
+        on_done, is_bulk = self._on_relayed(sender, topic), sender.bulk is not None
+        sender.lane.publish(FanOut(topic, route, on_done, self.bindings.count(topic), is_bulk), items)
 
-        This node's own subscribers get them once Redis has done that.
+    def send_dead(
+        self,
+        sender: Sender,
+        topic: Destination,
+        letters: list[bytes],
+        allows: Callable[[Destination], bool],
+        fallback: Destination,
+        *,
+        is_metered: bool,
+    ) -> None:
+        """Does as `_fan_out` for dead letters, which nothing may refuse.
+
+        Only the queues that it `allows` get copies, and `fallback` gets each letter that none takes.
         """
+
+        def route(items: list[bytes]) -> dict[Destination, list[bytes]]:
+            copies = self.bindings.copies(topic, "", items)
+            return {queue: each for queue, each in copies.items() if allows(queue)}
+
+        on_done, is_bulk = self._on_relayed(sender, topic), sender.bulk is not None
+        step = Reroute(
+            topic,
+            route,
+            on_done,
+            self.bindings.count(topic),
+            is_bulk,
+            fallback=fallback,
+            is_metered=is_metered,
+        )
+        sender.lane.publish(step, letters)
+
+    def _on_relayed(self, sender: Sender, topic: Destination) -> Callable[[list[bytes], int, int], None]:
+        """Returns what gives a topic's messages to this node's own subscribers, once Redis has them."""
         bulk = sender.bulk
 
         def on_done(run: list[bytes], time: int, copied: int) -> None:
@@ -364,10 +398,7 @@ class Publisher:
                 self._relays.note_sent(topic, run, time)
             self._topics.published(topic, run, sender.connection, copied)
 
-        route = partial(self.bindings.copies, topic, sender.client_id)
-        sender.lane.publish(
-            FanOut(topic, route, on_done, self.bindings.count(topic), bulk is not None), items
-        )
+        return on_done
 
 
 def _check_fit(destination: Destination, policy: Policy, message: Message) -> None:

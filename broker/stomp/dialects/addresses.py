@@ -14,11 +14,12 @@ import structlog
 from broker.config import Settings
 from broker.delivery.consumer.options import Durable
 from broker.delivery.publishing.bindings import Bindings
+from broker.model import exchange
 from broker.model.destination import Destination, Kind, prefix_that_fits, queue_named, topic_named
 from broker.model.errors import ClientError, quoted
+from broker.model.exchange import Exchanges
 from broker.model.pattern import THE_REST, Pattern
 from broker.stomp.dialects.dialect import dialect_of
-from broker.stomp.dialects.table import TABLE
 from broker.stomp.headers import first_of, optional
 
 log = structlog.get_logger()
@@ -34,6 +35,16 @@ _NO_HEADERS: Mapping[str, str] = {}
 
 def _temporary(kind: Kind) -> Callable[[str], Destination]:
     return lambda name: Destination(kind, _OWN + name)
+
+
+def _at_exchange(name: str, key: str) -> Destination:
+    if not name:
+        raise ClientError(
+            "the default exchange is not named; use /queue/ or /amq/queue/ and the queue's name"
+        )
+    if name == exchange.TOPIC:
+        raise ClientError("the destination /exchange/amq.topic has no key")
+    return exchange.at_key(name, key)
 
 
 _PREFIXES: dict[str, Callable[[str], Destination]] = {
@@ -54,10 +65,9 @@ _RABBITMQ_PREFIXES: dict[str, Callable[[str], Destination]] = {
     "/amq/queue/": queue_named,
     "/reply-queue/": _PREFIXES["/remote-temp-queue/"],
     "/exchange/amq.topic/": topic_named,
-    "/exchange/amq.direct/": lambda name: Destination(Kind.EXCHANGE, f"amq.direct/{name}"),
+    "/exchange/": lambda name: _at_exchange(*name.partition("/")[::2]),
 }
 _ALL_PREFIXES = _PREFIXES | _RABBITMQ_PREFIXES
-_KEYLESS = re.compile(r"/exchange/(?:(amq\.fanout)(?:/.*)?|(amq\.direct)/?)")
 _TEMPORARY = {Kind.TEMP_QUEUE: "/temp-queue/", Kind.TEMP_TOPIC: "/temp-topic/"}
 _ROUTING_TYPES = {"ANYCAST": "/queue/", "MULTICAST": "/topic/"}
 # With one of these headers, a queue's name makes sense only as an alias of a stream. Each header has the
@@ -108,11 +118,6 @@ def _prefix_of(text: str) -> str:
 def _parse_one(text: str, reading: _Reading) -> Address:
     """Reads one destination. Raises ClientError."""
     prefix = _prefix_of(text)
-    if keyless := _KEYLESS.fullmatch(text):
-        return Address(Destination(Kind.EXCHANGE, keyless[1] or keyless[2]), "/exchange/")
-    for refused, advice in TABLE["Destinations"].refused.items():
-        if not prefix and text.startswith(refused):
-            raise ClientError(f"the destination {quoted(text)} is not supported: {advice}")
     if reading.checks_prefix and not prefix and text.startswith("/"):
         raise ClientError(
             f"the destination {quoted(text)} is unknown; use a prefix such as /queue/ or /topic/, and a name"
@@ -156,19 +161,22 @@ def _parse(text: str, reading: _Reading) -> tuple[Address, ...]:
 class Resolved(NamedTuple):
     """What a destination header means.
 
-    The fields after `destinations` are what its spelling declares, as in a `Declaration`.
+    The three fields after `destinations` are what its spelling declares, as in a `Declaration`.
     """
 
     destinations: tuple[Destination, ...]
     collects: Destination | None = None
     declares_alias: bool = False
     unless_alias: ClientError | None = None
+    exchanges: Exchanges = exchange.BUILT_IN  # The frame's other headers may name these.
+    durable: Durable | None = None  # The queue's name is that of this subscription, which is read instead.
 
     def as_alias(self, refusal: ClientError) -> "Resolved":
         """Takes a queue's name for that of a stream, on condition that Redis finds it to be an alias."""
         match self.destinations:
             case (Destination(Kind.QUEUE, name) as queue,) if Pattern(queue).is_literal and not self.collects:
-                return Resolved((Destination(Kind.STREAM, name),), unless_alias=refusal)
+                stream = Destination(Kind.STREAM, name)
+                return Resolved((stream,), unless_alias=refusal, exchanges=self.exchanges)
         return self
 
 
@@ -202,7 +210,15 @@ class Addresses:
 
     def read(self, text: str) -> tuple[Destination, ...]:
         """Returns the destinations that a text spells, whatever the headers and the bindings say."""
-        return tuple(dict.fromkeys(self._own(each.destination) for each in _parse(text, self._usual)))
+        found = (self._own(each.destination) for each in _parse(text, self._usual))
+        return tuple(dict.fromkeys(self._at_known_exchange(each, is_send=True) for each in found))
+
+    def _at_known_exchange(self, destination: Destination, *, is_send: bool) -> Destination:
+        """Refuses an exchange that is not defined, and gives a subscriber's key the meaning of its type."""
+        if destination.kind is not Kind.EXCHANGE or not self._bindings:
+            return destination
+        binding = exchange.binding_for(destination, self._bindings.exchanges)
+        return destination if is_send else binding
 
     def _own(self, destination: Destination) -> Destination:
         """Puts the connection's token into the name of a temporary destination of its own."""
@@ -212,7 +228,12 @@ class Addresses:
         return destination
 
     def resolve(
-        self, text: str, headers: Mapping[str, str] = _NO_HEADERS, *, is_glob: bool = False
+        self,
+        text: str,
+        headers: Mapping[str, str] = _NO_HEADERS,
+        *,
+        is_glob: bool = False,
+        is_send: bool = False,
     ) -> Resolved:
         """Returns what a destination header means, given the frame's other headers and the bindings.
 
@@ -233,8 +254,20 @@ class Addresses:
         collects = next(filter(None, (each.collects for each in addresses)), None)
         if (collects or declares_alias) and len(addresses) > 1:
             raise ClientError("a composite destination cannot declare a stream, or a queue of an address")
-        destinations = tuple(dict.fromkeys(self._own(self._as_bound(each)) for each in addresses))
-        return Resolved(destinations, collects, declares_alias)
+        found = (self._own(self._as_bound(each)) for each in addresses)
+        destinations = tuple(dict.fromkeys(self._at_known_exchange(each, is_send=is_send) for each in found))
+        exchanges = self._bindings.exchanges if self._bindings else {}
+        return Resolved(destinations, collects, declares_alias, exchanges=exchanges)
+
+    def _durable_at(self, address: Address) -> Durable | None:
+        """Returns the subscription that was made with an /amq/queue/ name as its `x-queue-name`, if any."""
+        if not self._bindings or address.prefix != "/amq/queue/":
+            return None
+        for is_transient in False, True:
+            durable = Durable.named(address.destination.name, is_transient=is_transient)
+            if durable.queue in self.being_bound or self._bindings.topics_of(durable.queue):
+                return durable
+        return None
 
     def _as_bound(self, address: Address) -> Destination:
         """Returns what an address means given the bindings.
@@ -245,13 +278,11 @@ class Addresses:
         destination, bindings = address.destination, self._bindings
         if not bindings or destination.kind is not Kind.QUEUE:
             return destination
-        if address.prefix == "/amq/queue/":
-            durable = Durable.named(destination.name).queue
-            if durable in self.being_bound or bindings.topics_of(durable):
-                raise ClientError(
-                    f"{quoted(destination.name)} is a durable subscription; "
-                    "use its topic, with x-queue-name to read it"
-                )
+        if self._durable_at(address):
+            raise ClientError(
+                f"{quoted(destination.name)} is a durable subscription, which can only be subscribed to, "
+                "and only by itself; send to its topic"
+            )
         if not address.prefix:
             topic = topic_named(destination.name)
             if topic in self.being_bound or bindings.has_collector(topic, topic.name + _QUALIFIER):
@@ -264,7 +295,7 @@ class Addresses:
         self, text: str, headers: Mapping[str, str] = _NO_HEADERS, *, is_glob: bool = False
     ) -> Resolved:
         """Resolves the destination of a SEND."""
-        resolved = self.resolve(text, headers, is_glob=is_glob)
+        resolved = self.resolve(text, headers, is_glob=is_glob, is_send=True)
         check_not_advisory(resolved.destinations)
         if optional(headers, "x-max-age"):
             resolved = resolved.as_alias(ClientError(ONLY_FOR_STREAMS["x-max-age"]))
@@ -273,6 +304,10 @@ class Addresses:
 
     def to_subscribe_to(self, text: str, headers: Mapping[str, str]) -> Resolved:
         """Resolves the destination of a SUBSCRIBE, and refuses one that this connection cannot read."""
+        first, *others = _parse(text, self._usual)
+        if not others and (durable := self._durable_at(first)):
+            exchanges = self._bindings.exchanges if self._bindings else {}
+            return Resolved((first.destination,), exchanges=exchanges, durable=durable)
         resolved = self.resolve(text, headers)
         for kind, name in resolved.destinations:
             if kind is Kind.STATISTICS:

@@ -2,6 +2,7 @@
 
 import re
 
+from broker.model import exchange
 from broker.model.declaration import Declaration, Terms
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, quoted
@@ -33,17 +34,23 @@ def _max_age(headers: Headers) -> int:
     return min(1000 * int(age[1]) * _SECONDS[age[2]], _GREATEST)
 
 
-def _dead_letters(headers: Headers, longest: int) -> Destination | None:
-    """Returns the queue that the headers name for dead letters, if they name one."""
-    exchange, key = headers.get("x-dead-letter-exchange"), optional(headers, "x-dead-letter-routing-key")
-    if exchange is None and not key:
+def _dead_letters(headers: Headers, exchanges: exchange.Exchanges, longest: int) -> Destination | None:
+    """Returns the queue or the exchange that the headers name for dead letters, if they name one."""
+    key = optional(headers, "x-dead-letter-routing-key")
+    if "x-dead-letter-exchange" not in headers and not key:
         return None
-    if (exchange or "").strip() not in ("", '""') or not key:
-        raise ClientError(
-            "dead letters can go only to a queue; leave x-dead-letter-exchange empty, "
-            "and name the queue in x-dead-letter-routing-key"
-        )
-    return plain_queue(key, longest)
+    if (name := headers.get("x-dead-letter-exchange", "").strip()) in ("", '""'):
+        if not key:
+            raise ClientError(
+                "with an empty x-dead-letter-exchange, name the queue in x-dead-letter-routing-key"
+            )
+        return plain_queue(key, longest)
+    exchange.type_of(name, exchanges)
+    if not key:
+        return exchange.every_key(name)
+    if len(key) > longest or not key.isprintable():
+        raise ClientError(f"x-dead-letter-routing-key must be printable, and at most {longest} characters")
+    return exchange.at_key(name, key)
 
 
 def read_declaration(headers: Headers, named: Resolved, longest: int, own: Terms) -> Declaration | None:
@@ -58,7 +65,7 @@ def read_declaration(headers: Headers, named: Resolved, longest: int, own: Terms
         expire_after_ms=limit(headers, "x-expires"),
         keep_ms=_max_age(headers),
         has_priorities=bool(number(headers, "x-max-priority")),
-        dead_letters=_dead_letters(headers, longest),
+        dead_letters=_dead_letters(headers, named.exchanges, longest),
         has_alias=named.declares_alias,
     )
     streams = [each for each in named.destinations if each.kind is Kind.STREAM]

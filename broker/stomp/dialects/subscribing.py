@@ -8,7 +8,7 @@ from broker.delivery.consumer.options import AckMode, Durable, SubscriptionOptio
 from broker.delivery.selector import parse_selector
 from broker.model import jms_map
 from broker.model.declaration import Terms
-from broker.model.destination import Destination, Kind, virtual_topic_of
+from broker.model.destination import EXCHANGES, Destination, Kind, virtual_topic_of
 from broker.model.errors import ClientError, quoted
 from broker.model.fate import Nack
 from broker.model.pattern import Pattern
@@ -85,6 +85,11 @@ def read_subscription(
     group = _stream_group(headers, destinations, settings)
     if group and selector:
         raise ClientError("a group gets every message of its stream, so it cannot have a selector")
+    if source.durable:
+        if selector or browser:
+            raise ClientError("a durable subscription that is read by its name takes no selector or browser")
+        # With no destinations, it leaves the subscription's bindings and terms as they are.
+        destinations, durable, declaration = (), source.durable, None
     return SubscriptionOptions(
         destinations=destinations,
         ack=_ack_mode(headers),
@@ -153,9 +158,7 @@ def _durable_for(
     destinations: tuple[Destination, ...], headers: Headers, client_id: str, longest: int
 ) -> Durable | None:
     """Returns the durable subscription that a SUBSCRIBE to these destinations asks for, if any."""
-    if not all(
-        destination.kind in (Kind.TOPIC, Kind.EXCHANGE, Kind.ADVISORY) for destination in destinations
-    ):
+    if not all(destination.kind in (Kind.TOPIC, Kind.ADVISORY, *EXCHANGES) for destination in destinations):
         # A client that speaks both dialects at once sends these for queues too, which are durable anyway.
         if first_of(headers, *_DURABLE_NAMES) and "durable" not in headers:
             raise ClientError(

@@ -32,13 +32,8 @@ TABLE = {
     "Destinations": Treatment(
         """
         /queue/ /topic/ /stream/ /temp-queue/ /temp-topic/ /remote-temp-queue/ /remote-temp-topic/ queue://
-        topic:// temp-queue:// temp-topic:// /amq/queue/ /reply-queue/ /exchange/amq.topic/
-        /exchange/amq.direct /exchange/amq.fanout
-        """,
-        refused={
-            "/exchange/": "there are no exchanges but amq.topic, amq.direct and amq.fanout; "
-            "use one of those, or a /topic/ with a selector"
-        },
+        topic:// temp-queue:// temp-topic:// /amq/queue/ /reply-queue/ /exchange/
+        """
     ),
     "CONNECT": Treatment("accept-version host heart-beat login passcode client-id request-id"),
     "SEND": Treatment(

@@ -280,6 +280,10 @@ function admission.publish(queue, items, op)
   admission.store(queue, items, op)
 end
 
+function admission.would_drop_dead(queue, item)
+  return queue.policy.caps_dead_letters and admission.check_limits(queue, {item}, ONE_DEAD_LETTER, {})
+end
+
 -- Adds what another queue, or the delayed set, has let go of. Nobody is there to be refused a dead letter, so
 -- a dead-letter queue that is full drops it. `terms` may have: dead, if it has just been dead-lettered; is_declared, if a
 -- client chose the queue for its failed messages; is_metered, if it comes from a queue that is; and is_due, if it has
@@ -293,7 +297,7 @@ function admission.take_in(queue, item, terms)
     require('definition').add(queue, {takes_dead_letters = true})
     queue.is_stale = was_stale -- The term says only what becomes of its messages later, so this batch may go on.
   end
-  if terms.dead and queue.policy.caps_dead_letters and admission.check_limits(queue, {item}, ONE_DEAD_LETTER, {}) then
+  if terms.dead and admission.would_drop_dead(queue, item) then
     if queue.traced then require('trace').note(queue, WHAT.DROPPED, item, OVER_THE_CAP) end
     queue:count('dropped', 1)
     return queue:count('unclaimed', 1)
@@ -312,13 +316,16 @@ function admission.pass_on(scope, at, item, terms)
 end
 
 -- Disposes of an envelope that is leaving a queue for a `cause`, which is also the counter's name.
--- The dead-letter rule is {queue, origin, path, reason, persistent_only, is_declared}. With no queue, it is dropped.
+-- The dead-letter rule is {queue, origin, path, reason, persistent_only, is_declared, is_unattended, headers}. With no
+-- queue, it is dropped.
 function admission.give_up(queue, item, cause, rule, scope)
   if queue.traced then require('trace').note_gone(queue, cause, item, cause ~= 'expired' and rule.reason) end
   local is_kept = rule.queue and (not rule.persistent_only or envelope.header(item, 'persistent') == 'true')
   if is_kept then
     -- RabbitMQ's clients delay a job by letting it expire into its real queue, which is no dead-letter queue for that.
     local terms = {dead = true, is_declared = rule.is_declared and cause ~= 'expired', is_metered = queue:get('metered')}
+    -- A letter on its way to an exchange has to carry that last term itself.
+    if rule.headers then rule.headers['hoofbeat-metered'] = terms.is_metered and 'true' or 'false' end
     admission.pass_on(scope, rule.queue, envelope.dead(item, rule), terms)
   end
   if is_kept and type(rule.queue) == 'number' then -- See memory.lua.

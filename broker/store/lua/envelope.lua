@@ -231,11 +231,16 @@ function envelope.dead(item, rule)
     dlqDeliveryFailureCause = rule.reason,
     ['dead-lettered-at'] = string.format('%d', batch.now),
   }
+  for name, value in pairs(rule.headers or {}) do
+    added[name] = value
+  end
+  -- A trail lists the queues that a letter has left since a consumer last had it. See docs/design/exchanges.rst.
+  local dropped = {['original-queue'] = true, ['dead-letter-trail'] = not (rule.is_unattended and envelope.is_dead(item))}
   local lines = {}
   for name, value in string.gmatch(envelope.headers(item), '([^:\n]*):([^\n]*)\n') do
     if name == 'destination' then -- A durable subscription's copy names its topic.
       added['original-destination'] = value
-    elseif not added[name] and name ~= 'original-queue' then
+    elseif not (added[name] or dropped[name]) then
       lines[#lines + 1] = name .. ':' .. value .. '\n'
     end
   end

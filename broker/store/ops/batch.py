@@ -8,6 +8,7 @@ from typing import Any
 
 from broker.config import Policies
 from broker.config.policy import Policy
+from broker.model.dead_letter_route import IN_TRANSIT, ROUTE_HEADER, DeadLetterRoute
 from broker.model.destination import Destination, Kind, stream_and_group, virtual_topic_of
 from broker.model.envelope import Fresh, any_replaces, expiring_by, sender_of, whole_size_of
 from broker.model.fate import OVERFLOW, Cause, DeadLetter
@@ -322,6 +323,10 @@ class Batch:
             target = policy.expired_go_to
         else:  # A message that fails in a dead-letter queue has nowhere further to go.
             target = policy.retry.dead_letters or origin
+        is_unattended, headers = fate is OVERFLOW or fate.cause is Cause.EXPIRED, {}
+        if target and (exchange := policy.dead_letter_exchange):
+            route = DeadLetterRoute(origin, exchange, policy.dead_letter_routing_key, target, is_unattended)
+            target, headers = IN_TRANSIT, {ROUTE_HEADER: escape_value(route.spell(), Version.V1_2)}
         if not target:
             place: int | str | bool = False
         elif self.policies.of(target).overflow_goes_to:
@@ -334,7 +339,9 @@ class Batch:
             "origin": escape_value(str(origin), Version.V1_2),
             "path": origin.kind is not Kind.QUEUE and escape_value(origin.path, Version.V1_2),
             "reason": escape_value(fate.reason, Version.V1_2),
-            "is_declared": policy.declares_dead_letters,
+            "is_declared": policy.declares_dead_letters and not headers,
+            "is_unattended": is_unattended,
+            "headers": headers or False,
             "persistent_only": fate.cause is Cause.EXPIRED and policy.drops_volatile_expired,
         }
 

@@ -119,6 +119,11 @@ def unbind(queue: Destination, maker: Maker) -> Call[bool]:
     return Call("unbind", bool, queue=queue, maker=maker.encode)
 
 
+def unroute(queue: Destination, topics: Iterable[Destination]) -> Call[bool]:
+    """Stops a plain queue taking copies of some topics. It keeps its messages."""
+    return Call("unroute", bool, queue=queue, patterns=[topic.path for topic in topics])
+
+
 def listen(advisories: Iterable[Destination]) -> Call[bool]:
     """Says which advisories this node's subscribers want."""
     return Call("listen", bool, lease=lambda batch: batch.lease, routes=spell_routes(map(Route, advisories)))

@@ -78,14 +78,27 @@ local function differs(old, new)
   return false
 end
 
+-- Returns a pattern as clients spell it, which for an exchange is the same whatever type that had when it was bound.
+local function as_spelt(pattern)
+  return (string.gsub(pattern, '^exchange%-%a+/', 'exchange/'))
+end
+
+local function by_spelling(routes)
+  local spelt = {}
+  for pattern, route in pairs(routes) do
+    spelt[as_spelt(pattern)] = route
+  end
+  return spelt
+end
+
 local function starts_afresh(queue, op)
   local old = bindings.routes(queue:tag())
-  return op.sole and next(old) and differs(old, op.routes)
+  return op.sole and next(old) and differs(by_spelling(old), by_spelling(op.routes))
 end
 
 -- bind: have a queue take copies of topics.
--- op: queue; routes, by topic pattern; sole, if they replace its others, emptying it if they differ;
---     maker (see owners.lua).
+-- op: queue; routes, by topic pattern, or none to join a queue that has some; sole, if they replace its others,
+--     emptying it if they differ; maker (see owners.lua).
 -- Returns 1 if the queue is new, or has been emptied.
 ops.bind = {}
 
@@ -93,6 +106,9 @@ function ops.bind.check(op, scope, plan)
   local queue = Queue.open(scope, op.queue)
   local refusal = lifecycle.check_to_use(queue, plan) or owners.check(queue, op.maker, not queue:get('bound'), plan)
   if refusal then return refusal end
+  if not (next(op.routes) or next(bindings.routes(queue:tag()))) then
+    return CODE.CONFLICT .. 'the durable subscription has just been removed'
+  end
   if starts_afresh(queue, op) then return check_unused(queue) end
 end
 
@@ -103,6 +119,10 @@ function ops.bind.run(op, scope)
   if afresh then
     lifecycle.delete(queue)
     routes = {}
+  end
+  local renewed = by_spelling(op.routes)
+  for pattern in pairs(routes) do
+    if renewed[as_spelt(pattern)] then routes[pattern] = nil end
   end
   for pattern, route in pairs(op.routes) do
     routes[pattern] = route
@@ -131,6 +151,22 @@ function ops.unbind.run(op, scope)
   local queue = Queue.open(scope, op.queue)
   home.save_routes(queue:tag(), {})
   lifecycle.delete(queue)
+end
+
+-- unroute: remove some of a plain queue's routes. The queue stays. Safe to run twice.
+-- op: queue; patterns.
+ops.unroute = {check = lifecycle.check_op}
+
+function ops.unroute.run(op, scope)
+  local queue = Queue.open(scope, op.queue)
+  local routes = bindings.routes(queue:tag())
+  for _, pattern in ipairs(op.patterns) do
+    routes[pattern] = nil
+  end
+  home.save_routes(queue:tag(), routes, true)
+  if next(routes) or not queue:get('bound') then return end
+  queue:set('bound', nil)
+  queue:tend_by(batch.now)
 end
 
 -- listen: say which advisories a node's subscribers want, so that others are not made at all.
