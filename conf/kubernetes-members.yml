@@ -45,8 +45,6 @@ spec:
   replicas: 3
   # The first member cannot become ready alone. Updates still go one member at a time.
   podManagementPolicy: Parallel
-  # A member is ready before its Redis has caught up. Make this longer than a copy of all the data takes.
-  minReadySeconds: 30
   selector:
     matchLabels: {app: hoofbeat}
   template:

@@ -41,7 +41,8 @@ def test_newcomers_stay_though_another_program_pops_and_pushes(api, producer, re
 
 @pytest.mark.slow
 def test_a_purge_spares_what_is_scheduled_while_it_runs(api, producer, queue):
-    producer.send_all(queue, ["old"] * 30_000, LATER)
+    for _ in range(10):
+        producer.send_all(queue, ["old"] * 3000, LATER)
     with api.open("POST", at(queue, "/purge"), headers={"Accept": "application/x-ndjson"}) as connection:
         response = connection.getresponse()
         response.readline()

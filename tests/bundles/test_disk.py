@@ -131,8 +131,11 @@ def test_every_way_out_gives_the_room_back(rig, start, redis, folder, paging):
     for message in reversed(held := worker.messages(120)):
         worker.ack(message)
     assert texts(held) == sent * 2
-    for name, left in {"ring": sent[-1:], "repeated": sent[:1], "replaced": sent}.items():
+    for name, left in {"ring": sent[-1:], "repeated": sent[:1]}.items():
         assert texts(rig.subscriber(broker, f"/queue/{name}").messages(len(left))) == left
+    newer = texts(rig.subscriber(broker, "/queue/replaced").messages(len(sent)))
+    # One that replaces a message in a page goes to the back.
+    assert sorted(newer) == sorted(sent) if paging else newer == sent
     eventually(lambda: api.depths("expired") == (0, 0, 0), PATIENCE)
     api.ask("DELETE", at("ActiveMQ.DLQ"))
     expect_nothing_left(redis, folder)

@@ -87,7 +87,7 @@ class Play:
         if model.ready:
             choices[self.move] = 1
         if any(not each.key for each in model.dead):
-            choices[self.retry] = 1
+            choices |= {self.retry: 1, self.correct: 1}
         return choices
 
     # Connections
@@ -398,10 +398,27 @@ class Play:
         answer = self._operate(self.setup.dead_letters, "retry", message)
         assert answer.status == (409 if self.model.refuses(message) else 200), answer
         if answer.status == 200:
-            self.model.dead.remove(message)
-            message.deliveries = message.nacks = message.crashes = 0
-            message.sent = next(self._numbers)
-            self.model.enqueue(message, by="arrived")
+            self._revive(message)
+
+    def correct(self):
+        message = self.rng.choice([each for each in self.model.dead if not each.key])
+        drawn, mended = self._draw(), copy.copy(message)
+        mended.size, mended.colour = drawn.size, drawn.colour
+        self._tell("correct", message, "to", mended)
+        api, dead_letters = self._api, self.setup.dead_letters
+        (listed,) = api.items(at(dead_letters, "/messages"), selector=f"number = {message.number}")
+        change = {"id": listed["handle"], "body": _body_of(mended), "headers": {"colour": mended.colour}}
+        answer = api.ask("POST", at(dead_letters, "/correct"), change)
+        assert answer.status in ((400, 409) if self.model.refuses(mended) else (200,)), answer
+        if answer.status == 200:
+            message.size, message.colour = mended.size, mended.colour
+            self._revive(message)
+
+    def _revive(self, message):
+        self.model.dead.remove(message)
+        message.deliveries = message.nacks = message.crashes = 0
+        message.sent = next(self._numbers)
+        self.model.enqueue(message, by="arrived")
 
     def purge(self):
         self._tell("purge")

@@ -22,7 +22,8 @@ def redis(rig):
 
 @pytest.fixture(params=[1, 2], ids=["one-node", "two-nodes"])
 def nodes(rig, redis, request):
-    return [rig.broker(redis=redis.url, idle_queue_time="200ms") for _ in range(request.param)]
+    config = '[[queues]]\nmatch = "untraced.>"\ntrace = "off"\n'  # The trace reads each message at its ACK.
+    return [rig.broker(redis=redis.url, idle_queue_time="200ms", config=config) for _ in range(request.param)]
 
 
 @contextlib.contextmanager
@@ -88,7 +89,8 @@ def test_an_idle_wildcard_consumer_keeps_its_place(redis, producer, subscriber, 
         assert picky.message().text == "next"
 
 
-def test_a_queue_goes_back_to_plain_claims_once_its_groups_have_passed(rig, redis, nodes, queue):
+def test_a_queue_goes_back_to_plain_claims_once_its_groups_have_passed(rig, redis, nodes, name):
+    queue = f"/queue/untraced.{name}"
     client = rig.subscriber(nodes[0], queue)
     client.send(queue, "grouped", {"JMSXGroupID": "g"})
     client.send(queue, "plain")

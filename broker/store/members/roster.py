@@ -15,6 +15,7 @@ _ALONE_AFTER = 2  # A member that has not seen most others for so many seconds t
 _MOST_LAG = 3  # A replica that has confirmed nothing for longer than so many seconds is not counted on.
 _FRAGILE = "a member is away or behind, so one more failure would stop the broker"
 _IN_A_MINORITY = "this member cannot reach most of the others"
+_JOINING = "this member has yet to catch up with the others"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,10 @@ class MemberView:
     has_sentinel: bool
     is_this_one: bool
     trouble: str = ""
+
+    @property
+    def is_sound(self) -> bool:
+        return self.role in ("primary", "replica") and self.has_sentinel
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +46,15 @@ class Roster:
         self._group = group
         self._health = health
         self._lookout = Lookout(group)
+        health.unready = _JOINING
 
     async def start(self) -> None:
         self.name, _ = await self._group.find_own_place()
 
     async def watch(self) -> None:
+        """Keeps the node's health up to date. A rolling restart goes by that, so it waits for the copy."""
         in_touch_at = robust_at = now()
+        has_joined = False
         with contextlib.closing(self._lookout):
             while True:
                 standing = await self.standing()
@@ -54,7 +62,11 @@ class Roster:
                     in_touch_at = now()
                 if standing.can_survive > 0:
                     robust_at = now()
-                self._health.unready = _IN_A_MINORITY if now() - in_touch_at > _ALONE_AFTER else ""
+                has_joined |= any(each.is_this_one and each.is_sound for each in standing.items)
+                if now() - in_touch_at > _ALONE_AFTER:
+                    self._health.unready = _IN_A_MINORITY
+                else:
+                    self._health.unready = "" if has_joined else _JOINING
                 self._health.note("fragile", _FRAGILE, applies=now() - robust_at > _ALONE_AFTER)
                 await asyncio.sleep(_LOOK_PERIOD)
 
@@ -63,7 +75,7 @@ class Roster:
         open_ones = [each for each in view.sights.values() if User.NODE in each.users and not each.follows]
         primary = max(open_ones, key=lambda each: each.progress, default=None)
         members = [self._view_of(name, view, primary) for name in self._group.names]
-        sound = sum(each.role in ("primary", "replica") and each.has_sentinel for each in members)
+        sound = sum(each.is_sound for each in members)
         return Standing(members, max(-1, sound - self._group.majority))
 
     def _view_of(self, name: str, view: View, primary: Sight | None) -> MemberView:
