@@ -156,7 +156,7 @@ def _link(main: str) -> str:
     modules = (
         f"name == '{name}' then module = (function()\n{source}end)()"
         for name, source in _SOURCES.items()
-        if name not in (main, "lease", "probe", "glance")
+        if name not in (main, "lease", "beat", "probe", "glance")
     )
     branches = "\nelseif ".join(modules)
     return _translate(
@@ -176,5 +176,6 @@ _COMMIT = _link("commit")
 COMMIT_IF_ROOM = _script(f"#!lua\n{_COMMIT}")
 COMMIT = _script(f"#!lua flags=allow-oom\n{_COMMIT}")
 TAKE_LEASE = _script(_SOURCES["lease"])
+BEAT = _script(_SOURCES["beat"])
 PROBE = _script(_SOURCES["probe"])
 GLANCE = _script(f"#!lua flags=no-writes\n{_translate(_SOURCES['glance'])}")

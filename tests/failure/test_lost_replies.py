@@ -99,3 +99,20 @@ def test_a_claim_with_no_reply_still_reaches_its_idle_subscriber(
     assert subscriber.message().text == "claimed"
     rig.connect(broker).send(queue, "afterwards")
     assert texts(subscriber.until("afterwards")) == []
+
+
+def test_a_claim_whose_reply_outlasts_the_lease_is_not_delivered(rig, proxy, behind_proxy, redis, queue):
+    cut_off, other = behind_proxy(lease="1s", redis_timeout="60s"), rig.broker(redis=redis.url, lease="1s")
+    first = rig.subscriber(cut_off, queue, "client-individual")
+    trap = proxy.catch_reply(b"held up")
+    rig.connect(cut_off).post("SEND", {"destination": queue}, "held up")
+    trap.wait()
+    second = rig.subscriber(other, queue, "client-individual")
+    second.ack(second.message())
+    second.disconnect()
+
+    trap.release()
+    eventually(lambda: cut_off.events("Redis is back"))
+    rig.connect(cut_off).send(queue, "afterwards")
+
+    assert first.message().text == "afterwards"

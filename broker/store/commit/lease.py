@@ -1,14 +1,16 @@
 """The node's lease in one slot: its right to hold messages there, and the number that fences it."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from broker.background import now
 from broker.model.envelope import new_incarnation
 from broker.store.client.link import Link
 from broker.store.client.server import as_dict
 from broker.store.keys import FORMAT_VERSION, Keys
-from broker.store.script import TAKE_LEASE
+from broker.store.script import BEAT, TAKE_LEASE
 
 _WATCH_PAUSE = 0.1  # seconds
 
@@ -63,6 +65,7 @@ class Lease:
         self.is_registered = False
         self.id_prefix = ""  # This is for the messages that get their ids in Redis.
         self.bundle_in_doubt = ""  # This was written for a batch whose reply never came.
+        self.renewed_at = -math.inf  # The last renewal that succeeded was asked for at this time.
         self._keys = keys
         self._slot = slot
         self._node = node
@@ -78,6 +81,18 @@ class Lease:
         self.id = f"{self._node}-{self._generation}"
         self.key = self._keys.lease(self._slot, self.id)
         self.is_registered = False
+
+    @property
+    def may_have_lapsed(self) -> bool:
+        """Whether a whole period has passed with no renewal. Only the lease at home is renewed."""
+        return now() - self.renewed_at > self._period_ms / 1000 and self._slot == self._keys.home
+
+    async def renew(self, link: Link) -> None:
+        """Renews the lease at once, with no batch. Raises Fenced if it has lapsed."""
+        asked_at = now()
+        if not await link.run(BEAT, [self._keys.shared.nodes.encode()], [self.id.encode()]):
+            raise Fenced
+        self.renewed_at = asked_at
 
     async def has_gone_back(self, link: Link) -> bool:
         """Whether Redis has lost writes that it had confirmed to this node. Call it before `take`."""

@@ -143,7 +143,8 @@ class CommitLoop(Host):
     def _take_reply(self, answer: Any) -> None:
         """Takes what Redis has answered to a batch, which may be an error."""
         reply = Reply._make(answer) if type(answer) is list else answer
-        if type(reply) is Reply and reply.status == b"ok" and not self._replicas.may_be_wanted:
+        must_wait = self._replicas.may_be_wanted or self.lease.may_have_lapsed
+        if type(reply) is Reply and reply.status == b"ok" and not must_wait:
             self._go_on(reply)
         else:
             self.spawn(self._see_through(partial(self._insist, reply)))
@@ -393,6 +394,10 @@ class CommitLoop(Host):
                 reply = error
         if self._batch.grows or reply.serial != self.lease.serial:
             await self._wait_for_replicas()
+        # A partition can hold a reply up until its claims have been requeued, and acknowledged elsewhere.
+        while self._claims and self.lease.may_have_lapsed:
+            assert self._link is not None
+            await self.lease.renew(self._link)
         return reply
 
     async def _write_bundle(self) -> None:

@@ -42,6 +42,7 @@ class LeaseWatch:
     async def _renew(self) -> tuple[dict[str, int], set[str]]:
         asked_at = background.now()
         renewal = Renewal._make(await self._home.call("renew", stamp=self._registrar.stamp))
+        self._home.lease.renewed_at = max(self._home.lease.renewed_at, asked_at)
         self._registrar.note_renewal(renewal, asked_at)
         self._state.listed = renewal.queue_count
         if renewal.time < self._last_time:
