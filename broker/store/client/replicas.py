@@ -10,6 +10,9 @@ and it is awaited again once it has caught up.
 For example, a primary has the replicas A and B, and Sentinel promotes A. B goes on confirming, but A is
 silent, so no write counts. The sentinels report the failover, so A stays awaited, and the node moves to A
 with nothing receipted that A lacks.
+
+Members need not rule a failover out, since their gate opens no primary that lacks what most of them have.
+They leave a replica out as soon as it has hung up, or has been silent for a moment.
 """
 
 import asyncio
@@ -94,6 +97,7 @@ class _Primary:
     """Holds what the node knows of one Redis process that has been a primary."""
 
     run: str
+    is_gated: bool = False  # It is a member's.
     replicas: dict[_ReplicaName, _Replica] = field(default_factory=dict)
     history: str = ""  # This is its replication id, by which a promoted replica names its former primary.
     offset: int = 0  # This is its replication offset, which says how much it has written.
@@ -133,7 +137,7 @@ class _Primary:
         if len(online) >= self.expected:
             self.expected = 0
         for name in self.replicas.keys() - online.keys():
-            if self.replicas[name].is_awaited:
+            if self.replicas[name].is_awaited and not self.is_gated:
                 self.doubt(self.replicas[name], monotonic(), self.offset)
             else:
                 del self.replicas[name]
@@ -322,7 +326,8 @@ class Replicas:
             if primary.is_unproven:  # Voters can vouch for the moments before the node met it.
                 addresses.append(_UNKNOWN)
                 times.append(now - _RECENTLY if self._server.has_voters else primary.met_at)
-            if await self._server.rules_out_failover(Doubt(link, max(times), addresses, self._namespace)):
+            doubt = Doubt(link, max(times), addresses, self._namespace)
+            if primary.is_gated or await self._server.rules_out_failover(doubt):
                 primary.expected = 0
                 for replica, _ in silent.values():  # One that has caught up meanwhile has a new record.
                     replica.is_awaited = False
@@ -350,11 +355,13 @@ class Replicas:
         run = str(info.get("run_id", link.address))
         earlier = self._by_address.get(link.address)
         if run not in self._by_run:
-            expected = 0
-            if not self._is_private:
+            expected, is_gated = 0, self._fewest > 0
+            if not (self._is_private or is_gated):
                 expected = await self._server.recall_replicas(link, info, self._namespace)
             has_had_replica = bool(expected or (earlier and earlier.has_had_replica))
-            self._by_run.setdefault(run, _Primary(run, expected=expected, has_had_replica=has_had_replica))
+            self._by_run.setdefault(
+                run, _Primary(run, is_gated, expected=expected, has_had_replica=has_had_replica)
+            )
         primary = self._by_address[link.address] = self._by_run[run]
         return primary
 
