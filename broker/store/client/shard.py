@@ -1,12 +1,14 @@
 """A shard is one Redis primary, with this node's connections to it."""
 
 import asyncio
+import ssl
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import structlog
-from redis.asyncio import ConnectionPool, SSLConnection
+from redis.asyncio import Connection, ConnectionPool, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError
@@ -33,6 +35,29 @@ class Login:
         self.credentials = credentials
 
 
+@cache
+def _pinned_context(file: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.load_cert_chain(file)
+    context.load_verify_locations(file)
+    return context
+
+
+class _PinnedConnection(Connection):
+    """Shows the certificate in the file `ssl_pinned`, and accepts only that one, under any host name.
+
+    The library's own class would also accept whatever the system's authorities have signed.
+    """
+
+    def __init__(self, *, ssl_pinned: str, **options: Any) -> None:
+        super().__init__(**options)
+        self._file = ssl_pinned
+
+    def _connection_arguments(self) -> Options:
+        return {**super()._connection_arguments(), "ssl": _pinned_context(self._file)}
+
+
 def make_pool(options: Options, timeout: float) -> ConnectionPool:
     """Returns a redis-py pool, which serves only to make connections and never holds any.
 
@@ -44,6 +69,8 @@ def make_pool(options: Options, timeout: float) -> ConnectionPool:
         "socket_connect_timeout": timeout,
         "driver_info": None,
     }
+    if "ssl_pinned" in options:
+        options = {**options, "connection_class": _PinnedConnection}
     is_tls = options.get("connection_class") is SSLConnection
     if is_tls and TOO_STRICT not in options.get("ssl_include_verify_flags", ()):
         defaults["ssl_exclude_verify_flags"] = [TOO_STRICT]

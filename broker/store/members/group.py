@@ -6,8 +6,6 @@ import ipaddress
 import socket
 from urllib.parse import urlencode
 
-from redis.asyncio import SSLConnection
-
 from broker.config import Settings
 from broker.model.errors import StartupError
 from broker.store.client.shard import Credentials, Login, Options, Shard
@@ -46,10 +44,7 @@ class Group:
     @property
     def _tls_options(self) -> dict[str, str]:
         """Holding the certificate proves membership, whatever the member's name."""
-        if not self.settings.peer_tls:
-            return {}
-        files = dict.fromkeys(("ssl_certfile", "ssl_ca_certs"), str(self._certificate))
-        return files | {"ssl_check_hostname": "false"}
+        return {"ssl_pinned": str(self._certificate)} if self.settings.peer_tls else {}
 
     @property
     def url(self) -> str:
@@ -70,9 +65,7 @@ class Group:
 
     def _shard(self, name: str, port: int, credentials: Credentials) -> Shard:
         options: Options = {"host": name, "port": port, "login": Login(credentials)}
-        if self.settings.peer_tls:
-            options |= self._tls_options | {"connection_class": SSLConnection, "ssl_check_hostname": False}
-        return Shard(options, _TIMEOUT)
+        return Shard(options | self._tls_options, _TIMEOUT)
 
     def redis_of(self, name: str) -> Shard:
         return self._shard(name, self.redis_port, Credentials("member", self.secret.password("member")))
