@@ -102,8 +102,8 @@ class Link(asyncio.Protocol):
         # With these buffers a batch leaves whole and at once, so Redis works on it while the node reads its
         # clients.
         self._transport.set_write_buffer_limits(0)
-        own = self._transport.get_extra_info("socket")
-        if own.family == socket.AF_UNIX:  # TCP's buffer grows by itself.
+        own = self._transport.get_extra_info("socket")  # A TLS transport that has ended has none.
+        if own and own.family == socket.AF_UNIX:  # TCP's buffer grows by itself.
             with contextlib.suppress(OSError):  # Some systems refuse a size that is over their limit.
                 own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
         self._reader = hiredis.Reader(replyError=DefaultParser.parse_error)
@@ -114,7 +114,8 @@ class Link(asyncio.Protocol):
         self._last_heard = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
         self.cause = ""  # This says why the link is closed, and is empty while it is open.
-        if connection._reader.at_eof():  # The end came before this took over, and is not announced twice.
+        # An end that came before this took over is not announced twice.
+        if not own or connection._reader.at_eof():
             self.connection_lost(None)
 
     @property
