@@ -57,7 +57,7 @@ def time_lookups() -> None:
         bench.load(f"-d /queue/load {WORKLOADS['pipelined'].options} -n {_OVERFLOW}")
         client.send("/queue/orders", "", {"correlation-id": "order-4711"})
         print(f"Redis holds {bench.stores[0].client.info('memory')['used_memory'] / 2**20:.0f} MiB")
-        for sought in "order-4711", "never-sent":
+        for sought in "order-4711", "never-sent", "order-4711":
             with sampling(partial(round_trip_ms, client), 0.002) as trips:
                 began = time.perf_counter()
                 answer = api.do("GET", f"trace?id={sought}")

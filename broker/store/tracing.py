@@ -20,8 +20,8 @@ WATCH_TIME = 5  # A watch lasts for so many seconds unless it is renewed.
 
 # A ration is counted in events. The first of a batch takes as long to deal with as this many more.
 _FIRST_EVENT_COST = 5
-_RATE, _BURST = 2000, 12_000  # for a destination: a second, and at once
-_NODE_RATE, _NODE_BURST = 5000, 25_000
+_RATE, _BURST = 2000, 3000  # for a destination: a second, and at once
+_NODE_RATE, _NODE_BURST = 5000, 6000
 _WATCHED_SHARE = 0.2  # An event of a watched destination counts as only this much.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 16  # seconds
 _MOST_WATCHES = 100

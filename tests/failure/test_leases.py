@@ -82,6 +82,17 @@ def test_a_redis_outage_lapses_nobody(rig, redis, stored, queue, fault, redis_ti
     assert stored.ready(queue) == stored.pending(queue) == []
 
 
+def test_writing_the_trace_leaves_the_serial_number_alone(rig, redis, stored, queue):
+    """A stall at that moment would otherwise cost the node its lease, and its consumers their messages."""
+    rig.holder(rig.broker(redis=redis.url), queue, ["a"])
+    (record,) = redis.keys("hb:lease:*")
+    serial = redis.client.hget(record, "serial")
+
+    eventually(lambda: redis.client.exists(redis.shared("trace")))
+
+    assert redis.client.hget(record, "serial") == serial
+
+
 def test_a_node_that_wakes_from_a_pause_is_fenced(rig, redis, stored, queue):
     sleeper = rig.broker(redis=redis.url, lease="1s")
     (old_lease,) = stored.leases()

@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
@@ -94,7 +95,9 @@ def test_names_stay_text(run, connect, queue, name):
 def tailing(api, *arguments):
     """Runs the command, and gives its process once it is watching. `remarks` has what it had said by then."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*HOOFBEAT, "tail", *arguments, "--url", api.url, *LOGIN], **pipes) as process:
+    command = [*HOOFBEAT, "tail", *arguments, "--url", api.url, *LOGIN]
+    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores them.
+    with subprocess.Popen(command, preexec_fn=heed_interrupts, **pipes) as process:
         try:
             process.remarks = ""
             while "Watching" not in process.remarks:

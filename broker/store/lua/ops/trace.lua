@@ -5,7 +5,7 @@
 
 local batch, common = require('batch'), require('common')
 
-local call, write = redis.call, batch.write
+local call = redis.call
 local ops = {}
 
 local READ_AT_ONCE = 2 ^ 18 -- bytes
@@ -15,21 +15,25 @@ local function check(op, scope)
 end
 
 -- add_trace: add a chunk, and drop the oldest while the ring is too large.
+-- It leaves the lease's serial number alone, so that a lost reply costs no consumer its connection. So it may run twice.
 -- op: chunk, its place; most, the ring's size in bytes if Redis has the memory.
 ops.add_trace = {check = check}
 
 function ops.add_trace.run(op, scope)
   local key, sizes, chunk = scope.keys[op.chunks], scope.keys[op.sizes], scope.args[op.chunk]
-  local is_first = write('RPUSH', key, chunk) == 1 -- An operator may have deleted the list to free its memory.
+  local digest = redis.sha1hex(chunk)
+  local recent = 'recent:' .. string.sub(digest, 1, 2) -- These few fields remember the latest chunks.
+  if call('HGET', sizes, recent) == digest then return end
+  local is_first = call('RPUSH', key, chunk) == 1 -- An operator may have deleted the list to free its memory.
   local before = is_first and 0 or tonumber(call('HGET', sizes, 'bytes')) or 0
   local most, bytes, dropped = require('memory').room_for_trace(op.most, before), before + #chunk, 0
   while bytes > most and dropped < 4 * batch.SLICE_ITEMS do
     local oldest = call('LINDEX', key, 0)
-    write('LTRIM', key, 1, -1)
+    call('LTRIM', key, 1, -1)
     bytes, dropped = oldest and bytes - #oldest or 0, dropped + 1
   end
-  write('HSET', sizes, 'bytes', common.integer(bytes))
-  if dropped > 0 then write('HINCRBY', sizes, 'dropped', dropped) end
+  call('HSET', sizes, 'bytes', common.integer(bytes), recent, digest)
+  if dropped > 0 then call('HINCRBY', sizes, 'dropped', dropped) end
 end
 
 -- read_trace: read the newest chunks, or those just before one.
