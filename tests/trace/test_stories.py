@@ -255,7 +255,8 @@ def test_the_policy_has_all_recorded_or_nothing(producer, api, name, prefix, cou
 
 def test_the_ring_is_bounded_and_says_how_far_back_it_reaches(rig):
     redis = rig.redis(appendfsync="no")
-    node = rig.broker(redis=redis.url, http_port=free_port(), trace_size="200kB")
+    config = '[[queues]]\nmatch = "a"\ntrace = "all"\n'
+    node = rig.broker(redis=redis.url, http_port=free_port(), trace_size="200kB", config=config)
     api, sender = Api(node), rig.connect(node)
     sender.send("/queue/a", "", {"correlation-id": "old"})
     before = api.do("GET", "trace", id="old")
