@@ -1,4 +1,4 @@
-"""How long a bystander waits while an operator lists, sorts, searches, traces and purges on a large scale.
+"""How long a bystander waits while an operator lists, sorts, searches and purges on a large scale.
 
 Run it from the repository's root: python -m benchmarks.admin
 """
@@ -51,25 +51,6 @@ def _measure(port: int, title: str, work: Callable[[], object]) -> None:
     trips = ours.recv()
     bystander.join()
     click.echo(f"{title:<30}{took:>9.2f}{len(trips):>9,}{statistics.median(trips):>11.1f}{max(trips):>10.1f}")
-
-
-def _measure_trace(folder: Path, fsync: str) -> None:
-    """A search of a full ring should take under 1 s, and hold nobody up for over 20 ms."""
-    config = '[[queues]]\nmatch = "/queue/traced"\ntrace = "all"\n'
-    with (
-        Broker(folder, config, http_port=free_port(), fsync=fsync) as broker,
-        contextlib.closing(Client(broker.port, _PATIENCE).connect()) as client,
-    ):
-        api, sent = Api(broker), 0
-        while api.do("GET", "trace", id="none")["is_whole"]:
-            for number in range(sent, sent := sent + 50 * _SENT_AT_ONCE):
-                write = client.post if (number + 1) % _SENT_AT_ONCE else client.call
-                write("SEND", {"destination": "/queue/traced", "correlation-id": f"order-{number}"})
-
-        def trace() -> None:
-            assert len(api.do("GET", "trace", id=f"order-{sent - 1}")["stories"]) == 1
-
-        _measure(broker.port, "tracing in a full ring", trace)
 
 
 def _fill(port: int, destinations: Iterable[str], body: bytes) -> None:
@@ -125,7 +106,6 @@ def main(queues: int, messages: int, size: int, fsync: str) -> None:
         _fill(port, ("/queue/deep" for _ in range(messages)), body)
         _measure(port, f"listing {queues:,} queues", list_queues)
         _measure(port, f"purging {messages:,} messages", purge)
-        _measure_trace(Path(folder) / "trace", fsync)
 
 
 if __name__ == "__main__":
