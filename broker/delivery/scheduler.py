@@ -6,7 +6,6 @@ it, sends its copy and schedules its next turn. So a job fires once, however man
 Each firing has a lane of its own, so a job that is refused or held up waits alone.
 """
 
-import asyncio
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +17,8 @@ import structlog
 from broker.access import Accounts, Permissions, Usages
 from broker.background import Outage
 from broker.delivery.connection.client import Client
-from broker.delivery.consumer.connection import Connection, InternalConsumer
+from broker.delivery.connection.standing_consumer import StandingConsumer
+from broker.delivery.consumer.connection import Connection
 from broker.delivery.consumer.options import AckMode, SubscriptionOptions
 from broker.delivery.consumer.subscription import Delivery
 from broker.delivery.publishing.publisher import Publisher, Sender
@@ -34,7 +34,6 @@ from broker.store import Dispose, Lane, PendingList, Publish, Store, Withdraw
 log = structlog.get_logger()
 
 _PREFETCH = 500
-_RESTART_DELAY = 1  # seconds
 _SHORTEST_WAIT_MS, _LONGEST_WAIT_MS = 250, 5000  # A job that was refused waits within these bounds.
 
 
@@ -49,15 +48,15 @@ class Host(Protocol):
     def admit(self, connection: Connection) -> Client: ...
 
 
-class Scheduler(InternalConsumer):
+class Scheduler(StandingConsumer):
     """Records the messages that are sent for later, and fires jobs as a consumer of their queue."""
 
     def __init__(self, host: Host, zone: tzinfo) -> None:
+        options = SubscriptionOptions((JOBS,), AckMode.INDIVIDUAL, _PREFETCH, max_redeliveries=-1)
+        outage = Outage("scheduled messages are held up", "scheduled messages are no longer held up")
+        super().__init__(host.admit, options, outage)
         self._host = host
         self._zone = zone
-        self._client: Client | None = None
-        self._restart: asyncio.TimerHandle | None = None
-        self._outage = Outage("scheduled messages are held up", "scheduled messages are no longer held up")
 
     # Scheduling
 
@@ -112,20 +111,6 @@ class Scheduler(InternalConsumer):
         sender.lane.publish(Publish(JOBS, when), [job.wrap(message, message_id)])
 
     # Firing
-
-    def start(self) -> None:
-        self._client = self._host.admit(self)
-        options = SubscriptionOptions((JOBS,), AckMode.INDIVIDUAL, _PREFETCH, max_redeliveries=-1)
-        self._client.subscribe(options, self)
-
-    def stop(self) -> Client | None:
-        """Stops consuming jobs, and returns the client that did so, whose lane may still be busy."""
-        client, self._client = self._client, None
-        if self._restart:
-            self._restart.cancel()
-        if client:
-            client.close()
-        return client
 
     def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
         for stored, token in zip(envelopes, tokens, strict=True):
@@ -219,12 +204,6 @@ class Scheduler(InternalConsumer):
             with contextlib.suppress(ClientError):
                 await store.editor.shorten_waits(JOBS, _longest_wait)
             await store.clock_stepped_back.wait()
-
-    def fail(self, error: ClientError, frame: int | None = None) -> None:
-        """Stops consuming, so that the jobs it holds are requeued, and starts again after a delay."""
-        if self.stop():
-            self._outage.note(str(error))
-            self._restart = asyncio.get_running_loop().call_later(_RESTART_DELAY, self.start)
 
 
 def _withdraw_other_kinds(lane: Lane, destination: Destination, message: Message, message_id: bytes) -> None:

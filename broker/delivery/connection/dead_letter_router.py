@@ -15,7 +15,8 @@ from typing import NamedTuple, Protocol
 from broker.background import Outage
 from broker.config.policy_table import SHARED_DEAD_LETTERS
 from broker.delivery.connection.client import Client
-from broker.delivery.consumer.connection import Connection, InternalConsumer, report_crash
+from broker.delivery.connection.standing_consumer import StandingConsumer
+from broker.delivery.consumer.connection import Connection, report_crash
 from broker.delivery.consumer.options import AckMode, SubscriptionOptions
 from broker.delivery.publishing.publisher import Publisher
 from broker.delivery.topics.relays import MOST_UNREAD
@@ -30,11 +31,9 @@ from broker.model.dead_letter_route import (
 )
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import Envelope
-from broker.model.errors import ClientError
 from broker.store import Publish
 
 _PREFETCH, _PREFETCH_SIZE = 200, 2**20  # These bound one transaction.
-_RESTART_DELAY = 1  # seconds
 _LONGEST_KEY = 1024
 
 
@@ -59,38 +58,18 @@ class _Way(NamedTuple):
         return not (self.is_circling or (self.trail and _mark_of(queue) in self.trail))
 
 
-class DeadLetterRouter(InternalConsumer):
+class DeadLetterRouter(StandingConsumer):
     """Consumes the dead letters that are in transit, and publishes each to its exchange."""
 
     def __init__(self, host: Host) -> None:
-        self._host = host
-        self._client: Client | None = None
-        self._restart: asyncio.TimerHandle | None = None
-        self._outage = Outage(
-            "dead letters for exchanges are held up", "dead letters for exchanges are no longer held up"
-        )
-
-    def start(self) -> None:
-        self._client = self._host.admit(self)
         options = SubscriptionOptions(
             (IN_TRANSIT,), AckMode.INDIVIDUAL, _PREFETCH, _PREFETCH_SIZE, max_redeliveries=-1, exclusive=True
         )
-        self._client.subscribe(options, self)
-
-    def stop(self) -> Client | None:
-        """Stops consuming, and returns the client that did so, whose lane may still be busy."""
-        client, self._client = self._client, None
-        if self._restart:
-            self._restart.cancel()
-        if client:
-            client.close()
-        return client
-
-    def fail(self, error: ClientError, frame: int | None = None) -> None:
-        """Stops consuming, so that the letters it holds are requeued, and starts again after a delay."""
-        if self.stop():
-            self._outage.note(str(error))
-            self._restart = asyncio.get_running_loop().call_later(_RESTART_DELAY, self.start)
+        outage = Outage(
+            "dead letters for exchanges are held up", "dead letters for exchanges are no longer held up"
+        )
+        super().__init__(host.admit, options, outage)
+        self._host = host
 
     def deliver(self, source: Destination, envelopes: Sequence[Envelope], tokens: Sequence[str]) -> None:
         # The delivery has to be over before it can be answered.

@@ -2,6 +2,7 @@
 --
 -- Each op has `chunks`, the place of the list's key, whose oldest chunk is on the left; and `sizes`, that of a hash with the
 -- list's `bytes` and how many chunks have been `dropped` from it. A chunk's number counts those too, and so never changes.
+-- The hash also has the digests of the latest chunks, in at most 256 `recent:` fields, by which a repeat is known.
 
 local batch, common = require('batch'), require('common')
 
@@ -22,7 +23,7 @@ ops.add_trace = {check = check}
 function ops.add_trace.run(op, scope)
   local key, sizes, chunk = scope.keys[op.chunks], scope.keys[op.sizes], scope.args[op.chunk]
   local digest = redis.sha1hex(chunk)
-  local recent = 'recent:' .. string.sub(digest, 1, 2) -- These few fields remember the latest chunks.
+  local recent = 'recent:' .. string.sub(digest, 1, 2)
   if call('HGET', sizes, recent) == digest then return end
   local is_first = call('RPUSH', key, chunk) == 1 -- An operator may have deleted the list to free its memory.
   local before = is_first and 0 or tonumber(call('HGET', sizes, 'bytes')) or 0
