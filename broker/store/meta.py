@@ -48,7 +48,7 @@ NUMBERS = {
     "last_counted": "A checksum of the message at that end, if the queue is raw.",
     "raised:": "How far removals from behind that end have raised the bookmarks before it.",
     "blanks": "How many blanks the ready lists have outside segments.",
-    "sequence": "The number of the last message that was delayed.",
+    "sequence": "The number of the last message that was delayed, or was indexed as a namesake.",
     # lua/streams.lua keeps these.
     "appended": "The size of all the bodies that a stream has been sent while it had a limit in bytes.",
     "pulled": "How many entries a group has brought into its queue.",

@@ -225,6 +225,16 @@ def test_a_replacement_that_is_committed_after_the_count_stays(api, producer, qu
 
 
 @pytest.mark.parametrize("verb", ["purge", "move"])
+def test_counted_messages_that_share_a_key_all_go_beside_a_replacement(api, producer, queue, verb):
+    api.do("POST", at(queue, "/import"), b'{"body": "old", "headers": {"replace-id": "a"}}\n' * 3)
+    producer.send(queue, "old", {"replace-id": "b"})
+    change = change_after_count(api, verb, queue)
+    producer.send(queue, "new", {"replace-id": "b"})
+    assert change() == 3
+    assert api.bodies(queue) == ["new"]
+
+
+@pytest.mark.parametrize("verb", ["purge", "move"])
 def test_an_entry_that_is_moved_in_from_another_group_stays(api, producer, subscriber, name, verb):
     ours, theirs = f"/group/{name}/ours", f"/group/{name}/theirs"
     for group in "ours", "theirs":

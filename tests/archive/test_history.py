@@ -182,6 +182,20 @@ def test_a_replayed_message_still_waits_until_it_is_due(shared_site, node, archi
     assert "hoofbeat-due" not in waiting["headers"]
 
 
+@pytest.mark.parametrize("when", [{}, {"x-delay": 3_600_000}], ids=["ready", "delayed"])
+@pytest.mark.parametrize("by", ["/queue/Consumer.A.", "/topic/"])
+def test_a_replay_replaces_nothing_newer(shared_site, node, archived, queue, name, by, when):
+    api, waiting, to = Api(node), f"/queue/Consumer.A.VirtualTopic.{name}", f"{by}VirtualTopic.{name}"
+    shared_site.subscriber(node, waiting).disconnect()
+    archived(queue, ["old"], {"replace-id": "k"} | when)
+    shared_site.connect(node).send(to, "new", {"replace-id": "k"} | when)
+
+    assert replay(node, queue, to=to) == (200, {"count": 1})
+
+    left = [each["body"] for each in api.items("scheduled", search=name, kind="all") if to in str(each)]
+    assert sorted(left + api.bodies(waiting)) == ["new", "old"]
+
+
 def test_a_second_replay_leaves_out_the_first_ones_copies(shared_site, node, archived, queue):
     archived(queue, list("ab"))
     between = datetime.now(UTC).isoformat()

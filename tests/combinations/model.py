@@ -64,11 +64,11 @@ class Model:
             return sum(each.size for each in messages) > MAX_BYTES
         return self.setup.cap == "length" and len(messages) > MAX_LENGTH
 
-    def refuses(self, *messages):
-        """Whether a frame that brings these is refused. One that replaces another may have its room."""
+    def refuses(self, *messages, replacing=True):
+        """Whether a frame that brings these is refused. One that replaces others may have their room."""
         if any(self.is_over([each]) for each in messages):
             return True
-        keys = {each.key for each in messages if each.key}
+        keys = {each.key for each in messages if each.key and replacing}
         staying = [each for each in self.ready + self.delayed if each.key not in keys]
         return self.setup.overflow == "reject" and self.is_over([*staying, *messages])
 
@@ -100,16 +100,16 @@ class Model:
 
     def send(self, message, *, is_delayed=False, may_keep_place=True):
         """Stores a message that has not been refused. `may_keep_place` is false if its elder is in a page."""
-        old = self._waiting_with(message.key)
+        elders = self.waiting_with(message.key)
         self.tell(message, "sent")
         for each in self._held_with(message.key):
             each.doom = each.doom or "replaced"
         if is_delayed or self.jobs.get(message.key) == "delayed":
             self.jobs.pop(message.key, None)
-        if old:
+        for old in elders:
             self._count(old, "replaced")
             fits_there = self._rank(old) == self._rank(message) and message.group in ("", old.group)
-            if old in self.ready and fits_there and may_keep_place and not is_delayed:
+            if elders == [old] and old in self.ready and fits_there and may_keep_place and not is_delayed:
                 self.ready[self.ready.index(old)] = message
                 self.totals["enqueued"] += 1
                 self._shed()
@@ -120,8 +120,8 @@ class Model:
         else:
             self.enqueue(message, by=None)
 
-    def _waiting_with(self, key):
-        return next((each for each in self.ready + self.delayed if key and each.key == key), None)
+    def waiting_with(self, key):
+        return [each for each in self.ready + self.delayed if key and each.key == key]
 
     def _held_with(self, key):
         return [each for consumer in self.consumers for each in consumer.held if key and each.key == key]
@@ -129,16 +129,17 @@ class Model:
     def schedule_job(self, key, kind):
         """Notes a job that never comes due. It replaces a message whose own time has not come."""
         self.jobs[key] = kind
-        if (old := self._waiting_with(key)) in self.delayed and not old.deliveries:
-            self.remove(old, "replaced")
+        for old in self.waiting_with(key):
+            if old in self.delayed and not old.deliveries:
+                self.remove(old, "replaced")
 
     def cancel(self, key):
         """Returns whether anything is removed, and whether a consumer holds a message with the key."""
-        if old := self._waiting_with(key):
+        for old in (waiting := self.waiting_with(key)):
             self.remove(old, "cancelled")
         for each in (held := self._held_with(key)):
             each.doom = "cancelled"
-        return bool(self.jobs.pop(key, None) or old), bool(held)
+        return bool(self.jobs.pop(key, None) or waiting), bool(held)
 
     def remove(self, message, counter):
         self._take_out(message)

@@ -86,7 +86,7 @@ class Play:
             choices[self.remove_by_job_id] = 2
         if model.ready:
             choices[self.move] = 1
-        if any(not each.key for each in model.dead):
+        if model.dead:
             choices |= {self.retry: 1, self.correct: 1}
         return choices
 
@@ -394,14 +394,14 @@ class Play:
         self.model.moved.append(message)
 
     def retry(self):
-        message = self.rng.choice([each for each in self.model.dead if not each.key])
+        message = self.rng.choice(self.model.dead)
         answer = self._operate(self.setup.dead_letters, "retry", message)
-        assert answer.status == (409 if self.model.refuses(message) else 200), answer
+        assert answer.status == (409 if self.model.refuses(message, replacing=False) else 200), answer
         if answer.status == 200:
             self._revive(message)
 
     def correct(self):
-        message = self.rng.choice([each for each in self.model.dead if not each.key])
+        message = self.rng.choice(self.model.dead)
         drawn, mended = self._draw(), copy.copy(message)
         mended.size, mended.colour = drawn.size, drawn.colour
         self._tell("correct", message, "to", mended)
@@ -409,7 +409,9 @@ class Play:
         (listed,) = api.items(at(dead_letters, "/messages"), selector=f"number = {message.number}")
         change = {"id": listed["handle"], "body": _body_of(mended), "headers": {"colour": mended.colour}}
         answer = api.ask("POST", at(dead_letters, "/correct"), change)
-        assert answer.status in ((400, 409) if self.model.refuses(mended) else (200,)), answer
+        assert answer.status in ((400, 409) if self.model.refuses(mended, replacing=False) else (200,)), (
+            answer
+        )
         if answer.status == 200:
             message.size, message.colour = mended.size, mended.colour
             self._revive(message)

@@ -247,3 +247,59 @@ def test_an_import_replaces_nothing(api, queue, name, drain):
     assert texts(drain(queue)) == ["a", "b"]
     waiting = [each["body"] for each in api.items("scheduled", search=name, kind="all")]
     assert sorted(waiting) == ["job", "job", "later", "later"]
+
+
+def import_lines(api, queue, bodies, **fields):
+    lines = [json.dumps({"body": body, "headers": KEY, **fields}) for body in bodies]
+    api.do("POST", at(queue, "/import"), "\n".join(lines).encode())
+
+
+@pytest.mark.parametrize("taken", [0, 1, 2])
+def test_it_removes_every_message_with_the_key(api, producer, queue, name, taken):
+    import_lines(api, queue, "abc")
+    import_lines(api, queue, "de", due=2**42)
+    producer.send(queue, "stays", {"replace-id": "order:2"})
+    for body in "bc"[:taken]:  # These leave from behind the first.
+        (listed,) = (each for each in api.items(at(queue, "/messages")) if each["body"] == body)
+        api.do("POST", at(queue, "/remove"), {"id": listed["handle"]})
+
+    assert cancel(producer, queue) == {"cancelled": "1"}
+
+    assert (api.bodies(name), api.depths(name)) == (["stays"], (1, 0, 0))
+    assert cancel(producer, queue) == {"cancelled": "0"}
+
+
+def test_the_key_names_the_rest_when_one_has_gone_to_a_consumer(api, producer, subscriber, queue, name):
+    import_lines(api, queue, "abc")
+    consumer = subscriber(queue, EACH, {"prefetch-count": 1})
+    assert consumer.message().text == "a"
+
+    assert cancel(producer, queue) == {"cancelled": "1", "held": "true"}
+
+    consumer.disconnect()
+    eventually(lambda: api.depths(name) == (0, 0, 0))
+
+
+def test_it_removes_copies_that_share_an_id(api, producer, queue, name):
+    sources = [f"{queue}.{each}" for each in "abc"]
+    producer.send(",".join(sources), "copy", KEY)
+    for source in sources:
+        api.do("POST", at(source, "/move"), {"to": queue})
+    eventually(lambda: api.depths(name) == (3, 0, 0))
+
+    assert cancel(producer, queue) == {"cancelled": "1"}
+
+    assert api.depths(name) == (0, 0, 0)
+
+
+def test_a_key_with_too_many_messages_is_not_cancelled_in_part(api, connect, queue, name):
+    import_lines(api, queue, map(str, range(1200)))
+
+    refusal = connect().refused("SEND", {"destination": queue, "cancel-id": "order:1"})
+    assert "more than 500 messages" in refusal["message"]
+    assert api.depths(name) == (1200, 0, 0)
+
+    for value in "xyz":
+        connect().send(queue, value, KEY)
+        assert api.bodies(name, limit=1000)[-1] == value
+    assert api.bodies(name) == ["z"]

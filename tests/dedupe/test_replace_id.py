@@ -191,7 +191,7 @@ def test_a_destination_that_cannot_replace_says_so(producer, destination):
 
 
 @on_queues
-def test_a_new_value_follows_all_that_an_operator_has_moved_in(jobs, producer, api):
+def test_a_new_value_replaces_all_that_an_operator_has_moved_in(jobs, producer, api):
     source, target = jobs("source"), jobs("target")
     producer.send(target.destination, "v1", DRAFT)
     producer.send(source.destination, "v2", DRAFT)
@@ -199,4 +199,4 @@ def test_a_new_value_follows_all_that_an_operator_has_moved_in(jobs, producer, a
 
     producer.send(target.destination, "v3", DRAFT)
 
-    assert api.bodies(name_of(target)) == ["v1", "v3"]
+    assert api.bodies(name_of(target)) == ["v3"]

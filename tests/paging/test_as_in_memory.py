@@ -1,11 +1,13 @@
 """A queue that is in pages behaves as one in Redis does."""
 
+import json
 import random
 import time
 
 import pytest
 
 from tests.support.backlog import bodies, pages_in
+from tests.support.calls import at
 from tests.support.servers import eventually
 from tests.support.talk import EACH, ONE_AT_A_TIME, browse, send_each, work
 from tests.support.wire import now_ms, texts
@@ -214,6 +216,18 @@ def test_a_message_in_a_page_is_replaced(backlogs, subscriber, name, queue):
     assert backlogs.api.depths(name) == (200, 0, 0)
     kept = [body for body in sent if int(body) not in replaced]
     assert texts(work([subscriber(queue, EACH)], 200)[0]) == kept + [f"new {number}" for number in replaced]
+
+
+def test_all_the_messages_with_one_key_are_cancelled_in_pages(backlogs, subscriber, name, queue):
+    sent = bodies(200)
+    lines = [json.dumps({"body": body, "headers": {"replace-id": str(int(body) % 2)}}) for body in sent]
+    backlogs.api.do("POST", at(queue, "/import"), "\n".join(lines).encode())
+    backlogs.await_paging(name)
+
+    backlogs.producer.send(queue, "", {"cancel-id": "0"})
+
+    assert backlogs.api.depths(name) == (100, 0, 0)
+    assert texts(work([subscriber(queue, EACH)], 100)[0]) == sent[1::2]
 
 
 def test_native_pushes_are_paged_and_keep_their_order(backlogs, subscriber, name, queue, redis):

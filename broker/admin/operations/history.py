@@ -265,7 +265,7 @@ class History:
             targets = [target if replay.to else destination_of(record.destination) for record in records]
             async with checkpoint.slice(json.dumps(asdict(place)), targets) as lane:
                 for each, record in zip(targets, records, strict=True):
-                    self._send(Sender(lane), each, record)
+                    self._send(Sender(lane, replaces=False), each, record)
             total += len(records)
             yield total
         if total or not checkpoint.has_forgotten:  # Otherwise the emptied targets are still to be served.

@@ -40,6 +40,8 @@ class Sender:
     client_id: str = ""
     permissions: Permissions = ANYONE
     who: Who = field(default_factory=list)
+    # This is false if it sends old messages again, since what waits under their keys may be newer.
+    replaces: bool = True
     last_message_id: bytes = b""
     # Within `Publisher.in_bulk`, this gathers what is to be relayed.
     bulk: list[tuple[Destination, list[bytes], int]] | None = None
@@ -320,7 +322,10 @@ class Publisher:
 
     def _to_queue(self, sender: Sender, queue: Destination, message: Message, message_id: bytes) -> None:
         items, is_ordinary = [envelope.pack(message, message_id)], not (message.flags or message.expires)
-        self._store_in(queue, self._policies.of(queue), sender.lane, items, is_ordinary)
+        if sender.replaces:
+            self._store_in(queue, self._policies.of(queue), sender.lane, items, is_ordinary)
+        else:
+            sender.lane.publish(Publish(queue, replaces=False), items)
 
     def _store_in(
         self,
@@ -354,7 +359,8 @@ class Publisher:
         """Records a step that copies a topic's messages to the bound queues and relays them."""
         route = partial(self.bindings.copies, topic, sender.client_id)
         on_done, is_bulk = self._on_relayed(sender, topic), sender.bulk is not None
-        sender.lane.publish(FanOut(topic, route, on_done, self.bindings.count(topic), is_bulk), items)
+        step = FanOut(topic, route, on_done, self.bindings.count(topic), is_bulk, replaces=sender.replaces)
+        sender.lane.publish(step, items)
 
     def send_dead(
         self,

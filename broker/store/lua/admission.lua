@@ -36,9 +36,10 @@ local function find_replaced(queue, items, op, plan)
   if not op.replaces then return found end
   plan.replaced = plan.replaced or {}
   for i = op.first, op.last do
-    local old = require('replace_ids').find(queue, items[i])
-    local name = old and old.id .. queue:tag()
-    if old and not plan.replaced[name] then plan.replaced[name], found[#found + 1] = true, old end
+    for _, old in ipairs(require('replacing').sure_to_go(queue, items[i])) do
+      local name = old.id .. queue:tag()
+      if not plan.replaced[name] then plan.replaced[name], found[#found + 1] = true, old end
+    end
   end
   return found
 end

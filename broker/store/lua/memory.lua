@@ -101,8 +101,8 @@ function memory.size_of_dedupe_ids(key)
 end
 
 local function size_of_replace_ids(queue)
-  return (call('HLEN', queue:key('replaceable')) + call('HLEN', queue:key('held'))) * REPLACE_ID
-    + call('ZCARD', queue:key('tombstones')) * TOMBSTONE
+  local waiting_ids = call('HLEN', queue:key('replaceable')) + call('ZCARD', queue:key('namesakes'))
+  return (waiting_ids + call('HLEN', queue:key('held'))) * REPLACE_ID + call('ZCARD', queue:key('tombstones')) * TOMBSTONE
 end
 
 local function size_of_bookkeeping(queue)

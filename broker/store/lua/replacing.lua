@@ -1,4 +1,4 @@
--- Finds the waiting message that has a replace id, and removes it or puts a new one in its place.
+-- Finds the waiting messages that have a replace id, and removes them or puts a new one in their place.
 
 local common, delayed, envelope = require('common'), require('delayed'), require('envelope')
 local batch, replace_ids, waiting = require('batch'), require('replace_ids'), require('waiting')
@@ -6,6 +6,8 @@ local batch, replace_ids, waiting = require('batch'), require('replace_ids'), re
 local replacing = {}
 
 local NEAR = 16
+-- Each SEND may remove a few namesakes, and the SENDs of one batch so many more between them.
+local FEW, spare_removals = 8, replace_ids.MOST_AT_ONCE
 
 -- Returns the item with this id between two positions, and its position. Those are within the sublist.
 local function scan(sublist, id, from, to)
@@ -81,11 +83,14 @@ local function count_gone(queue, entry, found, cause)
   queue:count('unclaimed', 1)
 end
 
--- Removes the message that `locate` has found for an entry. The `cause` is the counter's name.
-function replacing.remove(queue, entry, found, cause)
+-- Removes the message of an entry, which has the item's replace id. `found` is what `locate` has returned for it, and the
+-- `cause` is the counter's name.
+function replacing.remove(queue, item, entry, found, cause)
+  if not found then return replace_ids.forget(queue, item, entry.id) end
   if found.member then
     waiting.undelay(queue, found.member)
   elseif found.segment then
+    replace_ids.forget(queue, item, entry.id)
     waiting.remove_from_page(queue, found.list, found.segment, entry)
   else
     waiting.extract(queue, found.list, found.position, {found.item}, function() return true end)
@@ -101,21 +106,27 @@ local function may_take_place(queue, item, found)
   return not envelope.group(item) or envelope.group(item) == envelope.group(found.item)
 end
 
--- Makes way for a new item, by removing the waiting message that has its replace id. Returns true if the item has taken that
--- one's place in a ready list, which it cannot if it `is_delayed`. Otherwise the caller adds it as usual.
+-- Returns the entries of the messages that a new item will replace, whatever else its batch does.
+function replacing.sure_to_go(queue, item)
+  return replace_ids.find_all(queue, item, FEW)
+end
+
+-- Makes way for a new item, by removing the waiting messages that have its replace id. Returns true if the item has taken
+-- the place of the only one in a ready list, which it cannot if it `is_delayed`. Otherwise the caller adds it as usual, and
+-- so behind any namesakes that were too many to remove.
 function replacing.make_way(queue, item, is_delayed)
-  local entry = replace_ids.find(queue, item)
-  if not entry then return false end
-  replace_ids.forget(queue, item) -- Another program may have popped the message.
-  local found = replacing.locate(queue, entry)
-  if not found then return false end
-  if is_delayed or not (found.position and may_take_place(queue, item, found)) then
-    replacing.remove(queue, entry, found, 'replaced')
-    return false
+  local entries = replace_ids.find_all(queue, item, math.max(FEW, spare_removals))
+  for _, entry in ipairs(entries) do
+    local found = replacing.locate(queue, entry)
+    if #entries == 1 and not is_delayed and found and found.position and may_take_place(queue, item, found) then
+      count_gone(queue, entry, found, 'replaced')
+      waiting.overwrite(queue, found.list, found.position, found.item, item, {age_of(entry)})
+      return true
+    end
+    replacing.remove(queue, item, entry, found, 'replaced')
   end
-  count_gone(queue, entry, found, 'replaced')
-  waiting.overwrite(queue, found.list, found.position, found.item, item, {age_of(entry)})
-  return true
+  if entries[2] then spare_removals = spare_removals - (#entries - 1) end
+  return false
 end
 
 return replacing

@@ -224,7 +224,7 @@ local function insert(queue, item, at_front)
     if at_front then queue:count(list.shift, -1) end
   end
   local bookmark = (queue:get(list.shift) or 0) + (at_front and 0 or list.length - 1)
-  account(queue, item, false, {priority = list.priority, bookmark = bookmark, segment = segment, is_at_front = at_front})
+  account(queue, item, false, {priority = list.priority, bookmark = bookmark, segment = segment})
   meter(queue, item, 1)
   waiting.note_expiry(queue, envelope.expiry(item))
   return list
@@ -615,7 +615,7 @@ function waiting.drop_all(queue)
   end
   if queue.numbers.sealed then require('segments').drop_all(queue, queue.lists) end
   if queue.numbers.stubs then require('stubs').abandon(queue) end
-  write('UNLINK', queue.delayed, queue:key('replaceable'), queue:key('retrying'))
+  write('UNLINK', queue.delayed, queue:key('replaceable'), queue:key('namesakes'), queue:key('retrying'))
   queue.lists, queue.numbers.blanks, queue.numbers.sealed = nil, false, false
 end
 

@@ -289,7 +289,7 @@ class Relay(Step):
 
 
 class FanOut(Run):
-    """Copies a topic's messages to the bound queues, and relays them."""
+    """Copies a topic's messages to the bound queues, and relays them. `replaces` is as for `Publish`."""
 
     def __init__(
         self,
@@ -298,9 +298,12 @@ class FanOut(Run):
         on_done: OnRelayed,
         copies: int,
         bulky: bool,
+        *,
+        replaces: bool = True,
     ) -> None:
         super().__init__()
-        self.kind = topic, bulky
+        self.kind = topic, bulky, replaces
+        self._replaces = replaces
         self.copies = max(1, copies)
         self._topic = topic
         self._route = route
@@ -312,9 +315,10 @@ class FanOut(Run):
         routed = self._route(self.items)
         self._relay = Relay(self._topic, self.items, self._on_done, self._bulky)
         self._relay.copied = sum(map(len, routed.values()))
-        terms = {"bound": True, "on_allowance": self.on_allowance}
+        replaces = self._replaces and any_replaces(self.items)
+        terms = {"bound": True, "on_allowance": self.on_allowance, "replaces": replaces}
         copies = [Append(queue, items, terms) for queue, items in routed.items()]
-        replacing = replacing_delayed(self._topic, self.items) if any_replaces(self.items) else []
+        replacing = replacing_delayed(self._topic, self.items) if replaces else []
         archiving = _archiving(self._topic, self.items, policies, self.on_allowance)
         return [*replacing, *copies, *archiving, self._relay]
 

@@ -143,12 +143,11 @@ class Editor:
             return []
         counted.update(await self.extent(queue, is_count=False))
         ids: set[bytes] = set()
-        if digests := [
-            each.envelope.key_digest(queue.name) for each in messages if counted.may_be_replacement(each)
-        ]:
+        if doubtful := [each.envelope for each in messages if counted.may_be_replacement(each)]:
+            named = [(each.key_digest(queue.name), each.id.decode()) for each in doubtful]
             replaced = counted.then.replaced
             ids.update(
-                await self._slots.call("not_overwritten", queue=queue, digests=digests, replaced=replaced)
+                await self._slots.call("not_overwritten", queue=queue, messages=named, replaced=replaced)
             )
         return [found for found in messages if counted.includes(found, ids)]
 

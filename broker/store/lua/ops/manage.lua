@@ -58,14 +58,15 @@ function ops.purge.run(op, scope)
 end
 
 -- not_overwritten: find the messages with replace ids that have not taken the place of another lately.
--- op: digests, of the replace ids; replaced, the queue's counter at the time from which that matters.
+-- op: messages, each the digest of its replace id and its message id; replaced, the queue's counter at the time from which
+--     that matters.
 -- Returns their message ids.
 ops.not_overwritten = {}
 
 function ops.not_overwritten.run(op, scope)
-  local key, ids = Queue.open(scope, op.queue):key('replaceable'), {}
-  for _, text in ipairs(redis.call('HMGET', key, unpack(op.digests))) do
-    local entry = text and cjson.decode(text)
+  local queue, ids = Queue.open(scope, op.queue), {}
+  for _, message in ipairs(op.messages) do
+    local entry = require('replace_ids').entry_of(queue, unpack(message))
     if entry and (entry.overwritten or 0) <= op.replaced then ids[#ids + 1] = entry.id end
   end
   return ids

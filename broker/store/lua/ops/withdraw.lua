@@ -12,22 +12,42 @@ local ops = {}
 --     spares_newer, to leave a message that was sent after its probe. On a Cluster, two SENDs that each withdraw the other's
 --     message can reach two slots in opposite orders, and one of them has to stay.
 -- Returns Withdrawn.
-ops.withdraw = {check = lifecycle.check_op}
+ops.withdraw = {}
+
+-- A cancel is refused if it could remove only some of the messages that it names.
+function ops.withdraw.check(op, scope)
+  local refusal = lifecycle.check_op(op, scope)
+  if refusal or op.cause ~= 'cancelled' then return refusal end
+  local queue, most = Queue.open(scope, op.queue), replace_ids.MOST_AT_ONCE
+  for i = op.first, op.last do
+    if replace_ids.count_namesakes(queue, scope.args[i]) >= most then
+      return CODE.BAD_FRAME .. queue:name() .. ' has more than ' .. most .. ' messages with that key, which is too many to '
+        .. 'cancel; an operator can remove them with a selector'
+    end
+  end
+end
 
 local function is_newer(entry, probe)
   local own = envelope.fields(probe)
   return entry.sent > own.enqueued or entry.sent == own.enqueued and entry.id > own.id
 end
 
--- Returns whether it has removed a message.
+local function is_scheduled(found)
+  return found and found.member and not envelope.was_delivered(found.item)
+end
+
+-- Returns whether it has removed any message.
 local function remove(queue, probe, op)
-  local entry = replace_ids.find(queue, probe)
-  if not entry or op.spares_newer and is_newer(entry, probe) then return false end
-  local found = replacing.locate(queue, entry)
-  if op.only_scheduled and not (found and found.member and not envelope.was_delivered(found.item)) then return false end
-  replace_ids.forget(queue, probe)
-  if found then replacing.remove(queue, entry, found, op.cause) end
-  return found ~= nil
+  local has_removed = false
+  for _, entry in ipairs(replace_ids.find_all(queue, probe, replace_ids.MOST_AT_ONCE)) do
+    local found = replacing.locate(queue, entry)
+    local is_spared = op.spares_newer and is_newer(entry, probe) or op.only_scheduled and not is_scheduled(found)
+    if not is_spared then
+      replacing.remove(queue, probe, entry, found, op.cause)
+      has_removed = has_removed or found ~= nil
+    end
+  end
+  return has_removed
 end
 
 function ops.withdraw.run(op, scope)
