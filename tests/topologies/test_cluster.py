@@ -497,8 +497,10 @@ def test_the_home_slot_can_move(cluster, connect, producer, subscriber, topic, d
     senders = [connect(), connect()]  # one on each node
     for sender in senders:
         sender.send(topic, "after")
-    for consumer in consumers:
-        assert texts(consumer.messages(3)) == ["during", "after", "after"]
+    # A plain subscriber's node can deliver its own producer's message before it hears another node's.
+    assert sorted(texts(consumers[0].messages(3))) == ["after", "after", "during"]
+    for durable in consumers[1:]:
+        assert texts(durable.messages(3)) == ["during", "after", "after"]
     listener = subscriber(f"{topic}.plain")
 
     def hears_both_nodes():
