@@ -4,7 +4,7 @@
 later. So this does the steps itself, in an order that loses nothing:
 
 1. Every node finishes its batch in flight, and sends no more.
-2. The primary stops taking writes, and the replica catches up.
+2. The primary stops taking writes and pinging its replicas, and the replica catches up.
 3. Most sentinels vote for this switchover, as they would for a failover, so that no other has its epoch.
 4. The replica is promoted, and the sentinels are told, in the message by which they tell each other.
 5. The other servers follow it. Each node finds Redis just as it left it, and so keeps its lease.
@@ -16,14 +16,15 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
 
 import structlog
+from redis.exceptions import ResponseError
 
 from broker.background import now
 from broker.model.errors import ClientError, Conflict, quoted
-from broker.store.client.link import REDIS_TROUBLE, Address, Link, masking_trouble
+from broker.store.client.link import REDIS_TROUBLE, Address, Argument, Link, masking_trouble
 from broker.store.client.sentinel import WatchedServer
 from broker.store.client.server import as_dict
 from broker.store.client.shard import Shard
@@ -44,6 +45,7 @@ _LISTENERS_TIME = 0.3  # It then waits for so long for the other nodes, which wo
 _ANSWER_TIME, _POLL_PAUSE = 0.25, 0.01
 _LOCK_TIME = 10
 _MOST_BALLOTS = 16
+_PING_PERIOD, _HARDLY_EVER = "repl-ping-replica-period", 2**31 - 1
 
 
 class Switched(NamedTuple):
@@ -58,6 +60,30 @@ def _spelt(address: Address) -> str:
 
 async def _run(link: Link, *commands: Command) -> None:
     await asyncio.gather(*(link.call(*command) for command in commands))
+
+
+async def _configure(link: Link, *words: Argument) -> Any:
+    """Runs a CONFIG command. It returns None if Redis refuses, since a switchover can do without."""
+    with contextlib.suppress(ResponseError):
+        return await link.call("CONFIG", *words)
+    return None
+
+
+@contextlib.asynccontextmanager
+async def _without_pings(primary: Link) -> AsyncIterator[None]:
+    """Keeps a primary from pinging its replicas, which it does even while it takes no writes.
+
+    A ping counts as data. After the promotion, one would put the other servers ahead of the new primary, and
+    each would then have to copy it whole.
+    """
+    if usual := await _configure(primary, "GET", _PING_PERIOD):
+        await _configure(primary, "SET", _PING_PERIOD, _HARDLY_EVER)
+    try:
+        yield
+    finally:
+        if usual:
+            with contextlib.suppress(*REDIS_TROUBLE):
+                await _configure(primary, "SET", *usual)
 
 
 class Switchover:
@@ -148,14 +174,19 @@ class Switchover:
                 raise Conflict("another switchover is under way")
             began = time.monotonic()
             try:
-                await self._peers.ask_all("stand still", epoch=opinion.epoch)
-                await self._switch(old, new, [each for each in replicas if each is not new], opinion.epoch)
+                others = [each for each in replicas if each is not new]
+                async with _without_pings(old):
+                    await self._peers.ask_all("stand still", epoch=opinion.epoch)
+                    await self._switch(old, new, others, opinion.epoch)
             except (ClientError, *REDIS_TROUBLE):
                 await _run(old, ("CLIENT", "UNPAUSE"), ("UNLINK", lock))
                 await self._peers.ask_all("go on")
                 raise
             await self._has_moved.wait()
             done = Switched(_spelt(old.address), _spelt(new.address), round(time.monotonic() - began, 3))
+            if not self._group:  # Each server saves its role, as a sentinel would have had it do.
+                saving = (_configure(each, "REWRITE") for each in (old, *replicas))
+                await asyncio.gather(*saving, return_exceptions=True)
             await server.read(self._state.keys.home, "UNLINK", lock)
         log.info("the primary was moved", **done._asdict())
         return done
