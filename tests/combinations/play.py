@@ -419,6 +419,7 @@ class Play:
     def _revive(self, message):
         self.model.dead.remove(message)
         message.deliveries = message.nacks = message.crashes = 0
+        message.doom = ""
         message.sent = next(self._numbers)
         self.model.enqueue(message, by="arrived")
 
