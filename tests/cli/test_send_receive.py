@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import pty
 import select
@@ -15,6 +16,7 @@ from subprocess import PIPE
 import pytest
 
 from frames import Frame, Parser, encode
+from tests.support.calls import Api
 from tests.support.layouts import Layout, runs_on
 from tests.support.servers import HOOFBEAT, Broker, free_port
 
@@ -262,3 +264,9 @@ def test_a_bad_header_is_a_usage_error(cleanup, arguments, advice):
 def test_the_command_line_loads_without_stomp_py():
     check = "import sys, broker.cli.send_receive; sys.exit('stomp' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_a_broker_that_has_had_no_dead_letter_lists_none(rig):
+    api = Api(rig.broker(http_port=free_port()))
+
+    assert json.loads(api.output("dead-letters", "--json")) == []

@@ -13,6 +13,7 @@ from broker.admin.operations.dead_letters import DEATH_HEADER, DeadLetters
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.names import address_of, stored_at
 from broker.admin.operations.views import REASONS, Page, QueueView
+from broker.config.policy_table import SHARED_DEAD_LETTERS
 from broker.delivery.selector import headers_in
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.errors import NotFound, quoted
@@ -134,7 +135,13 @@ async def dead_letter_groups(listings: Listings, name: str, wanted: Filter) -> P
     """
     groups: dict[tuple[str, str], DeadLetters] = {}
     origins = await listings.origins()
-    async for row in await listings.messages(name, [State.READY], wanted=wanted):
+    try:
+        rows = await listings.messages(name, [State.READY], wanted=wanted)
+    except NotFound:
+        if stored_at(name) != Destination(Kind.QUEUE, SHARED_DEAD_LETTERS):
+            raise
+        return Page([])  # The default queue is made only by its first dead letter.
+    async for row in rows:
         stored = row.found.envelope
         cause = dead_letters.cause_of(headers := stored.headers())
         if row.is_match and (cause in groups or len(groups) < _MOST_GROUPS):

@@ -157,12 +157,19 @@ def _is_publication(entry: Entry) -> bool:
     return entry.what is What.SENT and entry.destination.kind.is_topic
 
 
+def _was_ready(story: list[Entry], destination: Destination) -> bool:
+    """Whether the last that is known of a message there is that it went back to the front."""
+    last = next((each.what for each in reversed(story) if each.destination == destination), None)
+    return last in (What.DUE, What.REQUEUED)
+
+
 def _in_order(entries: list[Entry]) -> list[Entry]:
     """Sorts a message's entries, and leaves out those that tell nothing.
 
     A topic's node notes that a message was sent only after Redis has copied it, so that entry is given the
     story's first time. A write to the ring whose answer was lost is made again. And a claim counts as a
-    delivery until the node says otherwise.
+    delivery until the node says otherwise. A ready message that waits with its group's retries for a page
+    seems to come due.
     """
     story: list[Entry] = []
     seen = set()
@@ -178,6 +185,8 @@ def _in_order(entries: list[Entry]) -> list[Entry]:
             )
             if (latest := max(claims, default=None)) is not None:
                 del story[latest]
+        elif entry.what is What.DUE and _was_ready(story, entry.destination):
+            continue
         elif (mark := repr(entry)) not in seen:
             seen.add(mark)
             story.append(entry)
