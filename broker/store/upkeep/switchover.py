@@ -163,6 +163,8 @@ class Switchover:
             opinion = await server.latest_opinion()
             if away_from not in ("", opinion.primary[0]):
                 return None
+            if to in (opinion.primary[0], _spelt(opinion.primary)):
+                raise Conflict(f"{quoted(to)} is the primary already")
             if opinion.is_deposing:
                 raise Conflict("a failover is under way")
             old = links.enter_context(contextlib.closing(await self._link_to(opinion.primary)))
@@ -223,8 +225,11 @@ class Switchover:
                 "slave_priority"
             ):
                 return link
+        listed = ", ".join(_spelt(each.address) for each in replicas)
         raise Conflict(
-            f"{quoted(to)} is no replica that is in step" if to else "no replica is in step with the primary"
+            f"{quoted(to)} is down, behind or unknown; the replicas in step are {listed}"
+            if to and replicas
+            else "no replica is in step with the primary"
         )
 
     async def _switch(self, old: Link, new: Link, others: list[Link], epoch: int) -> None:
