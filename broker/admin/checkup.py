@@ -42,6 +42,13 @@ def _of_settings(settings: Settings) -> Iterator[Finding]:
     if settings.tls_cert:
         Certificates(settings)
         yield "ok", "the certificate and its key load"
+    for bridge in settings.bridges:
+        for name in "passcode_file", "ca_file", "cert_file":
+            if (file := getattr(bridge, name)) and not os.access(file, os.R_OK):
+                yield (
+                    "warning",
+                    f"the {name} of the bridge {bridge.name} cannot be read, so it will not connect",
+                )
 
 
 def _of_users(file: Settings, register: Register | None) -> Iterator[Finding]:

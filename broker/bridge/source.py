@@ -199,7 +199,7 @@ class Peer:
                     headers["subscription-type"] = "MULTICAST" if durable else "ANYCAST"
                 return headers | {"consumer-window-size": str(_ARTEMIS_WINDOW)}
             case Product.HOOFBEAT:  # A batch is held for as long as the target is away.
-                headers["ack-timeout"] = str(_LONGEST_HOLD_MS)
+                headers |= {"ack-timeout": str(_LONGEST_HOLD_MS), "keep-backlog": "true"}
         return headers | {"prefetch-count": str(2 * BATCH)}
 
 

@@ -27,14 +27,15 @@ _WARY_FOR = 60  # seconds
 _OF_THE_FRAME = frozenset(
     {"destination", "message-id", "subscription", "ack", "redelivered", "delivery-count", "JMSXUserID"}
 )
+_KEYS = frozenset({REPLACE_HEADER, "_AMQ_LVQ_NAME"})
 # Hoofbeat acts on these headers of a SEND too, but only so as to keep the message as it was.
 _DESCRIPTIVE = {
     *("content-length", "persistent", "priority", "timestamp", "expires", "reply-to", "user-id"),
     *("expiration", GROUP_HEADER, "JMSXGroupSeq", "_AMQ_GROUP_ID", "_AMQ_GROUP_SEQUENCE"),
-    *(REPLACE_HEADER, "_AMQ_LVQ_NAME"),
+    *_KEYS,
 }
 _OF_HOOFBEAT = {*TABLE["SEND"].honoured.split(), "receipt"} - _DESCRIPTIVE
-_ONLY_OF_HOOFBEAT = {"cancel-id", "receipt-message-id", "broadcast"}
+_ONLY_OF_HOOFBEAT = {"replace-existing", "cancel-id", "receipt-message-id", "broadcast"}
 # Each kind of broker would take these headers of a SEND for orders, so they are given other names.
 _ORDERS = {
     **dict.fromkeys(Product, _OF_HOOFBEAT - _ONLY_OF_HOOFBEAT),
@@ -69,9 +70,22 @@ class Importer:
         for number, line in enumerate(lines, 1):
             encoded.append(json.dumps(line, ensure_ascii=False).encode() + b"\n")
             if (size := size + len(encoded[-1])) >= _REQUEST_SIZE or number == len(lines):
-                for count in self._request(address, b"".join(encoded)):
+                for count in self._import(address, encoded):
                     yield done + count
                 done, encoded, size = number, [], 0
+
+    def _import(self, address: str, lines: list[bytes]) -> Iterator[int]:
+        """Imports lines, and if they are refused each half in turn, since a cap may have room for some."""
+        done = 0
+        try:
+            for count in self._request(address, b"".join(lines)):
+                yield (done := count)
+        except Refused:
+            if len(rest := lines[done:]) < 2:
+                raise
+            for half in rest[: len(rest) // 2], rest[len(rest) // 2 :]:
+                yield from (done + count for count in self._import(address, half))
+                done += len(half)
 
     def keep_alive(self) -> None:
         """Does nothing, since each request has a connection of its own."""
@@ -153,6 +167,10 @@ class Sender:
                 base64.b64decode(line["body"]) if line.get("encoding") == "base64" else line["body"].encode()
             )
             headers = headers_to_send(line, self._peer.product, is_strict="rabbitmq" in link.server.lower())
+            # What is moved has waited at the source beside any others with its key, and must do so here.
+            is_moved = "due" in line or not address.startswith("/topic/")
+            if is_moved and self._peer.product is Product.HOOFBEAT and _KEYS.intersection(headers):
+                headers["replace-existing"] = "false"
             link.post("SEND", headers | terms | {"receipt": str(number)}, body)
         confirmed, early = 0, set()
         while confirmed < len(lines):

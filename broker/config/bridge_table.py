@@ -67,7 +67,9 @@ class BridgeTable(Table):
             is_odd = not (name and name.isprintable()) or "," in name or "?" in name
             has_other_prefix = "://" in name or (text == name and name.startswith("/"))
             if is_odd or has_other_prefix or not Pattern(destination).is_literal or "#" in name.split("."):
-                raise ValueError(f"entry {number} is not the plain name of one queue or topic")
+                raise ValueError(
+                    f"entry {number} is not the plain name of a queue or topic, which are all that can cross"
+                )
             if name.startswith((OWN_PREFIX, ADVISORY_PREFIX, STATISTICS_PREFIX)):
                 raise ValueError(f"{text!r} is a broker's own, and cannot be carried")
         for destination, count in Counter(map(destination_of, names)).items():

@@ -194,6 +194,10 @@ class Broker:
         self.bindings.apply(routes, afresh=afresh)
         self.publisher.review()
         self.store.tracer.modes.review()
+        queues = (each for each in routes if isinstance(each, Destination))
+        if self.accounts.needs_login and any(map(self.bindings.has_further_topics, queues)):
+            for client in self.connections():
+                client.check_bindings()
         return self.bindings.has_advisory_listeners
 
     def missed_news(self) -> None:

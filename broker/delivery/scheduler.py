@@ -72,7 +72,7 @@ class Scheduler(StandingConsumer):
         with sender.lane.atomic():
             for destination in destinations:  # A key names one job at each.
                 # A consumer that sends a turn back to be tried later does not mean to end the whole job.
-                if sender.replaces and JOB_ID_HEADER not in message.headers:
+                if message.replaces and JOB_ID_HEADER not in message.headers:
                     _withdraw_other_kinds(sender.lane, destination, message, message_id)
                 self._record(sender, [destination], message, message_id, message.headers[REPLACE_HEADER])
 
@@ -102,13 +102,13 @@ class Scheduler(StandingConsumer):
         if schedule.is_once and all(destination.kind.is_stored for destination in destinations):
             item = envelope.pack(_copy_for(max(now, due), message, lifetime), message_id)
             for queue in destinations:
-                sender.lane.publish(Publish(queue, when, replaces=sender.replaces), [item])
+                sender.lane.publish(Publish(queue, when, replaces=message.replaces), [item])
             return
         user = sender.permissions.name
         job = Job([*destinations], schedule, due, lifetime, message.retain, message.flags, key, user)
         if key and not schedule.is_once:
             when["keeps_turn"] = True
-        sender.lane.publish(Publish(JOBS, when, replaces=sender.replaces), [job.wrap(message, message_id)])
+        sender.lane.publish(Publish(JOBS, when, replaces=message.replaces), [job.wrap(message, message_id)])
 
     # Firing
 

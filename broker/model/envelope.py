@@ -19,6 +19,7 @@ import xxhash
 
 from broker.model.message import (
     GROUP_HEADER,
+    KEY_TOPIC_HEADER,
     LOSS_HEADER,
     REPLACE_HEADER,
     USER_HEADER,
@@ -222,10 +223,10 @@ class Envelope(NamedTuple):
     body_size: int
     item: bytes  # This is the whole envelope, as it is stored.
 
-    def key_digest(self, queue_name: str) -> str:
+    def key_digest(self) -> str:
         """Returns the field by which lua/replace_ids.lua knows the message's replace-id."""
-        headers, has_wildcard = self.headers(), "*" in queue_name or ">" in queue_name
-        topic = headers.get("destination", headers.get("original-destination") if has_wildcard else None)
+        headers = self.headers()
+        topic = headers.get("destination", headers.get(KEY_TOPIC_HEADER))
         parts = [each for each in (topic, headers.get(REPLACE_HEADER)) if each is not None]
         text = "\n".join(escape_value(each, Version.V1_2) for each in parts)
         return hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()

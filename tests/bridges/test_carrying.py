@@ -21,13 +21,14 @@ ORDERS = {
     "dedupe-id": "same",
 }
 SMALL = '[[queues]]\nmatch = "/queue/*.small"\nmax_length = 2\n'
+SMALL += '[[queues]]\nmatch = "/queue/*.narrow"\nmax_length = 5\n'
 
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     with Rig(tmp_path_factory.mktemp("pair")) as rig:
         there = rig.broker(config=SMALL.replace("*", "out"), http_port=free_port())
-        names = ("plain", "orders", "small")
+        names = ("plain", "orders", "small", "keyed", "narrow")
         here = bridged(
             rig,
             there,
@@ -80,6 +81,41 @@ def test_a_messages_own_headers_give_no_orders(rig, way):
     assert texts(messages) == [*ORDERS] * 2
     for each in messages:
         assert each[each.text if prefix == "in" else f"original-{each.text}"] == ORDERS[each.text]
+
+
+def test_messages_that_share_a_key_all_cross_and_keep_it(rig, way):
+    prefix, source, target = way
+    queue, lines = (
+        f"/queue/{prefix}.keyed",
+        [{"body": body, "headers": {"replace-id": "k"}} for body in "abc"],
+    )
+    Api(source).do("POST", at(queue, "/import"), "\n".join(map(json.dumps, lines)).encode())
+
+    eventually(lambda: Api(source).depths(queue) == (0, 0, 0))
+
+    assert Api(target).bodies(queue) == ["a", "b", "c"]
+    rig.connect(target).send(queue, "", {"cancel-id": "k"})
+    assert Api(target).bodies(queue) == []
+
+
+def test_a_backlog_crosses_a_cap_that_is_smaller_than_a_batch(rig, way):
+    prefix, source, target = way
+    queue, bodies = f"/queue/{prefix}.narrow", [str(n) for n in range(12)]
+    reader = rig.subscriber(target, queue)
+
+    Api(source).do("POST", at(queue, "/import"), "\n".join(json.dumps({"body": n}) for n in bodies).encode())
+
+    assert texts(reader.messages(12)) == bodies
+
+
+def test_the_queue_that_has_a_flows_keys_asks_for_no_attention(rig, pair):
+    api = Api(pair[0])
+    for queue in "/queue/hoofbeat-migrate.note", "/queue/unread":
+        rig.connect(pair[0]).send(queue, "waits")
+
+    listed = [each["address"] for each in api.items("attention")]
+
+    assert [each for each in listed if each.endswith(("note", "unread"))] == ["/queue/unread"]
 
 
 def test_a_topic_that_goes_both_ways_makes_no_echo(rig, pair):

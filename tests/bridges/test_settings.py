@@ -1,5 +1,8 @@
+import asyncio
+
 import pytest
 
+from broker.admin.checkup import findings
 from broker.config.loading import validate
 from broker.config.profile import differences, profile_of
 from broker.model.errors import StartupError
@@ -48,3 +51,13 @@ def test_nodes_must_agree_on_what_is_carried_but_not_on_the_way_there():
         profile_of(load(each)) for each in ({}, {"url": "proxy"}, {"inbound": ["more"]})
     )
     assert (differences(first, by_proxy), differences(first, other)) == ([], ["[[bridges]] old"])
+
+
+def test_a_check_reads_the_files_of_a_bridge(tmp_path):
+    settings = load({"url": "stomp://me@old", "passcode_file": str(tmp_path / "missing")})
+
+    async def first_findings():
+        return [await anext(found) for found in [findings(settings)] * 2]
+
+    level, text = asyncio.run(first_findings())[1]
+    assert (level, "passcode_file of the bridge old" in text) == ("warning", True)

@@ -19,6 +19,7 @@ from tests.support.servers import eventually, free_port
 from tests.support.wire import DLQ, texts
 
 HASHER = PasswordHasher(time_cost=1, memory_cost=64, parallelism=1)
+EVERY_HOUR = {"AMQ_SCHEDULED_PERIOD": 3_600_000, "AMQ_SCHEDULED_REPEAT": 2}
 
 
 @pytest.fixture
@@ -124,6 +125,8 @@ def test_a_durable_backlog_goes_to_that_subscription_alone(rig, source, migratio
     arguments = topic, "--durable", "audit", "--client-id", "app"
 
     assert "give --selector too" in migration.run(*arguments, status=2)
+    assert "another topic, selector" in migration.run(*arguments, "--selector", "n>0", status=1)
+    migration.output("delete", "/durable/client/app/audit", "--yes")  # That run has made it here.
     assert "moved 2 messages" in migration.run(*arguments, "--selector", "n > 0")
 
     rig.connect(migration.target).send(topic, "new", {"n": 1})
@@ -403,6 +406,18 @@ def test_a_move_back_needs_this_hoofbeat_as_its_source_and_another_as_its_target
     ours, theirs = f"stomp://127.0.0.1:{migration.target.port}", migration.source_url
     for source, into, words in ((theirs, ours, "must be the Hoofbeat"), (ours, ours, "is the Hoofbeat")):
         assert words in migration.output("migrate", source, queue, "--into", into, "--yes", status=1)
+
+
+def test_a_move_back_leaves_the_jobs_of_streams_and_exchanges_and_says_so(rig, source, migration, name):
+    elsewhere = [f"/exchange/amq.direct/{name}", f"/stream/{name}"]
+    for destination in *elsewhere, f"/topic/{name}":
+        rig.connect(migration.target).send(destination, "later", {"x-delay": 3_600_000, **EVERY_HOUR})
+
+    said = migration.output(*migration.back(">", "/topic/>"), status=1)
+
+    assert "only those for queues and topics" in said
+    assert "moved 1 message" in said
+    assert sorted(each["job"]["destinations"][0] for each in migration.jobs()) == elsewhere
 
 
 def test_nothing_moves_unconfirmed(rig, source, migration, queue):

@@ -200,3 +200,12 @@ def test_a_new_value_replaces_all_that_an_operator_has_moved_in(jobs, producer, 
     producer.send(target.destination, "v3", DRAFT)
 
     assert api.bodies(name_of(target)) == ["v3"]
+
+
+@stored
+def test_a_message_can_have_a_key_and_replace_nothing(jobs, producer):
+    jobs = jobs()
+    producer.send(jobs.destination, "first", DRAFT)
+    producer.send(jobs.destination, "second", {**DRAFT, "replace-existing": "false"})
+
+    assert texts(jobs.backlog()) == ["first", "second"]

@@ -341,3 +341,44 @@ def test_a_node_that_is_killed_while_it_routes_loses_and_doubles_nothing(rig, re
         assert sorted(texts([reader.message(30) for _ in range(count)]), key=int) == numbers(count)
     eventually(lambda: not redis.client.exists(f"{name}:queue:{{~system/dead-letters}}"))
     assert [api.do("GET", at(queue))["totals"]["enqueued"] for queue in "ab"] == [count, count]
+
+
+@pytest.mark.parametrize("source", ["/exchange/events/", "/topic/"])
+def test_each_source_of_a_bound_queue_has_keys_of_its_own(api, bind, producer, subscriber, name, source):
+    bind(name, f"{source}{name}.*")
+    for region, body in ("eu", "old"), ("us", "us"), ("uk", "uk"), ("eu", "eu"):
+        producer.send(f"{source}{name}.{region}", body, {"replace-id": "price"})
+
+    def cancel(destination):
+        return producer.request("SEND", {"destination": destination, "cancel-id": "price"})["cancelled"]
+
+    assert [cancel(f"{source}{name}.{region}") for region in ("other", "uk")] == ["0", "1"]
+    first, second = subscriber(f"/queue/{name}").messages(2)
+    assert texts([first, second]) == ["eu", "us"]
+
+    producer.send(f"/queue/{name}.next", "passed on", first.headers | {"destination": f"/queue/{name}.next"})
+    assert cancel(f"/queue/{name}.next") == "1"
+
+
+@pytest.mark.parametrize("named_by", ["{}", "{}.>"])
+def test_a_binding_ends_the_consumers_that_may_not_read_it(bind, connect, producer, name, named_by):
+    readers = [connect(headers=as_user("ann")) for _ in "ab"]  # One is on each node.
+    for reader in readers:
+        reader.subscribe(named_by.format(queue := f"/queue/ann.{name}"), EACH, {"prefetch-count": 1})
+    producer.send_all(queue, "ab")
+    for reader in readers:
+        reader.ack(reader.message())
+
+    bind(queue, source := f"/exchange/events/bob.{name}")
+    producer.send_all(source, ["secret"] * 2)
+
+    assert [reader.read()["message"] for reader in readers] == [f"user 'ann' may not read '{source}'"] * 2
+
+
+def test_the_subscribers_of_a_key_are_listed(api, bind, subscriber, name):
+    bind(name, f"/exchange/events/{name}.*")
+    subscriber("/topic/>")
+
+    found = api.items(f"topics/{segment(f'/exchange/events/{name}.a')}/subscribers")
+
+    assert [each["name"] for each in found] == [f"/queue/{name}"]

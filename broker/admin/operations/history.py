@@ -265,7 +265,7 @@ class History:
             targets = [target if replay.to else destination_of(record.destination) for record in records]
             async with checkpoint.slice(json.dumps(asdict(place)), targets) as lane:
                 for each, record in zip(targets, records, strict=True):
-                    self._send(Sender(lane, replaces=False), each, record)
+                    self._send(Sender(lane), each, record)
             total += len(records)
             yield total
         if total or not checkpoint.has_forgotten:  # Otherwise the emptied targets are still to be served.
@@ -275,7 +275,7 @@ class History:
     def _send(self, sender: Sender, target: Destination, record: Record) -> None:
         headers = {**record.sent_headers, REPLAY_HEADER: record.id}
         # The expiry is left out, since it has most likely passed.
-        message = Message(headers, record.body, record.priority, flags=record.flags)
+        message = Message(headers, record.body, record.priority, flags=record.flags, replaces=False)
         if record.due and record.due > now_ms():
             message.schedule = Schedule(at=min(record.due, LATEST_TIME))
         if target.kind is Kind.DURABLE:

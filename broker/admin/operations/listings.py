@@ -12,7 +12,7 @@ from broker.access import Actor, Permissions
 from broker.admin.operations.browsing import ALL, OLDEST_FIRST, Filter, Order, Rows, rows
 from broker.admin.operations.census import Census
 from broker.admin.operations.dead_letters import Origins
-from broker.admin.operations.names import address_of, check_prefix, new_queue, stored_at
+from broker.admin.operations.names import address_of, check_prefix, destinations, new_queue, stored_at
 from broker.admin.operations.views import (
     TOTALS,
     ConnectionView,
@@ -403,6 +403,8 @@ class Listings:
     async def subscribers(self, name: str) -> list[SubscriberView]:
         """Lists whatever takes a topic's messages, by name or by wildcard, with 500 connections at most."""
         topic = Destination(Kind.TOPIC, name.removeprefix("/topic/"))
+        if name.startswith("/exchange/"):
+            topic = destinations(name, self.broker.settings)[0]
         if not self.permissions.monitor:
             self.permissions.check_read(topic)
         found = [

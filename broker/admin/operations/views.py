@@ -12,6 +12,7 @@ from broker.admin.operations import backlogs
 from broker.admin.operations.names import address_of, handle_of
 from broker.model.destination import Destination, Kind
 from broker.model.envelope import Envelope
+from broker.model.flow import OWN_PREFIX
 from broker.model.job import JOB_ID_HEADER, REFUSAL_HEADER, TERMS_HEADER, TURN_HEADER, Job
 from broker.model.message import REPLACE_HEADER, Flag, now_ms
 from broker.store import Figures, Found, State
@@ -120,7 +121,10 @@ class QueueView:
         return view
 
     def _troubles(self) -> list[str]:
-        is_live = self.ready and not self.dead_letters
+        is_a_note = self.address.startswith(
+            f"/queue/{OWN_PREFIX}"
+        )  # A bridge or a move keeps its keys there.
+        is_live = self.ready and not (self.dead_letters or is_a_note)
         troubles = {
             "dead_letters": self.ready and self.dead_letters,
             "paused": self.ready and self.paused,

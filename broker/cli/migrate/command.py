@@ -23,7 +23,7 @@ from broker.model.stomp_url import StompUrl
 _PRODUCT = click.Choice([each.lower() for each in Product], case_sensitive=False)
 _FILE = click.Path(exists=True, dir_okay=False)
 _STARTS_AFRESH = (
-    "The source discards a subscription's backlog unless the topic and selector are exactly its client's,"
+    "ActiveMQ discards a subscription's backlog unless the topic and selector are exactly its client's,"
     " and that client does not use no-local."
 )
 

@@ -117,6 +117,8 @@ class Schedules:
     def _line(self, listed: Any) -> Line:
         """Turns what is listed into a line. Raises ValueError, with the reason, if it cannot go."""
         job, product = listed["job"], self._into.product
+        if not all(each.startswith(("/queue/", "/topic/")) for each in job["destinations"]):
+            raise ValueError("of the scheduled messages, only those for queues and topics can be moved")
         if product is Product.RABBITMQ:
             raise ValueError(
                 "RabbitMQ takes no delays over STOMP. --follow moves a queue's messages once due"

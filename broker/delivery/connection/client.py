@@ -139,6 +139,16 @@ class Client:
                 guard.check_writing(permissions, destinations, message, publisher)
         except Forbidden as error:
             self.expel(str(error), error.code)
+        else:
+            self.check_bindings()
+
+    def check_bindings(self) -> None:
+        """Ends the connection if a queue that it consumes takes copies of what its user may not read."""
+        try:
+            for queue in self._consumers.queues:
+                self._services.publisher.bindings.check_topics(self.permissions, queue)
+        except Forbidden as error:
+            self.expel(str(error), error.code)
 
     def announce_bindings(self, then: Callable[[], object]) -> None:
         """Has every node learn the bindings that the work so far makes, before any later RECEIPT goes out.

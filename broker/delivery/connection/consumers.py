@@ -93,6 +93,11 @@ class Consumers:
                 del self._by_queue[queue]
         return True
 
+    @property
+    def queues(self) -> set[Destination]:
+        """The queues that the connection consumes, and those that a stalled subscription will go back to."""
+        return set(self._by_queue).union(*self._left.values())
+
     def has_any(self, subscription: Subscription) -> bool:
         return bool(self._of.get(subscription))
 

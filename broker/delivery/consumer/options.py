@@ -64,6 +64,7 @@ class SubscriptionOptions:
     no_local: bool = False
     retroactive: bool = False
     durable: Durable | None = None
+    keeps_backlog: bool = False  # It would rather be refused than have its durable subscription start afresh.
     ack_timeout_ms: int | None = None
     declaration: Declaration | None = None  # This is for its queues.
     group: str = ""  # This is its group among a stream's consumers.

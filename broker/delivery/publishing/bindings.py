@@ -12,10 +12,10 @@ from broker.access import Permissions
 from broker.config import Policies
 from broker.delivery.selector import Selector, parse_selector
 from broker.model import envelope
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, virtual_topic_of
 from broker.model.errors import ClientError
 from broker.model.exchange import KEY_HEADER, Exchanges, exchange_and_key
-from broker.model.message import Flag
+from broker.model.message import KEY_TOPIC_HEADER, Flag
 from broker.model.pattern import PatternIndex
 from broker.store import Route
 
@@ -83,6 +83,11 @@ class Bindings:
             if topic.kind.is_topic:
                 permissions.check_read(topic)
 
+    def has_further_topics(self, queue: Destination) -> bool:
+        """Whether a queue has topics that its consumers may not have named when they subscribed."""
+        topics = self.topics_of(queue)
+        return len(topics) > 1 or (queue.kind is Kind.QUEUE and topics not in ([], [virtual_topic_of(queue)]))
+
     def has_collector(self, topic: Destination, prefix: str) -> bool:
         """Returns whether a queue whose name begins with `prefix` takes copies of the topic."""
         return any(each.kind is Kind.QUEUE and each.name.startswith(prefix) for each in self.queues_of(topic))
@@ -106,13 +111,15 @@ class Bindings:
             if bound.queue and not (client_id and bound.route.ignored_client == client_id):
                 selectors.setdefault(bound.queue, []).append(bound.selector)
         copies: dict[Destination, list[bytes]] = {}
-        virtual: list[bytes] = []
+        plain: dict[bool, list[bytes]] = {}
+        has_keys = envelope.any_replaces(items)
         headers: list[dict[str, str]] = []
         for queue, tests in selectors.items():
             if queue.kind is Kind.QUEUE:
-                if not virtual:
-                    virtual = [_for_plain_queue(topic, item) for item in items]
-                copies[queue] = virtual
+                has_others = has_keys and virtual_topic_of(queue) != topic
+                if has_others not in plain:
+                    plain[has_others] = [_for_plain_queue(topic, item, has_others) for item in items]
+                copies[queue] = plain[has_others]
             elif not all(tests):
                 copies[queue] = items
             else:
@@ -124,16 +131,19 @@ class Bindings:
         return copies
 
 
-def _for_plain_queue(topic: Destination, item: bytes) -> bytes:
+def _for_plain_queue(topic: Destination, item: bytes, has_others: bool) -> bytes:
     """Returns the envelope as a plain queue stores it, with the topic as `original-destination`.
 
-    A dead letter keeps its origin there, so that an operator can send it back.
+    A dead letter keeps its origin there, so that an operator can send it back. If the queue `has_others`
+    among its topics, a message with a key says whose key that is.
     """
     stored = envelope.unpack(item)
     headers, is_dead = stored.headers(), stored.flags & Flag.DEAD
     destination = headers.pop("destination")
     if not is_dead:
         headers["original-destination"] = destination
+    if has_others and stored.flags & Flag.REPLACEABLE:
+        headers[KEY_TOPIC_HEADER] = destination
     if is_dead or topic.kind is Kind.EXCHANGE:
         headers[KEY_HEADER] = exchange_and_key(topic)[1]
     return stored.repacked(headers)

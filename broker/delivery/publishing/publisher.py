@@ -40,8 +40,6 @@ class Sender:
     client_id: str = ""
     permissions: Permissions = ANYONE
     who: Who = field(default_factory=list)
-    # This is false if it sends old messages again, since what waits under their keys may be newer.
-    replaces: bool = True
     last_message_id: bytes = b""
     # Within `Publisher.in_bulk`, this gathers what is to be relayed.
     bulk: list[tuple[Destination, list[bytes], int]] | None = None
@@ -322,7 +320,7 @@ class Publisher:
 
     def _to_queue(self, sender: Sender, queue: Destination, message: Message, message_id: bytes) -> None:
         items, is_ordinary = [envelope.pack(message, message_id)], not (message.flags or message.expires)
-        if sender.replaces:
+        if message.replaces:
             self._store_in(queue, self._policies.of(queue), sender.lane, items, is_ordinary)
         else:
             sender.lane.publish(Publish(queue, replaces=False), items)
@@ -345,21 +343,21 @@ class Publisher:
     def _to_topic(self, sender: Sender, topic: Destination, message: Message, message_id: bytes) -> None:
         items = [envelope.pack(addressed(message, topic), message_id)]
         if not (message.retain and topic.kind is Kind.TOPIC):
-            self._fan_out(sender, topic, items)
+            self._fan_out(sender, topic, items, message.replaces)
             return
         kept = replace(message, headers={**message.headers, "ActiveMQ.Retained": "true"})
         with sender.lane.atomic():
-            self._fan_out(sender, topic, items)
+            self._fan_out(sender, topic, items, message.replaces)
             # As in ActiveMQ, an empty message clears what the topic has kept.
             sender.lane.add(
                 Retain(topic, envelope.pack(addressed(kept, topic), message_id) if kept.body else None)
             )
 
-    def _fan_out(self, sender: Sender, topic: Destination, items: list[bytes]) -> None:
+    def _fan_out(self, sender: Sender, topic: Destination, items: list[bytes], replaces: bool = True) -> None:
         """Records a step that copies a topic's messages to the bound queues and relays them."""
         route = partial(self.bindings.copies, topic, sender.client_id)
         on_done, is_bulk = self._on_relayed(sender, topic), sender.bulk is not None
-        step = FanOut(topic, route, on_done, self.bindings.count(topic), is_bulk, replaces=sender.replaces)
+        step = FanOut(topic, route, on_done, self.bindings.count(topic), is_bulk, replaces=replaces)
         sender.lane.publish(step, items)
 
     def send_dead(

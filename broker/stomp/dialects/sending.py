@@ -20,6 +20,7 @@ from broker.model.message import (
     DEFAULT_PRIORITY,
     GROUP_HEADER,
     HIGHEST_PRIORITY,
+    KEY_TOPIC_HEADER,
     LATEST_TIME,
     REPLACE_HEADER,
     USER_HEADER,
@@ -113,6 +114,10 @@ def _read_replace_id(headers: Headers, message: Message) -> None:
     if replace_id := first_of(headers, *_REPLACE_IDS):
         message.headers[REPLACE_HEADER] = replace_id
         message.flags |= Flag.REPLACEABLE
+
+
+def _read_replaces(headers: Headers, message: Message) -> None:
+    message.replaces = flag(headers, "replace-existing", default=True)
 
 
 def _read_cancel_id(headers: Headers, message: Message) -> None:
@@ -214,6 +219,8 @@ _READERS: dict[str, Callable[[Headers, Message], None]] = {
     ),
     **dict.fromkeys(_DEDUPE_IDS, _read_dedupe_id),
     **dict.fromkeys(_REPLACE_IDS, _read_replace_id),
+    "replace-existing": _read_replaces,
+    KEY_TOPIC_HEADER: _drop,
     "cancel-id": _read_cancel_id,
     WANTS_ID: _read_wants_id,
     "broadcast": _read_broadcast,

@@ -104,6 +104,7 @@ def read_subscription(
         no_local=flag(headers, "activemq.noLocal") or flag(headers, "no-local"),
         retroactive=flag(headers, "activemq.retroactive"),
         durable=durable,
+        keeps_backlog=flag(headers, "keep-backlog"),
         ack_timeout_ms=number(headers, "ack-timeout"),
         declaration=declaration,
         group=group,

@@ -43,7 +43,7 @@ TABLE = {
         AMQ_SCHEDULED_PERIOD AMQ_SCHEDULED_CRON x-delay _AMQ_SCHED_DELIVERY JMSXGroupID JMSXGroupSeq
         _AMQ_GROUP_ID _AMQ_GROUP_SEQUENCE JMSType JMSCorrelationID JMSReplyTo JMSPriority JMSExpiration
         JMSTimestamp JMSDeliveryMode ActiveMQ.Retain dedupe-id _AMQ_DUPL_ID replace-id _AMQ_LVQ_NAME
-        cancel-id receipt-message-id AMQ_SCHEDULER_ACTION ACTION_START_TIME ACTION_END_TIME
+        replace-existing cancel-id receipt-message-id AMQ_SCHEDULER_ACTION ACTION_START_TIME ACTION_END_TIME
         broadcast {_DECLARING}
         """,
         f"""
@@ -57,7 +57,7 @@ TABLE = {
         selector activemq.selector activemq.redeliveryDelay activemq.maximumRedeliveries ack-timeout
         activemq.exclusive exclusive activemq.priority x-priority activemq.noLocal no-local
         activemq.retroactive browser activemq.browser since limit group offset x-stream-offset
-        transformation {_DURABLE} {_DECLARING}
+        keep-backlog transformation {_DURABLE} {_DECLARING}
         """,
         f"""
         activemq.dispatchAsync activemq.maximumPendingMessageLimit activemq.optimizedAcknowledge

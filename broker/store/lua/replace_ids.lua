@@ -1,7 +1,7 @@
 -- Where each waiting message with a replace id is. waiting.lua keeps this up to date.
 --
 -- An id names a message among those of its own topic only. That matters to the queues that get copies from several: a
--- durable subscription, and a virtual topic's queue that has a wildcard in its name.
+-- durable subscription, a queue that an operator has bound, and a virtual topic's queue that has a wildcard in its name.
 --
 -- The `replaceable` hash maps a digest of the id and any such topic to the message's own id, the size of its body, when it
 -- was sent, and its place, which is {priority, bookmark, any segment's number} or {due, sequence}. If the message took the
@@ -20,11 +20,10 @@ local batch, envelope = require('batch'), require('envelope')
 local call, write = redis.call, batch.write
 local replace_ids = {MOST_AT_ONCE = 500} -- One step removes no more namesakes than this.
 
-local function field_of(queue, item)
+local function field_of(item)
   local id = envelope.replace_id(item)
   if not id then return end
-  local topic = envelope.header(item, 'destination')
-    or string.find(queue:tag(), '[*>]') and envelope.header(item, 'original-destination')
+  local topic = envelope.header(item, 'destination') or envelope.header(item, 'replace-id-topic')
   return redis.sha1hex(topic and topic .. '\n' .. id or id)
 end
 
@@ -65,13 +64,13 @@ end
 
 -- Returns the entry of a waiting message that has the item's replace id, if there is one.
 function replace_ids.find(queue, item)
-  local field = field_of(queue, item)
+  local field = field_of(item)
   return field and first_under(queue, field)
 end
 
 -- Returns that entry, followed by those of up to `most` of its namesakes.
 function replace_ids.find_all(queue, item, most)
-  local field = field_of(queue, item)
+  local field = field_of(item)
   local entries = {field and first_under(queue, field) or nil}
   for _, member in ipairs(entries[1] and namesakes(queue, field, most) or {}) do
     local entry = entry_in(member)
@@ -84,10 +83,10 @@ function replace_ids.find_all(queue, item, most)
   return entries
 end
 
--- Returns how many waiting messages have the item's replace id, beyond the first.
-function replace_ids.count_namesakes(queue, item)
-  local field = field_of(queue, item)
-  return field and call('ZLEXCOUNT', queue:key('namesakes'), '[' .. field, '(' .. field .. '\255') or 0
+-- Returns whether more messages have the item's replace id than one step may remove.
+function replace_ids.are_too_many(queue, item)
+  local field = field_of(item)
+  return field and namesakes(queue, field, replace_ids.MOST_AT_ONCE)[replace_ids.MOST_AT_ONCE] ~= nil
 end
 
 -- Returns the entry of the message that has this digest and this message id, if it waits.
@@ -100,7 +99,7 @@ end
 
 -- Removes the entry of the message that has this `id` and the item's replace id. Copies that share both leave in turn.
 function replace_ids.forget(queue, item, id)
-  local field = field_of(queue, item)
+  local field = field_of(item)
   local first = field and first_under(queue, field)
   if not first then return end
   if first.id == id then return vacate(queue, field) end
@@ -112,7 +111,7 @@ end
 function replace_ids.note(queue, item, place)
   local id = envelope.identity(item)
   if not place then return replace_ids.forget(queue, item, id) end
-  local field = field_of(queue, item)
+  local field = field_of(item)
   if not field then return end
   place.id, place.size, place.sent = id, envelope.body_size(item), envelope.fields(item).enqueued
   place.stub = envelope.is_stub(item) and require('stubs').label(item) or nil
@@ -127,7 +126,7 @@ end
 
 -- Notes that a ready item is now in the segment with this number.
 function replace_ids.note_sealed(queue, item, segment)
-  local field, id = field_of(queue, item), envelope.identity(item)
+  local field, id = field_of(item), envelope.identity(item)
   local function seal(entry)
     if entry.id ~= id or entry.due or entry.segment then return nil end
     entry.segment = segment
@@ -181,7 +180,7 @@ end
 
 -- Notes that the item has gone to a consumer.
 function replace_ids.hold(queue, item)
-  local field = field_of(queue, item)
+  local field = field_of(item)
   if not field then return end
   local held = read_held(queue, field)
   held[envelope.identity(item)] = false
@@ -191,7 +190,7 @@ end
 -- Notes that a client has sent the item, which is therefore newer than any with its replace id that consumers hold; or with
 -- `is_cancel`, that it has cancelled those. Returns how many they hold, and how many of those were still wanted.
 function replace_ids.supersede(queue, item, is_cancel)
-  local field = field_of(queue, item)
+  local field = field_of(item)
   local held, count, wanted = field and read_held(queue, field) or {}, 0, 0
   for id, mark in pairs(held) do
     held[id], count, wanted = is_cancel and 'cancelled' or mark or true, count + 1, wanted + (mark and 0 or 1)
@@ -202,19 +201,19 @@ end
 
 -- Returns whether a consumer holds any message with the item's replace id.
 function replace_ids.is_held(queue, item)
-  return call('HEXISTS', queue:key('held'), field_of(queue, item)) == 1
+  return call('HEXISTS', queue:key('held'), field_of(item)) == 1
 end
 
 -- Returns the mark of an item that has been replaced or cancelled while a consumer has held it.
 function replace_ids.mark_of(queue, item)
-  local field = field_of(queue, item)
+  local field = field_of(item)
   return field and read_held(queue, field)[envelope.identity(item)]
 end
 
 -- Notes that the item is leaving a consumer. If it must not come back, it returns why, which is the name of a counter.
 -- Safe to run twice.
 function replace_ids.let_go(queue, item)
-  local field, id = field_of(queue, item), envelope.identity(item)
+  local field, id = field_of(item), envelope.identity(item)
   local held = field and read_held(queue, field) or {}
   local mark = held[id]
   if mark == nil then return false end

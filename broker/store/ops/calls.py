@@ -109,10 +109,23 @@ NOBODY = Maker()
 
 
 def bind(
-    queue: Destination, routes: Iterable[Route], maker: Maker = NOBODY, *, sole: bool = False
+    queue: Destination,
+    routes: Iterable[Route],
+    maker: Maker = NOBODY,
+    *,
+    sole: bool = False,
+    keeps_backlog: bool = False,
 ) -> Call[bool]:
     """Has a queue take copies of topics. The result says whether it starts afresh."""
-    return Call("bind", bool, queue=queue, routes=spell_routes(routes), sole=sole, maker=maker.encode)
+    return Call(
+        "bind",
+        bool,
+        queue=queue,
+        routes=spell_routes(routes),
+        sole=sole,
+        keeps_backlog=keeps_backlog,
+        maker=maker.encode,
+    )
 
 
 def unbind(queue: Destination, maker: Maker) -> Call[bool]:

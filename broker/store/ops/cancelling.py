@@ -6,8 +6,9 @@ from typing import Any
 
 from broker.config import Policies
 from broker.model import envelope
-from broker.model.destination import Destination, Kind
+from broker.model.destination import Destination, Kind, virtual_topic_of
 from broker.model.job import JOBS, job_key
+from broker.model.message import KEY_TOPIC_HEADER
 from broker.store.ops.batch import OVERHEAD, Batch, Op, Step
 from broker.store.ops.dedupe import Dedupe
 from broker.store.ops.publishing import Atomic, Once, Relay
@@ -50,8 +51,10 @@ class Cancel(Step):
         self.cost = (OVERHEAD + len(key)) * len(self._job_probes) + (_SEARCH_COST + len(key)) * len(queues())
 
     def _probes_for(self, queue: Destination) -> list[bytes]:
-        header = "destination" if queue.kind is Kind.DURABLE else "original-destination"
-        return [self._probe(origin={} if queue == self._destination else {header: str(self._destination)})]
+        if self._destination in (queue, virtual_topic_of(queue)):
+            return [self._probe()]
+        header = "destination" if queue.kind is Kind.DURABLE else KEY_TOPIC_HEADER
+        return [self._probe(origin={header: str(self._destination)})]
 
     def split(self, policies: Policies) -> list[Step]:
         withdrawals = [Withdraw(queue, self._probes_for(queue), self._on_result) for queue in self._queues()]

@@ -140,7 +140,7 @@ class Catalogue:
     async def without_superseded(self, queue: Destination, pending: list[Found]) -> list[Found]:
         """Returns those of some pending messages that have not been replaced or cancelled meanwhile."""
         keyed = (each.envelope for each in pending if each.envelope.flags & Flag.REPLACEABLE)
-        digests = {each.key_digest(queue.name) for each in keyed}
+        digests = {each.key_digest() for each in keyed}
         gone = set(await self._slots.call("superseded", queue=queue, digests=[*digests])) if digests else ()
         return [each for each in pending if each.envelope.id not in gone]
 

@@ -144,7 +144,7 @@ class Editor:
         counted.update(await self.extent(queue, is_count=False))
         ids: set[bytes] = set()
         if doubtful := [each.envelope for each in messages if counted.may_be_replacement(each)]:
-            named = [(each.key_digest(queue.name), each.id.decode()) for each in doubtful]
+            named = [(each.key_digest(), each.id.decode()) for each in doubtful]
             replaced = counted.then.replaced
             ids.update(
                 await self._slots.call("not_overwritten", queue=queue, messages=named, replaced=replaced)

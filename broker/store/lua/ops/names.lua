@@ -98,7 +98,7 @@ end
 
 -- bind: have a queue take copies of topics.
 -- op: queue; routes, by topic pattern, or none to join a queue that has some; sole, if they replace its others,
---     emptying it if they differ; maker (see owners.lua).
+--     emptying it if they differ; keeps_backlog, to be refused instead; maker (see owners.lua).
 -- Returns 1 if the queue is new, or has been emptied.
 ops.bind = {}
 
@@ -109,7 +109,11 @@ function ops.bind.check(op, scope, plan)
   if not (next(op.routes) or next(bindings.routes(queue:tag()))) then
     return CODE.CONFLICT .. 'the durable subscription has just been removed'
   end
-  if starts_afresh(queue, op) then return check_unused(queue) end
+  if not starts_afresh(queue, op) then return end
+  if op.keeps_backlog then
+    return CODE.CONFLICT .. 'the durable subscription has another topic, selector or no-local, so its backlog would be lost'
+  end
+  return check_unused(queue)
 end
 
 function ops.bind.run(op, scope)

@@ -20,7 +20,7 @@ function ops.withdraw.check(op, scope)
   if refusal or op.cause ~= 'cancelled' then return refusal end
   local queue, most = Queue.open(scope, op.queue), replace_ids.MOST_AT_ONCE
   for i = op.first, op.last do
-    if replace_ids.count_namesakes(queue, scope.args[i]) >= most then
+    if replace_ids.are_too_many(queue, scope.args[i]) then
       return CODE.BAD_FRAME .. queue:name() .. ' has more than ' .. most .. ' messages with that key, which is too many to '
         .. 'cancel; an operator can remove them with a selector'
     end
