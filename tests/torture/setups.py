@@ -71,8 +71,10 @@ def ledger_command(setup, folder, *options):
         store = [REDIS_SERVER, "--bind", "127.0.0.1", "--port", str(free_port()), "--dir", str(folder)]
         command += ["--store", shlex.join([*store, "--appendonly", "yes", "--appendfsync", "always"])]
     where = ["--data-dir", str(folder / "data")] if redis == "private" else ["--redis", "{redis}"]
+    # One of the ledger's consumers never finishes what it holds, so a stopping node uses up its whole grace.
+    program = ["env", "HOOFBEAT_SHUTDOWN_GRACE=1s", *HOOFBEAT]
     for _ in range(nodes):
         port = str(free_port())
-        serve = [*HOOFBEAT, "serve", "--port", port, "--http-port", "0", *where, *flags]
+        serve = [*program, "serve", "--port", port, "--http-port", "0", *where, *flags]
         command += ["--node", shlex.join(serve), port]
     return [*command, *options]
