@@ -31,9 +31,9 @@ _FILL = "-d /queue/cliff -C 0"  # stompload adds the ".0"
 Work = Callable[[], float]
 
 
-def send_each(client: Client, headers: Iterable[dict[str, object]]) -> int:
+def send_each(client: Client, headers: Iterable[dict[str, object]], body: str = _BODY) -> int:
     """Sends a message with each set of headers, awaiting a receipt every 500. Returns how many it sent."""
-    frames = [encode("SEND", {"destination": _QUEUE, **each}, _BODY) for each in headers]
+    frames = [encode("SEND", {"destination": _QUEUE, **each}, body) for each in headers]
     for start in range(0, len(frames), 500):
         client.write(b"".join(frames[start : start + 500]))
         client.abort(client.begin())  # Receipts come in order, so this one vouches for the SENDs.
@@ -62,6 +62,34 @@ def replace_after_selector(bench: Bench, size: int) -> Work:
     picky.message()
     picky.disconnect()
     return work
+
+
+def debounce(bench: Bench, size: int) -> Work:
+    """Delayed messages put off random ones among `size`, as reminders that are rescheduled do."""
+    bench.start()
+    producer = bench.client()
+
+    def put_off(keys: Iterable[int]) -> int:
+        return send_each(producer, ({"replace-id": key, "x-delay": 3_600_000} for key in keys))
+
+    put_off(range(size))
+    return lambda: 100 * bench.repeat(lambda: put_off(random.sample(range(size), 100)))
+
+
+def cancel(bench: Bench, size: int) -> Work:
+    """A client cancels 2,000 random messages among `size` that are ready, in bulk."""
+    bench.start()
+    bench.load(f"{_FILL} -n {size} -H replace-id:@")
+    keys = random.sample(range(size), min(size, 2000))
+    return partial(send_each, bench.client(), ({"cancel-id": key} for key in keys), "")
+
+
+def namesakes(bench: Bench, size: int) -> Work:
+    """`size` messages share keys, a hundred to each, and all are cancelled. The cost is for each message."""
+    bench.start()
+    producer, keys = bench.client(), range(max(1, size // 100))
+    send_each(producer, ({"replace-id": key, "replace-existing": "false"} for key in [*keys] * 100))
+    return lambda: 100 * send_each(producer, ({"cancel-id": key} for key in keys), "")
 
 
 def retrying_groups(bench: Bench, size: int) -> Work:
@@ -142,6 +170,9 @@ CASES: dict[str, tuple[Callable[[Bench, int], Work], int]] = {
     # name: (the case, the smaller size)
     "replace": (replace, 10_000),
     "replace-after-selector": (replace_after_selector, 10_000),
+    "debounce": (debounce, 10_000),
+    "cancel": (cancel, 50_000),
+    "namesakes": (namesakes, 10_000),
     "retrying-groups": (retrying_groups, 7000),
     "paged-expiries": (paged_expiries, 20_000),
     "selectors": (selectors, 200),

@@ -42,6 +42,8 @@ FEATURES = {
     "priority-header": Feature(options="-H priority:4"),
     "priority-queue": policy("priority = true"),
     "expires": Feature(options="-H expires:4102444800000"),
+    "max-pending": policy("max_pending = 1_000_000"),
+    "receipt-ids": Feature(options="-H receipt-message-id:true"),
     "users": Feature(config=user_table("guest", "guest", read=["/queue/load.>"], write=["/queue/load.>"])),
     "quotas": Feature(config=user_table("guest", "guest", read=[">"], write=[">"], **_QUOTAS)),
     "budget": policy('budget = "100GB"'),
