@@ -303,3 +303,17 @@ def test_a_key_with_too_many_messages_is_not_cancelled_in_part(api, connect, que
         connect().send(queue, value, KEY)
         assert api.bodies(name, limit=1000)[-1] == value
     assert api.bodies(name) == ["z"]
+
+
+def test_cancels_in_a_row_each_remove_all_that_have_their_key(api, producer, queue, name):
+    lines = [json.dumps({"body": str(n), "headers": {"replace-id": str(n % 20)}}) for n in range(60)]
+    api.do("POST", at(queue, "/import"), "\n".join(lines).encode())
+
+    for key in range(1, 20):
+        producer.post("SEND", {"destination": queue, "cancel-id": key, "receipt": key})
+
+    answers = [producer.reply() for _ in range(19)]
+    assert [(each["receipt-id"], each["cancelled"]) for each in answers] == [
+        (str(n), "1") for n in range(1, 20)
+    ]
+    assert api.bodies(name) == ["0", "20", "40"]

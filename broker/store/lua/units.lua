@@ -59,17 +59,18 @@ local function is_stale(unit)
 end
 
 -- Returns each unit's outcome: its ops' results, the reason for which it was refused, or 0 if it was not run. Once a unit
--- has been refused or found stale, no more of its lane is run, and the node decides what to send again.
+-- has been refused or found stale, no more of its lane is run, and the node decides what to send again. The same goes for a
+-- unit that sets `batch.ends_turn`, since it has done far more than the node could have known.
 function units.run_batch(list)
   local outcomes, stopped = {}, {}
   for i, unit in ipairs(list) do
-    batch.lane = unit.lane
+    batch.lane, batch.ends_turn = unit.lane, false
     if stopped[unit.lane] or is_stale(unit) then
       outcomes[i] = 0
     else
       outcomes[i] = units.attempt(unit.ops, batch.scope)
     end
-    stopped[unit.lane] = type(outcomes[i]) ~= 'table'
+    stopped[unit.lane] = type(outcomes[i]) ~= 'table' or batch.ends_turn
   end
   batch.lane = nil
   return outcomes

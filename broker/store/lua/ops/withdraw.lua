@@ -38,8 +38,9 @@ end
 
 -- Returns whether it has removed any message.
 local function remove(queue, probe, op)
-  local has_removed = false
-  for _, entry in ipairs(replace_ids.find_all(queue, probe, replace_ids.MOST_AT_ONCE)) do
+  local entries, has_removed = replace_ids.find_all(queue, probe, replace_ids.MOST_AT_ONCE), false
+  if entries[2] then require('batch').ends_turn = true end
+  for _, entry in ipairs(entries) do
     local found = replacing.locate(queue, entry)
     local is_spared = op.spares_newer and is_newer(entry, probe) or op.only_scheduled and not is_scheduled(found)
     if not is_spared then
