@@ -129,7 +129,8 @@ def test_a_fan_out_that_cannot_fit_is_refused_before_it_starts(rig, redis, broke
     rig.connect(broker).send("/topic/news", JOB)
 
 
-def test_a_ring_at_its_cap_goes_on(rig, redis):
+def test_a_ring_at_its_cap_goes_on(rig):
+    redis = rig.redis(maxmemory=LIMIT + 4_000_000, appendonly="no")  # Redis 8 counts Lua's memory too.
     broker = rig.broker(
         redis=redis.url, config='[[queues]]\nmatch = "ring"\nmax_length = 2500\noverflow = "drop-oldest"'
     )

@@ -154,7 +154,7 @@ def test_a_few_expiries_leave_their_pages_as_they_are(backlogs, subscriber, drai
 
     eventually(lambda: backlogs.figures(name)["totals"]["expired"] == 4, 15)
 
-    assert {*pages} <= {*pages_in(page_store, name)}
+    assert {each.name for each in pages} <= {each.name for each in pages_in(page_store, name)}
     assert backlogs.api.depths(name) == (296, 0, 0)
     assert sorted(texts(drain(f"/queue/DLQ.{name}"))) == [sent[number] for number in expiring]
     assert texts(work([subscriber(queue, EACH)], 296)[0]) == [x for x in sent if int(x) not in expiring]
