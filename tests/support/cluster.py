@@ -64,6 +64,9 @@ class Member(Configured):
         """Whom it follows, by the id of each member that it takes to be well. A primary follows `-`."""
         return {row[0]: row[3] for row in self._well_members}
 
+    def sees_slots_at(self, primary):
+        return any(row[0] == primary.id and row[8:] for row in self._well_members)
+
     @property
     def epochs(self):
         """The config epoch of each member that it takes for a primary, by id."""
@@ -110,6 +113,9 @@ class Cluster(Group):
                 eventually(lambda: primary.id in replica.view, _PATIENCE)  # noqa: B023
                 replica.cluster("REPLICATE", primary.id)
         self.settle()
+        # A replica that has yet to hear of its primary's slots would take over none.
+        for primary, *replicas in self._shards:
+            eventually(lambda: all(each.sees_slots_at(primary) for each in replicas), _PATIENCE)  # noqa: B023
         self.client = redis.RedisCluster(
             "127.0.0.1", self.servers[0].port, password=self._password, protocol=2
         )

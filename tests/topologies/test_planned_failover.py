@@ -124,6 +124,23 @@ def test_a_cluster_s_replica_is_told_to_take_over(rig, manner):
     assert receipted - set(Stored(heir.client).ready(queue)) == set()
 
 
+@pytest.mark.slow
+def test_a_replica_takes_over_before_it_has_heard_of_all_its_primary_s_slots(rig):
+    """The old primary then keeps the others, and so stays on every map."""
+    cluster = rig.cluster(replicas=2, cluster_node_timeout=60_000, enable_debug_command="yes")
+    primary = cluster.primaries[0]
+    queue, heir = cluster.queue_on(primary), cluster.replicas_of(primary)[0]
+    broker = rig.broker(redis=cluster.url)
+    order = heir.client.pipeline(transaction=False).execute_command("DEBUG", "SLEEP", 0.3)
+    order.execute_command("CLUSTER", "DELSLOTS", 0).execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+
+    with sending(rig, broker, queue) as receipted:
+        order.execute()
+        send_until_receipted(rig, broker, queue, "after")
+
+    assert receipted - set(Stored(heir.client).ready(queue)) == set()
+
+
 @pytest.mark.parametrize("shape", ["sentinel", "cluster", "plain"])
 def test_one_dead_replica_of_two_does_not_stop_the_broker(rig, tmp_path, shape):
     if shape == "cluster":

@@ -5,6 +5,7 @@ import contextlib
 import ipaddress
 import random
 from collections.abc import Awaitable, Callable, Iterable
+from time import monotonic
 from typing import Any, TypeVar
 
 from redis.asyncio import SSLConnection
@@ -19,6 +20,7 @@ from broker.store.client.shard import Options, Shard
 
 T = TypeVar("T")
 
+_NEWS_TIME = 10  # A primary hears within so many seconds that it has lost slots.
 _CHECK_PERIOD = 0.5  # seconds
 _ASKED_AT_ONCE = 3  # Each check asks so many members for the map of slots.
 _FIRST_PAUSE, _LAST_PAUSE = 0.005, 0.1  # These are the seconds between attempts at a slot that is not served.
@@ -144,14 +146,19 @@ class Cluster(Server):
         link = doubt.link
         channel = "{}:echo:{}:{}".format(doubt.namespace, *link.address)
 
+        # A replica that takes over before it has heard of all its primary's slots leaves it the rest. So that
+        # counts too, until every write that the old primary took for the others has timed out.
+        is_recent = monotonic() < doubt.since + self.timeout + _NEWS_TIME
+        rivals = self._replicas_of.get(link.address, set()).union(doubt.silent) if is_recent else set()
+
         async def is_replaced_for(member: Shard) -> bool:
-            """Returns whether this member's map has dropped the doubted primary.
+            """Returns whether this member's map has dropped the doubted primary, or has a replica of it.
 
             A member that has been reset knows no primaries at all, and so has no opinion.
             """
             ranges = await member.read("CLUSTER", "SLOTS")
             primaries = {self._address_of(each[2], member.address[0]) for each in ranges}
-            return bool(primaries) and link.address not in primaries
+            return bool(primaries) and (link.address not in primaries or not rivals.isdisjoint(primaries))
 
         async def has_taken_over(replica: Address) -> bool:
             with contextlib.suppress(*REDIS_TROUBLE):
@@ -178,7 +185,7 @@ class Cluster(Server):
 
         others = [shard for shard in self.shards if shard.address != link.address]
         replicas = self._replicas_of.get(link.address, set())
-        if len(others) == len(self.shards):
+        if len(others) == len(self.shards) or any(shard.address in rivals for shard in others):
             return False
         if not (replicas or doubt.silent):
             return True
