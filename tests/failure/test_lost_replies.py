@@ -89,14 +89,14 @@ def test_a_claim_with_no_reply_still_reaches_its_idle_subscriber(
 ):
     broker = behind_proxy()
     subscriber = rig.subscriber(broker, queue, ack)
-    trap = proxy.catch_reply(b"claimed")
-    rig.connect(broker).post("SEND", {"destination": queue}, "claimed")
+    trap = proxy.catch_reply(b"a sack of oats")
+    rig.connect(broker).post("SEND", {"destination": queue}, "a sack of oats")
     trap.wait()
-    assert stored.pending(queue) == [["claimed"]]
+    assert stored.pending(queue) == [["a sack of oats"]]
 
     trap.cut()
 
-    assert subscriber.message().text == "claimed"
+    assert subscriber.message().text == "a sack of oats"
     rig.connect(broker).send(queue, "afterwards")
     assert texts(subscriber.until("afterwards")) == []
 
