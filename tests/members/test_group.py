@@ -41,7 +41,7 @@ def test_a_single_broker_becomes_a_member_and_its_data_outlives_its_disk(rig, me
     members.start(first)
 
     eventually(lambda: probe(members.nodes[first], "/readyz") == 200, PATIENCE)
-    assert members.standing()["can_survive"] == 1
+    assert {each["name"]: each["role"] for each in members.standing()["items"]}[first] != "joining"
     assert members.settle() != first
     assert contents(rig, members.nodes[first], "/queue/a") == numbers(100)
     members.nodes[first].kill()

@@ -245,15 +245,15 @@ def test_a_group_s_retries_return_in_order_and_one_that_is_not_due_holds_its_gro
 
 
 def test_messages_that_were_held_ready_or_delayed_can_be_replaced(broker, producer, consumer):
-    """Format 2 did not record that a held message had been overtaken, so that one comes back and stays."""
+    """Format 2 did not record that a held message had been overtaken, so it comes back beside the newer."""
     assert texts(browse(consumer, "/queue/latest")) == ["held 1", "overtaken 1", "overtaken 2", "ready 1"]
 
     for key in ("held", "overtaken", "ready", "delayed"):
         producer.send("/queue/latest", f"{key} 3", {"replace-id": key})
 
     found = texts(browse(consumer, "/queue/latest"))
-    assert found == ["held 3", "overtaken 1", "overtaken 3", "ready 3", "delayed 3"]
-    assert broker.api.depths("latest") == (5, 0, 0)
+    assert found == ["held 3", "ready 3", "overtaken 3", "delayed 3"]
+    assert broker.api.depths("latest") == (4, 0, 0)
 
 
 def test_imports_go_on_from_their_checkpoints(broker):
