@@ -21,7 +21,7 @@ BURST = [str(number) for number in range(2000)]
 
 @contextlib.contextmanager
 def private_redis(broker):
-    with Redis(unix_socket_path=str(broker.folder / "hoofbeat-data" / "redis.sock")) as client:
+    with Redis(unix_socket_path=str(broker.folder / "hoofbeat-data" / "redis.sock"), protocol=2) as client:
         yield client
 
 

@@ -87,7 +87,7 @@ def test_check_fails_while_an_old_node_runs_its_private_redis(rig, tmp_path_fact
     rig.broker(data_dir=folder)
     assert check("--data-dir", folder).returncode == 0
 
-    mark_as_old(client := rig.enter_context(Redis(unix_socket_path=str(folder / "redis.sock"))))
+    mark_as_old(client := rig.enter_context(Redis(unix_socket_path=str(folder / "redis.sock"), protocol=2)))
     with old_node_running(client):
         result = check("--data-dir", folder)
     assert (result.returncode, "stop them all" in result.stderr) == (1, True)

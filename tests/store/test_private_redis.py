@@ -43,7 +43,7 @@ class Owner(Server):
     def start(self):
         self.launch([sys.executable, "-c", OWNER])
         self.wait_until(lambda: "url " in self.log)
-        self.client = redis.Redis.from_url(self.log.split("url ")[1].split()[0])
+        self.client = redis.Redis.from_url(self.log.split("url ")[1].split()[0], protocol=2)
         return self
 
     def kill(self):
@@ -78,7 +78,9 @@ class Harness:
         return self.servers[-1]
 
     def start(self, **settings):
-        return redis.Redis.from_url(self.run(self.create(**settings).start()), decode_responses=True)
+        return redis.Redis.from_url(
+            self.run(self.create(**settings).start()), decode_responses=True, protocol=2
+        )
 
     def stop(self):
         while self.servers:

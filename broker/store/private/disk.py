@@ -76,7 +76,7 @@ class DiskWatch:
         self._has_pages = _is_on_disk_of(self._folder, settings.page_store_address)
         self._health = health
         self._nodes = settings.workers
-        self._redis: Any = redis.Redis.from_url(url, socket_timeout=1)
+        self._redis: Any = redis.Redis.from_url(url, socket_timeout=1, protocol=2)
         self._thread = ThreadPoolExecutor(1, "disk")
         self._figures = defaultdict[str, Any](int)  # These are the latest fields of Redis's INFO.
         self._last_asked: tuple[int, int] | None = None

@@ -58,7 +58,9 @@ class Site:
             client = redis.Redis(self.opt.host, server.port)
         else:
             argv = self.nodes[0].argv
-            client = redis.Redis(unix_socket_path=f"{argv[argv.index('--data-dir') + 1]}/redis.sock")
+            client = redis.Redis(
+                unix_socket_path=f"{argv[argv.index('--data-dir') + 1]}/redis.sock", protocol=2
+            )
         with client:
             return [key.decode() for key in client.scan_iter(pattern, count=1000)]
 
