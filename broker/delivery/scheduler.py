@@ -106,7 +106,7 @@ class Scheduler(StandingConsumer):
             return
         user = sender.permissions.name
         job = Job([*destinations], schedule, due, lifetime, message.retain, message.flags, key, user)
-        if key and not schedule.is_once:
+        if key and message.replaces and not schedule.is_once:
             when["keeps_turn"] = True
         sender.lane.publish(Publish(JOBS, when, replaces=message.replaces), [job.wrap(message, message_id)])
 

@@ -98,14 +98,15 @@ class Model:
         self.totals["enqueued"] += len(messages)
         self._shed()
 
-    def send(self, message, *, is_delayed=False, may_keep_place=True):
+    def send(self, message, *, is_delayed=False, may_keep_place=True, replacing=True):
         """Stores a message that has not been refused. `may_keep_place` is false if its elder is in a page."""
-        elders = self.waiting_with(message.key)
+        key = message.key if replacing else ""
+        elders = self._waiting_with(key)
         self.tell(message, "sent")
-        for each in self._held_with(message.key):
+        for each in self._held_with(key):
             each.doom = each.doom or "replaced"
-        if is_delayed or self.jobs.get(message.key) == "delayed":
-            self.jobs.pop(message.key, None)
+        if is_delayed or self.jobs.get(key) == "delayed":
+            self.jobs.pop(key, None)
         for old in elders:
             self._count(old, "replaced")
             fits_there = self._rank(old) == self._rank(message) and message.group in ("", old.group)
@@ -120,7 +121,7 @@ class Model:
         else:
             self.enqueue(message, by=None)
 
-    def waiting_with(self, key):
+    def _waiting_with(self, key):
         return [each for each in self.ready + self.delayed if key and each.key == key]
 
     def _held_with(self, key):
@@ -129,13 +130,13 @@ class Model:
     def schedule_job(self, key, kind):
         """Notes a job that never comes due. It replaces a message whose own time has not come."""
         self.jobs[key] = kind
-        for old in self.waiting_with(key):
+        for old in self._waiting_with(key):
             if old in self.delayed and not old.deliveries:
                 self.remove(old, "replaced")
 
     def cancel(self, key):
         """Returns whether anything is removed, and whether a consumer holds a message with the key."""
-        for old in (waiting := self.waiting_with(key)):
+        for old in (waiting := self._waiting_with(key)):
             self.remove(old, "cancelled")
         for each in (held := self._held_with(key)):
             each.doom = "cancelled"

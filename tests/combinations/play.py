@@ -162,15 +162,16 @@ class Play:
         ):  # What is delayed for a topic waits in the scheduler, and not in the queue.
             delay = 0
         dedupe_id = self.rng.choice(["", "", "", f"d{self.rng.randrange(max(1, message.number // 4))}"])
-        self._tell("send", message, "delay", delay, "dedupe", dedupe_id)
+        replacing = message.number % 4 > 0
+        self._tell("send", message, "delay", delay, "dedupe", dedupe_id, "replacing", replacing)
         if dedupe_id in model.seen and model.is_over([message]):
             return  # A node may refuse a body that could never fit before it asks Redis about the id.
         wants_id = self.rng.random() < 0.7
-        frame = self._frame(
-            message, **{"x-delay": delay, "dedupe-id": dedupe_id, "receipt-message-id": wants_id}
-        )
-        answer = producer.request("SEND", *frame)
-        if not self._is_accepted(producer, answer, dedupe_id not in model.seen and model.refuses(message)):
+        options = {"x-delay": delay, "dedupe-id": dedupe_id, "receipt-message-id": wants_id}
+        options["replace-existing"] = message.key and not replacing and "false"
+        answer = producer.request("SEND", *self._frame(message, **options))
+        is_refused = dedupe_id not in model.seen and model.refuses(message, replacing=replacing)
+        if not self._is_accepted(producer, answer, is_refused):
             return
         assert ("duplicate" in answer) == (dedupe_id in model.seen)
         assert ("message-id" in answer) == (wants_id and dedupe_id not in model.seen)
@@ -180,7 +181,8 @@ class Play:
         model.seen |= {dedupe_id} - {""}
 
         def store(model, *, may_keep_place):
-            model.send(own := copy.copy(message), is_delayed=bool(delay), may_keep_place=may_keep_place)
+            own = copy.copy(message)
+            model.send(own, is_delayed=bool(delay), may_keep_place=may_keep_place, replacing=replacing)
             if delay == SOON_MS:
                 self._deliver(model)  # What it has replaced may have been holding up a group.
                 model.come_due(own)
@@ -409,9 +411,8 @@ class Play:
         (listed,) = api.items(at(dead_letters, "/messages"), selector=f"number = {message.number}")
         change = {"id": listed["handle"], "body": _body_of(mended), "headers": {"colour": mended.colour}}
         answer = api.ask("POST", at(dead_letters, "/correct"), change)
-        assert answer.status in ((400, 409) if self.model.refuses(mended, replacing=False) else (200,)), (
-            answer
-        )
+        is_refused = self.model.refuses(mended, replacing=False)
+        assert answer.status in ((400, 409) if is_refused else (200,)), answer
         if answer.status == 200:
             message.size, message.colour = mended.size, mended.colour
             self._revive(message)

@@ -209,3 +209,11 @@ def test_a_message_can_have_a_key_and_replace_nothing(jobs, producer):
     producer.send(jobs.destination, "second", {**DRAFT, "replace-existing": "false"})
 
     assert texts(jobs.backlog()) == ["first", "second"]
+
+
+def test_a_broadcast_can_have_a_key_and_replace_nothing(producer, api, queue, name):
+    producer.send(f"{queue}.a", "first", DRAFT)
+
+    producer.send(f"{queue}.*", "second", {**DRAFT, "replace-existing": "false", "broadcast": "true"})
+
+    assert api.bodies(f"{name}.a") == ["first", "second"]

@@ -91,6 +91,16 @@ def test_an_unchanged_schedule_keeps_its_turn_and_a_changed_one_does_not(connect
     assert scheduled()[0][1] > due
 
 
+def test_a_schedule_that_replaces_nothing_has_a_turn_of_its_own(producer, destination, scheduled):
+    producer.send(destination, "a", HOURLY)
+    time.sleep(0.01)
+
+    producer.send(destination, "b", {**HOURLY, "replace-existing": "false"})
+
+    due = dict(scheduled())
+    assert due["b"] > due["a"]
+
+
 def test_a_delay_that_is_sent_again_begins_again(producer, destination, scheduled):
     producer.send(destination, "a", DELAYED)
     ((_, due),) = scheduled()

@@ -2,6 +2,10 @@
 
 import pytest
 
+from broker.admin.operations.stories import _in_order
+from broker.model.destination import Destination, Kind
+from broker.model.events import What
+from broker.store import Entry
 from tests.support.calls import Api, at
 from tests.support.servers import eventually, free_port
 from tests.support.talk import EACH, numbers
@@ -317,3 +321,14 @@ def test_a_story_says_that_its_beginning_is_missing(rig, here, api, queue, name)
     sender.subscribe(queue, EACH)
     (event,) = story(api, sender.message()["message-id"])["events"]
     assert event["note"] == "What happened before this is not in the trace."
+
+
+@pytest.mark.parametrize("before", [What.DUE, What.REQUEUED, What.NACKED])
+def test_only_a_message_that_was_delayed_is_told_to_come_due(before):
+    """Redis reports that of a ready message too, if it has waited for a page beside its group's retries."""
+    queue = Destination(Kind.QUEUE, "hay")
+    entries = [Entry(time, what, queue, {}, {"id": {}}) for time, what in enumerate([before, What.DUE])]
+
+    kept = [each.what for each in _in_order(entries)]
+
+    assert kept == ([before, What.DUE] if before is What.NACKED else [before])

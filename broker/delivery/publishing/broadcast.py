@@ -75,7 +75,9 @@ class Broadcast:
         at_once = max(1, _BYTES_AT_ONCE // len(item))
         items = [item]  # The offers share one list, so that it travels once.
         for start in range(0, len(able), at_once):
-            offers = [Offer(queue, items) for queue in able[start : start + at_once]]
+            offers = [
+                Offer(queue, items, replaces=self.message.replaces) for queue in able[start : start + at_once]
+            ]
             await self.store.perform(Atomic(list(map(self._unless_repeated, offers))))
             self.stored += sum(offer.was_stored for offer in offers)
             self.rejected += sum(offer.was_full for offer in offers)

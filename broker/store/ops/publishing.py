@@ -105,9 +105,15 @@ class Once(Guarded):
 
 
 class Append(Step):
-    """Adds envelopes to one stream or queue. `terms` are further arguments of the op."""
+    """Adds envelopes to one stream or queue. `terms` are further arguments of the op.
 
-    def __init__(self, queue: Destination, items: list[bytes], terms: Mapping[str, object]) -> None:
+    With `replaces=False`, those that have keys leave alone whatever waits under the same keys.
+    """
+
+    def __init__(
+        self, queue: Destination, items: list[bytes], terms: Mapping[str, object], *, replaces: bool = True
+    ) -> None:
+        self._replaces = replaces
         self.place: Destination = queue
         self.cost = OVERHEAD + sum(map(len, items))
         self.on_allowance = bool(terms.get("on_allowance"))
@@ -117,8 +123,8 @@ class Append(Step):
     def encode(self, batch: Batch) -> list[Op]:
         span = batch.span(self._items, self.place, on_allowance=self.on_allowance)
         op = {"queue": batch.feed(self.place), **span, **self._terms, **batch.sender_terms(self._items)}
-        if any_replaces(self._items):
-            op.setdefault("replaces", True)
+        if self._replaces and any_replaces(self._items):
+            op["replaces"] = True
         return [op]
 
 
@@ -210,7 +216,7 @@ class Publish(Run):
     ) -> None:
         super().__init__()
         self.kind = queue, when, bool(dedupe), replaces
-        self._terms = when if replaces else {**when, "replaces": False}
+        self._replaces = replaces
         self.queue = queue
         self._dedupe = dedupe  # It has an id for each item.
         self._when = when
@@ -230,7 +236,8 @@ class Publish(Run):
         return half
 
     def split(self, policies: Policies) -> list[Step]:
-        append = Append(self.queue, self.items, {**self._terms, "on_allowance": self.on_allowance})
+        terms = {**self._when, "on_allowance": self.on_allowance}
+        append = Append(self.queue, self.items, terms, replaces=self._replaces)
         steps = [append, *_archiving(self.queue, self.items, policies, self.on_allowance, **self._when)]
         if not self._dedupe:
             return steps
@@ -247,8 +254,9 @@ class Offer(Step):
 
     can_be_prepared = True
 
-    def __init__(self, queue: Destination, items: list[bytes]) -> None:
+    def __init__(self, queue: Destination, items: list[bytes], *, replaces: bool = True) -> None:
         self.place: Destination = queue
+        self._replaces = replaces
         self.cost = len(items[0]) + OVERHEAD
         self.was_stored = self.was_full = False
         self._items = items
@@ -259,7 +267,7 @@ class Offer(Step):
     def encode(self, batch: Batch) -> list[Op]:
         also = [op for follow_up in self.follow_ups(batch.policies) for op in follow_up.encode(batch)]
         terms = {"op": "offer", "also": also}
-        return Append(self.place, self._items, terms).encode(batch)
+        return Append(self.place, self._items, terms, replaces=self._replaces).encode(batch)
 
     def finish(self, results: Sequence[Any]) -> None:
         self.was_stored, self.was_full = results[0] == 1, results[0] == 2
@@ -316,8 +324,8 @@ class FanOut(Run):
         self._relay = Relay(self._topic, self.items, self._on_done, self._bulky)
         self._relay.copied = sum(map(len, routed.values()))
         replaces = self._replaces and any_replaces(self.items)
-        terms = {"bound": True, "on_allowance": self.on_allowance, "replaces": replaces}
-        copies = [Append(queue, items, terms) for queue, items in routed.items()]
+        terms = {"bound": True, "on_allowance": self.on_allowance}
+        copies = [Append(queue, items, terms, replaces=replaces) for queue, items in routed.items()]
         replacing = replacing_delayed(self._topic, self.items) if replaces else []
         archiving = _archiving(self._topic, self.items, policies, self.on_allowance)
         return [*replacing, *copies, *archiving, self._relay]
