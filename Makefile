@@ -43,6 +43,7 @@ test-s3: .venv/installed-dev redis .servers/seaweedfs/bin/weed
 		tests/paging/test_as_in_memory.py tests/paging/test_s3_trouble.py $(ARGS)
 
 test-lowest: build/lowest/installed programs browser
+	@sh scripts/install-stompjs build/lowest/stompjs
 	build/lowest/bin/pytest -n 4 --dist worksteal $(ARGS)
 
 torture: .venv/installed-dev redis
