@@ -15,8 +15,9 @@ from broker.bridge.lines import Line
 from broker.bridge.link import Link
 from broker.bridge.source import Peer, Product
 from broker.model.job import JOB_ID_HEADER
-from broker.model.message import GROUP_HEADER, REPLACE_HEADER, now_ms
+from broker.model.message import GROUP_HEADER, now_ms
 from broker.stomp.dialects.table import TABLE
+from broker.stomp.headers import REPLACE_HEADERS
 
 KEY_HEADER = "dedupe-id"  # A message that is sent has a digest of its key here.
 
@@ -27,12 +28,11 @@ _WARY_FOR = 60  # seconds
 _OF_THE_FRAME = frozenset(
     {"destination", "message-id", "subscription", "ack", "redelivered", "delivery-count", "JMSXUserID"}
 )
-_KEYS = frozenset({REPLACE_HEADER, "_AMQ_LVQ_NAME"})
 # Hoofbeat acts on these headers of a SEND too, but only so as to keep the message as it was.
 _DESCRIPTIVE = {
     *("content-length", "persistent", "priority", "timestamp", "expires", "reply-to", "user-id"),
     *("expiration", GROUP_HEADER, "JMSXGroupSeq", "_AMQ_GROUP_ID", "_AMQ_GROUP_SEQUENCE"),
-    *_KEYS,
+    *REPLACE_HEADERS,
 }
 _OF_HOOFBEAT = {*TABLE["SEND"].honoured.split(), "receipt"} - _DESCRIPTIVE
 _ONLY_OF_HOOFBEAT = {"replace-existing", "cancel-id", "receipt-message-id", "broadcast"}
@@ -75,7 +75,7 @@ class Importer:
                 done, encoded, size = number, [], 0
 
     def _import(self, address: str, lines: list[bytes]) -> Iterator[int]:
-        """Imports lines, and if they are refused each half in turn, since a cap may have room for some."""
+        """Imports lines. If they are refused it tries each half in turn, since a cap may admit some."""
         done = 0
         try:
             for count in self._request(address, b"".join(lines)):
@@ -167,9 +167,10 @@ class Sender:
                 base64.b64decode(line["body"]) if line.get("encoding") == "base64" else line["body"].encode()
             )
             headers = headers_to_send(line, self._peer.product, is_strict="rabbitmq" in link.server.lower())
-            # What is moved has waited at the source beside any others with its key, and must do so here.
+            # Several messages may have waited at the source under one replace-id, and all must arrive.
+            # A topic's live messages are only copied, and replace as any SEND does.
             is_moved = "due" in line or not address.startswith("/topic/")
-            if is_moved and self._peer.product is Product.HOOFBEAT and _KEYS.intersection(headers):
+            if is_moved and self._peer.product is Product.HOOFBEAT and headers.keys() & REPLACE_HEADERS:
                 headers["replace-existing"] = "false"
             link.post("SEND", headers | terms | {"receipt": str(number)}, body)
         confirmed, early = 0, set()

@@ -15,7 +15,8 @@ LATEST_TIME = 2**53 - 1  # This is the largest whole number that Lua holds exact
 USER_HEADER = "JMSXUserID"
 GROUP_HEADER = "JMSXGroupID"
 REPLACE_HEADER = "replace-id"
-KEY_TOPIC_HEADER = "replace-id-topic"  # A copy has this in a plain queue that may get those of other topics.
+# In a plain queue that collects several topics, this names the topic of a message that has a key.
+KEY_TOPIC_HEADER = "replace-id-topic"
 LOSS_HEADER = "body-lost"  # It says why a message has come without its body.
 _ZEROS, _DEFAULT_PRIORITIES = itertools.repeat(0), itertools.repeat(DEFAULT_PRIORITY)
 
@@ -46,7 +47,7 @@ class Message:
     # The remaining fields say how to send the message, and are not stored.
     schedule: Schedule | None = None
     job_id: str = ""  # This is set if the message is a later turn of a scheduled job.
-    replaces: bool = True  # An old message that is sent again does not, since what has its key may be newer.
+    replaces: bool = True  # If this is false, whatever waits under the message's key stays.
     retain: bool = False
     broadcast: bool = False
     dedupe_id: str = ""

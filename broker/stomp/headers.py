@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from broker.model.errors import ClientError, quoted
-from broker.model.message import LATEST_TIME
+from broker.model.message import LATEST_TIME, REPLACE_HEADER
 from frames import Frame
 
 Headers = dict[str, str]
+
+REPLACE_HEADERS = (REPLACE_HEADER, "_AMQ_LVQ_NAME")  # A SEND may give its key under either name.
 
 
 def required(frame: Frame, name: str) -> str:

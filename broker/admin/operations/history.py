@@ -274,7 +274,7 @@ class History:
 
     def _send(self, sender: Sender, target: Destination, record: Record) -> None:
         headers = {**record.sent_headers, REPLAY_HEADER: record.id}
-        # The expiry is left out, since it has most likely passed.
+        # The expiry is left out, since it has most likely passed. What waits under its key may be newer.
         message = Message(headers, record.body, record.priority, flags=record.flags, replaces=False)
         if record.due and record.due > now_ms():
             message.schedule = Schedule(at=min(record.due, LATEST_TIME))

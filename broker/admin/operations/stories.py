@@ -158,7 +158,7 @@ def _is_publication(entry: Entry) -> bool:
 
 
 def _was_ready(story: list[Entry], destination: Destination) -> bool:
-    """Whether the last that is known of a message there is that it went back to the front."""
+    """Returns whether the message's latest event at this destination made it ready."""
     last = next((each.what for each in reversed(story) if each.destination == destination), None)
     return last in (What.DUE, What.REQUEUED)
 
@@ -168,8 +168,8 @@ def _in_order(entries: list[Entry]) -> list[Entry]:
 
     A topic's node notes that a message was sent only after Redis has copied it, so that entry is given the
     story's first time. A write to the ring whose answer was lost is made again. And a claim counts as a
-    delivery until the node says otherwise. A ready message that waits with its group's retries for a page
-    seems to come due.
+    delivery until the node says otherwise. Redis also reports that a ready message has come due, if it has
+    set it aside with its group's retries while a page was fetched.
     """
     story: list[Entry] = []
     seen = set()

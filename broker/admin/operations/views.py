@@ -121,9 +121,8 @@ class QueueView:
         return view
 
     def _troubles(self) -> list[str]:
-        is_a_note = self.address.startswith(
-            f"/queue/{OWN_PREFIX}"
-        )  # A bridge or a move keeps its keys there.
+        # A bridge or a move keeps one message in a queue of its own, which nobody should purge.
+        is_a_note = self.address.startswith(f"/queue/{OWN_PREFIX}")
         is_live = self.ready and not (self.dead_letters or is_a_note)
         troubles = {
             "dead_letters": self.ready and self.dead_letters,

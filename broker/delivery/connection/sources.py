@@ -147,8 +147,11 @@ class Sources:
         async def bind() -> None:
             nonlocal is_new
             maker = await self._maker_of(durable, options.destinations)
-            terms = {"sole": not durable.shared, "keeps_backlog": options.keeps_backlog}
-            is_new = await store.run(calls.bind(durable.queue, routes, maker, **terms))
+            is_new = await store.run(
+                calls.bind(
+                    durable.queue, routes, maker, sole=not durable.shared, keeps_backlog=options.keeps_backlog
+                )
+            )
             history = []
             if is_new and options.retroactive:
                 history = await self._retained(list(options.destinations))

@@ -111,15 +111,16 @@ class Bindings:
             if bound.queue and not (client_id and bound.route.ignored_client == client_id):
                 selectors.setdefault(bound.queue, []).append(bound.selector)
         copies: dict[Destination, list[bytes]] = {}
-        plain: dict[bool, list[bytes]] = {}
-        has_keys = envelope.any_replaces(items)
+        plain: dict[bool, list[bytes]] = {}  # These are the copies for plain queues, by `names_topic`.
         headers: list[dict[str, str]] = []
         for queue, tests in selectors.items():
             if queue.kind is Kind.QUEUE:
-                has_others = has_keys and virtual_topic_of(queue) != topic
-                if has_others not in plain:
-                    plain[has_others] = [_for_plain_queue(topic, item, has_others) for item in items]
-                copies[queue] = plain[has_others]
+                if not plain:
+                    has_keys = envelope.any_replaces(items)
+                names_topic = has_keys and virtual_topic_of(queue) != topic
+                if names_topic not in plain:
+                    plain[names_topic] = [_for_plain_queue(topic, item, names_topic) for item in items]
+                copies[queue] = plain[names_topic]
             elif not all(tests):
                 copies[queue] = items
             else:
@@ -131,18 +132,18 @@ class Bindings:
         return copies
 
 
-def _for_plain_queue(topic: Destination, item: bytes, has_others: bool) -> bytes:
+def _for_plain_queue(topic: Destination, item: bytes, names_topic: bool) -> bytes:
     """Returns the envelope as a plain queue stores it, with the topic as `original-destination`.
 
-    A dead letter keeps its origin there, so that an operator can send it back. If the queue `has_others`
-    among its topics, a message with a key says whose key that is.
+    A dead letter keeps its origin there, so that an operator can send it back. With `names_topic`, which is
+    for a queue that collects other topics too, a message's key is marked as this topic's alone.
     """
     stored = envelope.unpack(item)
     headers, is_dead = stored.headers(), stored.flags & Flag.DEAD
     destination = headers.pop("destination")
     if not is_dead:
         headers["original-destination"] = destination
-    if has_others and stored.flags & Flag.REPLACEABLE:
+    if names_topic and stored.flags & Flag.REPLACEABLE:
         headers[KEY_TOPIC_HEADER] = destination
     if is_dead or topic.kind is Kind.EXCHANGE:
         headers[KEY_HEADER] = exchange_and_key(topic)[1]

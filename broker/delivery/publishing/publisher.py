@@ -320,10 +320,8 @@ class Publisher:
 
     def _to_queue(self, sender: Sender, queue: Destination, message: Message, message_id: bytes) -> None:
         items, is_ordinary = [envelope.pack(message, message_id)], not (message.flags or message.expires)
-        if message.replaces:
-            self._store_in(queue, self._policies.of(queue), sender.lane, items, is_ordinary)
-        else:
-            sender.lane.publish(Publish(queue, replaces=False), items)
+        policy = self._policies.of(queue)
+        self._store_in(queue, policy, sender.lane, items, is_ordinary, replaces=message.replaces)
 
     def _store_in(
         self,
@@ -334,9 +332,10 @@ class Publisher:
         is_ordinary: bool,
         dedupe: Dedupe | None = None,
         is_volatile: bool = False,
+        replaces: bool = True,
     ) -> None:
-        if queue.kind is _STREAM or policy.archive:
-            lane.publish(Publish(queue, dedupe=dedupe), items)
+        if queue.kind is _STREAM or policy.archive or not replaces:
+            lane.publish(Publish(queue, dedupe=dedupe, replaces=replaces), items)
         else:
             lane.send(queue, items, is_ordinary, dedupe, is_volatile)
 

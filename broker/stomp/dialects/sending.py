@@ -35,7 +35,7 @@ from broker.stomp.dialects.addresses import Resolved
 from broker.stomp.dialects.declaring import read_declaration
 from broker.stomp.dialects.dialect import Dialect
 from broker.stomp.dialects.table import TABLE, check_supported
-from broker.stomp.headers import Headers, first_of, flag, number, optional
+from broker.stomp.headers import REPLACE_HEADERS, Headers, first_of, flag, number, optional
 from frames import Frame, encode_headers
 from frames.repeats import WORD, Column, Run
 
@@ -110,8 +110,8 @@ def _read_group(headers: Headers, message: Message) -> None:
 
 
 def _read_replace_id(headers: Headers, message: Message) -> None:
-    message.headers.update({name: headers[name] for name in _REPLACE_IDS if name in headers})
-    if replace_id := first_of(headers, *_REPLACE_IDS):
+    message.headers.update({name: headers[name] for name in REPLACE_HEADERS if name in headers})
+    if replace_id := first_of(headers, *REPLACE_HEADERS):
         message.headers[REPLACE_HEADER] = replace_id
         message.flags |= Flag.REPLACEABLE
 
@@ -198,7 +198,6 @@ _ALIASES: dict[str, tuple[str, Callable[[str], str]]] = {
     "_AMQ_GROUP_ID": (GROUP_HEADER, str),
     "_AMQ_GROUP_SEQUENCE": ("JMSXGroupSeq", str),
 }
-_REPLACE_IDS = (REPLACE_HEADER, "_AMQ_LVQ_NAME")
 WANTS_ID = "receipt-message-id"
 _DEDUPE_IDS = ("dedupe-id", "_AMQ_DUPL_ID")
 # These headers are taken out of a message and given to their reader, which may put them back.
@@ -218,7 +217,7 @@ _READERS: dict[str, Callable[[Headers, Message], None]] = {
         ("browser", "ActiveMQ.Retained", "JMSXUserID", "JMSRedelivered", "JMSXDeliveryCount"), _drop
     ),
     **dict.fromkeys(_DEDUPE_IDS, _read_dedupe_id),
-    **dict.fromkeys(_REPLACE_IDS, _read_replace_id),
+    **dict.fromkeys(REPLACE_HEADERS, _read_replace_id),
     "replace-existing": _read_replaces,
     KEY_TOPIC_HEADER: _drop,
     "cancel-id": _read_cancel_id,

@@ -146,13 +146,14 @@ class Cluster(Server):
         link = doubt.link
         channel = "{}:echo:{}:{}".format(doubt.namespace, *link.address)
 
-        # A replica that takes over before it has heard of all its primary's slots leaves it the rest. So that
-        # counts too, until every write that the old primary took for the others has timed out.
+        # A replica that takes over before it has heard of all its primary's slots gets only some, and both
+        # are then primaries. The old one may have taken writes for the slots that it lost. So until those
+        # writes have timed out, a replica that has become a primary is a sign of a failover too.
         is_recent = monotonic() < doubt.since + self.timeout + _NEWS_TIME
         rivals = self._replicas_of.get(link.address, set()).union(doubt.silent) if is_recent else set()
 
         async def is_replaced_for(member: Shard) -> bool:
-            """Returns whether this member's map has dropped the doubted primary, or has a replica of it.
+            """Returns whether this member's map lacks the doubted primary, or has a rival as a primary.
 
             A member that has been reset knows no primaries at all, and so has no opinion.
             """

@@ -6,7 +6,8 @@ local batch, replace_ids, waiting = require('batch'), require('replace_ids'), re
 local replacing = {}
 
 local NEAR = 16
--- Each SEND may remove a few namesakes, and the SENDs of one batch so many more between them.
+-- Removing a message's namesakes takes time, so a batch's SENDs share a number of `spare_removals`. Once those are used up,
+-- each may still remove a FEW.
 local FEW, spare_removals = 8, replace_ids.MOST_AT_ONCE
 
 -- Returns the item with this id between two positions, and its position. Those are within the sublist.

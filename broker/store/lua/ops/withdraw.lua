@@ -1,6 +1,7 @@
 -- The ops that remove messages by their replace ids, with nothing to take their places, and find those that are to go.
 
-local envelope, lifecycle, Queue = require('envelope'), require('lifecycle'), require('queue')
+local batch, envelope = require('batch'), require('envelope')
+local lifecycle, Queue = require('lifecycle'), require('queue')
 local replace_ids, replacing = require('replace_ids'), require('replacing')
 
 local ops = {}
@@ -39,7 +40,7 @@ end
 -- Returns whether it has removed any message.
 local function remove(queue, probe, op)
   local entries, has_removed = replace_ids.find_all(queue, probe, replace_ids.MOST_AT_ONCE), false
-  if entries[2] then require('batch').ends_turn = true end
+  if entries[2] then batch.ends_turn = true end
   for _, entry in ipairs(entries) do
     local found = replacing.locate(queue, entry)
     local is_spared = op.spares_newer and is_newer(entry, probe) or op.only_scheduled and not is_scheduled(found)
