@@ -31,6 +31,8 @@ log = structlog.get_logger()
 # Reading pauses while this much waits for Redis, or this many bytes of receipts for the client.
 # Unread messages never pause it: the client may be blocked writing the ACKs that would relieve it.
 _MOST_WAITING, _MOST_RECEIPTS = 2 * 2**20, 8 * 2**20
+# More may wait if the frames are so large that only a few would, since a batch of them shares its syncs.
+_MOST_WAITING_IF_HUGE, _HUGE_BODY = 8 * 2**20, 2**19
 _DELIVERY_SIZE = 512  # An unanswered message is counted as this many bytes of memory.
 _WRITE_PATIENCE = 1  # A closing connection gets this many seconds to take its last `auto` messages.
 _TIME_SLICE = 0.02  # After this many seconds of one connection's frames, the others get a turn.
@@ -419,7 +421,8 @@ class Session:
         # A closing connection is read too: closing with unread input would reset it and lose the ERROR.
         if not self.has_ended:
             is_counted = self._budget.update(self, self.memory(), waiting)
-            has_room = waiting < _MOST_WAITING and not (waiting and self._budget.is_backed_up)
+            most = _MOST_WAITING_IF_HUGE if self._parser.body_length > _HUGE_BODY else _MOST_WAITING
+            has_room = waiting < most and not (waiting and self._budget.is_backed_up)
             is_paused = self._has_yielded or self._state is LOGGING_IN
             self.client.unacked.is_input_held_up = is_paused or not has_room
             reading = self.has_ended or (has_room and not is_paused and buffer.reply_bytes < _MOST_RECEIPTS)

@@ -17,18 +17,29 @@ _SIGNATURE = b"Hoofbeat bundle 1\n"
 _COUNT, _ROW = struct.Struct(">I"), struct.Struct(">IQ")  # A row has a body's size and its checksum.
 _TABLE_AT = len(_SIGNATURE) + _COUNT.size
 _MOST_BODIES = 2**20
-_NAME = re.compile(r"bodies\.([0-9]{1,5})\.[0-9a-f]{14}-[0-9]+\.[0-9]+\.[0-9]+")
+_NAME = re.compile(r"bodies\.([0-9]{1,5})\.([0-9a-f]{14})-[0-9]+\.[0-9]+\.[0-9]+")
 _NUMBERS = re.compile(r"[0-9]{1,7}(?:,[0-9]{1,7})*")
 
 ReadAt = Callable[[int, int], bytes]  # It takes an offset and a size. Past the end of the file it gives less.
 
 
-def name_for(slot: int, lease: str, serial: int, branch: int) -> str:
-    """Returns the name of the bundle for the batch that has this serial number.
+def name_for(slot: int, lease: str, earlier: int, branch: int) -> str:
+    """Returns the name of a bundle that follows so many `earlier` ones from its node in its slot.
 
-    So a lease's record in Redis always tells which bundle its node may have been writing.
+    A lease's record in Redis has that count, so it always tells which bundle the node may have been writing.
     """
-    return f"bodies.{slot}.{lease}.{serial}.{branch}"
+    return f"bodies.{slot}.{lease}.{earlier}.{branch}"
+
+
+def name_after(name: str) -> str:
+    """Returns the name of the next bundle under the same lease."""
+    start, earlier, branch = name.rsplit(".", 2)
+    return f"{start}.{int(earlier) + 1}.{branch}"
+
+
+def author_of(name: str) -> str | None:
+    """Returns the node that wrote a bundle, or None if the name is not that of a bundle."""
+    return found[2] if (found := _NAME.fullmatch(name)) else None
 
 
 def slot_of(name: str) -> int | None:

@@ -192,7 +192,7 @@ class Store:
         In a cluster it is left as lapsed, so that another node sweeps the slots and takes over their work.
         """
         await self.tracer.flush()
-        await self._pager.token.leave()
+        await self._pager.stop()
         await self._slots.home.call("resign", lapse=self._server.is_cluster)
 
     # What the commit loops report

@@ -1,6 +1,10 @@
 """When bodies go to the page store, and how their room comes back."""
 
+import contextlib
+import time
+
 import pytest
+from redis import Redis
 
 from tests.support.backlog import FORCED, bundles_in, large_bodies, room_taken_by
 from tests.support.calls import Api, at
@@ -165,3 +169,48 @@ def test_files_are_written_over_under_load_and_no_body_is_the_worse(rig, tmp_pat
     kept = texts(rig.subscriber(broker, "/queue/kept").messages(150))
     assert kept == [sent[start][: SIZE - start] for start in range(0, len(sent), 10)]
     eventually(lambda: not bundles_in(tmp_path / "data/pages"), PATIENCE)
+
+
+def test_a_file_that_another_node_may_still_have_open_is_never_written_over(rig, tmp_path):
+    """A node that was taken for dead may wake, and finish its write."""
+    broker, bodies = rig.broker(data_dir=tmp_path / "data"), large_bodies(5, SIZE)
+    producer, consumer = rig.connect(broker), rig.subscriber(broker, "/queue/busy")
+    home = next((tmp_path / "data/pages").iterdir())
+    theirs = [home / f"bodies.0.{'a' * 14}-1.{number}.0" for number in range(50)]
+
+    def pass_some():
+        producer.send_all("/queue/busy", bodies)
+        assert texts(consumer.messages(len(bodies))) == bodies
+
+    with contextlib.ExitStack() as stack:
+        redis = stack.enter_context(Redis(unix_socket_path=str(tmp_path / "data/redis.sock"), protocol=2))
+        held = [stack.enter_context(file.open("w+b")) for file in theirs]
+        pass_some()
+        redis.hset("hb:given_up", mapping={file.name: 0 for file in theirs})
+        deadline = time.monotonic() + PATIENCE
+        while any(file.exists() for file in theirs):
+            assert time.monotonic() < deadline
+            pass_some()
+        pass_some()
+
+        assert {file.read() for file in held} == {b""}
+
+
+@pytest.mark.parametrize("end", ["rest", "terminate", "kill"])
+def test_the_file_that_is_opened_for_the_next_bundle_is_not_left_behind(rig, start, redis, folder, end):
+    producer, sent = rig.connect(broker := start(lease="1s")), []
+
+    def has_opened_one_ahead():
+        for body in large_bodies(3, SIZE):
+            producer.send("/queue/q", body)
+            sent.append(body)
+        time.sleep(0.01)
+        return len(bundles_in(folder)) > len(sent)
+
+    eventually(has_opened_one_ahead, PATIENCE)
+    if end != "rest":
+        getattr(broker, end)()
+        broker = start(lease="1s")
+
+    assert texts(rig.subscriber(broker, "/queue/q").messages(len(sent))) == sent
+    expect_nothing_left(redis, folder)

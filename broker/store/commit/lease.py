@@ -64,6 +64,7 @@ class Lease:
         self.serial = 0  # This is as of the last batch whose reply came.
         self.is_registered = False
         self.id_prefix = ""  # This is for the messages that get their ids in Redis.
+        self.bundle_count = 0  # The node has written so many in this slot, for batches that are over.
         self.bundle_in_doubt = ""  # This was written for a batch whose reply never came.
         self.renewed_at = -math.inf  # The last renewal that succeeded was asked for at this time.
         self._keys = keys
@@ -125,6 +126,7 @@ class Lease:
                 self.serial,
                 int(self.is_registered),
                 self._period_ms,
+                self.bundle_count,
                 self.bundle_in_doubt,
             )
             reply = await link.run(

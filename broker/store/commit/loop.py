@@ -85,7 +85,7 @@ class CommitLoop(Host):
             return (
                 ""
                 if branch is None
-                else bundles.name_for(self.slot, self.lease.id, self.lease.serial, branch)
+                else bundles.name_for(self.slot, self.lease.id, self.lease.bundle_count, branch)
             )
 
         return bundles.Bundle(self._state.settings.large_body_size, choose_name)
@@ -350,6 +350,7 @@ class CommitLoop(Host):
             if self._bundle.is_used:
                 self._state.health.note_written_beside_redis(self._bundle.size)
                 self._state.bodies.keep(self._bundle)
+            self.lease.bundle_count += bool(self._bundle.written)
             self._bundle = self._new_bundle()
 
     def _hear(self, news: list[list[Any]]) -> None:
@@ -470,6 +471,7 @@ class CommitLoop(Host):
         lanes, claims, self._lanes, self._claims = self._lanes, self._claims, [], {}
         if self._bundle.written:
             self.lease.bundle_in_doubt = self._bundle.name
+            self.lease.bundle_count += 1
         self._passed, self._bundle = {}, self._new_bundle()
         for lane in lanes:
             lane.give_up(f"the broker lost Redis, so frames with no RECEIPT may not have counted: {trouble}")

@@ -3,12 +3,12 @@
 -- only if its serial number shows that the slot is just as the node last saw it.
 -- KEYS: format, nodes, lapsed, the lease's record, totals, absent, bundles, given_up.
 -- ARGV: the format version, or "" away from home; the lease; its serial number; 1 if it is registered;
---       its period in ms; a bundle for a batch whose reply was lost, or "".
+--       its period in ms; how many bundles its node has written in the slot; one for a batch whose reply was lost, or "".
 -- Returns {the new serial number, how many times nodes have run this at home, or 0 elsewhere}; or 0 if the lease has
 -- ended; or, having done nothing, another format version.
 
 local format, nodes, lapsed, record, totals, _, bundles, given_up = unpack(KEYS)
-local version, lease, serial, registered, period, bundle = unpack(ARGV)
+local version, lease, serial, registered, period, bundle_count, bundle = unpack(ARGV)
 
 if version ~= '' then
   local found = redis.call('GET', format)
@@ -33,6 +33,7 @@ elseif registered == '1' and redis.call('HGET', record, 'serial') ~= serial then
   redis.call('HDEL', nodes, lease)
   return 0
 end
+redis.call('HSET', record, 'bundles', bundle_count)
 local taken = 0
 if version ~= '' then taken = redis.call('HINCRBY', totals, 'leases', 1) end
 return {redis.call('HINCRBY', record, 'serial', 1), taken}

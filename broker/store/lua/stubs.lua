@@ -175,6 +175,7 @@ function stubs.save(new)
   if new then
     save_record(new.name, {sizes = new.sizes, counts = {}, stored = 0}, slot_changes[new.name] or {}, true)
     slot_changes[new.name] = nil
+    write('HINCRBY', KEYS[KEY.LEASE], 'bundles', 1)
   end
   for bundle, changes in pairs(slot_changes) do
     local record = call('HGET', BUNDLES, bundle)

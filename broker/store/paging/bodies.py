@@ -100,13 +100,13 @@ class Bodies:
         self._pages.write_bundle(bundle, on_done)
         self._token.note_use()
 
-    async def find_unfinished(self, slot: int, lease: str, serial: int) -> str | None:
-        """Returns the bundle for the batch that a dead node had next, if it had begun to write one."""
-        name = bundles.name_for(slot, lease, serial, self._token.branch)
+    async def find_unfinished(self, slot: int, lease: str, earlier: int) -> list[str]:
+        """Returns those of a dead node's next two bundles whose files it had opened."""
+        first = bundles.name_for(slot, lease, earlier, self._token.branch)
         with contextlib.suppress(PageTrouble):
-            if isinstance(self._pages.store, Folder) and await self._pages.exists(name):
-                return name
-        return None
+            if isinstance(self._pages.store, Folder):
+                return [name for name in (first, bundles.name_after(first)) if await self._pages.exists(name)]
+        return []
 
     # What has just been written
 

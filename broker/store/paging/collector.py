@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 # A Redis that fails may lose its last writes, and so name a page again. These are seconds.
 _GRACE, _GRACE_UNSYNCED = 4, 40
-_ROUND, _QUICK_ROUND = 0.1, 0.02  # seconds
+_ROUND, _QUICK_ROUND = 0.1, 0.005  # seconds
 _SURVEY_PERIOD = 600
 _AT_ONCE, _MOST_IN_A_ROUND = 100, 20_000
 _TROUBLES = PageTrouble, ClientError, *REDIS_TROUBLE  # Each is reported where it arises.

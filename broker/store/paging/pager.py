@@ -35,6 +35,10 @@ class Pager:
             self._slots.spawn(self.token.keep_forever())
             self.collector.surveying.run_soon()
 
+    async def stop(self) -> None:
+        await self._pages.stop_writing_bundles()
+        await self.token.leave()
+
     def _evictor_at(self, shard: Shard) -> Evictor:
         if shard not in self._evictors:
             self._evictors[shard] = Evictor(shard, self._slots, self._pages, self.token)

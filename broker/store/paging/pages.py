@@ -205,16 +205,22 @@ class Pages:
             on_done(not error)
 
         self._bundle_written_at = monotonic()
-        self._writer.write(self.address_of(bundle.name), bundle.contents(), bundle.identity, finish)
+        path, next_path = self.address_of(bundle.name), self.address_of(bundles.name_after(bundle.name))
+        self._writer.write(path, next_path, bundle.contents(), bundle.identity, finish)
+
+    async def stop_writing_bundles(self) -> None:
+        """Leaves no file in the folder for a bundle that will never come, unless the store hangs."""
+        with contextlib.suppress(TimeoutError):
+            await self._writer.tidy()
 
     @property
     def is_writing_bundles(self) -> bool:
         return monotonic() < self._bundle_written_at + _SPARES_WAIT
 
     async def recycle(self, names: list[str]) -> None:
-        """Deletes files. While bundles are being written, those may first be written over the old ones."""
+        """Deletes files. While this node is writing bundles, it may first write those over its old ones."""
         if self.is_writing_bundles and not (spares := self._writer.spares):
-            spares += (self.address_of(name) for name in names if bundles.slot_of(name) is not None)
+            spares += (self.address_of(name) for name in names if bundles.author_of(name) == self._state.node)
             deadline = monotonic() + _SPARES_WAIT
             try:
                 while spares and monotonic() < deadline:  # noqa: ASYNC110

@@ -76,9 +76,9 @@ class Janitor:
         # The pending lists that a two-phase commit had pinned could not be released before it was finished.
         if not (is_released or (chores and await self._release_in_pages(slot, queues))):
             raise ClientError("some pending lists cannot be requeued yet")
-        serial = int(held["serial"].get("", 0))
-        bundle = await self._slots.state.bodies.find_unfinished(slot, lease, serial)
-        await loop.call("forget", lease=lease, lease_key=Key(record), bundle=bundle or False)
+        earlier = int(held["bundles"].get("", 0))
+        bundles = await self._slots.state.bodies.find_unfinished(slot, lease, earlier)
+        await loop.call("forget", lease=lease, lease_key=Key(record), bundles=bundles)
 
     async def _read_record(self, slot: int, record: str) -> dict[str, dict[str, str]]:
         """Reads a lease's record, whose fields are <kind>:<name>. Returns their values by kind and name."""

@@ -49,6 +49,14 @@ class BundleFaults(Faults):
         self.book.files_seen |= (files := {*bundles_in(Path(self.opt.bundles))})
         return files
 
+    def _headings(self):
+        """Each file with its first bytes, which change as one that was opened ahead gets its bundle."""
+        found = set()
+        for file in self._files():
+            with contextlib.suppress(FileNotFoundError), file.open("rb") as opened:
+                found.add((file, opened.read(64)))
+        return found
+
     async def strike(self, fault, node, links, family, keys, rng):
         self._files()
         if fault != "torn-write":
@@ -60,9 +68,9 @@ class BundleFaults(Faults):
             # Redis cannot hear of a file that is begun after it has stopped, if it never goes on.
             signal_all(stores, signal.SIGSTOP)
             await asyncio.sleep(0.002)
-            before = self._files()
+            before = self._headings()
             await asyncio.sleep(0.03)
-            if unheard_of := self._files() - before:
+            if unheard_of := {file for file, _ in self._headings() - before}:
                 break
             signal_all(stores, signal.SIGCONT)
             await asyncio.sleep(rng.uniform(0.01, 0.05))

@@ -44,12 +44,14 @@ function ops.revoke.run(op, scope)
 end
 
 -- forget: drop the record of a lapsed lease, once all that it held has been given back.
--- op: lease; lease_key; bundle, if its node was writing one.
+-- op: lease; lease_key; bundles, those that its node had begun to write.
 ops.forget = {}
 
 function ops.forget.run(op, scope)
   if call('HEXISTS', KEYS[KEY.NODES], op.lease) == 1 then return end
-  if op.bundle then require('stubs').give_up_if_unused(op.bundle) end
+  for _, bundle in ipairs(op.bundles) do
+    require('stubs').give_up_if_unused(bundle)
+  end
   write('UNLINK', scope.keys[op.lease_key])
   write('SREM', KEYS[KEY.LAPSED], op.lease)
 end
@@ -67,9 +69,9 @@ function ops.resign.run(op)
       if value == '0 ' then write('HDEL', KEYS[KEY.LEASE], field) end
     end
   end
-  local holds = call('HLEN', KEYS[KEY.LEASE]) > 2 + call('HEXISTS', KEYS[KEY.LEASE], 'ids')
+  local holds = call('HLEN', KEYS[KEY.LEASE]) > 3 + call('HEXISTS', KEYS[KEY.LEASE], 'ids')
   if holds and op.if_idle then return 0 end
-  write('HDEL', KEYS[KEY.LEASE], 'serial', 'ids', 'period')
+  write('HDEL', KEYS[KEY.LEASE], 'serial', 'ids', 'period', 'bundles')
   -- Whoever clears a lapsed lease also takes up the outboxes.
   local leaves_work = holds or not op.if_idle and call('EXISTS', KEYS[KEY.OUTBOXES]) == 1
   if leaves_work or op.lapse then write('SADD', KEYS[KEY.LAPSED], own_lease) end
