@@ -380,7 +380,7 @@ def test_a_move_back_takes_delays_and_schedules_once_despite_a_kill(rig, queue, 
         "repeating",
         {"AMQ_SCHEDULED_DELAY": 2 * hour, "AMQ_SCHEDULED_PERIOD": hour, "AMQ_SCHEDULED_REPEAT": 4},
     )
-    producer.send(topic, "cron", {"AMQ_SCHEDULED_CRON": "0 12 1 */6 *", "colour": "red"})
+    producer.send(topic, "cron", {"AMQ_SCHEDULED_CRON": "0 12 1 */6 *", "colour": "red", "expiration": hour})
     producer.send(f"{queue}.other", "unasked", {"AMQ_SCHEDULED_DELAY": hour})
 
     def scheduled(broker):
@@ -400,6 +400,8 @@ def test_a_move_back_takes_delays_and_schedules_once_despite_a_kill(rig, queue, 
     lives = (int(each["later"]["headers"]["expires"]) for each in (before, scheduled(old)))
     assert abs(next(lives) - next(lives)) < 10_000
     assert scheduled(old)["cron"]["headers"]["colour"] == "red"
+    assert abs(scheduled(old)["cron"]["job"]["lifetime"] - hour) < 10_000
+    assert scheduled(old)["repeating"]["job"]["lifetime"] == 0
 
 
 def test_a_move_back_needs_this_hoofbeat_as_its_source_and_another_as_its_target(migration, queue):

@@ -225,7 +225,7 @@ def test_activemq_takes_back_delays_and_schedules(rig, activemq, queue, topic):
         "often",
         {"AMQ_SCHEDULED_PERIOD": HOUR, "AMQ_SCHEDULED_DELAY": HOUR, "AMQ_SCHEDULED_REPEAT": 5000},
     )
-    producer.send(topic, "cron", {"AMQ_SCHEDULED_CRON": "0 12 */2 * *"})
+    producer.send(topic, "cron", {"AMQ_SCHEDULED_CRON": "0 12 */2 * *", "expires": start + HOUR})
     producer.send(topic, "days", {"AMQ_SCHEDULED_CRON": "0 12 13 * 5"})
 
     def scheduled():
@@ -257,6 +257,7 @@ def test_activemq_takes_back_delays_and_schedules(rig, activemq, queue, topic):
     for body in "repeating", "cron":
         assert abs(scheduled()[body]["due"] - before[body]["due"]) < 5000
         assert scheduled()[body]["job"]["repeat"] == before[body]["job"]["repeat"]
+        assert abs(scheduled()[body]["job"]["lifetime"] - before[body]["job"]["lifetime"]) < 60_000
 
 
 def test_activemq_does_not_take_back_a_cron_job_of_another_zone(rig, activemq, topic):

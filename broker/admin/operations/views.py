@@ -167,6 +167,7 @@ class JobView:
     refusal: str = ""  # This says why the job has to wait, if it was refused.
     key: str = ""  # This is the replace-id that it was sent with.
     zone: str = ""  # The cron entry is read in this time zone.
+    lifetime: int = 0  # Each of a job's messages expires so many ms after it is sent, or with 0 never.
     is_in_queue: bool = False  # It is a delayed message or a retry, and is stored in its queue already.
     may_cancel: bool = True
 
@@ -184,6 +185,7 @@ class JobView:
             headers.get(REFUSAL_HEADER, ""),
             key=job.replace_id,
             zone=zone if schedule.cron else "",
+            lifetime=job.lifetime,
         )
 
     @staticmethod

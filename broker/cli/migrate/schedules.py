@@ -25,7 +25,7 @@ from broker.cli.display import moment
 from broker.cli.migrate.jobs import listing, remove, standard_cron
 from broker.cli.migrate.tally import Tally
 from broker.model.job import JOB_ID_HEADER, REFUSAL_HEADER
-from broker.model.message import now_ms
+from broker.model.message import LATEST_TIME, now_ms
 from broker.model.schedule import FOREVER
 
 _REPLIES = "/temp-queue/jobs"
@@ -33,7 +33,6 @@ _IMMINENT = 2000  # What is due within this many ms is let fire first, or it cou
 _SLACK = 2000  # The target's time for a cron job may differ from ours by so many ms.
 _WHOLE = 2**30  # No body has more bytes than this.
 _PROBE_DELAY = 3_600_000  # ms
-_NO_LIFETIME = "without any lifetime that it was sent with, which Hoofbeat does not list"
 
 
 class Schedules:
@@ -140,6 +139,8 @@ class Schedules:
         headers = {name: text for name, text in listed["headers"].items() if name != REFUSAL_HEADER}
         line = {name: listed[name] for name in ("body", "encoding")}
         due = listed["due"] or now_ms()
+        if job["lifetime"]:
+            headers["expires"] = str(min(due + job["lifetime"], LATEST_TIME))
         return line | {"headers": headers, "due": due, "schedule": schedule, "key": _key_of(listed)}
 
     def _cron_delay(self, job_id: str) -> int:
@@ -164,7 +165,7 @@ class Schedules:
             )
 
     def _count(self, listed: Any) -> None:
-        self._tally.add(_place(listed), 1, [] if listed["job"]["is_in_queue"] else [_NO_LIFETIME])
+        self._tally.add(_place(listed), 1, [])
 
     def _leave(self, listed: Any, reason: str) -> None:
         self._refused.add(_key_of(listed))
