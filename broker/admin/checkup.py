@@ -7,6 +7,7 @@ from typing import Literal
 from broker.archive import check_driver
 from broker.config import Register, Settings
 from broker.model.errors import StartupError
+from broker.model.exchange import BUILT_IN
 from broker.net.tls import Certificates
 from broker.otel import check_otel
 from broker.store import check_version, examine, find_program, inspect_data, own_member
@@ -31,7 +32,7 @@ async def findings(settings: Settings) -> AsyncIterator[Finding]:
     stored = await inspect_data(settings)
     for text in stored.warnings:
         yield "warning", text
-    for finding in _of_users(settings, stored.register):
+    for finding in *_of_users(settings, stored.register), *_of_exchanges(settings, stored.register):
         yield finding
 
 
@@ -69,6 +70,15 @@ def _of_users(file: Settings, register: Register | None) -> Iterator[Finding]:
         yield "warning", "port, http_port and ws_port carry passwords unencrypted; prefer their TLS forms"
     if settings.needs_login and not any(user.admin for user in settings.users):
         yield "warning", "no user is an admin, so nobody can purge a queue or retry a dead letter"
+
+
+def _of_exchanges(file: Settings, register: Register | None) -> Iterator[Finding]:
+    """Warns of each policy that sends dead letters to an exchange which is not defined."""
+    settings = register.added_to(file) if register else file
+    caveat = "" if register else ", unless the data folder has it"
+    for table in settings.queues:
+        if (name := table.dead_letter_exchange) and name not in {**BUILT_IN, **settings.exchanges}:
+            yield "warning", f"the dead_letter_exchange {name} of {table.match} is not defined{caveat}"
 
 
 def _of_member(settings: Settings, name: str) -> Iterator[Finding]:

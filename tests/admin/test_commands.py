@@ -165,6 +165,16 @@ def test_check_reviews_the_config(api, tmp_path):
     assert "did you mean 'prefetch'" in failure(api.command("check", "--config", config))
 
 
+@pytest.mark.parametrize("exchange", ["failed", "amq.topic", "faild"])
+def test_check_warns_of_a_dead_letter_exchange_that_is_not_defined(api, tmp_path, exchange):
+    policy = f'[[queues]]\nmatch = "jobs.>"\ndead_letter_exchange = "{exchange}"\n'
+    (config := tmp_path / "hoofbeat.toml").write_text(f'{policy}[exchanges]\nfailed = "fanout"\n')
+
+    report = api.output("check", "--config", config, "--data-dir", tmp_path / "data")
+
+    assert (f"dead_letter_exchange {exchange} of" in report) == (exchange == "faild")
+
+
 def test_serving_does_not_wait_for_http_libraries():
     code = "import sys, broker.cli, broker.process.node; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
