@@ -48,6 +48,7 @@ class Crowd:
         try:
             for _ in range(4):
                 self.join()
+            self.setup.bind(self.site)
             choices = {self.send: 3, self.answer: 30, self.pause: 3, self.join: 0.3}
             choices[self.leave] = 0 if self.closes else 0.3
             for _ in range(steps):

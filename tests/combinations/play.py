@@ -126,6 +126,7 @@ class Play:
         founder = self._connect()
         founder.call("SUBSCRIBE", {"id": "s", **self.setup.subscription, **self.setup.declaration})
         founder.disconnect()
+        self.setup.bind(self.site)
 
     # What producers do
 

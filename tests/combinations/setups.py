@@ -4,6 +4,7 @@ import uuid
 from dataclasses import dataclass
 
 from tests.support.backlog import bundles_in, pages_in
+from tests.support.calls import Api, at, segment
 from tests.support.servers import eventually, free_port
 from tests.support.users import user_table
 
@@ -42,12 +43,12 @@ CONFIG = USERS + "".join(
 )
 CONFIG += '[exchanges]\nplay = "topic"\ndead = "direct"\n'
 _STEMS = {"direct": "Direct.A.Queue", "virtual": "Consumer.A.VirtualTopic", "durable": "Durable.A.Topic"}
-_STEMS |= {"exchange": "Exchange.A.Key"}
+_STEMS |= {"exchange": "Exchange.A.Key", "bound": "Bound.A.Queue"}
 
 
 @dataclass(frozen=True)
 class Setup:
-    way: str  # how messages reach the queue: "direct", "virtual", "durable" or "exchange"
+    way: str  # how messages reach the queue: "direct", "virtual", "bound", "durable" or "exchange"
     is_ranked: bool
     cap: str  # "length", "bytes", "budget" or ""
     overflow: str
@@ -74,8 +75,9 @@ class Setup:
             declared = declared - {"dead letters"} | (
                 {"dead letters"} if overflow == "dead-letter" else set()
             )
+        way = rng.choice(["direct", "copied", "durable", "exchange"])
         return cls(
-            way=rng.choice([*_STEMS]),
+            way=rng.choice(["virtual", "bound"]) if way == "copied" else way,
             is_ranked=rng.random() < 0.5,
             cap=cap,
             overflow=overflow if cap else "",
@@ -116,7 +118,15 @@ class Setup:
             return f"/queue/{self.name}"
         if self.way == "exchange":
             return f"/exchange/play/{self.name}"
+        if self.way == "bound":
+            return f"/exchange/play/{self.token}"
         return f"/topic/{self.name.removeprefix('Consumer.A.')}"
+
+    def bind(self, site):
+        """Has an admin bind the queue to its exchange, if messages reach it in that way."""
+        if self.way == "bound":
+            path = at(self.address, f"/bindings/{segment(self.destination)}")
+            Api(site.nodes[0], "guest", "guest").do("PUT", path)
 
     @property
     def subscription(self):
