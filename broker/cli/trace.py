@@ -54,6 +54,8 @@ def _gaps_in_words(gaps: list[Any]) -> Iterator[str]:
         when = f"at {since}" if since == until else f"between {since} and {until}"
         if cause == "purged":
             yield f"{destination} was purged {when}, which records nothing for each message."
+        elif destination == ">":
+            yield f"Every destination was sampled {when}: too many were busy at once."
         else:
             yield f"{destination} was sampled {when}: it was too busy for all its events to be recorded."
 

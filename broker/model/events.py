@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from broker.model.destination import Destination
+from broker.model.destination import Destination, Kind
 
 
 class What(StrEnum):
@@ -41,6 +41,9 @@ ENDINGS = frozenset(
         *(What.MOVED, What.REPLACED, What.CANCELLED),
     }
 )
+
+# An UNRECORDED event has this destination if it is about all those that are sampled.
+EVERYWHERE = Destination(Kind.SYSTEM, "everywhere")
 
 # This describes a connection: its id, user, client id and address. It is filled in once it has logged in.
 Who = list[str]

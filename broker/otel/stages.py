@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from broker.model import envelope
 from broker.model.destination import Destination
-from broker.model.events import ENDINGS, Event, What, Who
+from broker.model.events import ENDINGS, EVERYWHERE, Event, What, Who
 
 _RETURNS = frozenset({What.NACKED, What.TIMED_OUT, What.REQUEUED})
 # No other kind of event bears on a stage.
@@ -49,7 +49,8 @@ class Stages:
     def ended_by(self, event: Event) -> Iterator[Stage]:
         """Takes the next event, and yields the stages that it ends."""
         if event.what is What.UNRECORDED:
-            self._forget(event.destination)
+            for destination in [*self._held] if event.destination == EVERYWHERE else [event.destination]:
+                self._forget(destination)
         for message in map(envelope.unpack, event.heads):
             key = event.destination, message.id
             if event.what is What.WITHHELD:

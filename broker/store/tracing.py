@@ -1,18 +1,21 @@
 """Decides for which destinations events are recorded just now, so that a flood costs next to nothing.
 
 Under `trace = "sampled"` each destination has a ration of events, and so has the node. A destination that
-overdraws either is *paused*, for longer each time while the flood lasts. An operator may also *watch* some
-destinations, whose arrivals then come with the start of their bodies.
+overdraws either is *paused*, for longer each time while the flood lasts. A flood that is spread over very
+many destinations pauses them all together. An operator may also *watch* some destinations, whose arrivals
+then come with the start of their bodies.
 """
 
 import asyncio
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from broker.background import now
 from broker.config import Policies
 from broker.model.destination import Destination, Kind
 from broker.model.errors import Conflict
+from broker.model.events import EVERYWHERE
 from broker.model.job import JOBS
 from broker.model.pattern import Pattern
 
@@ -24,6 +27,7 @@ _RATE, _BURST = 2000, 3000  # for a destination: a second, and at once
 _NODE_RATE, _NODE_BURST = 5000, 6000
 _WATCHED_SHARE = 0.2  # An event of a watched destination counts as only this much.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 16  # seconds
+_MOST_PAUSED_SINGLY = 500
 _MOST_WATCHES = 100
 _MOST_REMEMBERED = 20_000
 _TRACED_KINDS = frozenset({Kind.QUEUE, Kind.TOPIC, Kind.STREAM, Kind.EXCHANGE, Kind.DURABLE, Kind.GROUP})
@@ -35,6 +39,13 @@ class Mode(IntEnum):
     OFF = 0
     HEADS = 1
     PREVIEWS = 2
+
+
+class Pause(NamedTuple):
+    """A time from now in which nothing is recorded of a destination, which may be EVERYWHERE."""
+
+    destination: Destination
+    seconds: float
 
 
 @dataclass(slots=True)
@@ -83,6 +94,8 @@ class Tracing(dict[Destination, Mode]):
             return Mode.OFF
         if any(pattern.matches(destination) for pattern, _ in self._watches.values()):
             return Mode.PREVIEWS
+        if EVERYWHERE in self._paused and not self.is_exempt(destination):
+            return Mode.OFF
         return Mode.HEADS if self.is_kept(destination) else Mode.OFF
 
     @staticmethod
@@ -92,38 +105,51 @@ class Tracing(dict[Destination, Mode]):
 
     def is_kept(self, destination: Destination) -> bool:
         """Whether the destination's events go to the ring."""
-        return self._policies.of(destination).trace != "off"
+        return destination == EVERYWHERE or self._policies.of(destination).trace != "off"
+
+    def is_exempt(self, destination: Destination) -> bool:
+        """Whether its policy has every event recorded, however many there are."""
+        return destination != EVERYWHERE and self._policies.of(destination).trace == "all"
 
     def review(self) -> None:
         """Forgets what was concluded from the policies, since they may have changed."""
-        self._paused = {each for each in self._paused if self._policies.of(each).trace != "all"}
+        self._paused = {each for each in self._paused if not self.is_exempt(each)}
         self.clear()
 
-    def spend(self, destination: Destination, count: int) -> float:
-        """Charges a destination for a batch's events. Returns for how many seconds it is paused, if it is."""
-        is_exempt = self.wants_everything or self._policies.of(destination).trace == "all"
-        if is_exempt or destination in self._paused:
-            return 0
+    def spend(self, destination: Destination, count: int) -> Pause | None:
+        """Charges a destination for a batch's events. Returns the pause that this begins, if any."""
+        if self.wants_everything or self.is_exempt(destination) or self[destination] is Mode.OFF:
+            return None
         time, is_watched = now(), self[destination] is Mode.PREVIEWS
         if destination not in self._rations:
             if len(self._rations) >= _MOST_REMEMBERED:
                 self._rations.clear()
             self._rations[destination] = _Ration(_RATE, _BURST)
-        ration, cost = (
-            self._rations[destination],
-            (count + _FIRST_EVENT_COST) * (_WATCHED_SHARE if is_watched else 1),
-        )
+        ration = self._rations[destination]
+        cost = (count + _FIRST_EVENT_COST) * (_WATCHED_SHARE if is_watched else 1)
         if all([ration.spend(cost, time), self._own_ration.spend(cost, time)]):
-            return 0
-        pause = ration.begin_pause(time, _SHORTEST_PAUSE if is_watched else _LONGEST_PAUSE)
+            return None
+        if is_watched:
+            return self._pause(destination, ration.begin_pause(time, _SHORTEST_PAUSE))
+        if len(self._paused) < _MOST_PAUSED_SINGLY:
+            return self._pause(destination, ration.begin_pause(time, _LONGEST_PAUSE))
+        return self._pause(EVERYWHERE, self._own_ration.begin_pause(time, _LONGEST_PAUSE))
+
+    def _pause(self, destination: Destination, seconds: float) -> Pause:
         self._paused.add(destination)
-        self[destination] = Mode.OFF
-        asyncio.get_running_loop().call_later(pause, self._resume, destination)
-        return pause
+        self._forget_mode(destination)
+        asyncio.get_running_loop().call_later(seconds, self._resume, destination)
+        return Pause(destination, seconds)
 
     def _resume(self, destination: Destination) -> None:
         self._paused.discard(destination)
-        self.pop(destination, None)
+        self._forget_mode(destination)
+
+    def _forget_mode(self, destination: Destination) -> None:
+        if destination == EVERYWHERE:
+            self.clear()
+        else:
+            self.pop(destination, None)
 
     def watch(self, pattern: Pattern) -> None:
         """Has the destinations that match watched for the next few seconds."""
@@ -141,4 +167,4 @@ class Tracing(dict[Destination, Mode]):
         self.clear()
 
     def paused_among(self, pattern: Pattern) -> bool:
-        return any(map(pattern.matches, self._paused))
+        return any(map(pattern.matches, self._paused - {EVERYWHERE}))

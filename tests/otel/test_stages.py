@@ -2,7 +2,7 @@
 
 from broker.model import envelope
 from broker.model.destination import queue_named
-from broker.model.events import Event, What
+from broker.model.events import EVERYWHERE, Event, What
 from broker.model.message import Message
 from broker.otel.stages import Stages
 
@@ -38,6 +38,12 @@ def test_no_answer_is_paired_across_a_gap_in_its_own_queue():
     delivered, answered = ([(what, each, head()) for each in (HAY, OATS)] for what in ("delivered", "nacked"))
     assert play(stages := Stages(), *delivered, ("unrecorded", HAY), *answered) == [(None, 2, 5, "nacked")]
     assert stages.forgotten == 1
+
+
+def test_no_answer_is_paired_across_a_gap_in_every_queue():
+    delivered, answered = ([(what, each, head()) for each in (HAY, OATS)] for what in ("delivered", "nacked"))
+    assert play(stages := Stages(), *delivered, ("unrecorded", EVERYWHERE), *answered) == []
+    assert stages.forgotten == 2
 
 
 def test_only_so_many_deliveries_are_remembered():

@@ -274,6 +274,29 @@ def test_the_ring_is_bounded_and_says_how_far_back_it_reaches(rig):
     assert told(api, "7--last") == ["sent"]
 
 
+def test_a_flood_over_many_queues_is_sampled_as_a_whole_and_leaves_older_stories(rig):
+    config = '[[queues]]\nmatch = "vital"\ntrace = "all"\n'
+    node = rig.broker(http_port=free_port(), trace_size="2MB", config=config)
+    api, sender = Api(node), rig.connect(node)
+    sender.send("/queue/calm", "", {"correlation-id": "old"})
+    for start in range(0, 20_000, 250):
+        sender.send(",".join(f"/queue/users/{n}/inbox" for n in range(start, start + 250)))
+    sender.send("/queue/vital", "", {"correlation-id": "vital"})
+
+    assert told(api, "old") == told(api, "vital") == ["sent"]
+    assert api.do("GET", "trace", id="vital")["gaps"] == []
+    for name in "old", "never sent":
+        assert (">", "sampled") in [
+            (gap["destination"], gap["cause"]) for gap in api.do("GET", "trace", id=name)["gaps"]
+        ]
+
+    def is_traced_again():
+        sender.send("/queue/calm", "", {"correlation-id": "new"})
+        return api.do("GET", "trace", id="new")["stories"]
+
+    eventually(is_traced_again, timeout=30)
+
+
 def test_a_stopping_node_writes_what_it_has(rig, doomed, api, queue, name):
     rig.connect(doomed).send(queue, "", {"correlation-id": name})
     doomed.terminate()

@@ -12,6 +12,7 @@ from broker.admin.operations.dead_letters import named_origin
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.names import address_of
 from broker.admin.operations.story_views import (
+    EVERY_DESTINATION,
     ClientView,
     EventView,
     Gap,
@@ -25,7 +26,7 @@ from broker.admin.operations.story_views import (
 from broker.delivery.broker import Broker
 from broker.model.destination import Destination, Kind
 from broker.model.errors import ClientError, Forbidden, NotFound
-from broker.model.events import ARRIVALS, ENDINGS, What, Who
+from broker.model.events import ARRIVALS, ENDINGS, EVERYWHERE, What, Who
 from broker.model.job import JOBS
 from broker.store import LONGEST_NAME, Entry, Snapshot, State, entry_mark
 
@@ -95,18 +96,21 @@ class _Reader:
     async def gaps(self, lives: dict[Destination, tuple[int, float]]) -> list[Gap]:
         """Returns the gaps that fall within these times at each destination, or with none the latest."""
         kinds = (What.UNRECORDED, What.PURGED) if lives else (What.UNRECORDED,)
+        modes = self.listings.broker.store.tracer.modes
+        if sampled := [life for destination, life in lives.items() if not modes.is_exempt(destination)]:
+            starts, ends = zip(*sampled, strict=True)
+            lives = {**lives, EVERYWHERE: (min(starts), max(ends))}
         marks = [[what, each.path] for what in kinds for each in lives] or [[What.UNRECORDED]]
         gaps: list[Gap] = []
         async for entry in self.snapshot.mentioning(*marks):
             since, until = entry.time // 1000, int(entry.details.get("until", entry.time // 1000))
             first, last = lives.get(entry.destination, (0, until))
-            if (
-                entry.what in kinds
-                and first <= until
-                and since <= last
-                and await self.may_read(entry.destination)
-            ):
-                cause: Literal["sampled", "purged"] = "purged" if entry.what is What.PURGED else "sampled"
+            if entry.what not in kinds or first > until or since > last:
+                continue
+            cause: Literal["sampled", "purged"] = "purged" if entry.what is What.PURGED else "sampled"
+            if entry.destination == EVERYWHERE:
+                gaps.append(Gap(EVERY_DESTINATION, since, until, cause))
+            elif await self.may_read(entry.destination):
                 gaps.append(Gap(address_of(entry.destination), since, until, cause))
             if len(gaps) >= _MOST_GAPS:
                 break

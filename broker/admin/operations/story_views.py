@@ -11,6 +11,7 @@ from broker.admin.operations.rules import spell_duration
 from broker.model.events import ENDINGS, What
 
 Standing = Literal["ready", "delayed", "pending", "scheduled", "kept", "gone", "unknown"]
+EVERY_DESTINATION = ">"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +64,7 @@ class Story:
 class Gap:
     """A time in which some of what happened at a destination was not recorded, in ms since 1970."""
 
-    destination: str
+    destination: str  # It may be EVERY_DESTINATION.
     since: int
     until: int
     cause: Literal["sampled", "purged"]

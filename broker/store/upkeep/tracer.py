@@ -107,9 +107,8 @@ class Tracer:
 
     def _spend(self, destination: Destination, count: int, now: int) -> None:
         if pause := self.modes.spend(destination, count):
-            self._record(
-                Event(now, What.UNRECORDED, destination, {"until": now // 1000 + round(1000 * pause)}, [])
-            )
+            until = now // 1000 + round(1000 * pause.seconds)
+            self._record(Event(now, What.UNRECORDED, pause.destination, {"until": until}, []))
 
     def _record(self, event: Event) -> None:
         if event.what is not What.SENT:
