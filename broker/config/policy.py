@@ -93,6 +93,18 @@ class Policy:
     drops_when_lagging: bool
 
 
+class _Case(NamedTuple):
+    """All that a destination's rules depend on. Most destinations are the same case, and share one policy."""
+
+    kind: Kind
+    subject_kind: Kind  # See `Policies._subject`.
+    own_name: str  # This is the subject's name, but only if its dead-letter queue is named after it.
+    tables: tuple[int, ...]  # These are the positions of the tables that match, and the last one wins.
+    definition: Definition
+    is_named_for_dead_letters: bool
+    is_archived: bool
+
+
 class _Remembered(dict[Destination, Policy]):
     """A cache that works a policy out when it is first asked for. A look-up is then as quick as a dict's."""
 
@@ -118,6 +130,7 @@ class Policies:
         self._remembered = _Remembered(self)
         self.of = self._remembered.__getitem__
         self._configured = lru_cache(maxsize=256)(self._lay_tables)
+        self._policy_for = lru_cache(maxsize=256)(self._work_out)
         self.replace(tables)
 
     # What the rules are made from
@@ -131,6 +144,7 @@ class Policies:
         names = {SHARED_DEAD_LETTERS, *(table.dead_letter_queue for table in tables)}
         self._dead_letter_names = re.compile("|".join(re.escape(n).replace(OWN_NAME, ".+") for n in names))
         self._configured.cache_clear()
+        self._policy_for.cache_clear()
         self._remembered.clear()
 
     def follow_topic(self, durable: Destination, topic: Destination | None) -> None:
@@ -162,7 +176,11 @@ class Policies:
 
     def rules_of(self, destination: Destination) -> dict[str, Rule]:
         """Returns every rule in force and where it comes from, by its name in the config file."""
-        return self._merge(destination, self.definition_of(destination).terms)
+        return self._merge(self._case_of(destination, self.definition_of(destination)))
+
+    def under(self, destination: Destination, definition: Definition) -> Policy:
+        """Returns the policy that a destination has, or would have, with this definition."""
+        return self._policy_for(self._case_of(destination, definition))
 
     def is_named_for_dead_letters(self, queue: Destination) -> bool:
         """Whether the tables, or the defaults, make a queue of this name a dead-letter queue."""
@@ -178,9 +196,19 @@ class Policies:
             return stream_and_group(destination)[0]
         return self._topics.get(destination, destination)
 
-    def _tables_for(self, subject: Destination) -> tuple[int, ...]:
-        """Returns the positions of the tables that match, with the one that wins last."""
-        return tuple(number for number, each in enumerate(self._patterns) if each.matches(subject))
+    def _case_of(self, destination: Destination, definition: Definition) -> _Case:
+        subject = self._subject(destination, definition.terms)
+        tables = tuple(number for number, each in enumerate(self._patterns) if each.matches(subject))
+        archived = subject if definition.terms.is_alias else destination
+        return _Case(
+            destination.kind,
+            subject.kind,
+            subject.name if OWN_NAME in self._configured(tables)["dead_letter_queue"].value else "",
+            tables,
+            definition,
+            self.is_named_for_dead_letters(destination),
+            any(each.matches(archived) for each in self._archived),
+        )
 
     def _lay_tables(self, numbers: tuple[int, ...]) -> dict[str, Rule]:
         """Returns the default rules, overridden by each of these tables in turn."""
@@ -193,13 +221,12 @@ class Policies:
             rules.update((name, Rule(value, source, table.is_stored)) for name, value in given.items())
         return rules
 
-    def _merge(self, destination: Destination, terms: Terms) -> dict[str, Rule]:
+    def _merge(self, case: _Case) -> dict[str, Rule]:
         """Returns the rules that the tables and a definition's terms give together.
 
         Of two limits the stricter counts, and otherwise a table wins.
         """
-        subject = self._subject(destination, terms)
-        rules = dict(self._configured(self._tables_for(subject)))
+        rules, terms = dict(self._configured(case.tables)), case.definition.terms
         has_configured_cap = rules["max_length"].value or rules["max_bytes"].value
 
         def limit(name: str, value: float) -> None:
@@ -219,7 +246,7 @@ class Policies:
         if terms.has_priorities and not rules["priority"].value and rules["format"].value != "raw":
             rules["priority"] = Rule(True, DECLARED)
 
-        name = rules["dead_letter_queue"].value.replace(OWN_NAME, subject.name)
+        name = rules["dead_letter_queue"].value.replace(OWN_NAME, case.own_name)
         rules["dead_letter_queue"] = rules["dead_letter_queue"]._replace(value=name)
         if (target := terms.dead_letters) and not target.kind.is_topic:
             offer("dead_letter_queue", target.name)
@@ -242,16 +269,14 @@ class Policies:
         if by_exchange.value and rules["expired"].source == DEFAULT:
             rules["expired"] = by_exchange._replace(value="dead-letter")
         # A dead-letter queue has none of its own, so a message that is NACKed there is retried for ever.
-        if self.is_named_for_dead_letters(destination):
+        if case.is_named_for_dead_letters:
             rules["dead_letter_queue"] = rules["dead_letter_exchange"] = Rule(None)
         elif terms.takes_dead_letters and not (is_declared or by_exchange.value):
             rules["dead_letter_queue"] = Rule(None, DECLARED)
         return rules
 
-    def under(self, destination: Destination, definition: Definition) -> Policy:
-        """Returns the policy that a destination has, or would have, with this definition."""
-        terms, kind = definition.terms, destination.kind
-        rules, subject = self._merge(destination, terms), self._subject(destination, terms)
+    def _work_out(self, case: _Case) -> Policy:
+        rules, terms, kind = self._merge(case), case.definition.terms, case.kind
 
         def value(name: str) -> Any:
             return rules[name].value
@@ -265,21 +290,20 @@ class Policies:
         dead_letters = value("dead_letter_queue") and Destination(Kind.QUEUE, value("dead_letter_queue"))
         # A stream's tables describe the stream itself, and not the queues through which it is read.
         is_stream = kind is Kind.STREAM
-        stores = subject.kind is not Kind.STREAM
+        stores = case.subject_kind is not Kind.STREAM
         has_cap = stores and bool(value("max_length") or value("max_bytes"))
         overflow = value("overflow") if has_cap else ""
-        is_raw = value("format") == "raw" and subject.kind is kind is Kind.QUEUE
+        is_raw = value("format") == "raw" and case.subject_kind is kind is Kind.QUEUE
         # A cap on every queue is there to hold producers back, and is no reason to lose a dead letter.
-        tables = [self._tables[number] for number in self._tables_for(subject)]
+        tables = [self._tables[number] for number in case.tables]
         is_singled_out = any(table.caps_by_name for table in tables)
         # Budgets do not override each other, since a team's may have a smaller one within it.
         budgets = {table.key: table.budget for table in tables if table.budget and stores}
         max_bytes = (value("max_bytes") or 0) if stores else 0
-        archived = subject if terms.is_alias else destination
         records_crashes = dead_letters and kind is not Kind.SYSTEM and not is_raw
         keeps_expired = value("expired") != "drop" and kind is not Kind.TEMP_QUEUE
         return Policy(
-            version=definition.version,
+            version=case.definition.version,
             retry=RetryRule(
                 first_delay_ms=ms("redelivery_delay"),
                 longest_delay_ms=ms("max_redelivery_delay"),
@@ -316,7 +340,7 @@ class Policies:
             ttl_ms=ms("message_ttl") if stores else 0,
             expire_after_ms=ms("expire_after") if stores else 0,
             auto_delete=terms.auto_delete,
-            archive=self._archive if any(each.matches(archived) for each in self._archived) else None,
+            archive=self._archive if case.is_archived else None,
             keep_length=value("max_length") if is_stream else 0,
             keep_bytes=terms.max_bytes if is_stream else 0,
             keep_ms=ms("message_ttl") if is_stream else 0,

@@ -114,12 +114,15 @@ function Queue:sample()
   local last = tonumber(self.numbers.sampled) or 0
   if now >= last and now < last + SAMPLE_MS then return end
   local was_quiet = math.abs(now - last) > 2 * SAMPLE_MS
-  self:set('earlier', was_quiet and now - SAMPLE_MS or last)
-  self:set('sampled', now)
+  local function note(field, value) -- It is written with the counters, since most queues are seldom used.
+    self.numbers[field], self.counted[field] = value, value
+  end
+  note('earlier', was_quiet and now - SAMPLE_MS or last)
+  note('sampled', now)
   for _, counter in ipairs({'enqueued', 'acked'}) do
     local total = self:get(counter) or 0
-    self:set('earlier:' .. counter, was_quiet and total or self:get('sampled:' .. counter))
-    self:set('sampled:' .. counter, total)
+    note('earlier:' .. counter, was_quiet and total or self:get('sampled:' .. counter) or 0)
+    note('sampled:' .. counter, total)
   end
 end
 
