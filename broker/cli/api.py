@@ -117,6 +117,10 @@ class Api:
         exists, guess = self._guess(segment(target.removeprefix("queue://")))
         return "" if exists else f"{harmless(target)} is a new queue{guess or '.'}"
 
+    def lacks(self, queue: str) -> bool:
+        """Whether the broker says that there is no such queue."""
+        return not self._guess(segment(queue))[0]
+
     def _guess(self, encoded_name: str) -> tuple[bool, str]:
         """Returns whether a queue exists, and if it does not, words that suggest other names.
 

@@ -28,6 +28,8 @@ from broker.cli.display import (
 from broker.cli.options import TIME_FORMS, header_option, json_option, limit_option, with_zone, yes_option
 from broker.model.errors import ClientError
 
+_SHARED_DEAD_LETTERS = "ActiveMQ.DLQ"
+
 
 def _not_blank(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
     """Refuses a blank value, so that an unset shell variable does not choose every message."""
@@ -135,6 +137,11 @@ def _describe_choice(
     return words, counted["extent"]
 
 
+def _is_merely_empty(api: Api, queue: str) -> bool:
+    """Whether this is the shared dead-letter queue, and is absent. It exists only while it is used."""
+    return queue == _SHARED_DEAD_LETTERS and api.lacks(queue)
+
+
 def _relocate(
     api: Api, queue: str, action: str, done: str, as_json: bool, choice: dict[str, str | None]
 ) -> None:
@@ -196,7 +203,7 @@ def move(
 
 
 @click.command()
-@click.argument("queue", default="ActiveMQ.DLQ")
+@click.argument("queue", default=_SHARED_DEAD_LETTERS)
 @_id_option
 @_filter_options
 @yes_option
@@ -209,6 +216,9 @@ def retry(
 
     QUEUE is ActiveMQ.DLQ unless it is given.
     """
+    if not message_id and _is_merely_empty(api, queue):
+        report([0], "retried", as_json=as_json)
+        return
     if not yes:
         which, filters["extent"] = _describe_choice(api, queue, message_id, filters, retry="true")
         confirm(f"Retry {which} in {queue}?", yes)
@@ -260,7 +270,7 @@ def correct(
 
 
 @click.command("dead-letters")
-@click.argument("queue", default="ActiveMQ.DLQ")
+@click.argument("queue", default=_SHARED_DEAD_LETTERS)
 @json_option
 @with_api
 def dead_letters(api: Api, queue: str, as_json: bool) -> None:
@@ -274,7 +284,8 @@ def dead_letters(api: Api, queue: str, as_json: bool) -> None:
         "LAST DIED": lambda group: moment(group["last_died"]),
         "REASON": itemgetter("reason"),
     }
-    show(api.items(f"queues/{segment(queue)}/dead-letters"), columns, as_json=as_json)
+    groups = () if _is_merely_empty(api, queue) else api.items(f"queues/{segment(queue)}/dead-letters")
+    show(groups, columns, as_json=as_json)
 
 
 @click.command()

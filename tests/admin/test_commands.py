@@ -195,3 +195,11 @@ def test_a_move_gives_its_count_first_and_says_how_far_it_got(api, producer, que
 
 def test_passwd_names_the_wrong_encoding(api):
     assert "UTF-16" in failure(api.command("passwd", feed="oats\r\n".encode("utf-16")))
+
+
+def test_a_retry_with_no_dead_letters_anywhere_succeeds_but_a_wrong_name_does_not(rig):
+    api = Api(rig.broker(http_port=free_port()))
+    assert api.output("retry", "-y") == api.output("retry") == "retried 0 messages\n"
+    assert json.loads(api.output("dead-letters", "--json")) == []
+    assert api.command("retry", "ActiveMQ.DQL", "-y").returncode == 1
+    assert api.command("retry", "--id", "gone", "-y").returncode == 1

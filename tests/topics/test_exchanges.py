@@ -282,6 +282,17 @@ def test_what_no_queue_takes_is_kept_and_counted(api, bind, producer, subscriber
 
     assert (kept.message().text, api.bodies(f"small.{name}")) == ("does not", ["fits"])
     eventually(lambda: listed(api, "events")["unrouted"] == before + 2)
+    series = f'hoofbeat_unrouted_dead_letters_total{{exchange="events"}} {before + 2}.0'
+    eventually(lambda: series in api.ask("GET", "/metrics").body.decode().splitlines())
+
+
+def test_a_command_says_where_a_queue_that_rabbitmq_would_name_is(api, subscriber, name):
+    login = {"HOOFBEAT_LOGIN": "guest", "HOOFBEAT_PASSCODE": "guest"}
+    subscriber(f"/exchange/events/{name}", headers={"x-queue-name": name, **LASTING})
+    refusal = api.command("browse", f"/amq/queue/{name}", **login).stderr.decode()
+    assert f"'/queue/{name}'" in refusal
+    assert f"'/durable/shared/{name}'" in refusal
+    api.output("browse", f"/durable/shared/{name}", **login)
 
 
 @pytest.mark.parametrize("back", ["by the exchange", "by a dead-letter queue"])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from broker.access import Permissions
 from broker.admin.operations.bridges import FlowView, flows
+from broker.admin.operations.exchanges import unrouted_counts
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.timings import Timing, of_all_nodes
 from broker.admin.operations.views import DurableView, NodeView, Overview, QueueView, StreamView, TopicView
@@ -33,7 +34,9 @@ class Survey:
     nodes: list[NodeView]
     timings: list[Timing]  # They are of all queues together, so only a monitor gets any.
     flows: list[FlowView]
-    job_events: dict[str, int]  # These are for a monitor too.
+    # These are for a monitor too.
+    job_events: dict[str, int]
+    unrouted: dict[str, int]
 
 
 def _importance(queue: QueueView) -> tuple[bool, bool, int, int]:
@@ -64,13 +67,25 @@ async def _take(listings: Listings) -> Survey:
     durables = (await listings.durables(limit=most)).items if most else []
     streams = (await listings.streams(limit=most)).items if most else []
     job_events = await _job_events(listings)
+    unrouted = await unrouted_counts(listings) if listings.permissions.monitor else {}
     # The rest is not timed, since it costs little but would wait for a stuck node.
     took = time.monotonic() - began
     topics = (await listings.topics(limit=most)).items if most else []
     nodes, histograms, bridged = await asyncio.gather(listings.nodes(), _timings(listings), flows(listings))
     good_until = time.monotonic() + (_REUSE_FACTOR * took if took > _CHEAP else 0)
     return Survey(
-        began, good_until, overview, queues, durables, streams, topics, nodes, histograms, bridged, job_events
+        began,
+        good_until,
+        overview,
+        queues,
+        durables,
+        streams,
+        topics,
+        nodes,
+        histograms,
+        bridged,
+        job_events,
+        unrouted,
     )
 
 

@@ -38,6 +38,15 @@ class ExchangeView:
     unrouted: int | None  # No queue took so many dead letters. It takes a grant on every key to see this.
 
 
+async def unrouted_counts(listings: Listings) -> dict[str, int]:
+    """Returns how many dead letters no queue has taken, for each exchange that has had any such."""
+    return {
+        counter.removeprefix(UNROUTED_COUNTER): total
+        for counter, total in (await listings.broker.store.catalogue.past_totals()).items()
+        if counter.startswith(UNROUTED_COUNTER)
+    }
+
+
 class Exchanges:
     """The operations on exchanges. Looking needs a monitor or a grant, and changing an admin."""
 
@@ -55,11 +64,7 @@ class Exchanges:
                     name, key = exchange.exchange_and_key(topic)
                     takes_all = topic.kind is Kind.EXCHANGE_FANOUT or name == exchange.FANOUT
                     bindings[name].append(BindingView(address_of(queue), key, takes_all))
-        unrouted = {
-            counter.removeprefix(UNROUTED_COUNTER): total
-            for counter, total in (await self._store.catalogue.past_totals()).items()
-            if counter.startswith(UNROUTED_COUNTER)
-        }
+        unrouted = await unrouted_counts(self._listings)
         types, views = {**BUILT_IN, **self._broker.bindings.exchanges}, []
         for name in sorted({*types, *bindings, *unrouted}):
             may_watch = self._listings.permissions.may_watch(exchange.every_key(name))

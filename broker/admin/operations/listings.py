@@ -12,7 +12,14 @@ from broker.access import Actor, Permissions
 from broker.admin.operations.browsing import ALL, OLDEST_FIRST, Filter, Order, Rows, rows
 from broker.admin.operations.census import Census
 from broker.admin.operations.dead_letters import Origins
-from broker.admin.operations.names import address_of, check_prefix, destinations, new_queue, stored_at
+from broker.admin.operations.names import (
+    address_of,
+    check_prefix,
+    destinations,
+    new_queue,
+    respelling_of,
+    stored_at,
+)
 from broker.admin.operations.views import (
     TOTALS,
     ConnectionView,
@@ -135,7 +142,8 @@ class Listings:
                 exists = True
         if not exists:
             noun = "durable subscription" if queue.kind is Kind.DURABLE else queue.kind
-            raise NotFound(f"there is no {noun} {quoted(address_of(queue).split('/', 2)[2])}")
+            shown = address_of(queue).split("/", 2)[2]
+            raise NotFound(f"there is no {noun} {quoted(shown)}{respelling_of(name)}")
         if not (figures_only or self.permissions.admin):
             is_anothers = queue.kind is Kind.DURABLE and figures.owner not in ("", self.permissions.name)
             if is_anothers and not self.permissions.may_share([*sources]):

@@ -11,6 +11,7 @@ from datetime import tzinfo
 from urllib.parse import quote, unquote
 
 from broker.config import Settings
+from broker.delivery.consumer.options import Durable
 from broker.model.destination import Destination, Kind, group_of, stream_and_group
 from broker.model.envelope import Envelope
 from broker.model.errors import ClientError, quoted
@@ -55,6 +56,14 @@ def address_of(destination: Destination) -> str:
     stream, group = stream_and_group(destination)
     escaped = re.sub(r"[%/]", lambda match: quote(match[0], safe=""), group)
     return f"/group/{stream.name}/{escaped}"
+
+
+def respelling_of(address: str) -> str:
+    """Returns words that give the addresses for RabbitMQ's /amq/queue/NAME, or "" for any other text."""
+    if (name := address.removeprefix("/amq/queue/")) == address:
+        return ""
+    queue, durable = Destination(Kind.QUEUE, name), Durable.named(name).queue
+    return f"; write {quoted(str(queue))}, or {quoted(str(durable))} if x-queue-name made it"
 
 
 def check_prefix(text: str) -> None:
