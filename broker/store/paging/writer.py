@@ -16,6 +16,7 @@ from broker.store.paging.stores import sync_folder
 
 _BLOCK, _BUFFER_SIZE = 4096, 4 * 2**20
 _PATIENCE, _NEXT_FILE_KEPT_FOR = 2, 0.1  # seconds
+_PATIENCE_STEPS = 4
 _MOST_TWINS = 8
 # A file that was written over is cut down only if it is more than so many times the size that it needs.
 _MOST_SLACK = 1.125
@@ -77,8 +78,7 @@ class Writer:
         """
         job = _Job(path, next_path, parts, identity, on_done)
         self._jobs.put(job)
-        too_slow = TimeoutError(f"no answer in {_PATIENCE} s")
-        job.timer = self._event_loop.call_later(_PATIENCE, self._finish, job, too_slow)
+        self._wait_for(job, _PATIENCE_STEPS)
         if not self._thread:  # Nothing waits for it, so a store that hangs cannot keep the node alive.
             self._thread = threading.Thread(target=self._work, daemon=True)
             self._thread.start()
@@ -88,6 +88,15 @@ class Writer:
         if self._thread:
             self._jobs.put((is_tidy := asyncio.Event()).set)
             await asyncio.wait_for(is_tidy.wait(), _PATIENCE)
+
+    def _wait_for(self, job: _Job, steps: int) -> None:
+        """Fails a job that takes too long. It waits in steps, so a pause of the whole node counts as one."""
+        if steps:
+            job.timer = self._event_loop.call_later(
+                _PATIENCE / _PATIENCE_STEPS, self._wait_for, job, steps - 1
+            )
+        else:
+            self._finish(job, TimeoutError(f"no answer in {_PATIENCE} s"))
 
     def _finish(self, job: _Job, error: OSError | None) -> None:
         if job.timer and not job.is_over:
