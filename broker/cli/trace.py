@@ -55,7 +55,7 @@ def _gaps_in_words(gaps: list[Any]) -> Iterator[str]:
         if cause == "purged":
             yield f"{destination} was purged {when}, which records nothing for each message."
         elif destination == ">":
-            yield f"Every destination was sampled {when}: too many were busy at once."
+            yield f"Every destination without trace = all was sampled {when}: too many were busy at once."
         else:
             yield f"{destination} was sampled {when}: it was too busy for all its events to be recorded."
 

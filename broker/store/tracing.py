@@ -79,7 +79,7 @@ class Tracing(dict[Destination, Mode]):
         self.wants_everything = False  # While a listener sets this, "sampled" counts as "all".
         self._policies = policies
         self._rations: dict[Destination, _Ration] = {}
-        self._own_ration = _Ration(_NODE_RATE, _NODE_BURST)
+        self._node_ration = _Ration(_NODE_RATE, _NODE_BURST)
         self._paused: set[Destination] = set()
         self._watches: dict[Destination, tuple[Pattern, asyncio.TimerHandle]] = {}
 
@@ -92,10 +92,10 @@ class Tracing(dict[Destination, Mode]):
     def _mode_for(self, destination: Destination) -> Mode:
         if destination in self._paused or not (self.can_trace(destination) or destination == JOBS):
             return Mode.OFF
+        if EVERYWHERE in self._paused and not self._is_singled_out(destination):
+            return Mode.OFF
         if any(pattern.matches(destination) for pattern, _ in self._watches.values()):
             return Mode.PREVIEWS
-        if EVERYWHERE in self._paused and not self.is_exempt(destination):
-            return Mode.OFF
         return Mode.HEADS if self.is_kept(destination) else Mode.OFF
 
     @staticmethod
@@ -107,18 +107,22 @@ class Tracing(dict[Destination, Mode]):
         """Whether the destination's events go to the ring."""
         return destination == EVERYWHERE or self._policies.of(destination).trace != "off"
 
-    def is_exempt(self, destination: Destination) -> bool:
+    def _is_exempt(self, destination: Destination) -> bool:
         """Whether its policy has every event recorded, however many there are."""
         return destination != EVERYWHERE and self._policies.of(destination).trace == "all"
 
+    def _is_singled_out(self, destination: Destination) -> bool:
+        """Whether a flood elsewhere leaves it alone, since it is exempt or is watched by its own name."""
+        return destination in self._watches or self._is_exempt(destination)
+
     def review(self) -> None:
         """Forgets what was concluded from the policies, since they may have changed."""
-        self._paused = {each for each in self._paused if not self.is_exempt(each)}
+        self._paused = {each for each in self._paused if not self._is_exempt(each)}
         self.clear()
 
     def spend(self, destination: Destination, count: int) -> Pause | None:
         """Charges a destination for a batch's events. Returns the pause that this begins, if any."""
-        if self.wants_everything or self.is_exempt(destination) or self[destination] is Mode.OFF:
+        if self.wants_everything or self._is_exempt(destination) or self[destination] is Mode.OFF:
             return None
         time, is_watched = now(), self[destination] is Mode.PREVIEWS
         if destination not in self._rations:
@@ -126,14 +130,16 @@ class Tracing(dict[Destination, Mode]):
                 self._rations.clear()
             self._rations[destination] = _Ration(_RATE, _BURST)
         ration = self._rations[destination]
-        cost = (count + _FIRST_EVENT_COST) * (_WATCHED_SHARE if is_watched else 1)
-        if all([ration.spend(cost, time), self._own_ration.spend(cost, time)]):
+        cost = count + _FIRST_EVENT_COST
+        is_within_own = ration.spend(cost * (_WATCHED_SHARE if is_watched else 1), time)
+        is_within_node = self._is_singled_out(destination) or self._node_ration.spend(cost, time)
+        if is_within_own and is_within_node:
             return None
-        if is_watched:
-            return self._pause(destination, ration.begin_pause(time, _SHORTEST_PAUSE))
-        if len(self._paused) < _MOST_PAUSED_SINGLY:
-            return self._pause(destination, ration.begin_pause(time, _LONGEST_PAUSE))
-        return self._pause(EVERYWHERE, self._own_ration.begin_pause(time, _LONGEST_PAUSE))
+        if is_within_own and len(self._paused) >= _MOST_PAUSED_SINGLY:
+            return self._pause(EVERYWHERE, self._node_ration.begin_pause(time, _LONGEST_PAUSE))
+        return self._pause(
+            destination, ration.begin_pause(time, _SHORTEST_PAUSE if is_watched else _LONGEST_PAUSE)
+        )
 
     def _pause(self, destination: Destination, seconds: float) -> Pause:
         self._paused.add(destination)
@@ -167,4 +173,6 @@ class Tracing(dict[Destination, Mode]):
         self.clear()
 
     def paused_among(self, pattern: Pattern) -> bool:
-        return any(map(pattern.matches, self._paused - {EVERYWHERE}))
+        """Whether a watch of this pattern is missing arrivals just now."""
+        is_all_paused = EVERYWHERE in self._paused and not pattern.is_literal
+        return is_all_paused or any(map(pattern.matches, self._paused))

@@ -274,21 +274,23 @@ def test_the_ring_is_bounded_and_says_how_far_back_it_reaches(rig):
     assert told(api, "7--last") == ["sent"]
 
 
-def test_a_flood_over_many_queues_is_sampled_as_a_whole_and_leaves_older_stories(rig):
+@pytest.mark.parametrize("watched", ["/queue/other", "/queue/users.>"])
+def test_a_flood_over_many_queues_is_sampled_as_a_whole_and_leaves_older_stories(rig, watched):
     config = '[[queues]]\nmatch = "vital"\ntrace = "all"\n'
     node = rig.broker(http_port=free_port(), trace_size="2MB", config=config)
     api, sender = Api(node), rig.connect(node)
     sender.send("/queue/calm", "", {"correlation-id": "old"})
     for start in range(0, 20_000, 250):
-        sender.send(",".join(f"/queue/users/{n}/inbox" for n in range(start, start + 250)))
-    sender.send("/queue/vital", "", {"correlation-id": "vital"})
+        api.do("GET", "tail", destination=watched)
+        queues = ["/queue/vital", *(f"/queue/users.{n}.inbox" for n in range(start, start + 250))]
+        sender.send(",".join(queues), "", {"correlation-id": f"wide{start}"})
 
-    assert told(api, "old") == told(api, "vital") == ["sent"]
-    assert api.do("GET", "trace", id="vital")["gaps"] == []
-    for name in "old", "never sent":
-        assert (">", "sampled") in [
-            (gap["destination"], gap["cause"]) for gap in api.do("GET", "trace", id=name)["gaps"]
-        ]
+    assert told(api, "old") == ["sent"]
+    assert "/queue/vital" in standings(api, "wide19750")
+    for name in "old", "wide19750", "never sent":
+        last = api.do("GET", "trace", id=name)["gaps"][-1:]
+        if name != "wide19750" or len(standings(api, name)) < len(queues):
+            assert [(gap["destination"], gap["cause"]) for gap in last] == [(">", "sampled")]
 
     def is_traced_again():
         sender.send("/queue/calm", "", {"correlation-id": "new"})

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.calls import Api
+from tests.support.servers import free_port
 from tests.support.talk import EACH, numbers
 from tests.support.wire import texts
 
@@ -100,6 +101,17 @@ def test_a_slow_watcher_is_told_that_it_has_missed_some(producer, api, topic):
     watch = Watch(api, topic)
     producer.send_all(topic, numbers(2000))
     assert (watch.take(1)[-1]["body"], watch.answer["is_sampled"]) == ("1999", True)
+
+
+def test_a_calm_queue_s_watcher_misses_nothing_in_a_flood_elsewhere(rig):
+    node = rig.broker(http_port=free_port())
+    api, sender = Api(node), rig.connect(node)
+    calm, seen = Watch(api, "/queue/calm"), []
+    for start in range(0, 5000, 250):
+        sender.send(",".join(f"/queue/users.{n}" for n in range(start, start + 250)))
+        sender.send("/queue/calm", str(start))
+        seen += [(each["body"], calm.answer["is_sampled"]) for each in calm.take(1)]
+    assert seen == [(str(start), False) for start in range(0, 5000, 250)]
 
 
 def test_a_watcher_that_was_away_until_its_watch_lapsed_is_told_so(api, queue):

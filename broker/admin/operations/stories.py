@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 import re
+from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -32,9 +34,13 @@ from broker.store import LONGEST_NAME, Entry, Snapshot, State, entry_mark
 
 _MOST_STORIES = 20
 _MOST_EVENTS, _MOST_GAPS = 500, 200  # in one story, and in one answer
+_MOST_SOUGHT_SINGLY = 20  # For more destinations than this, it is quicker to read every gap in the ring.
+_PLACES_AT_ONCE = 100
 _CHECK_TIME = 0.3  # So many seconds are spent in all on looking for the messages in their queues.
 _STREAM_SPAN = -100, 10_000  # A stream entry's id is within so many ms of the time of its event.
 _HANDLE = re.compile(r"(.+)\.[0-9a-f]{10}")  # See `handle_of`.
+
+_Life = tuple[int, float]  # A destination may have had a message from one time to the other, in ms.
 
 _STANDINGS: dict[State, Standing] = {State.READY: "ready", State.DELAYED: "delayed", State.PENDING: "pending"}
 
@@ -93,19 +99,27 @@ class _Reader:
                     found[each].append(entry._replace(messages={each: entry.messages[each]}))
         return {each: _in_order(entries[::-1]) for each, entries in found.items()}
 
-    async def gaps(self, lives: dict[Destination, tuple[int, float]]) -> list[Gap]:
-        """Returns the gaps that fall within these times at each destination, or with none the latest."""
+    async def gaps(self, lives: dict[Destination, _Life]) -> list[Gap]:
+        """Returns the gaps that fall within these times at each destination, or with none the latest.
+
+        Those of every destination come last, where a shortened list still has them.
+        """
+        spans = lives.values() or [(0, math.inf)]
+        everywhere = {EVERYWHERE: (min(first for first, _ in spans), max(last for _, last in spans))}
+        return [*await self._gaps_at(lives), *await self._gaps_at(everywhere)]
+
+    async def _gaps_at(self, lives: dict[Destination, _Life]) -> list[Gap]:
         kinds = (What.UNRECORDED, What.PURGED) if lives else (What.UNRECORDED,)
-        modes = self.listings.broker.store.tracer.modes
-        if sampled := [life for destination, life in lives.items() if not modes.is_exempt(destination)]:
-            starts, ends = zip(*sampled, strict=True)
-            lives = {**lives, EVERYWHERE: (min(starts), max(ends))}
-        marks = [[what, each.path] for what in kinds for each in lives] or [[What.UNRECORDED]]
+        if 0 < len(lives) <= _MOST_SOUGHT_SINGLY:
+            marks = [[what, each.path] for what in kinds for each in lives]
+        else:
+            marks = [[what] for what in kinds]
         gaps: list[Gap] = []
         async for entry in self.snapshot.mentioning(*marks):
+            is_wanted = entry.destination in lives if lives else entry.destination != EVERYWHERE
             since, until = entry.time // 1000, int(entry.details.get("until", entry.time // 1000))
             first, last = lives.get(entry.destination, (0, until))
-            if entry.what not in kinds or first > until or since > last:
+            if not (is_wanted and entry.what in kinds and first <= until and since <= last):
                 continue
             cause: Literal["sampled", "purged"] = "purged" if entry.what is What.PURGED else "sampled"
             if entry.destination == EVERYWHERE:
@@ -161,12 +175,6 @@ def _is_publication(entry: Entry) -> bool:
     return entry.what is What.SENT and entry.destination.kind.is_topic
 
 
-def _was_ready(story: list[Entry], destination: Destination) -> bool:
-    """Returns whether the message's latest event at this destination made it ready."""
-    last = next((each.what for each in reversed(story) if each.destination == destination), None)
-    return last in (What.DUE, What.REQUEUED)
-
-
 def _in_order(entries: list[Entry]) -> list[Entry]:
     """Sorts a message's entries, and leaves out those that tell nothing.
 
@@ -175,26 +183,26 @@ def _in_order(entries: list[Entry]) -> list[Entry]:
     delivery until the node says otherwise. Redis also reports that a ready message has come due, if it has
     set it aside with its group's retries while a page was fetched.
     """
-    story: list[Entry] = []
+    story: dict[int, Entry] = {}  # These are by their positions in the sorted entries.
+    positions = defaultdict[Destination, list[int]](list)
     seen = set()
     began = min((each.time for each in entries), default=0)
     published = [each._replace(time=began) for each in entries if _is_publication(each)]
     others = sorted((each for each in entries if not _is_publication(each)), key=lambda each: each.time)
-    for entry in published + others:
+    for position, entry in enumerate(published + others):
+        here = positions[entry.destination]
         if entry.what is What.WITHHELD:
-            claims = (
-                at
-                for at, each in enumerate(story)
-                if (each.what, each.destination) == (What.DELIVERED, entry.destination)
-            )
-            if (latest := max(claims, default=None)) is not None:
+            claims = (at for at in reversed(here) if story[at].what is What.DELIVERED)
+            if (latest := next(claims, None)) is not None:
+                here.remove(latest)
                 del story[latest]
-        elif entry.what is What.DUE and _was_ready(story, entry.destination):
+        elif entry.what is What.DUE and here and story[here[-1]].what in (What.DUE, What.REQUEUED):
             continue
         elif (mark := repr(entry)) not in seen:
             seen.add(mark)
-            story.append(entry)
-    return story
+            here.append(position)
+            story[position] = entry
+    return [*story.values()]
 
 
 def _standing_after(entry: Entry) -> Standing:
@@ -249,20 +257,19 @@ def _count(entries: list[Entry], kinds: Container[What]) -> int:
 
 
 async def _place_at(
-    reader: _Reader, message_id: str, entries: list[Entry], destination: Destination, deadline: float
+    reader: _Reader, message_id: str, here: list[Entry], deadline: float, *, was_copied: bool
 ) -> Whereabouts:
-    """Returns where a message is at one destination of its story.
+    """Returns where a message is at one destination of its story, from its entries there.
 
     Copies share an id, and several can be dead-lettered or moved to one queue. That one of them has left
     such a queue does not show that all have.
     """
-    here = [each for each in entries if each.destination == destination]
-    entry, address = here[-1], address_of(destination)
+    entry, address = here[-1], address_of(here[-1].destination)
     expected = _standing_after(entry)
     has_ended = entry.what in ENDINGS and any(each.what is What.ARRIVED for each in here)
     if has_ended and _count(here, ARRIVALS) > _count(here, ENDINGS):
         expected = "ready"
-    may_have_copies = has_ended and _count(entries, {What.SENT, What.COPIED}) > 1
+    may_have_copies = has_ended and was_copied
     found: Standing | None = "gone" if expected == "gone" and not may_have_copies else None
     if not found and asyncio.get_running_loop().time() < deadline:
         with contextlib.suppress(TimeoutError):
@@ -289,19 +296,25 @@ async def _story(reader: _Reader, message_id: str, entries: list[Entry], deadlin
         events[middle] = replace(events[middle], note=f"{subject} left out here.")
     if events and events[0].event is not What.SENT:
         events[0] = replace(events[0], note="What happened before this is not in the trace.")
-    visited = dict.fromkeys(each.destination for each in entries)
-    places = [await _place_at(reader, message_id, entries, each, deadline) for each in visited]
+    visits = defaultdict[Destination, list[Entry]](list)
+    for entry in entries:
+        visits[entry.destination].append(entry)
+    places, was_copied = list[Whereabouts](), _count(entries, {What.SENT, What.COPIED}) > 1
+    for here in visits.values():
+        places.append(await _place_at(reader, message_id, here, deadline, was_copied=was_copied))
+        if not len(places) % _PLACES_AT_ONCE:
+            await asyncio.sleep(0)
     return Story(message_id, names, events, sorted(places, key=lambda place: place.state != "gone"))
 
 
-def _lives(stories: dict[str, list[Entry]]) -> dict[Destination, tuple[int, float]]:
+def _lives(stories: dict[str, list[Entry]]) -> dict[Destination, _Life]:
     """Returns from when to when each destination may have had any of the messages, in ms."""
-    lives: dict[Destination, tuple[int, float]] = {}
+    lives: dict[Destination, _Life] = {}
     for entries in stories.values():
         for destination, last in {each.destination: each for each in entries}.items():
             first, end = (
                 entries[0].time // 1000,
-                last.time // 1000 if _standing_after(last) == "gone" else float("inf"),
+                last.time // 1000 if _standing_after(last) == "gone" else math.inf,
             )
             earlier = lives.get(destination, (first, end))
             lives[destination] = min(earlier[0], first), max(earlier[1], end)

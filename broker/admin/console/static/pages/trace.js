@@ -57,7 +57,7 @@ function gapNotes(gaps) {
   }
   const note = ({ destination, cause, since, until }) => {
     const when = moment(since) === moment(until) ? `at ${moment(since)}` : `between ${moment(since)} and ${moment(until)}`;
-    if (destination === ">") return h("p", {}, `Every destination was sampled ${when}: too many were busy at once.`);
+    if (destination === ">") return h("p", {}, `Every destination without trace = all was sampled ${when}: too many were busy at once.`);
     const effect = cause === "purged" ? ", which records nothing for each message." : ": it was too busy for all its events to be recorded.";
     return h("p", {}, linkTo(destination, destination), ` was ${cause} ${when}${effect}`);
   };
