@@ -51,4 +51,4 @@ def trend(api: Api, destination: str | None, since: str, until: str | None, as_j
     elif destination and not any(
         point[name] for point in points for name in ("ready", "pending", "delayed", "enqueued", "acked")
     ):
-        remark(f"{found['address']} was empty and idle throughout, or did not exist.")
+        remark(f"{found['address']} was empty and idle in every sample, or did not exist.")

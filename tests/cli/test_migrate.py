@@ -127,7 +127,11 @@ def test_a_durable_backlog_goes_to_that_subscription_alone(rig, source, migratio
     assert "give --selector too" in migration.run(*arguments, status=2)
     assert "another topic, selector" in migration.run(*arguments, "--selector", "n>0", status=1)
     migration.output("delete", "/durable/client/app/audit", "--yes")  # That run has made it here.
-    assert "moved 2 messages" in migration.run(*arguments, "--selector", "n > 0")
+    said = migration.run(*arguments, "--selector", "n > 0")
+    assert "moved 2 messages" in said
+    assert "has yet to retry stays" in said
+    assert "ActiveMQ" not in said
+    assert "--into" not in said
 
     rig.connect(migration.target).send(topic, "new", {"n": 1})
     for client_id, backlog in (("app", ["1", "2"]), ("other", [])):

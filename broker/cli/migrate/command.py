@@ -146,7 +146,7 @@ def migrate(
     survey = [f"The source is {source.product} at {address.url}.", *run.survey(backlogs)]
     if target:
         survey.insert(1, f"The target is {target.product} at {target.address.url}.")
-    if subscription and source.product is not Product.ARTEMIS:
+    if subscription and source.product is Product.ACTIVEMQ:
         survey.append(_STARTS_AFRESH)
     if dry_run:
         _show([*survey, "Nothing was moved."])
@@ -165,6 +165,7 @@ def migrate(
     for backlog in () if target else backlogs:
         api.call("GET", f"queues/{segment(backlog.target)}/import")
 
+    remark("Moving. The report follows.")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: _wind_down(run))
     try:

@@ -290,7 +290,7 @@ def _repeats_left(job: _Job, due: int) -> int:
 def _shortfalls(job: _Job, line: Line, rules: Rules) -> Iterator[str]:
     """Yields what will not be as it was in a job, worded to follow a count of messages."""
     yield from shortfalls(line, rules)
-    yield "without any `type`, `transformation` or JMSXGroupID, which ActiveMQ does not list"
+    yield "losing a `type`, `transformation` or JMSXGroupID if it has one, since ActiveMQ lists none"
     if job.repeat > 0 and not job.cron:
         yield "whose remaining repeats are worked out from the time, which ActiveMQ's downtime makes too few"
     if job.cron and (cron := line["schedule"]["cron"]) != job.cron:

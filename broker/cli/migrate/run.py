@@ -37,7 +37,7 @@ _UNSEEN = {
     Product.RABBITMQ: "Messages in a delayed exchange come only once they are due, so use --follow for them.",
     Product.ARTEMIS: "Scheduled messages come only once they are due, so use --follow for them.",
     Product.HOOFBEAT: "What `hoofbeat scheduled` lists stays at the source, unless the command is run"
-    " there with --into. So does what a durable subscription has yet to retry.",
+    " there with --into.",
 }
 
 
@@ -227,7 +227,9 @@ class Run:
             )
         if self.into and self.into.product in (Product.ACTIVEMQ, Product.RABBITMQ):
             yield f"{self.into.product} cannot skip a repeat, so a kill may double {BATCH} messages a queue."
-        if not ((self.durable and product is Product.ACTIVEMQ) or (self.into and self.with_jobs)):
+        if self.durable and product is Product.HOOFBEAT:
+            yield "What the subscription has yet to retry stays at the source."
+        elif not (self.into or (self.durable and product is Product.ACTIVEMQ)):
             yield _UNSEEN[product]
 
     def move(self, backlogs: list[Backlog], idle: float | None) -> Iterator[int]:
