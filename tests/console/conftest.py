@@ -22,7 +22,9 @@ max_rate = "1/m"
 """
 
 
-layout = runs_on(Layout("console", nodes=1, redis="private", config=CONFIG, http=True))
+# A queue or stream that a test has emptied is not forgotten under it, however slow the browser is.
+SETTINGS = {"idle_queue_time": "10m"}
+layout = runs_on(Layout("console", nodes=1, redis="private", config=CONFIG, http=True, settings=SETTINGS))
 
 
 @pytest.fixture

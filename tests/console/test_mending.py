@@ -216,7 +216,7 @@ def test_the_form_says_that_a_queue_is_new(visit, producer, queue, name):
 @pytest.mark.parametrize("topology", ["two workers", "cluster"])
 def test_a_night_on_call(page, rig, topology):
     shape = {"workers": 2} if topology == "two workers" else {"redis": rig.cluster().url}
-    node = rig.broker(config=USERS, http_port=free_port(), **shape)
+    node = rig.broker(config=USERS, http_port=free_port(), idle_queue_time="10m", **shape)
     worker, (poison, *_) = rig.holder(node, "/queue/jobs", ["poison", "slow 1", "slow 2"])
     worker.nack(poison, {"requeue": "false"})
     rig.connect(node).send_all("/stream/log", "abc")

@@ -74,12 +74,18 @@ def test_it_waits_without_polling_and_a_reload_changes_it(rig, queue):
     worker = rig.subscriber(broker, queue)
     assert texts(worker.gather(1)) == ["a"]
 
-    redis.client.config_resetstat()
-    worker.expect_silence(2.5)
-    assert "cmdstat_hlen" not in redis.client.info("commandstats")  # Every claim has one.
+    def count_claims():
+        redis.client.echo("over")
+        commands = iter(lambda: monitor.next_command()["command"], "ECHO over")
+        return sum(command.startswith("HLEN hb:demand:") for command in commands)  # Every claim has one.
 
-    reload(broker, policy.format("100/s"))
-    assert texts(worker.messages(2)) == ["b", "c"]
+    with redis.client.monitor() as monitor:
+        worker.expect_silence(2.5)
+        assert count_claims() == 0
+
+        reload(broker, policy.format("100/s"))
+        assert texts(worker.messages(2)) == ["b", "c"]
+        assert count_claims() > 0
 
 
 @on_queues
