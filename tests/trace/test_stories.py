@@ -10,6 +10,7 @@ from tests.support.calls import Api, at
 from tests.support.servers import eventually, free_port
 from tests.support.talk import EACH, numbers
 from tests.support.wire import encode, now_ms
+from tests.trace.frugal import FrugalBroker
 
 pytestmark = pytest.mark.cluster
 
@@ -275,9 +276,11 @@ def test_the_ring_is_bounded_and_says_how_far_back_it_reaches(rig):
 
 
 @pytest.mark.parametrize("watched", ["/queue/other", "/queue/users.>"])
-def test_a_flood_over_many_queues_is_sampled_as_a_whole_and_leaves_older_stories(rig, watched):
+def test_a_flood_over_many_queues_is_sampled_as_a_whole_and_leaves_older_stories(rig, tmp_path, watched):
     config = '[[queues]]\nmatch = "vital"\ntrace = "all"\n'
-    node = rig.broker(http_port=free_port(), trace_size="2MB", config=config)
+    node = rig.enter_context(
+        FrugalBroker(tmp_path / "node", http_port=free_port(), trace_size="2MB", config=config)
+    )
     api, sender = Api(node), rig.connect(node)
     sender.send("/queue/calm", "", {"correlation-id": "old"})
     for start in range(0, 20_000, 250):
