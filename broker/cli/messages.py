@@ -26,9 +26,8 @@ from broker.cli.display import (
     show,
 )
 from broker.cli.options import TIME_FORMS, header_option, json_option, limit_option, with_zone, yes_option
+from broker.model.destination import SHARED_DEAD_LETTERS
 from broker.model.errors import ClientError
-
-_SHARED_DEAD_LETTERS = "ActiveMQ.DLQ"
 
 
 def _not_blank(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
@@ -137,11 +136,6 @@ def _describe_choice(
     return words, counted["extent"]
 
 
-def _is_merely_empty(api: Api, queue: str) -> bool:
-    """Whether this is the shared dead-letter queue, and is absent. It exists only while it is used."""
-    return queue == _SHARED_DEAD_LETTERS and api.lacks(queue)
-
-
 def _relocate(
     api: Api, queue: str, action: str, done: str, as_json: bool, choice: dict[str, str | None]
 ) -> None:
@@ -203,7 +197,7 @@ def move(
 
 
 @click.command()
-@click.argument("queue", default=_SHARED_DEAD_LETTERS)
+@click.argument("queue", default=SHARED_DEAD_LETTERS)
 @_id_option
 @_filter_options
 @yes_option
@@ -216,7 +210,8 @@ def retry(
 
     QUEUE is ActiveMQ.DLQ unless it is given.
     """
-    if not message_id and _is_merely_empty(api, queue):
+    # The shared queue is made only by its first dead letter, so its absence is no mistake.
+    if not message_id and queue == SHARED_DEAD_LETTERS and api.lacks(queue):
         report([0], "retried", as_json=as_json)
         return
     if not yes:
@@ -270,7 +265,7 @@ def correct(
 
 
 @click.command("dead-letters")
-@click.argument("queue", default=_SHARED_DEAD_LETTERS)
+@click.argument("queue", default=SHARED_DEAD_LETTERS)
 @json_option
 @with_api
 def dead_letters(api: Api, queue: str, as_json: bool) -> None:
@@ -284,8 +279,7 @@ def dead_letters(api: Api, queue: str, as_json: bool) -> None:
         "LAST DIED": lambda group: moment(group["last_died"]),
         "REASON": itemgetter("reason"),
     }
-    groups = () if _is_merely_empty(api, queue) else api.items(f"queues/{segment(queue)}/dead-letters")
-    show(groups, columns, as_json=as_json)
+    show(api.items(f"queues/{segment(queue)}/dead-letters"), columns, as_json=as_json)
 
 
 @click.command()

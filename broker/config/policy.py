@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from broker.config.policy_table import OWN_NAME, SHARED_DEAD_LETTERS, PolicyTable
+from broker.config.policy_table import OWN_NAME, PolicyTable
 from broker.config.tables import ArchiveTable
 from broker.model import exchange
 from broker.model.declaration import Definition, Terms
-from broker.model.destination import Destination, Kind, stream_and_group
+from broker.model.destination import SHARED_DEAD_LETTERS, Destination, Kind, stream_and_group
 from broker.model.fate import RetryRule
 from broker.model.pattern import GlobPattern
 

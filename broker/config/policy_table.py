@@ -7,10 +7,10 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from broker.config.tables import AnyCase, Table
 from broker.model import exchange
+from broker.model.destination import SHARED_DEAD_LETTERS
 from broker.model.pattern import THE_REST, GlobPattern
 from broker.model.units import Count, Duration, Rate, Size, Whole
 
-SHARED_DEAD_LETTERS = "ActiveMQ.DLQ"
 OWN_NAME = "<name>"
 _QUEUE_NAME = re.compile(r"(?!/|\w+://)[^,*>{}\x00-\x1f]+")
 _NOT_FOR_RAW = frozenset({"message_ttl", "priority", "max_deliveries", "group_prefetch"})

@@ -47,6 +47,7 @@ TOPICS = frozenset({Kind.TOPIC, Kind.TEMP_TOPIC, Kind.ADVISORY, *EXCHANGES})
 _SPELT_AS = {Kind.ADVISORY: Kind.TOPIC, Kind.STATISTICS: Kind.QUEUE} | dict.fromkeys(EXCHANGES, Kind.EXCHANGE)
 _NO_GROUP = ("", "*", ">")
 
+SHARED_DEAD_LETTERS = "ActiveMQ.DLQ"
 ADVISORY_PREFIX = "ActiveMQ.Advisory."
 STATISTICS_PREFIX = "ActiveMQ.Statistics."
 VIRTUAL_TOPIC = "VirtualTopic"  # This is the first segment of a virtual topic's name.

@@ -27,7 +27,7 @@ _RATE, _BURST = 2000, 3000  # for a destination: a second, and at once
 _NODE_RATE, _NODE_BURST = 5000, 6000
 _WATCHED_SHARE = 0.2  # An event of a watched destination counts as only this much.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 16  # seconds
-_MOST_PAUSED_SINGLY = 500
+_MOST_PAUSED_SINGLY = 500  # Past this many paused destinations, the node pauses every sampled one.
 _MOST_WATCHES = 100
 _MOST_REMEMBERED = 20_000
 _TRACED_KINDS = frozenset({Kind.QUEUE, Kind.TOPIC, Kind.STREAM, Kind.EXCHANGE, Kind.DURABLE, Kind.GROUP})
@@ -92,7 +92,8 @@ class Tracing(dict[Destination, Mode]):
     def _mode_for(self, destination: Destination) -> Mode:
         if destination in self._paused or not (self.can_trace(destination) or destination == JOBS):
             return Mode.OFF
-        if EVERYWHERE in self._paused and not self._is_singled_out(destination):
+        # A flood elsewhere does not pause a destination that is watched by its own name.
+        if EVERYWHERE in self._paused and not (destination in self._watches or self._is_exempt(destination)):
             return Mode.OFF
         if any(pattern.matches(destination) for pattern, _ in self._watches.values()):
             return Mode.PREVIEWS
@@ -111,10 +112,6 @@ class Tracing(dict[Destination, Mode]):
         """Whether its policy has every event recorded, however many there are."""
         return destination != EVERYWHERE and self._policies.of(destination).trace == "all"
 
-    def _is_singled_out(self, destination: Destination) -> bool:
-        """Whether a flood elsewhere leaves it alone, since it is exempt or is watched by its own name."""
-        return destination in self._watches or self._is_exempt(destination)
-
     def review(self) -> None:
         """Forgets what was concluded from the policies, since they may have changed."""
         self._paused = {each for each in self._paused if not self._is_exempt(each)}
@@ -132,7 +129,7 @@ class Tracing(dict[Destination, Mode]):
         ration = self._rations[destination]
         cost = count + _FIRST_EVENT_COST
         is_within_own = ration.spend(cost * (_WATCHED_SHARE if is_watched else 1), time)
-        is_within_node = self._is_singled_out(destination) or self._node_ration.spend(cost, time)
+        is_within_node = destination in self._watches or self._node_ration.spend(cost, time)
         if is_within_own and is_within_node:
             return None
         if is_within_own and len(self._paused) >= _MOST_PAUSED_SINGLY:

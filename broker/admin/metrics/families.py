@@ -52,7 +52,9 @@ def of(survey: Survey | None, warnings: list[str]) -> Iterator[Metric]:
         job_events = (([event], total) for event, total in survey.job_events.items())
         yield _counter("job_events", "What keys have done to the scheduler's jobs.", ["event"], job_events)
         unrouted = (([name], total) for name, total in survey.unrouted.items())
-        yield _counter("unrouted_dead_letters", "Those that no bound queue took.", ["exchange"], unrouted)
+        yield _counter(
+            "unrouted_dead_letters", "Dead letters that no bound queue took.", ["exchange"], unrouted
+        )
         yield from _nodes(survey.nodes)
         yield from _timings(survey.timings)
         yield from _bridges(survey.flows)

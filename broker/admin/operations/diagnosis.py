@@ -13,9 +13,8 @@ from broker.admin.operations.dead_letters import DEATH_HEADER, DeadLetters
 from broker.admin.operations.listings import Listings
 from broker.admin.operations.names import address_of, stored_at
 from broker.admin.operations.views import REASONS, Page, QueueView
-from broker.config.policy_table import SHARED_DEAD_LETTERS
 from broker.delivery.selector import headers_in
-from broker.model.destination import Destination, Kind, group_of, stream_and_group
+from broker.model.destination import SHARED_DEAD_LETTERS, Destination, Kind, group_of, stream_and_group
 from broker.model.errors import NotFound, quoted
 from broker.store import State
 

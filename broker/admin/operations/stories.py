@@ -35,7 +35,7 @@ from broker.store import LONGEST_NAME, Entry, Snapshot, State, entry_mark
 _MOST_STORIES = 20
 _MOST_EVENTS, _MOST_GAPS = 500, 200  # in one story, and in one answer
 _MOST_SOUGHT_SINGLY = 20  # For more destinations than this, it is quicker to read every gap in the ring.
-_PLACES_AT_ONCE = 100
+_PLACES_AT_ONCE = 100  # A story lets other work run after so many of its destinations.
 _CHECK_TIME = 0.3  # So many seconds are spent in all on looking for the messages in their queues.
 _STREAM_SPAN = -100, 10_000  # A stream entry's id is within so many ms of the time of its event.
 _HANDLE = re.compile(r"(.+)\.[0-9a-f]{10}")  # See `handle_of`.

@@ -13,7 +13,6 @@ from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 from broker.background import Outage
-from broker.config.policy_table import SHARED_DEAD_LETTERS
 from broker.delivery.connection.client import Client
 from broker.delivery.connection.standing_consumer import StandingConsumer
 from broker.delivery.consumer.connection import Connection, report_crash
@@ -29,7 +28,7 @@ from broker.model.dead_letter_route import (
     UNROUTED_HEADER,
     DeadLetterRoute,
 )
-from broker.model.destination import Destination, Kind
+from broker.model.destination import SHARED_DEAD_LETTERS, Destination, Kind
 from broker.model.envelope import Envelope
 from broker.store import Publish
 

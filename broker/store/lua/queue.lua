@@ -114,7 +114,8 @@ function Queue:sample()
   local last = tonumber(self.numbers.sampled) or 0
   if now >= last and now < last + SAMPLE_MS then return end
   local was_quiet = math.abs(now - last) > 2 * SAMPLE_MS
-  local function note(field, value) -- It is written with the counters, since most queues are seldom used.
+  -- The note is written with the counters, in one command, since a seldom-used queue makes one for each message.
+  local function note(field, value)
     self.numbers[field], self.counted[field] = value, value
   end
   note('earlier', was_quiet and now - SAMPLE_MS or last)
